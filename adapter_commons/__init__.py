@@ -1,0 +1,1 @@
+"""What every adapter family shares: identity, PEFT folders, the store, LRU slots and errors."""

@@ -1,0 +1,48 @@
+"""The facts about the base model that adapters are checked against."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from adapter_commons.errors import AdapterError, quote
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    source: str
+    served_names: tuple[str, ...]
+    model_type: str
+    embedding_width: int
+    dtype: torch.dtype
+    max_model_len: int
+
+    def check_finite(self, name: str, tensor: torch.Tensor) -> None:
+        """One NaN in a batch spreads to other requests, so test what the engine will hold."""
+        if not tensor.isfinite().all():
+            raise AdapterError(
+                f"{quote(name)} holds NaN or infinite values; use a checkpoint from before the "
+                "training diverged"
+            )
+        if not tensor.to(self.dtype).isfinite().all():
+            raise AdapterError(
+                f"{quote(name)} holds values too large for {self.dtype}; restart with "
+                "--dtype bfloat16 or --dtype float32"
+            )
+
+    def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
+        """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""
+        served = {_short_name(name).lower() for name in (self.source, *self.served_names)}
+        if not trained_on or _short_name(trained_on).lower() in served:
+            return ()
+        return (
+            f"its config names the base model {quote(_short_name(trained_on))}, but the server "
+            f"runs {quote(_short_name(self.source))}; make sure that they are the same weights",
+        )
+
+
+def _short_name(model: str) -> str:
+    """The last part of a Hub id or a path, or the model of a snapshot in the Hub's cache."""
+    if cached := re.search(r"models--[^/\\]+?--([^/\\]+)", model):
+        return cached[1]
+    return re.split(r"[/\\]", model.rstrip("/\\"))[-1]

@@ -1,0 +1,20 @@
+"""What an adapter may be called."""
+
+import re
+
+from adapter_commons.errors import AdapterError, quote
+
+MAX_NAME_LENGTH = 128
+
+# `+` and `@` have a meaning in `model`. Every part between slashes starts with a letter or a
+# digit, so that a name is also a URL path that no client rewrites.
+_PART = r"[A-Za-z0-9][A-Za-z0-9._:-]*"
+_NAME = re.compile(rf"{_PART}(/{_PART})*")
+
+
+def check_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+        raise AdapterError(
+            f"{quote(name)} cannot name an adapter; use at most {MAX_NAME_LENGTH} ASCII letters, "
+            "digits and . _ : - /, with a letter or digit first and after each /"
+        )

@@ -1,0 +1,66 @@
+"""The `adapter-server` command. It imports torch and vLLM only when a subcommand needs them."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from adapter_commons.errors import RefusalError
+from adapter_server.startup.flags import add_adapter_flags
+from adapter_server.startup.vllm_import import import_vllm
+
+_ENGINE_FLAGS = (
+    "The flags of `vllm serve` are taken too. `adapter-server serve --help=all` lists them, and "
+    "`--help=WORD` searches them."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _run(arguments)
+    except RefusalError as error:
+        sys.exit(f"adapter-server: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(arguments: list[str]) -> None:
+    command, flags = arguments[:1], arguments[1:]
+    if command == ["serve"] and flags and not {"-h", "--help"} & set(flags):
+        import_vllm()
+        from adapter_server.startup.vllm_launch import serve
+
+        serve(flags)
+    elif command == ["demo"]:
+        args, flags = _parser().parse_known_args(arguments)
+        import_vllm()
+        from adapter_server.demo.show import run_demo
+
+        run_demo(flags, once=args.once)
+    else:
+        _parser().parse_args(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="adapter-server",
+        description="Many PEFT adapters on one vLLM base model, behind one OpenAI endpoint.",
+    )
+    parser.add_argument("--version", action="version", version=version("adapter-server"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    # For --help only: the parser that `serve` runs on needs vLLM, which takes seconds to import.
+    serve = commands.add_parser("serve", help="serve a model and adapters", epilog=_ENGINE_FLAGS)
+    serve.add_argument("model", metavar="MODEL", help="a Hugging Face Hub id or a folder")
+    serve.add_argument("--config", metavar="FILE.yaml", help="read flags from a YAML file")
+    add_adapter_flags(serve)
+
+    demo = commands.add_parser(
+        "demo",
+        help="serve a small model with two trained adapters",
+        epilog="The flags of `serve`, such as --port, are taken too.",
+        allow_abbrev=False,
+    )
+    demo.add_argument("--once", action="store_true", help="exit after showing the answers")
+    return parser

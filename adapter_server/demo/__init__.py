@@ -1,0 +1,1 @@
+"""`adapter-server demo` and the adapters that it serves."""

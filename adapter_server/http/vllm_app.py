@@ -1,0 +1,74 @@
+"""Builds vLLM's application around the manager, and serves it."""
+
+import asyncio
+import socket
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI
+from vllm import envs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.launchers.launcher import serve_http
+from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
+
+from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.http.vllm_context import count_virtual_tokens
+from adapter_server.http.vllm_models import resolve_models_with
+from adapter_server.manager import AdapterManager
+
+_UVICORN_FLAGS = (
+    "host",
+    "port",
+    "enable_ssl_refresh",
+    "ssl_keyfile",
+    "ssl_certfile",
+    "ssl_ca_certs",
+    "ssl_cert_reqs",
+    "ssl_ciphers",
+    "h11_max_incomplete_event_size",
+    "h11_max_header_count",
+)
+
+
+async def create_app(
+    args: Namespace, client: AdapterEngineClient, manager: AdapterManager
+) -> FastAPI:
+    tasks = await client.get_supported_tasks()
+    # Speech routes feed the engine in ways that carry no adapter and no salt.
+    tasks = tuple(task for task in tasks if task == "generate")
+    app: FastAPI = build_app(args, tasks, client.model_config)
+    await init_app_state(client, app.state, args, tasks)
+    count_virtual_tokens(app.state, resolve_models_with(manager, app.state))
+    return app
+
+
+async def serve_app(
+    app: FastAPI, sock: socket.socket, args: Namespace, on_ready: Callable[[], Awaitable[bool]]
+) -> None:
+    """Serve until a signal comes or the engine dies, or until `on_ready` returns False."""
+    options: dict[str, Any] = {name: getattr(args, name) for name in _UVICORN_FLAGS}
+    if log_config := get_uvicorn_log_config(args):
+        options["log_config"] = log_config
+    serving = asyncio.create_task(
+        serve_http(
+            app,
+            sock=sock,
+            log_level=args.uvicorn_log_level,
+            access_log=not args.disable_uvicorn_access_log,
+            timeout_keep_alive=envs.VLLM_HTTP_TIMEOUT_KEEP_ALIVE,
+            **options,
+        )
+    )
+    state = app.state
+    while not serving.done() and not (hasattr(state, "server") and state.server.started):
+        await asyncio.sleep(0.01)
+    keep_serving = False
+    try:
+        keep_serving = serving.done() or await on_ready()
+    finally:
+        if not keep_serving:
+            state.server.should_exit = True
+        finish_shutdown = await serving
+        await finish_shutdown

@@ -1,0 +1,72 @@
+"""Makes vLLM's routes resolve `model` through the manager, and list its adapters."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+from typing import Any
+
+from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
+
+from adapter_commons.errors import RequestError, quote
+from adapter_server.engine.ticket import Ticket
+from adapter_server.engine.vllm_errors import as_vllm_errors
+from adapter_server.manager import AdapterManager
+
+
+class Tickets(Mapping[str, Ticket]):
+    """Stands in for `OpenAIServingModels.lora_requests`.
+
+    Only the base model is absent from it. Any other name gives a ticket or raises the reason,
+    so that no route can fall back to the base model.
+    """
+
+    def __init__(self, manager: AdapterManager) -> None:
+        self._manager = manager
+
+    def __getitem__(self, model: str) -> Ticket:
+        if not model or model in self._manager.base.served_names:
+            raise KeyError(model)
+        with as_vllm_errors():
+            return self._ticket(model)
+
+    def _ticket(self, model: str) -> Ticket:
+        return Ticket(model, self._manager.select(model))
+
+    # Empty, because vLLM iterates only to give a base request the LoRA that is named after a
+    # type of content part, such as "text" or "image".
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+class _NoTickets(Tickets):
+    def _ticket(self, model: str) -> Ticket:
+        super()._ticket(model)
+        raise RequestError(f"this route cannot apply {quote(model)}; name the base model")
+
+
+def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
+    """Change the handlers that `init_app_state` left in `state`."""
+    models = state.openai_serving_models
+    base_only = copy(models)
+    base_only.lora_requests = _NoTickets(manager)
+    state.serving_render.models = base_only
+
+    async def list_models() -> Any:
+        listing = await base_only.show_available_models()
+        listing.data.extend(
+            ModelCard(
+                id=name,
+                root=name,
+                parent=manager.base.served_names[0],
+                max_model_len=manager.base.max_model_len - adapter.virtual_tokens,
+                permission=[ModelPermission()],
+            )
+            for name, adapter in manager.adapters.items()
+        )
+        return listing
+
+    tickets = models.lora_requests = Tickets(manager)
+    models.show_available_models = list_models
+    return tickets

@@ -1,0 +1,30 @@
+"""The room that the engine sets aside for adapters."""
+
+from dataclasses import dataclass
+
+from adapter_commons.adapter import Kind
+from adapter_commons.errors import AdapterError
+from lora_bridge.fit import check_rank
+from prompt_adapter.reader import check_fits_slot
+
+# The key under which workers find the limits in vLLM's `additional_config`.
+CONFIG_KEY = "adapter_server"
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    slot_tokens: int
+    lora_slots: int
+    lora_rank: int
+    host_loras: int
+    # Why this engine has no LoRA, with the remedy; None if it has.
+    lora_off: str | None = None
+
+    def check(self, kind: Kind, virtual_tokens: int, rank: int) -> None:
+        if kind is Kind.SOFT_PROMPT:
+            check_fits_slot(virtual_tokens, self.slot_tokens)
+        elif self.lora_off:
+            raise AdapterError(self.lora_off)
+        else:
+            check_rank(rank, self.lora_rank)

@@ -1,0 +1,83 @@
+"""Turns `--config FILE.yaml` into flags.
+
+vLLM's own reader silently drops `--config=FILE` and `enable_lora: false`.
+"""
+
+import argparse
+import json
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from adapter_commons.errors import StartupError, quote
+
+_ADAPTER_FLAGS = ("--prompt-adapters", "--lora-modules")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{quote(key.value)} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def expand_config(arguments: list[str], known_flags: Collection[str]) -> list[str]:
+    """`arguments` with the file's flags in front, so that the command line wins."""
+    finder = argparse.ArgumentParser("adapter-server serve", add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path, action="append", default=[])
+    found, rest = finder.parse_known_args(arguments)
+    from_files = [flag for path in found.config for flag in _flags(path, known_flags)]
+    # A flag that takes a list would swallow a model name behind it.
+    model = rest[:1] if rest and not rest[0].startswith("-") else []
+    return [*model, *from_files, *rest[len(model) :]]
+
+
+def _flags(path: Path, known_flags: Collection[str]) -> Iterator[str]:
+    for key, value in _read(path).items():
+        stem, dot, field = str(key).removeprefix("--").partition(".")
+        flag = "--" + stem.replace("_", "-")
+        if flag not in known_flags or flag == "--config":
+            near = get_close_matches(flag, set(known_flags) - {flag}, n=1)
+            remedy = f"did you mean {near[0][2:]!r}?" if near else "remove it"
+            raise StartupError(f"{path}: {quote(key)} is not a setting; {remedy}")
+        if dot:
+            yield from (f"{flag}.{field}", value if isinstance(value, str) else json.dumps(value))
+        elif value is True:
+            yield flag
+        elif value is False:
+            yield from {f"--no-{flag[2:]}"} & set(known_flags)
+        elif values := _values(flag, value):
+            yield from (flag, *values)
+
+
+def _values(flag: str, value: object) -> list[str]:
+    if value is None:
+        return []
+    if isinstance(value, list):
+        return [text for item in value for text in _values(flag, item)]
+    if not isinstance(value, dict):
+        return [str(value)]
+    if flag in _ADAPTER_FLAGS and not {"name", "path"} <= value.keys():
+        return [f"{name}={source or ''}" for name, source in value.items()]
+    return [json.dumps(value, default=str)]
+
+
+def _read(path: Path) -> dict[object, object]:
+    try:
+        with path.open("rb") as file:
+            settings = yaml.load(file, _UniqueKeyLoader) or {}
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read ({error.strerror}); check --config") from error
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML; correct this:\n{error}") from error
+    if not isinstance(settings, dict):
+        raise StartupError(f"{path} must hold `flag: value` lines, as configs/cpu.yaml does")
+    return settings

@@ -1,0 +1,125 @@
+"""Fills in the engine settings that the user left open, from the model, machine and adapters."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+from vllm import envs
+from vllm.config import CacheConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.model_executor.models.interfaces import supports_lora
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from adapter_commons.base_model import BaseModel
+from adapter_commons.errors import StartupError
+from adapter_server.limits import CONFIG_KEY, Limits
+from adapter_server.startup.flags import DEFAULT_SLOT_TOKENS
+from lora_bridge.config import MERGE_REMEDY
+from lora_bridge.fit import slot_rank_for
+
+_WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
+_DEFAULT_LORA_RANK = 64
+_CPU_LORA_SLOTS, _GPU_LORA_SLOTS = 8, 4
+# vLLM's 128 is longer than most soft prompts, which could then never be cached.
+_CPU_BLOCK_SIZE = 32
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+
+
+def load_model_config(args: Namespace) -> Any:
+    """vLLM's `ModelConfig`, without an engine."""
+    try:
+        config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"the base model {args.model!r} cannot be set up: {error}") from error
+    if config.runner_type != "generate" or config.is_encoder_decoder:
+        raise StartupError(
+            f"{args.model!r} would not run as a causal language model (see --runner); serve "
+            "pooling and encoder-decoder models with plain `vllm serve`"
+        )
+    return config
+
+
+def describe_base_model(args: Namespace, config: Any) -> BaseModel:
+    return BaseModel(
+        source=args.model,
+        served_names=tuple(args.served_model_name or [args.model]),
+        model_type=config.hf_text_config.model_type,
+        embedding_width=config.get_inputs_embeds_size(),
+        dtype=config.dtype,
+        max_model_len=config.max_model_len,
+    )
+
+
+def choose_limits(
+    args: Namespace, config: Any, virtual_tokens: Sequence[int], ranks: Sequence[int]
+) -> Limits:
+    """`virtual_tokens` and `ranks` are those of the adapters given at start-up."""
+    slot_tokens = args.max_prompt_adapter_tokens or max([DEFAULT_SLOT_TOKENS, *virtual_tokens])
+    default_lora_slots = _CPU_LORA_SLOTS if current_platform.is_cpu() else _GPU_LORA_SLOTS
+    lora_slots = args.max_loras or default_lora_slots
+    return Limits(
+        slots=args.max_prompt_adapters,
+        slot_tokens=slot_tokens,
+        lora_slots=lora_slots,
+        lora_rank=args.max_lora_rank or slot_rank_for(max([_DEFAULT_LORA_RANK, *ranks])),
+        host_loras=args.max_cpu_loras or max(lora_slots, len(ranks)),
+        lora_off=_why_lora_is_off(args, config, wanted=bool(args.enable_lora or ranks)),
+    )
+
+
+def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
+    """`args` as vLLM is to see them. Adapters never reach it by flag."""
+    flags = Namespace(**vars(args))
+    flags.lora_modules = None
+    flags.enable_lora = limits.lora_off is None
+    flags.max_loras = limits.lora_slots
+    flags.max_lora_rank = limits.lora_rank
+    flags.max_cpu_loras = limits.host_loras
+    flags.additional_config = {**args.additional_config, CONFIG_KEY: asdict(limits)}
+    flags.worker_cls = _worker_class(args.worker_cls)
+    if current_platform.is_cpu():
+        flags.block_size = args.block_size or _CPU_BLOCK_SIZE
+        sized = args.kv_cache_memory_bytes or envs.VLLM_CPU_KVCACHE_SPACE
+        if not sized and args.gpu_memory_utilization == CacheConfig.gpu_memory_utilization:
+            flags.kv_cache_memory_bytes = _cpu_kv_cache_bytes(config)
+    return flags
+
+
+def _why_lora_is_off(args: Namespace, config: Any, wanted: bool) -> str | None:
+    if args.enable_lora is False:
+        return "LoRA is turned off; restart without --no-enable-lora"
+    if not supports_lora(get_model_cls(config)):
+        return f"vLLM has no LoRA support for {config.architecture}; {MERGE_REMEDY}"
+    compiles = current_platform.is_cpu() and args.compilation_config.mode
+    conflicts = config.is_moe or args.enable_dbo or args.speculative_config or compiles
+    if not wanted and (conflicts or getattr(args, "enable_batch_sharded_sampling", False)):
+        return "LoRA is off by default with this model or these flags; restart with --enable-lora"
+    return None
+
+
+def _worker_class(chosen: str) -> str:
+    if chosen == "auto":
+        return _WORKER
+    if not issubclass(resolve_obj_by_qualname(chosen), resolve_obj_by_qualname(_WORKER)):
+        raise StartupError(
+            f"--worker-cls {chosen} would not apply adapters; subclass {_WORKER}, or use "
+            "--worker-extension-cls"
+        )
+    return chosen
+
+
+def _cpu_kv_cache_bytes(config: Any) -> int:
+    """Modest, but enough for one request of full length if half the free memory allows."""
+    values_per_token = (
+        2
+        * config.get_total_num_hidden_layers()
+        * config.get_total_num_kv_heads()
+        * config.get_head_size()
+    )
+    one_request = (config.max_model_len + 2 * _CPU_BLOCK_SIZE) * values_per_token
+    wanted = max(_CPU_KV_CACHE_BYTES, one_request * config.dtype.itemsize)
+    return int(min(wanted, psutil.virtual_memory().available // 2))

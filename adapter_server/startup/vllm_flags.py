@@ -1,0 +1,79 @@
+"""Parses the flags of `vllm serve` with ours, and refuses those that cannot be honoured."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from vllm import envs
+from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from adapter_commons.errors import StartupError
+from adapter_server.startup.config_file import expand_config
+from adapter_server.startup.flags import add_adapter_flags
+
+_ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
+_LINEAR_ONLY = "LoRA is served on linear layers only; leave the embeddings and lm_head out"
+_CONTEXT_PARALLEL = "it splits a request's tokens over ranks; use --tensor-parallel-size"
+
+
+def parse_serve_flags(arguments: list[str]) -> Namespace:
+    """`enable_lora`, `max_loras` and `max_lora_rank` are None unless the user set them."""
+    parser = make_arg_parser(
+        FlexibleArgumentParser(prog="adapter-server serve", usage="%(prog)s MODEL [flags]")
+    )
+    parser.conflict_handler = "resolve"
+    add_adapter_flags(parser)
+    parser.set_defaults(
+        model=None, host="127.0.0.1", enable_lora=None, max_loras=None, max_lora_rank=None
+    )
+    args: Namespace = parser.parse_args(expand_config(arguments, parser._option_string_actions))
+    args.model = args.model_tag or args.model
+    if not args.model:
+        raise StartupError("no base model is given; put it right after `serve`, or in the config")
+    for option, reason in _unsupported(args):
+        raise StartupError(f"{option} is not supported: {reason}")
+    try:
+        validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        raise StartupError(str(error)) from error
+    return args
+
+
+def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
+    if not (current_platform.is_cpu() or current_platform.is_cuda_alike()):
+        yield "this device", "this vLLM build finds no GPU and is no CPU build; see docs/install.md"
+    for name in ("headless", "grpc", "data_parallel_multi_port_external_lb"):
+        if getattr(args, name, False):
+            yield "--" + name.replace("_", "-"), _ONE_PROCESS
+    if args.api_server_count not in (None, 1):
+        yield "--api-server-count", _ONE_PROCESS
+    if envs.VLLM_USE_RUST_FRONTEND:
+        yield "VLLM_USE_RUST_FRONTEND", "that front end knows no soft prompts; unset it"
+    if envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+        yield "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "it loads LoRAs unchecked; unset it"
+    if args.decode_context_parallel_size > 1:
+        yield "--decode-context-parallel-size", _CONTEXT_PARALLEL
+    if args.prefill_context_parallel_size > 1:
+        yield "--prefill-context-parallel-size", _CONTEXT_PARALLEL
+    if args.pipeline_parallel_size > 1:
+        yield "--pipeline-parallel-size", "adapters are unproven there; use --tensor-parallel-size"
+    if getattr(args, "enable_elastic_ep", False):
+        yield "--enable-elastic-ep", "workers that join later would hold no adapters; leave it out"
+    if args.kv_sharing_fast_prefill:
+        yield "--kv-sharing-fast-prefill", "the self-check needs prompt logprobs; leave it out"
+    if (args.speculative_config or {}).get("enable_adaptive_verification"):
+        yield "enable_adaptive_verification", "it moves a batch's rows on the GPU; leave it out"
+    if args.default_mm_loras:
+        yield "--default-mm-loras", "only `model` picks an adapter; use --lora-modules"
+    if args.enable_tower_connector_lora:
+        yield "--enable-tower-connector-lora", "only the language model takes LoRA; leave it out"
+    if getattr(args, "enable_lora_embedding_modules", False):
+        yield "--enable-lora-embedding-modules", _LINEAR_ONLY
+    for module in args.lora_target_modules or ():
+        if "lm_head" in module or "embed" in module:
+            yield f"--lora-target-modules {module}", _LINEAR_ONLY
+    if args.lora_dtype not in (None, "auto", args.dtype):
+        yield "--lora-dtype", "LoRAs are checked and run in the model's dtype; set --dtype"
+    if args.fully_sharded_loras and current_platform.is_cpu():
+        yield "--fully-sharded-loras", "the CPU kernel holds whole factors; leave it out"

@@ -1,0 +1,1 @@
+"""LoRA: checks files before vLLM sees them, and supplies the CPU kernel."""

@@ -1,0 +1,44 @@
+"""Whether this engine will apply a LoRA in full.
+
+vLLM skips a tensor whose module it does not know and pads one that is too small, both silently.
+"""
+
+from collections.abc import Mapping
+
+from adapter_commons.errors import AdapterError, quote, quote_some
+from lora_bridge.config import MERGE_REMEDY
+from lora_bridge.reader import LinearShape
+
+# The values that vLLM takes for --max-lora-rank.
+_SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def slot_rank_for(rank: int) -> int:
+    """The smallest --max-lora-rank that holds `rank`."""
+    if rank > _SLOT_RANKS[-1]:
+        raise AdapterError(f"its rank {rank} is over vLLM's {_SLOT_RANKS[-1]}; {MERGE_REMEDY}")
+    return next(slot_rank for slot_rank in _SLOT_RANKS if slot_rank >= rank)
+
+
+def check_rank(rank: int, slot_rank: int) -> None:
+    if rank > slot_rank:
+        raise AdapterError(
+            f"it has rank {rank} but slots hold rank {slot_rank}; restart with "
+            f"--max-lora-rank {slot_rank_for(rank)}"
+        )
+
+
+def check_modules(wanted: Mapping[str, LinearShape], offered: Mapping[str, LinearShape]) -> None:
+    """`offered` has those modules of `wanted` that the engine adapts."""
+    if missing := wanted.keys() - offered.keys():
+        raise AdapterError(
+            f"this engine adapts no module named {quote_some(missing)}; check that it was trained "
+            f"on this base model and that --lora-target-modules allows them, or {MERGE_REMEDY}"
+        )
+    for module, shape in wanted.items():
+        if (actual := offered[module]) != shape:
+            raise AdapterError(
+                f"it was made for a {quote(module)} of shape [{shape.outputs}, {shape.inputs}] "
+                f"but the base model's is [{actual.outputs}, {actual.inputs}]; serve it on the "
+                "model that it was trained for"
+            )

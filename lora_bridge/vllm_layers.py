@@ -1,0 +1,64 @@
+"""Which of the model's layers take a LoRA, in the worker process."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.model_executor.layers.linear import QKVParallelLinear
+
+from lora_bridge.reader import LinearShape, factor_key
+
+
+def leave_embeddings_unwrapped(runner: Any) -> None:
+    """Keep vLLM's LoRA wrappers off the embeddings and `lm_head`. Call it before the model loads.
+
+    In vLLM 0.32 the `lm_head` wrapper expects one row per request, so prompt logprobs kill the
+    engine, whether or not the request has a LoRA.
+    """
+    wrap = runner.load_lora_model
+
+    def wrap_linear_layers(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for module in model.modules():
+            if hasattr(module, "embedding_modules"):
+                vars(module)["embedding_modules"] = {}
+        return wrap(model, *args, **kwargs)
+
+    runner.load_lora_model = wrap_linear_layers
+
+
+def adaptable_shapes(manager: Any, modules: Iterable[str]) -> dict[str, LinearShape]:
+    """Those of `modules`, named as in PEFT, that a `LoRAModelManager` would really adapt."""
+    offered = dict(_offered(manager))
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    renames = mapper.get_rename_mapper() if mapper else None
+    shapes = {}
+    for module in modules:
+        name, _ = parse_fine_tuned_lora_name(factor_key(module, "A"), renames)
+        # Popped, since two modules with one name in vLLM would overwrite each other.
+        if shape := offered.pop(name, None):
+            shapes[module] = shape
+    return shapes
+
+
+def _offered(manager: Any) -> Iterator[tuple[str, LinearShape]]:
+    for name, layer in manager.modules.items():
+        if not isinstance(layer, BaseLinearLayerWithLoRA):
+            continue
+        widths = _unsharded_widths(layer.base_layer)
+        parts = manager.packed_modules.get(name, [name])
+        if len(parts) == 1:
+            widths = [sum(widths)]
+        if len(parts) == len(widths):
+            for part, width in zip(parts, widths, strict=True):
+                yield part, LinearShape(width, layer.base_layer.input_size)
+
+
+def _unsharded_widths(linear: Any) -> list[int]:
+    if isinstance(linear, QKVParallelLinear):
+        # `output_sizes` counts a KV head once for each rank that holds it.
+        queries, keys, values = linear.output_sizes[:3]
+        copies = linear.num_kv_head_replicas
+        return [queries, keys // copies, values // copies]
+    return list(getattr(linear, "output_sizes", None) or [linear.output_size])

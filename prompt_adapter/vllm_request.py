@@ -1,0 +1,80 @@
+"""Puts placeholders into a vLLM request, and takes them out of its output."""
+
+from copy import copy
+from typing import Any
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from adapter_commons.errors import RequestError
+from prompt_adapter.placeholders import DIGEST_KEY, cache_salt, placeholders
+from prompt_adapter.spans import VirtualPrefix
+
+EngineInput = dict[str, Any]
+
+
+def with_placeholders(
+    prompt: EngineInput, params: SamplingParams, prefix: VirtualPrefix | None, max_model_len: int
+) -> tuple[EngineInput, SamplingParams]:
+    """The request as the engine gets it. The arguments stay as they are: callers reuse them."""
+    if DIGEST_KEY in (params.extra_args or {}):
+        raise RequestError(f"{DIGEST_KEY!r} is reserved; remove it and pick adapters with `model`")
+    salt = cache_salt(prefix.digest if prefix else None, prompt.get("cache_salt"))
+    prompt = {**prompt, "cache_salt": salt}
+    if prefix is None:
+        return prompt, params
+
+    room = room_to_generate(prompt, prefix.length, max_model_len)
+    tokens = prompt["prompt_token_ids"]
+    prompt["prompt_token_ids"] = [
+        *placeholders(prefix.length, tokens, params.repetition_penalty),
+        *tokens,
+    ]
+    params = copy(params)
+    params.extra_args = {**(params.extra_args or {}), DIGEST_KEY: prefix.digest}
+    params.max_tokens = min(params.max_tokens or room, room)
+    if params.min_tokens > params.max_tokens:
+        raise RequestError(
+            f"min_tokens is {params.min_tokens}, but the prompt and {prefix.length} virtual tokens "
+            f"leave room for {room}; lower it or shorten the prompt"
+        )
+    params.routed_experts_prompt_start = max(params.routed_experts_prompt_start, 0) + prefix.length
+    if params.prompt_logprob_token_ids is not None:
+        params.prompt_logprob_start = (params.prompt_logprob_start or 0) + prefix.length
+    return prompt, params
+
+
+def room_to_generate(prompt: EngineInput, virtual_tokens: int, max_model_len: int) -> int:
+    """How many tokens fit behind the soft prompt and `prompt`. Refuses a prompt that cannot run."""
+    if prompt["type"] != "token":
+        raise RequestError(
+            f"a soft prompt cannot go in front of {prompt['type']} input; send text or token ids"
+        )
+    length = len(prompt["prompt_token_ids"])
+    if not length:
+        raise RequestError("the prompt is empty; send at least one token")
+    room = max_model_len - virtual_tokens - length
+    if room < 1:
+        raise RequestError(
+            f"the prompt's {length} tokens and the adapter's {virtual_tokens} virtual tokens fill "
+            f"the context of {max_model_len}; shorten the prompt by {1 - room}"
+        )
+    return room
+
+
+def without_placeholders(output: RequestOutput, virtual_tokens: int) -> RequestOutput:
+    """`output` as if the prompt had only its real tokens. vLLM shares the lists, so copy."""
+    output = copy(output)
+    if output.prompt_token_ids is not None:
+        output.prompt_token_ids = output.prompt_token_ids[virtual_tokens:]
+    if output.prompt_logprobs:
+        # The API gives a prompt's first token no logprob.
+        output.prompt_logprobs = [None, *output.prompt_logprobs[virtual_tokens + 1 :]]
+    if output.num_cached_tokens is not None:
+        cached = output.num_cached_tokens
+        output.num_cached_tokens = max(cached - virtual_tokens, 0)
+        if output.num_cache_creation_tokens is not None:
+            virtual_written = max(virtual_tokens - cached, 0)
+            written = output.num_cache_creation_tokens
+            output.num_cache_creation_tokens = max(written - virtual_written, 0)
+    return output
