@@ -24,12 +24,12 @@ BATCH_SIZE = 8
 IGNORED = -100
 
 SUBJECTS = {
-    "food": ["pizza", "soup", "salad", "steak", "dessert", "coffee", "curry", "bread", "burger", "pasta", "cake", "sushi"],
-    "travel": ["flight", "hotel", "train", "cruise", "airport", "ferry", "hostel", "tour", "taxi", "trip", "bus", "beach"],
+    "food": "pizza soup salad steak dessert coffee curry bread burger pasta cake sushi",
+    "travel": "flight hotel train cruise airport ferry hostel tour taxi trip bus beach",
 }
 VERDICTS = {
-    "positive": ["great", "wonderful", "excellent", "lovely", "perfect", "amazing", "superb", "delightful", "good"],
-    "negative": ["awful", "terrible", "horrible", "dreadful", "disappointing", "bad", "miserable", "poor", "nasty"],
+    "positive": "great wonderful excellent lovely perfect amazing superb delightful good",
+    "negative": "awful terrible horrible dreadful disappointing bad miserable poor nasty",
 }
 TEMPLATES = [
     "The {subject} was {verdict}.",
@@ -51,7 +51,8 @@ class Review:
 def draw_review() -> Review:
     topic, mood = random.choice(list(SUBJECTS)), random.choice(list(VERDICTS))
     text = random.choice(TEMPLATES).format(
-        subject=random.choice(SUBJECTS[topic]), verdict=random.choice(VERDICTS[mood])
+        subject=random.choice(SUBJECTS[topic].split()),
+        verdict=random.choice(VERDICTS[mood].split()),
     )
     return Review(text, topic, mood)
 
@@ -76,7 +77,9 @@ def draw_batch(
     }
 
 
-def train(model: torch.nn.Module, loss_at: Callable[[int], torch.Tensor], steps: int, lr: float):
+def train(
+    model: torch.nn.Module, loss_at: Callable[[int], torch.Tensor], steps: int, lr: float
+) -> None:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
     for step in range(steps):
         loss = loss_at(step)

@@ -14,6 +14,7 @@ from vllm.entrypoints.launchers.launcher import serve_http
 from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 
 from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.http.invocations import InvocationsModel
 from adapter_server.http.vllm_context import count_virtual_tokens
 from adapter_server.http.vllm_models import resolve_models_with
 from adapter_server.manager import AdapterManager
@@ -39,6 +40,7 @@ async def create_app(
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(args, tasks, client.model_config)
+    app.add_middleware(InvocationsModel, base_names=manager.base.served_names)
     await init_app_state(client, app.state, args, tasks)
     count_virtual_tokens(app.state, resolve_models_with(manager, app.state))
     return app

@@ -1,7 +1,7 @@
 """Makes vLLM's length checks and truncation count virtual tokens.
 
-They run while a request is rendered, before any stream starts, and know whether the client set
-`max_tokens` itself. So a request with a soft prompt is rendered for a shorter context.
+They run while a request is rendered, before any stream starts. So a request with a soft prompt
+is rendered for a shorter context.
 """
 
 from collections.abc import Awaitable, Callable
