@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.models import save_tiny_model  # noqa: E402
+from tests.support.zoo import standard_zoo  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_tiny_model("llama", tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def llama_zoo(tiny_llama, tmp_path_factory):
+    return standard_zoo(tiny_llama, tmp_path_factory.mktemp("adapters"))

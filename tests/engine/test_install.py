@@ -1,0 +1,97 @@
+"""The package as users install it, outside the checkout, and the shipped examples."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from vllm.platforms import current_platform
+
+from tests.support.server import ROOT, Server
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A git repository with the working tree's files."""
+    folder = tmp_path / "repository"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All", cwd=folder)
+    return folder
+
+
+def install(source, folder):
+    """Into a new environment that sees this one's vLLM, but not the checkout."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    (packages / "engine.pth").write_text(sysconfig.get_path("purelib"))
+    run(
+        folder / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--force-reinstall",
+        "--no-deps",
+        source,
+        cwd=folder,
+    )
+    # With dependencies, pip finds nothing to add to the engine's packages or to replace in them.
+    assert "Would install" not in run(
+        folder / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--dry-run",
+        "adapter-server",
+        "--no-index",
+        cwd=folder,
+    )
+    return packages
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo(repository, tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
+    from_wheel = install(next(repository.glob("dist/*.whl")), tmp_path / "wheel")
+    from_git = install(f"git+file://{repository}", tmp_path / "git")
+    shutil.rmtree(repository)
+    for package in ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge"):
+        run(
+            "diff",
+            "-r",
+            "-x",
+            "__pycache__",
+            from_wheel / package,
+            from_git / package,
+            cwd=tmp_path,
+        )
+
+    shown = run(tmp_path / "git/bin/adapter-server", "demo", "--once", "--port", 0, cwd=tmp_path)
+    answers = shown.partition("Our flight was a disaster.\n")[2].splitlines()[1:4]
+    assert [answer[23:] for answer in answers] == [
+        "negative",
+        '{"topic": "travel"}',
+        '{"topic": "travel", "mood": "negative"}',
+    ]
+    assert "curl http://127.0.0.1:" in shown
+
+
+def test_the_example_config_for_this_machine_serves():
+    file = "configs/cpu.yaml" if current_platform.is_cpu() else "configs/gpu.yaml"
+    with Server(["--config", file]) as server:
+        review = [{"role": "user", "content": "What a lovely cake!"}]
+        reply = server.post("/v1/chat/completions", model="mood", messages=review, temperature=0)
+    assert reply["choices"][0]["message"]["content"] == "positive"

@@ -1,0 +1,66 @@
+"""The core cases on other architectures, dtypes, runners and engine options."""
+
+import json
+
+import pytest
+from vllm.platforms import current_platform
+
+from tests.support.models import ARCHITECTURES, save_tiny_model
+from tests.support.parity import assert_core_cases, assert_parity, every_model
+from tests.support.rigs import rig_environment
+from tests.support.server import Server, wait_until
+from tests.support.zoo import TIGHT_FLAGS, standard_zoo
+
+pytestmark = pytest.mark.slow
+FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
+cpu_build_only = pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
+
+
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "llama"])
+def test_architecture(architecture, tmp_path):
+    model = save_tiny_model(architecture, tmp_path / architecture)
+    zoo = standard_zoo(model, tmp_path, lora=architecture not in ("gpt2", "bloom"))
+    with Server([*zoo.flags(), *FLOAT32, "--enforce-eager"]) as server:
+        assert_core_cases(server, zoo)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_dtype(llama_zoo, dtype):
+    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype]) as server:
+        assert_core_cases(server, llama_zoo, dtype)
+
+
+def test_compiled(tiny_llama, tmp_path):
+    # On a CPU, vLLM compiles only a model without LoRA.
+    zoo = standard_zoo(tiny_llama, tmp_path, lora=False)
+    flags = [*zoo.flags(), *FLOAT32, "--no-enable-lora", "--log-level", "INFO"]
+    with Server(flags) as server:
+        assert_core_cases(server, zoo)
+        assert "torch.compile" in server.log or "for the compilation" in server.log
+
+
+def test_ngram_speculation(llama_zoo):
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    flags = ["--speculative-config", json.dumps({**speculation, "prompt_lookup_max": 3})]
+    with Server([*llama_zoo.flags(), *FLOAT32, *flags]) as server:
+        assert_core_cases(server, llama_zoo)
+        assert_parity(server, llama_zoo, every_model(llama_zoo), seed=2, max_tokens=60)
+        wait_until(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0)
+
+
+@cpu_build_only
+def test_tensor_parallel(llama_zoo):
+    flags = [*llama_zoo.flags(), *FLOAT32, "--tensor-parallel-size", "2"]
+    with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
+        assert_core_cases(server, llama_zoo)
+
+
+@cpu_build_only
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+def test_v2_runner(llama_zoo, version):
+    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "16"]
+    flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
+    with Server(flags, rig_environment(version)) as server:
+        assert server.http.get("/version").json()["version"].startswith(version)
+        assert_core_cases(server, llama_zoo)
+        assert server.metric("vllm:num_preemptions_total") > 0

@@ -1,0 +1,48 @@
+"""The overlay under a captured CUDA graph. Needs torch and a GPU, but no vLLM."""
+
+import random
+
+import pytest
+import torch
+
+from prompt_adapter.overlay import Overlay
+from prompt_adapter.spans import Span
+
+pytestmark = pytest.mark.gpu
+WIDTH, TOKENS, LENGTH = 256, 96, 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_replay_sees_changing_slots_and_nothing_waits_for_the_gpu(dtype):
+    torch.manual_seed(0)
+    prompts = {f"p{number}": torch.randn(LENGTH, WIDTH) for number in range(7)}
+    overlay = Overlay(torch.zeros(2, LENGTH, WIDTH, dtype=dtype, device="cuda"))
+    for digest, rows in prompts.items():
+        overlay.load(digest, rows)
+
+    text = torch.randn(TOKENS, WIDTH).to("cuda", dtype)
+    inputs_embeds, graph = text.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = inputs_embeds * 2
+
+    choose, steps = random.Random(0), []
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        # The GPU falls behind, so every copy below is still queued when its slot is reassigned.
+        torch.cuda._sleep(10**9)
+        for _ in range(50):
+            digests = choose.sample(sorted(prompts), 5)
+            spans = [Span(digest, at, LENGTH - at, at * 19) for at, digest in enumerate(digests)]
+            inputs_embeds.copy_(text)
+            overlay.apply(spans, inputs_embeds)
+            graph.replay()
+            steps.append((spans, doubled.clone()))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    for spans, actual in steps:
+        expected = text.cpu()
+        for span in spans:
+            rows = prompts[span.digest][span.first :]
+            expected[span.batch_row : span.batch_row + span.count] = rows
+        assert torch.equal(actual.cpu(), expected * 2)

@@ -1,0 +1,66 @@
+"""Two-layer random models with a byte tokenizer. They need no download."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from adapter_commons.base_model import BaseModel
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, WIDTH, CONTEXT = 320, 128, 512
+TINY_BASE = BaseModel("models/tiny-llama", ("base",), "llama", WIDTH, torch.float32, CONTEXT)
+
+_SPECIALS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LLAMA_LIKE = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": CONTEXT,
+}
+_CONFIGS = {
+    "llama": _LLAMA_LIKE,
+    # vLLM's Qwen2 derives the head size.
+    "qwen2": {**_LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "mistral": {**_LLAMA_LIKE, "sliding_window": 64},
+    "gemma": _LLAMA_LIKE,
+    "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
+    "bloom": {"hidden_size": WIDTH, "n_layer": 2, "n_head": 2},
+}
+ARCHITECTURES = list(_CONFIGS)
+
+
+def save_tiny_model(architecture, folder):
+    # Larger weights than the default, so that the context decides the logits.
+    config = transformers.AutoConfig.for_model(
+        architecture,
+        vocab_size=VOCAB,
+        initializer_range=0.08,
+        **_SPECIALS,
+        **_CONFIGS[architecture],
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_model(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32").eval()
+
+
+def _byte_tokenizer():
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"<{number}>" for number in range(len(tokens), VOCAB)]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:",
+    )

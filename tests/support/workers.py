@@ -1,0 +1,22 @@
+"""Variations of the real worker, for --worker-cls."""
+
+from dataclasses import replace
+
+from adapter_server.engine.vllm_worker import AdapterWorker
+
+
+class V2OnlyWorker(AdapterWorker):
+    def load_model(self, *args, **kwargs):
+        assert hasattr(self.model_runner, "req_states"), "this is not the V2 runner"
+        super().load_model(*args, **kwargs)
+
+
+class MisplacingWorker(AdapterWorker):
+    """Copies every soft prompt to the batch's first row: right for a request that runs alone."""
+
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        apply = self._overlay.apply
+        self._overlay.apply = lambda spans, embeds: apply(
+            [replace(span, batch_row=0) for span in spans], embeds
+        )

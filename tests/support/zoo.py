@@ -1,0 +1,127 @@
+"""A base model with adapters that real PEFT saved, and PEFT's answers for them."""
+
+import copy
+import zlib
+from functools import cached_property
+
+import peft
+import torch
+
+from tests.support.models import load_model
+
+
+class Zoo:
+    def __init__(self, model, folder):
+        self.model = model
+        self.folder = folder
+        self.prompts = {}
+        self.loras = {}
+        self._references = {}
+
+    @cached_property
+    def _base(self):
+        return load_model(self.model)
+
+    def save_prompt(self, name, tokens, *, p_tuning=False, dtype=torch.float32):
+        """Random rows about as large as the model's embeddings. Returns the folder."""
+        kind = peft.PromptEncoderConfig if p_tuning else peft.PromptTuningConfig
+        options = {"encoder_hidden_size": 32} if p_tuning else {}
+        config = kind(task_type="CAUSAL_LM", num_virtual_tokens=tokens, **options)
+        model = self._seeded(name, config)
+        if not p_tuning:
+            size = self._base.get_input_embeddings()(torch.arange(100)).std()
+            model.prompt_encoder["default"].embedding.weight.data.mul_(size.detach())
+        model.prompt_encoder.to(dtype)
+        model.save_pretrained(self.folder / name)
+        return self.folder / name
+
+    def save_lora(self, name, **options):
+        options = {"r": 8, "lora_alpha": 8, "target_modules": "all-linear", **options}
+        model = self._seeded(name, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+        for key, weight in model.named_parameters():
+            if "lora_B" in key:
+                weight.data.normal_(std=0.08)
+        model.save_pretrained(self.folder / name)
+        return self.folder / name
+
+    def add_prompt(self, name, tokens, **options):
+        self.prompts[name] = self.save_prompt(name, tokens, **options)
+
+    def add_lora(self, name, **options):
+        self.loras[name] = self.save_lora(name, **options)
+
+    def flags(self):
+        flags = [self.model, "--served-model-name", "base"]
+        for flag, adapters in (("--prompt-adapters", self.prompts), ("--lora-modules", self.loras)):
+            if adapters:
+                flags += [flag, *(f"{name}={folder}" for name, folder in adapters.items())]
+        return flags
+
+    def reference(self, model):
+        """PEFT in float32. For a pair the LoRA is merged first: nested, PEFT drops the prompt."""
+        if model not in self._references:
+            names = model.split("+")
+            assert model == "base" or {*names} <= {*self.prompts, *self.loras}
+            loaded = copy.deepcopy(self._base) if self.loras.keys() & names else self._shared_base()
+            for name in self.loras.keys() & names:
+                loaded = peft.PeftModel.from_pretrained(
+                    loaded, self.loras[name], torch_device="cpu"
+                )
+                if len(names) > 1:
+                    loaded = loaded.merge_and_unload()
+            for name in self.prompts.keys() & names:
+                loaded = peft.PeftModel.from_pretrained(
+                    loaded, self.prompts[name], torch_device="cpu"
+                )
+            self._references[model] = loaded.float().eval()
+        return self._references[model]
+
+    def logprobs(self, model, tokens):
+        """`[len(tokens), vocab]`: row i is the distribution of the token after `tokens[i]`."""
+        with torch.no_grad():
+            logits = self.reference(model)(input_ids=torch.tensor([tokens])).logits
+        return logits[0, -len(tokens) :].log_softmax(-1)
+
+    def generate(self, model, tokens, **options):
+        ids = torch.tensor([tokens])
+        output = self.reference(model).generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **options
+        )
+        return output[0, len(tokens) :].tolist()
+
+    def _shared_base(self):
+        """A model of its own that shares the weights, which prompt learning leaves alone."""
+        return copy.deepcopy(self._base, {id(weight): weight for weight in self._base.parameters()})
+
+    def _seeded(self, name, config):
+        torch.manual_seed(zlib.crc32(name.encode()))
+        return peft.get_peft_model(self._shared_base(), config)
+
+
+def standard_zoo(model, folder, *, lora=True):
+    """More soft prompts than `TIGHT_FLAGS` has slots, and more LoRAs too."""
+    zoo = Zoo(model, folder)
+    zoo.add_prompt("short", 3)
+    zoo.add_prompt("twin-a", 40)
+    zoo.add_prompt("twin-b", 40, dtype=torch.bfloat16)
+    zoo.add_prompt("long", 100)
+    zoo.add_prompt("p-tuned", 20, p_tuning=True)
+    if lora:
+        zoo.add_lora("wide")
+        zoo.add_lora("qv", r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"])
+        zoo.add_lora(
+            "patterned",
+            use_rslora=True,
+            lora_alpha=3,
+            rank_pattern={"k_proj": 3, r"layers\.1\.mlp\.up_proj": 20},
+            alpha_pattern={"down_proj": 6},
+        )
+    return zoo
+
+
+# Two slots of each kind, and steps that end inside the virtual tokens.
+TIGHT_FLAGS = [
+    *("--max-prompt-adapters", "2", "--max-loras", "2"),
+    *("--max-num-batched-tokens", "72", "--max-num-seqs", "16", "--max-model-len", "512"),
+    "--enable-prompt-tokens-details",
+]

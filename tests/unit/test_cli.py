@@ -1,0 +1,55 @@
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.server import ROOT, run_cli
+
+PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
+
+
+@pytest.mark.parametrize("command", [[], ["serve"], ["demo"]])
+def test_help_imports_neither_torch_nor_vllm(command):
+    result = run_cli(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0
+    assert result.stdout.startswith("usage: adapter-server")
+    imported = re.findall(r"\| +(\w+)", result.stderr)
+    assert "argparse" in imported
+    assert not {"torch", "vllm"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("__version__ = '0.9.2'", "vLLM 0.9.2 is not supported"),
+        ("__version__ = '0.36.0rc1+cpu'", "vLLM 0.36.0rc1+cpu is not supported"),
+        ("raise RuntimeError('operator torchvision::nms does not exist')", "torchvision::nms"),
+    ],
+)
+def test_a_wrong_or_broken_vllm_gives_the_fix(tmp_path, source, words):
+    (tmp_path / "vllm.py").write_text(source)
+    result = run_cli("demo", env={"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 1
+    (message,) = result.stderr.splitlines()
+    assert words in message
+    assert "pip install" in message
+
+
+def test_a_missing_vllm_gives_the_fix():
+    code = "import sys; sys.modules['vllm'] = None; from adapter_server.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "serve", "m"], capture_output=True)
+    assert result.stderr.startswith(b"adapter-server: vLLM is not installed; with an NVIDIA GPU")
+
+
+def test_modules_that_import_vllm_say_so_and_are_on_the_upgrade_checklist():
+    checklist = (ROOT / "docs" / "architecture.md").read_text()
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        imports = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        imports += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
+        if any(name.split(".")[0] == "vllm" for name in imports):
+            assert file.name.startswith("vllm_"), file
+        if file.name.startswith("vllm_"):
+            assert str(file.relative_to(ROOT)) in checklist

@@ -1,0 +1,135 @@
+"""Flags, YAML and defaults, through vLLM's real parser but with no engine."""
+
+from pathlib import Path
+
+import pytest
+from vllm.platforms import current_platform
+
+from adapter_commons.errors import AdapterError, StartupError
+from adapter_server.startup import preflight, vllm_defaults
+from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.vllm_flags import parse_serve_flags
+from tests.support.models import TINY_BASE
+from tests.support.server import ROOT
+
+SOURCES = [NamedSource("a", Path("x,y")), NamedSource("b", Path("z=1"))]
+
+
+def parse_yaml(tmp_path, text, *flags, encoding="utf-8"):
+    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+    return parse_serve_flags([*flags, f"--config={tmp_path / 'c.yaml'}"])
+
+
+def test_repeated_flags_add_up_and_the_json_form_works():
+    args = parse_serve_flags(
+        ["m", "--lora-modules", "a=x,y", "--lora-modules", '{"name": "b", "path": "z=1"}']
+    )
+    assert args.lora_modules == SOURCES
+    assert (args.model, args.host) == ("m", "127.0.0.1")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "adapters",
+    [
+        "prompt-adapters:\r\n  a: x,y\r\n  b: z=1",
+        "prompt_adapters:\n  - a=x,y\n  - b = z=1",
+        "prompt-adapters:\n  - a: x,y\n  - {name: b, path: z=1}",
+    ],
+)
+def test_yaml_as_people_write_it(tmp_path, adapters, encoding):
+    text = f"model: m\nenable_lora: false\nenforce-eager: no\nlora-modules:\n{adapters}\n"
+    args = parse_yaml(tmp_path, text, encoding=encoding)
+    assert (args.model, args.enable_lora, args.enforce_eager) == ("m", False, False)
+    assert (args.prompt_adapters, args.lora_modules) == (SOURCES, [])
+
+
+def test_the_command_line_wins_over_the_file(tmp_path):
+    text = "model: m\nport: 1\nseed: 3\nspeculative-config: {method: ngram}\nlora-modules: [a=x]"
+    args = parse_yaml(tmp_path, text, "other", "--port", "2")
+    assert (args.model, args.port, args.seed) == ("other", 2, 3)
+    assert args.speculative_config == {"method": "ngram"}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no base model"),
+        ("model: m\nmax-lora: 3", "'max-lora' is not a setting; did you mean 'max-loras'"),
+        ("prompt-adapters:\n  a: x\n  a: y", "'a' is given twice"),
+        ("model: m\n\tport: 1", "line 2"),
+        ("- model", "`flag: value` lines"),
+    ],
+)
+def test_bad_yaml_is_explained(tmp_path, text, words):
+    with pytest.raises(StartupError, match=words):
+        parse_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("file", ["cpu.yaml", "gpu.yaml"])
+def test_example_configs_name_adapters_that_exist(file):
+    args = parse_serve_flags(["--config", str(ROOT / "configs" / file)])
+    sources = [ROOT / given.source for given in args.prompt_adapters + args.lora_modules]
+    assert [source.is_dir() for source in sources] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--decode-context-parallel-size 2",
+        "--prefill-context-parallel-size 2",
+        "--pipeline-parallel-size 2",
+        "--api-server-count 2",
+        "--headless",
+        "--lora-target-modules lm_head",
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(flags):
+    with pytest.raises(StartupError, match=f"^{flags.split()[0]}.* is not supported"):
+        parse_serve_flags(["m", *flags.split()])
+
+
+@pytest.fixture(scope="module")
+def settle(tiny_llama):
+    config = vllm_defaults.load_model_config(parse_serve_flags([tiny_llama]))
+
+    def settle(*flags, tokens=(), ranks=()):
+        args = parse_serve_flags([tiny_llama, *flags])
+        limits = vllm_defaults.choose_limits(args, config, tokens, ranks)
+        return limits, vllm_defaults.engine_flags(args, config, limits)
+
+    return settle
+
+
+def test_slots_fit_ordinary_adapters_and_those_at_start_up(settle):
+    limits, flags = settle()
+    assert (limits.slot_tokens, flags.max_lora_rank, flags.enable_lora) == (256, 64, True)
+    limits, flags = settle(tokens=[20, 300], ranks=[100])
+    assert (limits.slot_tokens, flags.max_lora_rank) == (300, 128)
+
+
+def test_lora_waits_for_its_flag_where_it_could_get_in_the_way(settle):
+    speculate = ("--speculative-config", '{"method": "ngram"}')
+    assert "--enable-lora" in settle(*speculate)[0].lora_off
+    assert settle(*speculate, ranks=[8])[1].enable_lora
+    assert "--no-enable-lora" in settle("--no-enable-lora", ranks=[8])[0].lora_off
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
+def test_cpu_defaults_yield_to_flags(settle):
+    flags = settle()[1]
+    assert flags.block_size == 32
+    assert 0 < flags.kv_cache_memory_bytes <= 2**31
+    flags = settle("--block-size", "64", "--gpu-memory-utilization", "0.3")[1]
+    assert (flags.block_size, flags.kv_cache_memory_bytes) == (64, None)
+
+
+def test_a_worker_that_would_ignore_adapters_is_refused(settle):
+    with pytest.raises(StartupError, match="would not apply adapters"):
+        settle("--worker-cls", "vllm.v1.worker.gpu_worker.Worker")
+
+
+@pytest.mark.parametrize("names", [["a", "a"], ["base"]])
+def test_a_name_is_given_once(llama_zoo, names):
+    with pytest.raises(AdapterError, match="has that name"):
+        preflight.measure([NamedSource(n, llama_zoo.prompts["short"]) for n in names], TINY_BASE)
