@@ -40,7 +40,9 @@ async def create_app(
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(args, tasks, client.model_config)
-    app.add_middleware(InvocationsModel, base_names=manager.base.served_names)
+    # `build_app` has built the stack already, so `add_middleware` would raise.
+    stack = app.middleware_stack or app.build_middleware_stack()
+    app.middleware_stack = InvocationsModel(stack, manager.base.served_names)
     await init_app_state(client, app.state, args, tasks)
     count_virtual_tokens(app.state, resolve_models_with(manager, app.state))
     return app

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import psutil
+import torch
 from vllm import envs
 from vllm.config import CacheConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -94,6 +95,8 @@ def _why_lora_is_off(args: Namespace, config: Any, wanted: bool) -> str | None:
         return "LoRA is turned off; restart without --no-enable-lora"
     if not supports_lora(get_model_cls(config)):
         return f"vLLM has no LoRA support for {config.architecture}; {MERGE_REMEDY}"
+    if config.dtype == torch.float32 and not current_platform.is_cpu():
+        return "vLLM's GPU kernels for LoRA take 16 bits only; restart with --dtype bfloat16"
     compiles = current_platform.is_cpu() and args.compilation_config.mode
     conflicts = config.is_moe or args.enable_dbo or args.speculative_config or compiles
     if not wanted and (conflicts or getattr(args, "enable_batch_sharded_sampling", False)):

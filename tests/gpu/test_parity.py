@@ -4,9 +4,9 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.parity import assert_core_cases, assert_parity
+from tests.support.parity import assert_core_cases, assert_parity, every_model
 from tests.support.server import Server, wait_until
-from tests.support.zoo import TIGHT_FLAGS
+from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
 pytestmark = [
     pytest.mark.gpu,
@@ -16,12 +16,13 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("mode", ["--no-enforce-eager", "--enforce-eager"])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_core_cases_and_preemption(llama_zoo, dtype, mode):
-    flags = [*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype, mode]
-    flags += ["--gpu-memory-utilization", "0.1", "--block-size", "32"]
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_core_cases_and_preemption(tiny_llama, tmp_path, dtype, mode):
+    # vLLM's GPU kernels for LoRA take 16 bits only.
+    zoo = standard_zoo(tiny_llama, tmp_path, lora=dtype != "float32")
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype, mode, "--block-size", "32"]
+    flags += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
     with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
-        assert_core_cases(server, llama_zoo, dtype)
-        models = ["long", "twin-a", "wide+long", "twin-b", "base", "qv+twin-a", "p-tuned", "long"]
-        assert_parity(server, llama_zoo, models, dtype=dtype, seed="preempt", max_tokens=150)
+        assert_core_cases(server, zoo, dtype)
+        assert_parity(server, zoo, every_model(zoo), dtype=dtype, seed="preempt", max_tokens=150)
         wait_until(lambda: server.metric("vllm:num_preemptions_total") > 0)
