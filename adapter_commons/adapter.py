@@ -34,5 +34,9 @@ class Selection:
     lora: Adapter | None = None
 
     @property
+    def adapters(self) -> list[Adapter]:
+        return [adapter for adapter in (self.soft_prompt, self.lora) if adapter]
+
+    @property
     def virtual_tokens(self) -> int:
         return self.soft_prompt.virtual_tokens if self.soft_prompt else 0

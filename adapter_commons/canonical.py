@@ -10,7 +10,10 @@ from adapter_commons.adapter import Kind
 
 @dataclass(frozen=True)
 class CanonicalAdapter:
-    """`config` and `tensors` are all that decides the answers, and so all that is hashed."""
+    """`config` and `tensors` are all that decides the answers, and so all that is hashed.
+
+    Together they are a plain PEFT adapter, which the readers accept again.
+    """
 
     kind: Kind
     peft_type: str

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 _NAMES_SHOWN = 5
 _QUOTED_LENGTH = 160
@@ -28,6 +32,42 @@ class NotFoundError(RefusalError):
     status = HTTPStatus.NOT_FOUND
 
 
+class TooLargeError(AdapterError):
+    """An adapter's file is over a stated limit."""
+
+    status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+
+
+class UnauthorizedError(RefusalError):
+    """The admin key is missing or wrong."""
+
+    status = HTTPStatus.UNAUTHORIZED
+
+
+class ForbiddenError(RefusalError):
+    """The server's settings do not allow this."""
+
+    status = HTTPStatus.FORBIDDEN
+
+
+class BusyError(RefusalError):
+    """Too many requests wait for their adapters."""
+
+    status = HTTPStatus.TOO_MANY_REQUESTS
+
+
+class UnavailableError(RefusalError):
+    """A stored adapter cannot be loaded."""
+
+    status = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+class StorageError(RefusalError):
+    """The store or the catalog cannot be written. The old state stands."""
+
+    status = HTTPStatus.INSUFFICIENT_STORAGE
+
+
 class StartupError(RefusalError):
     """The server cannot start with these settings or on this machine."""
 
@@ -37,8 +77,35 @@ def naming_adapter(name: str) -> Iterator[None]:
     """Put the adapter's name on errors from code that sees only its files."""
     try:
         yield
-    except AdapterError as error:
-        raise AdapterError(f"adapter {quote(name)} is refused: {error}") from error
+    except (AdapterError, UnavailableError) as error:
+        raise type(error)(f"adapter {quote(name)} is refused: {error}") from error
+
+
+@contextmanager
+def writing_to_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"the server cannot write to its disk ({error.strerror}), and nothing was changed; "
+            "make room and try again"
+        ) from error
+
+
+@contextmanager
+def reading_source() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AdapterError(
+            f"its folder cannot be read ({error.strerror}); check the path and permissions"
+        ) from error
+
+
+def first_complaint(error: "ValidationError") -> str:
+    first = error.errors()[0]
+    key = f"{quote('.'.join(map(str, first['loc'])))}: " if first["loc"] else ""
+    return key + first["msg"]
 
 
 def quote(value: object) -> str:

@@ -8,12 +8,14 @@ import torch
 from pydantic import BaseModel, ValidationError
 from safetensors.torch import load
 
-from adapter_commons.errors import AdapterError, quote, quote_some
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
-PICKLED_WEIGHTS_FILE = "adapter_model.bin"
-MAX_CONFIG_BYTES = 2**20
+from adapter_commons.errors import AdapterError, first_complaint, quote_some, reading_source
+from adapter_commons.peft_layout import (
+    CONFIG_FILE,
+    PICKLED_WEIGHTS_FILE,
+    WEIGHTS_FILE,
+    check_size,
+    locate,
+)
 
 _SAVE_AGAIN = "copy the adapter again, or save it again with PEFT's save_pretrained"
 _WEIGHT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -35,32 +37,26 @@ ConfigT = TypeVar("ConfigT", bound=PeftConfig)
 class PeftFolder:
     path: Path
     config_text: str
+    max_bytes: int
 
     @classmethod
-    def open(cls, source: Path) -> "PeftFolder":
+    def open(cls, source: Path, max_bytes: int) -> "PeftFolder":
         """The adapter in `source`, or in its only subfolder that has one."""
         try:
-            path = _locate(source)
-            if (path / CONFIG_FILE).stat().st_size > MAX_CONFIG_BYTES:
-                raise AdapterError(
-                    f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_BYTES} bytes; {_SAVE_AGAIN}"
-                )
-            return cls(path, (path / CONFIG_FILE).read_text(encoding="utf-8-sig"))
+            with reading_source():
+                config = locate(source) / CONFIG_FILE
+                check_size(CONFIG_FILE, config.stat().st_size, max_bytes)
+                return cls(config.parent, config.read_text(encoding="utf-8-sig"), max_bytes)
         except UnicodeDecodeError as error:
             raise AdapterError(f"{CONFIG_FILE} is not UTF-8; save it as UTF-8") from error
-        except OSError as error:
-            raise AdapterError(
-                f"its folder cannot be read ({error.strerror}); check the path and permissions"
-            ) from error
 
     def config(self, schema: type[ConfigT]) -> ConfigT:
         try:
             return schema.model_validate_json(self.config_text)
         except ValidationError as error:
-            first = error.errors()[0]
-            key = f"{quote('.'.join(map(str, first['loc'])))}: " if first["loc"] else ""
             raise AdapterError(
-                f"{CONFIG_FILE} is not valid ({key}{first['msg']}); correct it, or {_SAVE_AGAIN}"
+                f"{CONFIG_FILE} is not valid ({first_complaint(error)}); correct it, or "
+                f"{_SAVE_AGAIN}"
             ) from error
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -69,6 +65,8 @@ class PeftFolder:
         file = next((file for file in files if file.is_file()), None)
         if file is None:
             raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
+        with reading_source():
+            check_size(file.name, file.stat().st_size, self.max_bytes)
         try:
             if file.name == WEIGHTS_FILE:
                 saved = load(file.read_bytes())
@@ -83,25 +81,9 @@ class PeftFolder:
             raise AdapterError(
                 f"{quote_some(odd)} must be dense floating-point tensors; {_SAVE_AGAIN}"
             )
+        # A pickled tensor can be a view that is far larger than its file.
+        check_size(file.name, sum(tensor.nbytes for tensor in saved.values()), self.max_bytes)
         return {name: tensor.detach().float().contiguous() for name, tensor in saved.items()}
-
-
-def _locate(source: Path) -> Path:
-    if not source.is_dir():
-        raise AdapterError(
-            f"{quote(source.name)} is not a folder; give the folder that holds {CONFIG_FILE}"
-        )
-    if (source / CONFIG_FILE).is_file():
-        return source
-    choices = [config.parent for config in source.glob(f"*/{CONFIG_FILE}") if config.is_file()]
-    if not choices:
-        raise AdapterError(
-            f"its folder has no {CONFIG_FILE}; give the folder that PEFT's save_pretrained wrote"
-        )
-    if len(choices) > 1:
-        names = quote_some(choice.name for choice in choices)
-        raise AdapterError(f"its folder holds several adapters; give one of the subfolders {names}")
-    return choices[0]
 
 
 def _is_weight(name: object, value: object) -> bool:

@@ -1,39 +1,120 @@
-"""Immutable adapter files, named by content digest. Workers read only from here."""
+"""Immutable adapter files, named by content digest. Workers read only from here.
 
+Whoever uses a folder holds a shared `flock` on it, and deleting takes an exclusive one. That
+covers other processes on the same store too, and a kill leaves no lock behind.
+"""
+
+import fcntl
 import hashlib
 import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import save
 
 from adapter_commons.adapter import Adapter
 from adapter_commons.canonical import CanonicalAdapter
-from adapter_commons.peft_folder import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.disk import locked, sync_folder, write_durably
+from adapter_commons.errors import UnavailableError, writing_to_disk
+from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+
+_SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class Store:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._entries, self._scratch = root / "adapters", root / "scratch"
+        self._entries.mkdir(exist_ok=True)
+        self._scratch.mkdir(exist_ok=True)
 
     def path(self, digest: str) -> Path:
-        return self._root / digest
+        return self._entries / digest
 
-    def put(self, canonical: CanonicalAdapter) -> Adapter:
-        config = json.dumps(canonical.config, sort_keys=True).encode()
-        weights = save(canonical.tensors)
-        content = hashlib.sha256(config)
-        content.update(weights)
+    def digests(self) -> set[str]:
+        return {entry.name for entry in self._entries.iterdir() if entry.is_dir()}
+
+    @contextmanager
+    def put(
+        self, canonical: CanonicalAdapter, on_created: Callable[[str], None] = lambda _: None
+    ) -> Iterator[Adapter]:
+        """Write the files durably, and keep them from collection while the caller records them.
+
+        `on_created` gets the digest before anything that can fail, so that it can be collected.
+        """
+        files = {
+            CONFIG_FILE: json.dumps(canonical.config, sort_keys=True).encode(),
+            WEIGHTS_FILE: save(canonical.tensors),
+        }
+        content = hashlib.sha256(files[CONFIG_FILE])
+        content.update(files[WEIGHTS_FILE])
         entry = self.path(content.hexdigest())
-        if not entry.exists():
-            entry.mkdir()
-            (entry / CONFIG_FILE).write_bytes(config)
-            (entry / WEIGHTS_FILE).write_bytes(weights)
-        return Adapter(
-            digest=entry.name,
-            kind=canonical.kind,
-            peft_type=canonical.peft_type,
-            size_bytes=len(config) + len(weights),
-            virtual_tokens=canonical.virtual_tokens,
-            rank=canonical.rank,
-            warnings=canonical.warnings,
-        )
+        with self.scratch() as staged, self._claim(entry):
+            on_created(entry.name)
+            # An entry that exists is written again, which mends a damaged one.
+            for name, data in files.items():
+                write_durably(entry / name, data, staged)
+            sync_folder(self._entries)
+            yield Adapter(
+                digest=entry.name,
+                kind=canonical.kind,
+                peft_type=canonical.peft_type,
+                size_bytes=sum(map(len, files.values())),
+                virtual_tokens=canonical.virtual_tokens,
+                rank=canonical.rank,
+                warnings=canonical.warnings,
+            )
+
+    @contextmanager
+    def hold(self, digest: str) -> Iterator[None]:
+        """Keep the entry from collection, if it is still there. Never waits."""
+        with locked(self.path(digest), _SHARED | fcntl.LOCK_NB):
+            yield
+
+    def verify(self, digest: str) -> None:
+        """Raises unless the entry's files are there and match their digest."""
+        try:
+            content = hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes())
+            with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
+                intact = hashlib.file_digest(weights, lambda: content).hexdigest() == digest
+        except OSError:
+            intact = False
+        if not intact:
+            raise UnavailableError("its files in the store are missing or damaged; add it again")
+
+    def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
+        """Delete the entry unless it is referenced. False if it is held: try again later."""
+        entry = self.path(digest)
+        with locked(entry, _EXCLUSIVE) as ours:
+            if ours and not is_referenced(digest):
+                shutil.rmtree(entry)
+            return ours or not entry.exists()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the store's disk, deleted afterwards."""
+        folder = self._scratch / uuid.uuid4().hex
+        with writing_to_disk(), self._claim(folder):
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def clear_scratch(self) -> None:
+        """Delete what killed processes left behind."""
+        for folder in self._scratch.iterdir():
+            with locked(folder, _EXCLUSIVE) as ours:
+                if ours:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def _claim(self, folder: Path) -> Iterator[None]:
+        """Create and hold `folder`, again if a collector got in between."""
+        while True:
+            folder.mkdir(exist_ok=True)
+            with locked(folder, _SHARED) as ours:
+                if ours:
+                    yield
+                    return

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from adapter_commons.errors import RefusalError
+from adapter_server.client.commands import add_client_commands
 from adapter_server.startup.flags import add_adapter_flags
 from adapter_server.startup.vllm_import import import_vllm
 
@@ -39,7 +40,8 @@ def _run(arguments: list[str]) -> None:
 
         run_demo(flags, once=args.once)
     else:
-        _parser().parse_args(arguments)
+        args = _parser().parse_args(arguments)
+        args.run(args)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,4 +65,5 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
+    add_client_commands(commands)
     return parser

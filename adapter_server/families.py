@@ -1,5 +1,6 @@
 """Hands a PEFT folder to the family that serves its type."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,8 +17,8 @@ _READERS: dict[str, Callable[[PeftFolder, BaseModel], CanonicalAdapter]] = {
 }
 
 
-def read_adapter(source: Path, base: BaseModel) -> CanonicalAdapter:
-    folder = PeftFolder.open(source)
+def read_adapter(source: Path, base: BaseModel, max_bytes: int = sys.maxsize) -> CanonicalAdapter:
+    folder = PeftFolder.open(source, max_bytes)
     peft_type = folder.config(PeftConfig).peft_type
     if peft_type not in _READERS:
         raise AdapterError(

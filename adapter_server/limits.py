@@ -1,4 +1,4 @@
-"""The room that the engine sets aside for adapters."""
+"""The room that the server sets aside for adapters."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ from adapter_commons.errors import AdapterError
 from lora_bridge.fit import check_rank
 from prompt_adapter.reader import check_fits_slot
 
-# The key under which workers find the limits in vLLM's `additional_config`.
+# The key under which workers find the soft prompt slots' count and size in
+# vLLM's `additional_config`.
 CONFIG_KEY = "adapter_server"
 
 
@@ -15,9 +16,13 @@ CONFIG_KEY = "adapter_server"
 class Limits:
     slots: int
     slot_tokens: int
+    host_prompts: int
     lora_slots: int
     lora_rank: int
     host_loras: int
+    max_waiting: int
+    max_adapter_bytes: int
+    max_request_bytes: int
     # Why this engine has no LoRA, with the remedy; None if it has.
     lora_off: str | None = None
 

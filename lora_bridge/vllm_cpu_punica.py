@@ -53,18 +53,10 @@ class GroupedPunicaWrapper(PunicaWrapperCPU):
         return ranks[layer]
 
 
-def use_grouped_kernel(manager: Any) -> None:
-    """Rebind the layers of `manager`, a `LoRAModelManager`."""
+def use_grouped_kernel(manager: Any) -> GroupedPunicaWrapper:
+    """Rebind the layers of a `LoRAModelManager`. The result must hear of each refilled slot."""
     grouped = GroupedPunicaWrapper(manager.max_num_batched_tokens, manager.max_num_seqs)
     manager.punica_wrapper_mapping = dict.fromkeys(manager.punica_wrapper_mapping, grouped)
     for layer in manager.modules.values():
         layer.set_mapping(grouped)
-    activate = manager.activate_adapter
-
-    def activate_and_report(lora_id: int) -> bool:
-        refilled: bool = activate(lora_id)
-        if refilled:
-            grouped.slot_refilled(manager.lora_index_to_id.index(lora_id))
-        return refilled
-
-    manager.activate_adapter = activate_and_report
+    return grouped

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from adapter_commons.lru import SlotTable
+from adapter_commons.lru import SlotReport, SlotTable
 from prompt_adapter.spans import Span
 
 
@@ -29,6 +29,9 @@ class Overlay:
         """Forget a soft prompt that no request uses."""
         self._table.release(digest)
         self._host.pop(digest, None)
+
+    def report(self) -> SlotReport:
+        return self._table.report()
 
     def virtual_tokens(self, digest: str) -> int:
         return len(self._host[digest])

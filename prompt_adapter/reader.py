@@ -49,7 +49,11 @@ def read_soft_prompt(folder: PeftFolder, base: BaseModel) -> CanonicalAdapter:
     return CanonicalAdapter(
         kind=Kind.SOFT_PROMPT,
         peft_type=config.peft_type,
-        config={"peft_type": "PROMPT_TUNING", "num_virtual_tokens": len(rows)},
+        config={
+            "peft_type": "PROMPT_TUNING",
+            "task_type": "CAUSAL_LM",
+            "num_virtual_tokens": len(rows),
+        },
         tensors=tensors,
         virtual_tokens=len(rows),
         warnings=base.mismatch_warnings(config.base_model_name_or_path)

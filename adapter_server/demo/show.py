@@ -3,12 +3,13 @@
 import json
 import shlex
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 
 from adapter_commons.errors import StartupError
-from adapter_server.startup.progress import console
 from adapter_server.startup.vllm_launch import serve
+from adapter_server.terminal import console
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).parent / "adapters"
@@ -37,7 +38,9 @@ def run_demo(flags: list[str], once: bool) -> None:
         *("--prompt-adapters", f"mood={ADAPTERS / 'mood'}"),
         *("--lora-modules", f"topic={ADAPTERS / 'topic'}"),
     ]
-    serve([MODEL, *adapters, "--disable-uvicorn-access-log", *flags], show)
+    # A store of its own keeps the demo apart from the user's adapters for this model.
+    with TemporaryDirectory(prefix="adapter-server-demo-") as store:
+        serve([MODEL, *adapters, "--store", store, "--disable-uvicorn-access-log", *flags], show)
 
 
 async def _show_answers(url: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from adapter_commons.adapter import Selection
+from adapter_server.lifecycle.lease import Lease
 
 
 @dataclass(frozen=True)
@@ -10,4 +10,4 @@ class Ticket:
     """Travels where vLLM's routes pass a `LoRARequest`. They name the reply after `lora_name`."""
 
     lora_name: str
-    selection: Selection
+    lease: Lease

@@ -1,20 +1,24 @@
 """The one place that every generating route passes on its way to the engine."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from copy import copy
+from functools import partial
 from typing import Any
 
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from adapter_commons.adapter import Selection
 from adapter_commons.errors import RequestError
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
 from adapter_server.engine.vllm_rpc import Workers
+from adapter_server.lifecycle.lease import Lease
 from prompt_adapter.spans import VirtualPrefix
 from prompt_adapter.vllm_request import EngineInput, with_placeholders, without_placeholders
+
+Emit = Callable[[RequestOutput], None]
 
 
 class AdapterEngineClient:
@@ -37,14 +41,18 @@ class AdapterEngineClient:
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
-        selection = lora_request.selection if lora_request else Selection()
-        soft = selection.soft_prompt
+        soft = lora_request.lease.selection.soft_prompt if lora_request else None
         prefix = VirtualPrefix(soft.digest, soft.virtual_tokens) if soft else None
         with as_vllm_errors():
             params = _safe_params(prompt, sampling_params)
             max_model_len = self._engine.model_config.max_model_len
             prompt, params = with_placeholders(prompt, params, prefix, max_model_len)
-        return self._generate(selection, prompt, params, request_id, **options)
+        submit = partial(self._engine.generate, prompt, params, request_id, **options)
+        if lora_request is None:
+            outputs: AsyncGenerator[RequestOutput, None] = submit()
+            return outputs
+        deltas = params.output_kind == RequestOutputKind.DELTA
+        return _detached(partial(self._run, lora_request.lease, submit, deltas))
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -52,15 +60,46 @@ class AdapterEngineClient:
                 raise RequestError("this route applies no adapters; name the base model")
         return self._engine.encode(*args, **options)
 
-    async def _generate(
-        self, selection: Selection, *request: Any, **options: Any
-    ) -> AsyncGenerator[RequestOutput, None]:
-        lora = self._workers.lora_request(selection.lora) if selection.lora else None
-        virtual_tokens = selection.virtual_tokens
-        # Closing vLLM's generator is what aborts its request.
-        async with aclosing(self._engine.generate(*request, lora_request=lora, **options)) as run:
-            async for output in run:
-                yield without_placeholders(output, virtual_tokens) if virtual_tokens else output
+    async def _run(
+        self, lease: Lease, submit: Callable[..., Any], deltas: bool, emit: Emit
+    ) -> None:
+        """vLLM aborts a cancelled request before its generator ends, so before `running` does."""
+        lora, virtual_tokens = lease.selection.lora, lease.selection.virtual_tokens
+        new_tokens: Counter[int] = Counter()
+        prompt_tokens, first_token_s = 0, None
+        try:
+            async with lease.running():
+                async for output in submit(lora_request=lora and self._workers.lora_request(lora)):
+                    if virtual_tokens:
+                        output = without_placeholders(output, virtual_tokens)
+                    emit(output)
+                    prompt_tokens = len(output.prompt_token_ids or ())
+                    if not first_token_s and output.metrics:
+                        first_token_s = output.metrics.first_token_latency
+                    for choice in output.outputs:
+                        earlier = new_tokens[choice.index] if deltas else 0
+                        new_tokens[choice.index] = earlier + len(choice.token_ids)
+        except Exception:
+            lease.failed = True
+            raise
+        finally:
+            lease.record(prompt_tokens, new_tokens.total(), first_token_s)
+
+
+async def _detached(
+    run: Callable[[Emit], Coroutine[Any, Any, None]],
+) -> AsyncGenerator[RequestOutput, None]:
+    """What `run` emits. It is a task of its own, so a client that stops reading holds no slot."""
+    outputs: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
+    task = asyncio.create_task(run(outputs.put_nowait))
+    task.add_done_callback(lambda _: outputs.put_nowait(None))
+    try:
+        while output := await outputs.get():
+            yield output
+        with as_vllm_errors():
+            task.result()
+    finally:
+        task.cancel()
 
 
 def _safe_params(prompt: EngineInput, params: SamplingParams) -> SamplingParams:

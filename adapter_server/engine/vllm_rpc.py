@@ -1,11 +1,13 @@
 """What the API process asks of the workers, outside any step."""
 
+from itertools import count
 from typing import Any
 
 from vllm.lora.request import LoRARequest
 
 from adapter_commons.adapter import Adapter, Kind
-from adapter_commons.peft_folder import WEIGHTS_FILE
+from adapter_commons.lru import SlotReport
+from adapter_commons.peft_layout import WEIGHTS_FILE
 from adapter_commons.store import Store
 from lora_bridge.reader import LinearShape
 
@@ -15,21 +17,41 @@ class Workers:
         self._engine = engine
         self._store = store
         self._loras: dict[str, LoRARequest] = {}
+        self._lora_ids = count(1)
 
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         replies = await self._engine.collective_rpc("adaptable_lora_shapes", args=(modules,))
         return {module: LinearShape(*shape) for module, shape in replies[0].items()}
 
     async def load(self, adapter: Adapter) -> None:
-        """Bring a stored adapter into every worker's host memory."""
+        """Bring a stored adapter into every worker's host memory.
+
+        The caller stays within `--max-cpu-loras`. Otherwise vLLM would evict a LoRA by itself,
+        and read it again inside a step, where an error kills the engine.
+        """
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         if adapter.kind is Kind.SOFT_PROMPT:
             file = str(folder / WEIGHTS_FILE)
             await self._engine.collective_rpc("load_soft_prompt", args=(digest, file))
-        elif digest not in self._loras:
-            # vLLM keys its prefix cache by name and path, so both carry the digest.
-            self._loras[digest] = LoRARequest(digest, len(self._loras) + 1, str(folder))
+            return
+        # vLLM keys its prefix cache by name and path, so both carry the digest.
+        self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
+        try:
             await self._engine.add_lora(self._loras[digest])
+        except Exception:
+            await self.unload(adapter)  # vLLM may have registered it before it failed.
+            raise
+
+    async def unload(self, adapter: Adapter) -> None:
+        """The caller makes sure that no request uses it."""
+        if adapter.kind is Kind.SOFT_PROMPT:
+            await self._engine.collective_rpc("drop_soft_prompt", args=(adapter.digest,))
+        else:
+            await self._engine.remove_lora(self._loras.pop(adapter.digest).lora_int_id)
 
     def lora_request(self, adapter: Adapter) -> LoRARequest:
         return self._loras[adapter.digest]
+
+    async def slot_reports(self) -> dict[Kind, SlotReport]:
+        replies = await self._engine.collective_rpc("slot_reports")
+        return {Kind(kind): SlotReport(**report) for kind, report in replies[0].items()}

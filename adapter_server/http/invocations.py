@@ -7,7 +7,7 @@ so the base model would answer in an adapter's place.
 import json
 from collections.abc import Collection
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
@@ -24,7 +24,10 @@ class InvocationsModel:
         if scope["type"] != "http" or not scope["path"].endswith("/invocations"):
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        body = await request.body()
+        try:
+            body = await request.body()
+        except ClientDisconnect:
+            return None
         model = _model_in(body)
         if model and model not in self._base_names and _ADAPTER_HEADER not in request.headers:
             header = (_ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI
+from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -14,10 +15,16 @@ from vllm.entrypoints.launchers.launcher import serve_http
 from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 
 from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.http.admin_access import AdminAccess, AdminKey
+from adapter_server.http.admin_routes import admin_router
+from adapter_server.http.body_limit import BodyLimit
 from adapter_server.http.invocations import InvocationsModel
-from adapter_server.http.vllm_context import count_virtual_tokens
+from adapter_server.http.metrics import ResidencyMetrics
+from adapter_server.http.request_scope import RequestScope
 from adapter_server.http.vllm_models import resolve_models_with
-from adapter_server.manager import AdapterManager
+from adapter_server.http.vllm_render import prepare_while_rendering
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.startup.vllm_flags import inference_keys
 
 _UVICORN_FLAGS = (
     "host",
@@ -34,18 +41,32 @@ _UVICORN_FLAGS = (
 
 
 async def create_app(
-    args: Namespace, client: AdapterEngineClient, manager: AdapterManager
+    args: Namespace, client: AdapterEngineClient, manager: AdapterManager, admin_key: str | None
 ) -> FastAPI:
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(args, tasks, client.model_config)
+    await init_app_state(client, app.state, args, tasks)
+    prepare_while_rendering(app.state, resolve_models_with(manager, app.state))
+
+    access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
+    app.include_router(admin_router(manager, access, args.adapter_roots))
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack = app.middleware_stack or app.build_middleware_stack()
-    app.middleware_stack = InvocationsModel(stack, manager.base.served_names)
-    await init_app_state(client, app.state, args, tasks)
-    count_virtual_tokens(app.state, resolve_models_with(manager, app.state))
+    stack = metrics = ResidencyMetrics(stack, manager)
+    stack = InvocationsModel(RequestScope(stack, manager), manager.base.served_names)
+    app.middleware_stack = BodyLimit(AdminKey(stack, access), manager.limits)
+    REGISTRY.register(metrics)
+    _drop_lora_info_metric(client)
     return app
+
+
+def _drop_lora_info_metric(client: AdapterEngineClient) -> None:
+    """`vllm:lora_requests_info` keeps a series for every set of LoRAs that ever ran together."""
+    for stat_logger in client.logger_manager.stat_loggers if client.logger_manager else ():
+        if getattr(stat_logger, "gauge_lora_info", None) is not None:
+            stat_logger.gauge_lora_info = None
 
 
 async def serve_app(

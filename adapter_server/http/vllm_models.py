@@ -9,7 +9,8 @@ from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 from adapter_commons.errors import RequestError, quote
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
-from adapter_server.manager import AdapterManager
+from adapter_server.http.request_scope import lease_for
+from adapter_server.lifecycle.manager import AdapterManager
 
 
 class Tickets(Mapping[str, Ticket]):
@@ -29,7 +30,7 @@ class Tickets(Mapping[str, Ticket]):
             return self._ticket(model)
 
     def _ticket(self, model: str) -> Ticket:
-        return Ticket(model, self._manager.select(model))
+        return Ticket(model, lease_for(model))
 
     # Empty, because vLLM iterates only to give a base request the LoRA that is named after a
     # type of content part, such as "text" or "image".
@@ -42,7 +43,7 @@ class Tickets(Mapping[str, Ticket]):
 
 class _NoTickets(Tickets):
     def _ticket(self, model: str) -> Ticket:
-        super()._ticket(model)
+        self._manager.registry.resolve(model)
         raise RequestError(f"this route cannot apply {quote(model)}; name the base model")
 
 
@@ -55,15 +56,17 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
 
     async def list_models() -> Any:
         listing = await base_only.show_available_models()
+        for card in listing.data:
+            card.root = card.id  # vLLM's is a path on the server.
         listing.data.extend(
             ModelCard(
                 id=name,
                 root=name,
                 parent=manager.base.served_names[0],
-                max_model_len=manager.base.max_model_len - adapter.virtual_tokens,
+                max_model_len=manager.base.max_model_len - entry.current.adapter.virtual_tokens,
                 permission=[ModelPermission()],
             )
-            for name, adapter in manager.adapters.items()
+            for name, entry in sorted(manager.registry.entries.items())
         )
         return listing
 

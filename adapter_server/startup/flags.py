@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +10,19 @@ from adapter_commons.errors import quote
 
 DEFAULT_SLOTS = 16
 DEFAULT_SLOT_TOKENS = 256
+_LIMITS = (
+    ("--max-cpu-prompt-adapters", 1024, "soft prompts in host memory"),
+    ("--max-waiting-requests", 1024, "requests that may wait for room for their adapter"),
+    ("--keep-versions", 5, "versions kept of each name"),
+    ("--max-adapter-mib", 2048, "the size of an adapter's weights file"),
+    ("--max-request-mib", 32, "the size of a request body other than an upload"),
+)
 
 
 @dataclass(frozen=True)
 class NamedSource:
     name: str
-    source: Path
+    source: str
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +35,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
             type=_named_source,
             default=[],
             metavar="NAME=SOURCE",
-            help=f"{what} to serve; SOURCE is a folder that PEFT saved",
+            help=f"{what} to serve; SOURCE is a folder that PEFT saved, or a Hub id",
         )
     group.add_argument(
         "--max-prompt-adapters",
@@ -46,6 +54,53 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--enable-prompt-adapter", action="store_true", help="accepted; soft prompts are always on"
     )
+    for flag, default, meaning in _LIMITS:
+        group.add_argument(
+            flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})"
+        )
+    group.add_argument(
+        "--store",
+        type=Path,
+        metavar="DIR",
+        help="where adapters are kept (in your data folder, apart for each base model)",
+    )
+    group.add_argument(
+        "--watch", type=_folder, metavar="DIR", help="serve each subfolder, and follow changes"
+    )
+    group.add_argument(
+        "--adapter-roots",
+        nargs="+",
+        action="extend",
+        type=_folder,
+        default=[],
+        metavar="DIR",
+        help="folders that admin requests may name as sources (none)",
+    )
+    add_admin_key_flag(group)
+
+
+def add_admin_key_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--admin-key",
+        type=_key,
+        default=os.environ.get("ADAPTER_SERVER_ADMIN_KEY"),
+        metavar="KEY",
+        help="the key of the admin routes (ADAPTER_SERVER_ADMIN_KEY)",
+    )
+
+
+def _key(text: str) -> str:
+    # An unset shell variable must not leave the admin routes open.
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the key is empty")
+    return text.strip()
+
+
+def _folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if not text or not path.is_dir():
+        raise argparse.ArgumentTypeError(f"{quote(text)} is not a folder")
+    return path.absolute()
 
 
 def _named_source(text: str) -> NamedSource:
@@ -60,7 +115,7 @@ def _named_source(text: str) -> NamedSource:
         name = source = ""
     if not name.strip() or not source.strip():
         raise argparse.ArgumentTypeError(f"{quote(text)} is not of the form NAME=SOURCE")
-    return NamedSource(name.strip(), Path(source.strip()).expanduser())
+    return NamedSource(name.strip(), source.strip())
 
 
 def _positive(text: str) -> int:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from adapter_commons import hub
 from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import AdapterError, naming_adapter
 from adapter_commons.names import check_name
+from adapter_commons.sources import HubSource, parse_source
 from adapter_server.families import read_adapter
 from adapter_server.limits import Limits
 from adapter_server.startup.flags import NamedSource
@@ -16,22 +19,29 @@ from lora_bridge.fit import slot_rank_for
 @dataclass(frozen=True)
 class Measured:
     name: str
+    folder: Path
     kind: Kind
     virtual_tokens: int
     rank: int
 
 
-def measure(sources: Sequence[NamedSource], base: BaseModel) -> list[Measured]:
-    """A folder's config decides its kind, whichever flag gave it."""
+def measure(
+    sources: Sequence[NamedSource], base: BaseModel, scratch: Path, max_bytes: int
+) -> list[Measured]:
+    """Hub sources go into `scratch`. A folder's config decides its kind, whichever flag gave it."""
     measured: dict[str, Measured] = {}
     for given in sources:
-        check_name(given.name)
-        with naming_adapter(given.name):
-            if given.name in measured or given.name in base.served_names:
+        name = given.name
+        check_name(name)
+        with naming_adapter(name):
+            if name in measured or name in base.served_names:
                 raise AdapterError("another adapter or the base model has that name; rename it")
-            found = read_adapter(given.source, base)
+            folder = parse_source(given.source)
+            if isinstance(folder, HubSource):
+                folder = hub.download(folder, scratch / str(len(measured)), max_bytes)
+            found = read_adapter(folder, base, max_bytes)
             slot_rank_for(found.rank)
-        measured[given.name] = Measured(given.name, found.kind, found.virtual_tokens, found.rank)
+        measured[name] = Measured(name, folder, found.kind, found.virtual_tokens, found.rank)
     return list(measured.values())
 
 

@@ -4,16 +4,10 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from adapter_commons.adapter import Adapter
+from adapter_commons.catalog.records import Entry
+from adapter_server.terminal import console, new_table, show_notes
 
 _ROWS_SHOWN = 30
-
-# Names and model output are users' text, and never markup.
-console = Console(markup=False, emoji=False, highlight=False)
 
 
 @contextmanager
@@ -25,18 +19,23 @@ def step(doing: str) -> Iterator[None]:
     console.print(f"  done in {time.monotonic() - started:.1f} s", style="dim")
 
 
-def show_ready(url: str, base_name: str, adapters: Mapping[str, Adapter]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("model", "kind", "size", "digest"):
-        table.add_column(heading, overflow="fold")
+def show_ready(
+    url: str, base_name: str, entries: Mapping[str, Entry], problems: Mapping[str, str]
+) -> None:
+    table = new_table("model", "kind", "size", "version", "digest")
     table.add_row(base_name, "base model")
-    for name, adapter in list(adapters.items())[:_ROWS_SHOWN]:
+    shown = [entries[name].current for name in sorted(entries)[:_ROWS_SHOWN]]
+    for version in shown:
+        adapter = version.adapter
         size = f"rank {adapter.rank}" if adapter.rank else f"{adapter.virtual_tokens} tokens"
-        table.add_row(name, adapter.kind.label, size, adapter.digest[:12])
-    if len(adapters) > _ROWS_SHOWN:
-        table.add_row(f"and {len(adapters) - _ROWS_SHOWN} more")
+        table.add_row(
+            version.name, adapter.kind.label, size, str(version.number), adapter.digest[:8]
+        )
+    if len(entries) > _ROWS_SHOWN:
+        table.add_row(f"and {len(entries) - _ROWS_SHOWN} more")
     console.print(table)
-    for name, adapter in adapters.items():
-        for warning in adapter.warnings:
-            console.print(f"Warning: {name!r}: {warning}", style="yellow", soft_wrap=True)
+    for version in shown:
+        show_notes(version.name, version.adapter.warnings, None)
+    for name, problem in sorted(problems.items())[:_ROWS_SHOWN]:
+        show_notes(name, (), problem)
     console.print(f"Serving at {url}/v1", style="bold green", soft_wrap=True)

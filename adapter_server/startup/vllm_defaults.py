@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import psutil
@@ -24,6 +23,7 @@ from lora_bridge.fit import slot_rank_for
 
 _WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
 _DEFAULT_LORA_RANK = 64
+_HOST_LORAS = 32
 _CPU_LORA_SLOTS, _GPU_LORA_SLOTS = 8, 4
 # vLLM's 128 is longer than most soft prompts, which could then never be cached.
 _CPU_BLOCK_SIZE = 32
@@ -58,16 +58,20 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
 def choose_limits(
     args: Namespace, config: Any, virtual_tokens: Sequence[int], ranks: Sequence[int]
 ) -> Limits:
-    """`virtual_tokens` and `ranks` are those of the adapters given at start-up."""
+    """`virtual_tokens` and `ranks` are those of the adapters that are given or stored."""
     slot_tokens = args.max_prompt_adapter_tokens or max([DEFAULT_SLOT_TOKENS, *virtual_tokens])
     default_lora_slots = _CPU_LORA_SLOTS if current_platform.is_cpu() else _GPU_LORA_SLOTS
-    lora_slots = args.max_loras or default_lora_slots
+    lora_slots = args.max_loras or min(default_lora_slots, args.max_cpu_loras or _HOST_LORAS)
     return Limits(
         slots=args.max_prompt_adapters,
         slot_tokens=slot_tokens,
+        host_prompts=args.max_cpu_prompt_adapters,
         lora_slots=lora_slots,
         lora_rank=args.max_lora_rank or slot_rank_for(max([_DEFAULT_LORA_RANK, *ranks])),
-        host_loras=args.max_cpu_loras or max(lora_slots, len(ranks)),
+        host_loras=args.max_cpu_loras or max(lora_slots, _HOST_LORAS),
+        max_waiting=args.max_waiting_requests,
+        max_adapter_bytes=args.max_adapter_mib * 2**20,
+        max_request_bytes=args.max_request_mib * 2**20,
         lora_off=_why_lora_is_off(args, config, wanted=bool(args.enable_lora or ranks)),
     )
 
@@ -76,11 +80,13 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     """`args` as vLLM is to see them. Adapters never reach it by flag."""
     flags = Namespace(**vars(args))
     flags.lora_modules = None
+    del flags.admin_key  # vLLM logs its flags.
     flags.enable_lora = limits.lora_off is None
     flags.max_loras = limits.lora_slots
     flags.max_lora_rank = limits.lora_rank
     flags.max_cpu_loras = limits.host_loras
-    flags.additional_config = {**args.additional_config, CONFIG_KEY: asdict(limits)}
+    slots = [limits.slots, limits.slot_tokens]
+    flags.additional_config = {**args.additional_config, CONFIG_KEY: slots}
     flags.worker_cls = _worker_class(args.worker_cls)
     if current_platform.is_cpu():
         flags.block_size = args.block_size or _CPU_BLOCK_SIZE

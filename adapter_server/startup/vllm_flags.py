@@ -33,11 +33,19 @@ def parse_serve_flags(arguments: list[str]) -> Namespace:
         raise StartupError("no base model is given; put it right after `serve`, or in the config")
     for option, reason in _unsupported(args):
         raise StartupError(f"{option} is not supported: {reason}")
+    if args.admin_key in inference_keys(args):
+        raise StartupError("--admin-key equals an --api-key, which every client has; use another")
+    if args.max_cpu_loras and args.max_cpu_loras < (args.max_loras or 0):
+        raise StartupError("--max-cpu-loras is below --max-loras; raise it")
     try:
         validate_parsed_serve_args(args)
     except (TypeError, ValueError) as error:
         raise StartupError(str(error)) from error
     return args
+
+
+def inference_keys(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
 
 
 def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
@@ -50,8 +58,6 @@ def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
         yield "--api-server-count", _ONE_PROCESS
     if envs.VLLM_USE_RUST_FRONTEND:
         yield "VLLM_USE_RUST_FRONTEND", "that front end knows no soft prompts; unset it"
-    if envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
-        yield "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "it loads LoRAs unchecked; unset it"
     if args.decode_context_parallel_size > 1:
         yield "--decode-context-parallel-size", _CONTEXT_PARALLEL
     if args.prefill_context_parallel_size > 1:

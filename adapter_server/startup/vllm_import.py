@@ -30,6 +30,8 @@ _ENVIRONMENT_DEFAULTS = {
 def import_vllm() -> None:
     for name, value in _ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Our routes of those names are always there. vLLM's would load LoRAs unchecked.
+    os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
     if find_spec("vllm") is None:
         raise StartupError(f"vLLM is not installed; {_INSTALL}")
     try:

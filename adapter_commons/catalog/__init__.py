@@ -1,0 +1,1 @@
+"""The durable record of names and their numbered versions."""

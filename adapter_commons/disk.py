@@ -1,0 +1,40 @@
+"""File operations that hold up under a kill, a power cut and other processes."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+
+def write_durably(file: Path, data: bytes, scratch: Path) -> None:
+    """`file` keeps its old content or gets all of `data`. `scratch` is on the same disk."""
+    staged = scratch / f".{file.name}.part"
+    with staged.open("wb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    staged.replace(file)
+    sync_folder(file.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(path: Path, mode: int) -> Iterator[bool]:
+    """`flock` a file or folder. Yields False if it is gone, or is busy and `mode` does not wait."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, mode)
+            ours = os.path.samestat(os.fstat(descriptor), path.stat())
+        except (FileNotFoundError, BlockingIOError):
+            ours = False
+        yield ours

@@ -1,0 +1,92 @@
+"""Opens the folder that holds the store and the catalog: its place, format and base model."""
+
+import fcntl
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from adapter_commons.catalog.database import Catalog
+from adapter_commons.disk import locked, write_durably
+from adapter_commons.errors import StartupError
+from adapter_commons.store import Store
+
+FORMAT = 1
+_MARKER = "store.json"
+
+
+@dataclass(frozen=True)
+class StoreFolder:
+    path: Path
+    store: Store
+    catalog: Catalog
+    # Whether no other server had it open when this one came.
+    alone: bool
+
+
+@contextmanager
+def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[StoreFolder]:
+    """`chosen` may be shared with other servers. The default folder is never shared by accident."""
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    path = (chosen or _default_path(model)).expanduser().resolve()
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # Servers open the folder one at a time. Each then holds the marker while it runs.
+            with locked(path, fcntl.LOCK_EX):
+                _check_marker(path, model)
+                with locked(path / _MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+                    if not alone and not chosen:
+                        raise StartupError(
+                            "another server of this base model is running; give --store DIR for "
+                            f"adapters of its own, or --store {path} to share that server's"
+                        )
+                stack.enter_context(locked(path / _MARKER, fcntl.LOCK_SH))
+                store, file = Store(path), path / "catalog.sqlite"
+                if store.digests() and not file.exists():
+                    raise StartupError(
+                        f"{file} is missing, though the store holds adapters; restore it from a "
+                        "backup, or give another --store"
+                    )
+                store.clear_scratch()
+                catalog = Catalog(file, keep_versions)
+                stack.callback(catalog.close)
+        except OSError as error:
+            raise StartupError(
+                f"the store {path} cannot be opened ({error.strerror}); give another --store"
+            ) from error
+        yield StoreFolder(path, store, catalog, alone)
+
+
+def _default_path(model: str) -> Path:
+    readable = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
+    unique = hashlib.sha256(model.encode()).hexdigest()[:12]
+    return user_data_path("adapter-server") / f"{readable}-{unique}"
+
+
+def _check_marker(path: Path, model: str) -> None:
+    marker = path / _MARKER
+    if not marker.exists():
+        # Collection deletes what it does not know, so never move into somebody's folder.
+        if any(not file.name.startswith((".", "lost+found")) for file in path.iterdir()):
+            raise StartupError(f"{path} is neither empty nor a store; give --store a new folder")
+        write_durably(marker, json.dumps({"format": FORMAT, "base_model": model}).encode(), path)
+    try:
+        recorded = json.loads(marker.read_bytes())
+        version, made_for = recorded["format"], recorded["base_model"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"{marker} is damaged; restore it from a backup") from error
+    if version != FORMAT:
+        raise StartupError(
+            f"{path} has store format {version} but this release reads {FORMAT}; upgrade it"
+        )
+    if made_for != model:
+        raise StartupError(
+            f"{path} holds adapters for {made_for!r}, not {model!r}; give another --store or, if "
+            f"the weights are the same, change base_model in {marker}"
+        )

@@ -1,0 +1,80 @@
+"""The admin routes, from the client's side."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote as url_quote
+
+import httpx
+from rich.progress import Progress
+
+from adapter_commons.errors import RefusalError, quote, reading_source
+from adapter_commons.names import check_name
+from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+
+Json = dict[str, Any]
+
+
+class UnreachableError(Exception):
+    """No Adapter Server answered, so it is unknown whether a change was made."""
+
+
+class AdminClient:
+    def __init__(self, url: str, admin_key: str | None) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
+
+    def adapters(self) -> Iterator[Json]:
+        after = ""
+        while True:
+            page = self._call("GET", "", params={"limit": 1000, "after": after})
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            after = page["data"][-1]["name"]
+
+    def show(self, name: str) -> Json:
+        return self._call("GET", _path(name))
+
+    def add(self, name: str, source: str, subfolder: str | None, revision: str | None) -> Json:
+        body = {"source": source, "subfolder": subfolder, "revision": revision}
+        return self._call("PUT", _path(name), json=body)
+
+    def upload(self, name: str, folder: Path, progress: Progress) -> Json:
+        with ExitStack() as stack:
+            files: list[tuple[str, tuple[str, BinaryIO]]] = []
+            with reading_source():
+                for file in (CONFIG_FILE, WEIGHTS_FILE):
+                    stream = progress.open(folder / file, "rb", description=file)
+                    files.append(("files", (file, stack.enter_context(stream))))
+            return self._call("PUT", _path(name), files=files)
+
+    def rollback(self, name: str, version: int | None) -> Json:
+        return self._call("POST", f"{_path(name)}/rollback", json={"version": version})
+
+    def remove(self, name: str) -> Json:
+        return self._call("DELETE", _path(name))
+
+    def _call(self, method: str, path: str, **options: Any) -> Json:
+        url = f"{self._url}/v1/adapters{path}"
+        # An add may download for a long time.
+        timeout = httpx.Timeout(None if method == "PUT" else 60, connect=5)
+        try:
+            reply = httpx.request(method, url, headers=self._headers, timeout=timeout, **options)
+            if reply.status_code == httpx.codes.UNAUTHORIZED:
+                raise RefusalError("the server wants its admin key; pass the right --admin-key")
+            body: Json = reply.json()
+            if not reply.is_success:
+                raise RefusalError(body["error"]["message"])
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+            raise UnreachableError(
+                f"no Adapter Server answered at {quote(self._url)} ({type(error).__name__}); "
+                "start one, or give --url"
+            ) from error
+        return body
+
+
+def _path(name: str) -> str:
+    check_name(name)
+    return f"/{url_quote(name)}"

@@ -1,0 +1,77 @@
+"""Who may use the admin routes."""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adapter_commons.errors import ForbiddenError, UnauthorizedError
+
+_HAS_KEY = "adapter_server.has_admin_key"
+_SET_KEY = "restart the server with --admin-key"
+
+
+@dataclass(frozen=True)
+class AdminAccess:
+    admin_key: str | None
+    inference_keys: Sequence[str]
+    # None for a Unix socket.
+    bound_host: str | None
+
+    def check(self, request: Request) -> None:
+        if self.admin_key:
+            if not request.scope.get(_HAS_KEY):
+                raise UnauthorizedError(
+                    "this route needs the admin key; send `Authorization: Bearer KEY`, or pass "
+                    "--admin-key to the command"
+                )
+        elif self.inference_keys:
+            raise ForbiddenError(f"admin routes are closed, since --api-key is set; {_SET_KEY}")
+        elif self.bound_host is not None and not _is_loopback(self.bound_host):
+            raise ForbiddenError(f"admin routes are closed beyond loopback; {_SET_KEY}")
+        elif not _is_own_origin(request):
+            raise ForbiddenError(f"admin routes are closed to other origins and hosts; {_SET_KEY}")
+
+
+class AdminKey:
+    """Marks a request that bears the admin key, and gets it past vLLM's `--api-key` check."""
+
+    def __init__(self, app: ASGIApp, access: AdminAccess) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and self._bears_key(Headers(scope=scope)):
+            scope = {**scope, _HAS_KEY: True}
+            if keys := self._access.inference_keys:
+                MutableHeaders(scope=scope)["authorization"] = f"Bearer {keys[0]}"
+        await self._app(scope, receive, send)
+
+    def _bears_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        key = self._access.admin_key
+        if not key or scheme.lower() != "bearer":
+            return False
+        return secrets.compare_digest(token.encode("latin-1"), key.encode())
+
+
+def _is_own_origin(request: Request) -> bool:
+    """The Host check stops a page whose domain has been pointed at 127.0.0.1, and a proxy."""
+    headers = request.headers
+    return (
+        _is_loopback(request.url.hostname or "")
+        and headers.get("origin") in (None, f"{request.url.scheme}://{request.url.netloc}")
+        and headers.get("sec-fetch-site") in (None, "none", "same-origin")
+        and not {"forwarded", "x-forwarded-for"} & set(headers.keys())
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,162 @@
+"""The routes that list, add, replace, roll back and remove adapters."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from adapter_commons.errors import (
+    RefusalError,
+    RequestError,
+    first_complaint,
+    naming_adapter,
+    reading_source,
+)
+from adapter_commons.sources import HubSource, confine, parse_source
+from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.admin_bodies import (
+    AdapterInfo,
+    AdapterPage,
+    LoadLoraBody,
+    Removal,
+    RollbackBody,
+    SourceBody,
+    UnloadLoraBody,
+    describe,
+)
+from adapter_server.http.body_limit import is_upload
+from adapter_server.http.errors import error_response
+from adapter_server.http.uploads import receive_upload
+from adapter_server.lifecycle.manager import AdapterManager
+
+MAX_PAGE = 1000
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+_FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
+_UPLOAD = {"multipart/form-data": {"schema": {"type": "object", "properties": {"files": _FILES}}}}
+
+
+def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[Path]) -> APIRouter:
+    router = APIRouter(
+        prefix="/v1",
+        tags=["Adapters"],
+        route_class=_guarded_by(access),
+        dependencies=[Depends(HTTPBearer(scheme_name="Admin key", auto_error=False))],
+    )
+
+    def permitted_source(name: str, body: SourceBody) -> Path | HubSource:
+        with naming_adapter(name), reading_source():
+            source = parse_source(body.source, body.subfolder, body.revision)
+            if isinstance(source, Path):
+                confine(source, roots)
+            return source
+
+    @router.get("/adapters")
+    async def list_adapters(
+        limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
+        after: Annotated[str, Query(description="The last name of the previous page.")] = "",
+    ) -> AdapterPage:
+        """List adapters in the order of their names."""
+        await manager.residency.refresh_slots()
+        entries = manager.registry.entries
+        names = entries.keys() | manager.source_errors.keys()
+        later = sorted(name for name in names if name > after)
+        page = [describe(manager, name, entries.get(name)) for name in later[:limit]]
+        return AdapterPage(data=page, total=len(names), has_more=len(later) > limit)
+
+    @router.get("/adapters/{name:path}")
+    async def show_adapter(name: str) -> AdapterInfo:
+        """Describe an adapter and its kept versions."""
+        await manager.residency.refresh_slots()
+        if name in manager.source_errors:
+            return describe(manager, name, manager.registry.entries.get(name))
+        return describe(manager, name, manager.registry.entry(name))
+
+    @router.put("/adapters/{name:path}", openapi_extra=_documented(SourceBody, _UPLOAD))
+    async def add_adapter(name: str, request: Request) -> AdapterInfo:
+        """Add or replace an adapter, from a source or from an upload of its two files."""
+        manager.check_name(name)
+        if not is_upload(request.headers):
+            body = await _parsed(request, SourceBody)
+            source = await asyncio.to_thread(permitted_source, name, body)
+            return describe(manager, name, await manager.add(name, source))
+        with manager.store.scratch() as folder:
+            with naming_adapter(name):
+                await receive_upload(request, folder, manager.limits.max_adapter_bytes)
+            return describe(manager, name, await manager.add(name, folder))
+
+    @router.post("/adapters/{name:path}/rollback", openapi_extra=_documented(RollbackBody))
+    async def roll_back_adapter(name: str, request: Request) -> AdapterInfo:
+        """Make the previous version current, or the given one."""
+        body = await _parsed(request, RollbackBody)
+        return describe(manager, name, await manager.rollback(name, body.version))
+
+    @router.delete("/adapters/{name:path}")
+    async def remove_adapter(name: str) -> Removal:
+        """Remove an adapter with all its versions. Running requests end normally."""
+        await manager.remove(name)
+        return Removal(name=name)
+
+    as_text: dict[str, Any] = {"response_class": PlainTextResponse}
+
+    @router.post("/load_lora_adapter", openapi_extra=_documented(LoadLoraBody), **as_text)
+    async def load_lora_adapter(request: Request) -> str:
+        """vLLM's route. With `load_inplace` it adds a version to a name that exists."""
+        body = await _parsed(request, LoadLoraBody)
+        name = body.lora_name
+        source = await asyncio.to_thread(permitted_source, name, SourceBody(source=body.lora_path))
+        await manager.add(name, source, replace=body.load_inplace)
+        return f"Success: LoRA adapter '{name}' added successfully."
+
+    @router.post("/unload_lora_adapter", openapi_extra=_documented(UnloadLoraBody), **as_text)
+    async def unload_lora_adapter(request: Request) -> str:
+        """vLLM's route. It removes the adapter."""
+        name = (await _parsed(request, UnloadLoraBody)).lora_name
+        await manager.remove(name)
+        return f"Success: LoRA adapter '{name}' removed successfully."
+
+    return router
+
+
+def _guarded_by(access: AdminAccess) -> type[APIRoute]:
+    class GuardedRoute(APIRoute):
+        """Checks access before anything is parsed, and answers refusals."""
+
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(request: Request) -> Response:
+                try:
+                    access.check(request)
+                    return await handle(request)
+                except RefusalError as error:
+                    return error_response(error)
+                except ClientDisconnect:
+                    return error_response(RequestError("the body was cut short; send it again"))
+
+            return guarded
+
+    return GuardedRoute
+
+
+async def _parsed(request: Request, schema: type[BodyT]) -> BodyT:
+    """Read as JSON whatever the content type, since `curl -d` calls it a form."""
+    try:
+        return schema.model_validate_json(await request.body() or b"{}")
+    except ValidationError as error:
+        raise RequestError(
+            f"the body is not valid ({first_complaint(error)}); send JSON with the fields "
+            f"{', '.join(schema.model_fields)}"
+        ) from error
+
+
+def _documented(schema: type[BaseModel], other: dict[str, Any] | None = None) -> dict[str, Any]:
+    content = {"application/json": {"schema": schema.model_json_schema()}, **(other or {})}
+    return {"requestBody": {"content": content}}

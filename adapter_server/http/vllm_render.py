@@ -1,0 +1,65 @@
+"""What must happen for an adapter before any stream starts, while vLLM renders the request.
+
+Length checks and truncation get a context that is shorter by the virtual tokens, and the request
+waits for its adapters, so that a refusal is still an HTTP status.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from adapter_commons.errors import quote
+from adapter_server.engine.vllm_errors import as_vllm_errors
+from adapter_server.http.vllm_models import Tickets
+from prompt_adapter.vllm_request import room_to_generate
+
+
+def prepare_while_rendering(state: Any, tickets: Tickets) -> None:
+    """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
+    renderer = state.online_renderer
+    plain = copy(renderer)
+    # Counting the tokens of a text needs neither a context limit nor the adapter.
+    state.serving_tokenization.online_renderer = plain
+
+    async def preprocess(method: str, request: Any, *args: Any, **kwargs: Any) -> Any:
+        ticket = tickets.get(getattr(request, "model", None) or "")
+        if ticket is None:
+            return await getattr(plain, method)(request, *args, **kwargs)
+        virtual_tokens = ticket.lease.selection.virtual_tokens
+        with _shortened(plain, virtual_tokens, ticket.lora_name) as shorter:
+            rendered = await getattr(shorter, method)(request, *args, **kwargs)
+        with as_vllm_errors():
+            if virtual_tokens:
+                for prompt in rendered[1] if method == "preprocess_chat" else rendered:
+                    room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
+            await ticket.lease.reserve()
+        return rendered
+
+    for method in ("preprocess_chat", "preprocess_cmpl"):
+        setattr(renderer, method, partial(preprocess, method))
+
+
+@contextmanager
+def _shortened(renderer: Any, virtual_tokens: int, model: str) -> Iterator[Any]:
+    """A renderer for the adapter's context, whose length errors say where the rest went."""
+    if not virtual_tokens:
+        yield renderer
+        return
+    full_length = renderer.model_config.max_model_len
+    shorter = copy(renderer)
+    shorter.model_config = copy(renderer.model_config)
+    shorter.model_config.max_model_len = full_length - virtual_tokens
+    try:
+        yield shorter
+    except VLLMValidationError as error:
+        if str(full_length - virtual_tokens) not in error.args[0]:
+            raise
+        raise VLLMValidationError(
+            f"{error.args[0]} {quote(model)} takes {virtual_tokens} of the base model's "
+            f"{full_length} positions as virtual tokens.",
+            parameter=error.parameter,
+        ) from error

@@ -1,0 +1,37 @@
+"""Reads an adapter and checks it against this engine, off the event loop."""
+
+import asyncio
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from adapter_commons.adapter import Kind
+from adapter_commons.base_model import BaseModel
+from adapter_commons.canonical import CanonicalAdapter
+from adapter_server.families import read_adapter
+from adapter_server.limits import Limits
+from lora_bridge.fit import check_modules
+from lora_bridge.reader import module_shapes
+
+if TYPE_CHECKING:
+    from adapter_server.engine.vllm_rpc import Workers
+
+
+class Checker:
+    """Everything that can fail does so here: an exception in a step kills the engine."""
+
+    def __init__(self, base: BaseModel, limits: Limits, workers: "Workers") -> None:
+        self.base = base
+        self.limits = limits
+        self._workers = workers
+
+    async def read(
+        self, folder: Path, max_bytes: int, threads: Executor | None = None
+    ) -> CanonicalAdapter:
+        loop = asyncio.get_running_loop()
+        canonical = await loop.run_in_executor(threads, read_adapter, folder, self.base, max_bytes)
+        self.limits.check(canonical.kind, canonical.virtual_tokens, canonical.rank)
+        if canonical.kind is Kind.LORA:
+            wanted = module_shapes(canonical.tensors)
+            check_modules(wanted, await self._workers.adaptable_shapes(list(wanted)))
+        return canonical

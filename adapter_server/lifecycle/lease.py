@@ -1,0 +1,74 @@
+"""One request's claim on the versions that its `model` stood for when it arrived."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+from adapter_commons.adapter import Kind, Selection
+from adapter_commons.catalog.records import Version
+from adapter_commons.errors import naming_adapter
+from adapter_commons.store import Store
+from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.usage import Usage
+
+
+class Lease:
+    """Beam search and tool loops run the engine many times on one lease."""
+
+    def __init__(self, versions: tuple[Version, ...], residency: Residency, usage: Usage) -> None:
+        self.versions = versions
+        by_kind = {version.adapter.kind: version.adapter for version in versions}
+        self.selection = Selection(by_kind.get(Kind.SOFT_PROMPT), by_kind.get(Kind.LORA))
+        self.failed = False
+        self._residency, self._usage = residency, usage
+        self._was_admitted = False
+        self._reserved: ExitStack | None = None
+
+    def __str__(self) -> str:
+        """A `model` that asks for exactly these versions."""
+        return "+".join(map(str, self.versions))
+
+    @contextmanager
+    def held(self, store: Store) -> Iterator["Lease"]:
+        """Keeps the versions' files, whatever happens to their names."""
+        with ExitStack() as stack:
+            for version in self.versions:
+                stack.enter_context(store.hold(version.adapter.digest))
+                stack.enter_context(self._usage.request(version.name, lambda: self.failed))
+            try:
+                yield self
+            finally:
+                self._was_admitted = True
+                if self._reserved:
+                    self._reserved.close()
+                    self._reserved = None
+
+    async def reserve(self) -> None:
+        """Get the first run's admission early, while a refusal can still be an HTTP status."""
+        if not self._was_admitted:
+            self._reserved = await self._admit()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The workers hold the adapters throughout. Leave only once the engine has let go."""
+        reserved, self._reserved = self._reserved, None
+        with reserved or await self._admit():
+            yield
+
+    def record(self, prompt_tokens: int, new_tokens: int, first_token_s: float | None) -> None:
+        for version in self.versions:
+            self._usage.record_run(version.name, prompt_tokens, new_tokens, first_token_s)
+
+    async def _admit(self) -> ExitStack:
+        # A request that has started is never turned away.
+        if not self._was_admitted:
+            self._residency.check_queue(self.selection)
+        self._was_admitted = True
+        with ExitStack() as stack:
+            # Always in the same order of kinds, or two pairs could wait for each other.
+            for version in sorted(self.versions, key=lambda v: v.adapter.kind is Kind.LORA):
+                with naming_adapter(version.name):
+                    use = await self._residency.use(version.adapter)
+                stack.enter_context(use.place)
+                if use.load_seconds is not None:
+                    self._usage.record_load(version.name, use.load_seconds)
+            return stack.pop_all()

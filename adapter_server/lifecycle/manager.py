@@ -1,0 +1,174 @@
+"""Changes adapters while the server runs, and hands out leases on them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from adapter_commons import hub
+from adapter_commons.canonical import CanonicalAdapter
+from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.errors import AdapterError, RefusalError, naming_adapter
+from adapter_commons.names import check_name
+from adapter_commons.sources import HubSource
+from adapter_commons.store_folder import StoreFolder
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.lease import Lease
+from adapter_server.lifecycle.registry import Registry
+from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.usage import Usage
+
+logger = logging.getLogger(__name__)
+ResultT = TypeVar("ResultT")
+
+_TICK_SECONDS = 0.5
+_PARALLEL_ADDS = 4
+
+
+class AdapterManager:
+    def __init__(
+        self, folder: StoreFolder, checker: Checker, residency: Residency, usage: Usage
+    ) -> None:
+        self.base, self.limits = checker.base, checker.limits
+        self.store, self.residency, self.usage = folder.store, residency, usage
+        self.registry = Registry(self.base.served_names)
+        # Why a name in the watched folder is not served as it stands there.
+        self.source_errors: dict[str, str] = {}
+        self._catalog, self._checker = folder.catalog, checker
+        self._revision = 0
+        self._syncing = asyncio.Lock()
+        # Digests that may have no version left. At the start, a kill may have left any.
+        self._orphans = self.store.digests()
+        # Slow sources get threads of their own, so that they never hold up a request's load.
+        self._source_threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
+        self._adding = asyncio.Semaphore(_PARALLEL_ADDS)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Follows other servers' changes and collects what is unreferenced, until it is left."""
+        await self.sync()
+        housekeeping = asyncio.create_task(self._keep_house())
+        try:
+            yield
+        finally:
+            housekeeping.cancel()
+            self._source_threads.shutdown(wait=False, cancel_futures=True)
+
+    def lease(self, model: str) -> AbstractContextManager[Lease]:
+        versions = self.registry.resolve(model)
+        for version in versions:
+            with naming_adapter(version.name):
+                self._check_room(version)
+        return Lease(versions, self.residency, self.usage).held(self.store)
+
+    def problem(self, version: Version) -> str | None:
+        """Why a stored version cannot be served by this engine, as far as is known."""
+        try:
+            self._check_room(version)
+        except RefusalError as error:
+            return str(error)
+        return self.residency.failures.get(version.adapter.digest)
+
+    def check_name(self, name: str) -> None:
+        check_name(name)
+        if name in self.base.served_names:
+            raise AdapterError(f"{name!r} is the base model's name; choose another")
+
+    async def add(
+        self,
+        name: str,
+        source: Path | HubSource,
+        origin: Origin = Origin.API,
+        *,
+        replace: bool = True,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> Entry:
+        """On return the version is on disk and current. On an error nothing has changed.
+
+        `before_commit` runs in a thread once the source is read, and may raise to call it off.
+        """
+        self.check_name(name)
+        with naming_adapter(name):
+            async with self._adding:
+                canonical = await self._read(source)
+                await self._in_source_thread(before_commit)
+                entry = await self._in_source_thread(
+                    partial(self._commit, name, canonical, origin, replace)
+                )
+        await self.sync()
+        return entry
+
+    async def rollback(self, name: str, number: int | None) -> Entry:
+        entry = await asyncio.to_thread(self._catalog.rollback, name, number, self._check_target)
+        await self.sync()
+        return entry
+
+    async def remove(self, name: str, origin: Origin = Origin.API) -> None:
+        """The name is gone on return. Running requests end on their version."""
+        await asyncio.to_thread(self._catalog.remove, name, origin)
+        await self.sync()
+
+    async def sync(self) -> None:
+        """Bring the registry up to the catalog."""
+        async with self._syncing:
+            self._revision, changes = await asyncio.to_thread(self._catalog.changes, self._revision)
+            self._orphans |= self.registry.apply(changes)
+        for name, entry in changes.items():
+            if entry is None:
+                self.usage.forget(name)
+
+    async def collect(self) -> None:
+        """Free the files and the worker memory of versions that are gone and no longer used."""
+        for digest in list(self._orphans):
+            self._orphans.remove(digest)
+            if self.registry.references(digest):
+                continue
+            done = False
+            try:
+                # Files first: once they are gone, nothing can load the adapter again.
+                delete = partial(self.store.collect, digest, self._catalog.is_referenced)
+                done = await asyncio.to_thread(delete) and await self.residency.forget(digest)
+            finally:
+                if not done:
+                    self._orphans.add(digest)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                await self.sync()
+                await self.collect()
+            except Exception:  # Loaded adapters keep serving while the disk is in trouble.
+                logger.exception("Housekeeping failed, and will be tried again")
+                await asyncio.sleep(20 * _TICK_SECONDS)
+
+    async def _read(self, source: Path | HubSource) -> CanonicalAdapter:
+        max_bytes = self.limits.max_adapter_bytes
+        if isinstance(source, Path):
+            return await self._checker.read(source, max_bytes, self._source_threads)
+        with self.store.scratch() as scratch:
+            folder = await self._in_source_thread(partial(hub.download, source, scratch, max_bytes))
+            return await self._checker.read(folder, max_bytes, self._source_threads)
+
+    def _commit(
+        self, name: str, canonical: CanonicalAdapter, origin: Origin, replace: bool
+    ) -> Entry:
+        # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
+        with self.store.put(canonical, on_created=self._orphans.add) as adapter:
+            self.residency.passed_checks(adapter.digest)
+            return self._catalog.add(name, adapter, origin, replace=replace)
+
+    def _check_room(self, version: Version) -> None:
+        adapter = version.adapter
+        self.limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
+
+    def _check_target(self, version: Version) -> None:
+        if problem := self.problem(version):
+            raise AdapterError(f"{str(version)!r} cannot be served: {problem}")
+
+    async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
+        return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)

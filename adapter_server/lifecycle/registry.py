@@ -1,0 +1,80 @@
+"""The catalog's copy in memory, so that serving a request needs no query."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+
+from adapter_commons.catalog.records import Entry, Version
+from adapter_commons.errors import NotFoundError, RequestError, quote
+from adapter_commons.names import MAX_NAME_LENGTH
+
+# Comparing a typo with every name would hold up the event loop on a large catalog.
+_NAMES_COMPARED = 200
+
+
+class Registry:
+    def __init__(self, base_names: Collection[str]) -> None:
+        self._base_names = base_names
+        self._entries: dict[str, Entry] = {}
+        self._references: Counter[str] = Counter()
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self._entries
+
+    def references(self, digest: str) -> bool:
+        return digest in self._references
+
+    def apply(self, changes: Mapping[str, Entry | None]) -> set[str]:
+        """Returns the digests that lost their last version."""
+        released = set()
+        for name, entry in changes.items():
+            if old := self._entries.pop(name, None):
+                released |= set(_digests(old))
+                self._references.subtract(_digests(old))
+            if entry:
+                self._entries[name] = entry
+                self._references.update(_digests(entry))
+        unreferenced = {digest for digest in released if not self._references[digest]}
+        for digest in unreferenced:
+            del self._references[digest]
+        return unreferenced
+
+    def resolve(self, model: str) -> tuple[Version, ...]:
+        """`model` is `name` or `name@version`, or a LoRA and a soft prompt joined by `+`."""
+        versions = tuple(self._version(part) for part in model.split("+", 2))
+        if len({version.adapter.kind for version in versions}) < len(versions):
+            raise RequestError(
+                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA and one soft prompt"
+            )
+        return versions
+
+    def entry(self, name: str) -> Entry:
+        if name in self._base_names:
+            raise RequestError(f"{quote(name)} is the base model; name an adapter")
+        if name in self._entries:
+            return self._entries[name]
+        near = self._near(name[:MAX_NAME_LENGTH])
+        hint = f"did you mean {' or '.join(map(quote, near))}? " if near else ""
+        raise NotFoundError(f"no model is named {quote(name)}; {hint}GET /v1/models lists them")
+
+    def _version(self, part: str) -> Version:
+        name, pinned, number = part.partition("@")
+        entry = self.entry(name)
+        if not pinned:
+            return entry.current
+        for version in entry.versions:
+            if str(version.number) == number:
+                return version
+        kept = [version.number for version in entry.versions]
+        raise NotFoundError(f"{quote(name)} has no version {quote(number)}; name one of {kept}")
+
+    def _near(self, name: str) -> list[str]:
+        known = sorted([*self._base_names, *self._entries, name])
+        at = known.index(name)
+        first = max(at - _NAMES_COMPARED // 2, 0)
+        return get_close_matches(name, known[first:at] + known[at + 1 : first + _NAMES_COMPARED])
+
+
+def _digests(entry: Entry) -> list[str]:
+    return [version.adapter.digest for version in entry.versions]

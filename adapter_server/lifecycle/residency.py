@@ -1,0 +1,104 @@
+"""Brings adapters from the store into the workers on first use, and out again."""
+
+import asyncio
+import logging
+import sys
+from contextlib import suppress
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from adapter_commons.adapter import Adapter, Kind, Selection
+from adapter_commons.errors import BusyError, RefusalError, UnavailableError
+from adapter_commons.host_cache import Admission, HostCache
+from adapter_commons.lru import SlotReport
+from adapter_commons.store import Store
+from adapter_server.lifecycle.checker import Checker
+
+if TYPE_CHECKING:
+    from adapter_server.engine.vllm_rpc import Workers
+
+logger = logging.getLogger(__name__)
+_REPORT_TIMEOUT = 2
+
+
+class Place(IntEnum):
+    DISK = 0
+    HOST = 1
+    DEVICE = 2
+
+
+class Residency:
+    def __init__(self, checker: Checker, store: Store, workers: "Workers") -> None:
+        self._checker, self._store, self._workers = checker, store, workers
+        limits = checker.limits
+        self._max_waiting = limits.max_waiting
+        # A soft prompt needs its slot only during a copy, but a LoRA for as long as it runs.
+        self.caches = {
+            Kind.SOFT_PROMPT: HostCache(limits.host_prompts, limits.host_prompts, self),
+            Kind.LORA: HostCache(limits.host_loras, limits.lora_slots, self),
+        }
+        self.slots = {kind: SlotReport([]) for kind in Kind}
+        self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
+        # Digests that have passed the checks on this engine, and why others failed to load.
+        self._checked: set[str] = set()
+        self.failures: dict[str, str] = {}
+
+    def place(self, adapter: Adapter) -> Place:
+        """As of the last `refresh_slots`."""
+        if adapter.digest not in self.caches[adapter.kind]:
+            return Place.DISK
+        return Place.DEVICE if adapter.digest in self.slots[adapter.kind].digests else Place.HOST
+
+    async def refresh_slots(self) -> None:
+        """Ask the workers what their slots hold. During a long step the last answer stands."""
+        if self._reporting is None or self._reporting.done():
+            self._reporting = asyncio.create_task(self._workers.slot_reports())
+        # Nor does a dead engine take the metrics with it.
+        with suppress(Exception):
+            self.slots = await asyncio.wait_for(asyncio.shield(self._reporting), _REPORT_TIMEOUT)
+
+    def check_queue(self, selection: Selection) -> None:
+        for adapter in selection.adapters:
+            gate = self.caches[adapter.kind].gate
+            if not gate.is_open(adapter.digest) and gate.waiting >= self._max_waiting:
+                raise BusyError(
+                    f"{gate.waiting} requests already wait for room for a {adapter.kind.label}; "
+                    "try again shortly"
+                )
+
+    async def use(self, adapter: Adapter) -> Admission:
+        return await self.caches[adapter.kind].use(adapter)
+
+    def passed_checks(self, digest: str) -> None:
+        self._checked.add(digest)
+        self.failures.pop(digest, None)
+
+    async def forget(self, digest: str) -> bool:
+        """Free the workers' memory. False if a request still runs: try again later."""
+        if not all([await cache.drop(digest) for cache in self.caches.values()]):
+            return False
+        self._checked.discard(digest)
+        self.failures.pop(digest, None)
+        return True
+
+    async def verify(self, adapter: Adapter) -> None:
+        """An earlier run may have stored it for another dtype or other flags."""
+        try:
+            await asyncio.to_thread(self._store.verify, adapter.digest)
+            if adapter.digest not in self._checked:
+                await self._checker.read(self._store.path(adapter.digest), sys.maxsize)
+        except RefusalError as error:
+            self.failures[adapter.digest] = str(error)
+            raise
+        self.passed_checks(adapter.digest)
+
+    async def load(self, adapter: Adapter) -> None:
+        try:
+            with self._store.hold(adapter.digest):
+                await self._workers.load(adapter)
+        except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
+            logger.exception("A worker could not load %s", adapter.digest)
+            raise UnavailableError("a worker could not load it; see the server's log") from error
+
+    async def unload(self, adapter: Adapter) -> None:
+        await self._workers.unload(adapter)

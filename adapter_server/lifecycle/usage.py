@@ -1,0 +1,83 @@
+"""Counts each name's traffic, for listings and for Prometheus."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+MAX_LABELS = 200
+# Shared by the names beyond `MAX_LABELS`. No adapter can be called this.
+OTHER_LABEL = "_other"
+_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
+
+
+@dataclass(slots=True)
+class Use:
+    """Since the server started."""
+
+    requests: int = 0
+    active: int = 0
+    last_used_at: int | None = None
+
+
+class Usage:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, meaning: str) -> Counter:
+            return Counter(f"adapter_server_{name}", meaning, ["adapter"], registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            name = f"adapter_server_{name}_seconds"
+            return Histogram(name, meaning, ["adapter"], registry=registry, buckets=_SECONDS)
+
+        self._requests = counter("requests", "Requests that named the adapter.")
+        self._errors = counter("errors", "Requests that ended in an error.")
+        self._prompt_tokens = counter("prompt_tokens", "Real prompt tokens.")
+        self._new_tokens = counter("generation_tokens", "Generated tokens.")
+        self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
+        self._load = histogram("load", "From the store into the workers' memory.")
+        self._uses: dict[str, Use] = {}
+        self.labelled: set[str] = set()
+
+    def of(self, name: str) -> Use:
+        return self._uses.get(name) or Use()
+
+    @contextmanager
+    def request(self, name: str, has_failed: Callable[[], bool]) -> Iterator[None]:
+        use = self._uses.setdefault(name, Use())
+        if len(self.labelled) < MAX_LABELS:
+            self.labelled.add(name)
+        use.requests += 1
+        use.active += 1
+        use.last_used_at = int(time.time())
+        self._requests.labels(self._label(name)).inc()
+        try:
+            yield
+        finally:
+            use.active -= 1
+            self._errors.labels(self._label(name)).inc(has_failed())
+
+    def record_run(
+        self, name: str, prompt_tokens: int, new_tokens: int, first_token_s: float | None
+    ) -> None:
+        label = self._label(name)
+        self._prompt_tokens.labels(label).inc(prompt_tokens)
+        self._new_tokens.labels(label).inc(new_tokens)
+        if first_token_s:
+            self._first_token.labels(label).observe(first_token_s)
+
+    def record_load(self, name: str, seconds: float) -> None:
+        self._load.labels(self._label(name)).observe(seconds)
+
+    def forget(self, name: str) -> None:
+        """A removed name gives up its label."""
+        self._uses.pop(name, None)
+        if name in self.labelled:
+            self.labelled.remove(name)
+            counters = (self._requests, self._errors, self._prompt_tokens, self._new_tokens)
+            for metric in (*counters, self._first_token, self._load):
+                metric.remove(name)
+
+    def _label(self, name: str) -> str:
+        return name if name in self.labelled else OTHER_LABEL

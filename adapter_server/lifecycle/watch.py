@@ -1,0 +1,113 @@
+"""Keeps the adapters in step with a folder: each subfolder is served under its own name."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapter_commons.catalog.records import Origin
+from adapter_commons.errors import AdapterError, RefusalError, StorageError
+from adapter_commons.peft_layout import ADAPTER_FILES
+from adapter_server.lifecycle.manager import AdapterManager
+
+logger = logging.getLogger(__name__)
+
+SCAN_SECONDS = 1.0
+# How long a subfolder must stay as it is before it is read, or stay away before it is removed.
+QUIET_SECONDS = 2.0
+# New weights beside the old config may be half of an update, and would pass every check.
+PARTLY_CHANGED_SECONDS = 10.0
+_RETRY_SECONDS = 30.0
+
+# The path, inode, size and change times of each adapter file. None for a subfolder that is gone.
+Signature = frozenset[tuple[str, int, int, int, int]] | None
+
+
+@dataclass
+class _Change:
+    signature: Signature
+    due: float
+
+
+class Watcher:
+    def __init__(self, folder: Path, manager: AdapterManager, flag_names: Collection[str]) -> None:
+        self._folder, self._manager, self._flag_names = folder, manager, flag_names
+        self._pending: dict[str, _Change] = {}
+        # What each subfolder was like when it was last read.
+        self._handled: dict[str, Signature] = {}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(SCAN_SECONDS)
+            try:
+                await self.scan(time.monotonic())
+            except Exception:  # A folder that cannot be listed is no reason to remove adapters.
+                logger.exception("The watched folder could not be scanned")
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def scan(self, now: float) -> None:
+        found = await asyncio.to_thread(self._signatures)
+        for name in sorted(found.keys() | self._handled.keys() | self._pending.keys()):
+            signature, handled = found.get(name), self._handled.get(name)
+            change = self._pending.get(name)
+            if signature == handled:
+                self._pending.pop(name, None)
+            elif change is None or change.signature != signature:
+                partly = signature and handled and signature & handled
+                served = name not in self._manager.source_errors
+                wait = PARTLY_CHANGED_SECONDS if partly and served else QUIET_SECONDS
+                self._pending[name] = _Change(signature, now + wait)
+            elif now >= change.due:
+                try:
+                    await self._handle(name, signature)
+                except StorageError as error:
+                    self._manager.source_errors[name] = str(error)
+                    change.due = now + _RETRY_SECONDS
+
+    async def _handle(self, name: str, signature: Signature) -> None:
+        errors = self._manager.source_errors
+        errors.pop(name, None)
+        if signature is None:
+            await self._manager.remove(name, Origin.WATCH)
+            del self._handled[name]
+            return
+
+        def check_unchanged() -> None:
+            if _signature(self._folder / name) != signature:
+                raise AdapterError("it changed while it was read; it will be read again")
+
+        try:
+            if name in self._flag_names:
+                raise AdapterError("a flag gives an adapter of this name; rename one of them")
+            source = self._folder / name
+            await self._manager.add(name, source, Origin.WATCH, before_commit=check_unchanged)
+        except StorageError:
+            raise
+        except RefusalError as error:
+            # A folder's name may hold bytes that JSON cannot.
+            errors[name.encode(errors="replace").decode()] = str(error)
+            logger.warning("In the watched folder, %s", error)
+        self._handled[name] = signature
+
+    def _signatures(self) -> dict[str, Signature]:
+        return {
+            path.name: _signature(path)
+            for path in self._folder.iterdir()
+            if not path.name.startswith(".") and path.is_dir()
+        }
+
+
+def _signature(folder: Path) -> Signature:
+    files = set()
+    for name in ADAPTER_FILES:
+        try:
+            for file in (*folder.glob(name), *folder.glob(f"*/{name}")):
+                stat = file.stat()
+                files.add(
+                    (str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                )
+        except OSError:
+            continue  # Reading the adapter will name the cause.
+    return frozenset(files)

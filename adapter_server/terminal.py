@@ -1,0 +1,20 @@
+"""Output for people. Names and model output are users' text, and never markup."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+console = Console(markup=False, emoji=False, highlight=False)
+
+
+def new_table(*headings: str) -> Table:
+    return Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+
+
+def show_notes(name: str, warnings: Iterable[str], error: str | None) -> None:
+    for warning in warnings:
+        console.print(f"Warning: {name!r}: {warning}", style="yellow", soft_wrap=True)
+    if error:
+        console.print(f"Error: {name!r}: {error}", style="red", soft_wrap=True)
