@@ -8,10 +8,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from adapter_commons.store import Store
-from adapter_server.families import read_adapter
 from prompt_adapter.placeholders import DIGEST_KEY, cache_salt
-from tests.support.models import TINY_BASE, load_model
+from tests.support.models import load_model
 from tests.support.parity import (
     TOLERANCES,
     assert_core_cases,
@@ -20,7 +18,7 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, read_choice, wait_until
 from tests.support.zoo import TIGHT_FLAGS
 
 EXACT = TOLERANCES["float32"]
@@ -48,22 +46,16 @@ def test_more_soft_prompts_than_slots_within_one_step(server, llama_zoo):
     # 3 + 20 + 40 virtual tokens and 2 real ones each fit one step, which has 2 slots.
     models, prompt = ["short", "p-tuned", "twin-a"], [7, 8]
     steps = server.metric("vllm:iteration_tokens_total_count")
-    server.post("/pause?mode=keep&clear_cache=false")
     with ExitStack() as stack:
-        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0, "stream": True}
-        body |= {"return_token_ids": True, "cache_salt": "one step"}
-        streams = [
-            stack.enter_context(
-                server.http.stream("POST", "/v1/completions", json={"model": model, **body})
-            )
-            for model in models
-        ]
-        server.http.get("/is_paused")
-        server.post("/resume")
-        chunks = [json.loads(next(stream.iter_lines())[6:]) for stream in streams]
+        with server.paused():
+            options = {"max_tokens": 1, "cache_salt": "one step"}
+            streams = [stack.enter_context(server.stream(m, prompt, **options)) for m in models]
+            # A round trip to the engine, behind the requests.
+            server.http.get("/is_paused")
+        choices = [read_choice(stream.iter_lines()) for stream in streams]
     wait_until(lambda: server.metric("vllm:iteration_tokens_total_count") == steps + 1, 5)
-    for model, chunk in zip(models, chunks, strict=True):
-        assert gap_to_peft(llama_zoo, model, prompt, chunk["choices"][0]) <= EXACT
+    for model, choice in zip(models, choices, strict=True):
+        assert gap_to_peft(llama_zoo, model, prompt, choice) <= EXACT
 
 
 def test_preempted_requests_give_the_unconstrained_answer(server, llama_zoo):
@@ -97,11 +89,10 @@ def test_different_texts_share_the_blocks_of_a_soft_prompt(server):
     wait_until(lambda: server.metric("vllm:prefix_cache_hits_total") == hits + 96)
 
 
-def test_a_client_cannot_pose_as_a_soft_prompt(server, llama_zoo, tmp_path):
+def test_a_client_cannot_pose_as_a_soft_prompt(server, llama_zoo):
     prompt = random_tokens("pose", 60)
     lookalike = [0] * 40 + prompt
-    digest = Store(tmp_path).put(read_adapter(llama_zoo.prompts["twin-a"], TINY_BASE)).digest
-    assert digest[:12] in server.log
+    digest = server.show("twin-a")["digest"]
     for salt in (None, digest, cache_salt(digest, None)):
         reply = server.complete("base", lookalike, cache_salt=salt)
         assert gap_to_peft(llama_zoo, "base", lookalike, reply["choices"][0]) <= EXACT

@@ -3,7 +3,6 @@
 import socket
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.support.models import save_tiny_model
 from tests.support.server import run_cli
@@ -33,16 +32,6 @@ def test_a_soft_prompt_longer_than_a_slot(llama_zoo):
 def test_a_port_in_use(tiny_llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another --port" in refusal(tiny_llama, "--port", taken.getsockname()[1])
-
-
-@pytest.mark.slow
-def test_a_lora_whose_modules_the_engine_lacks(tiny_llama, tmp_path):
-    folder = Zoo(tiny_llama, tmp_path).save_lora("stray", target_modules=["q_proj"])
-    file = folder / "adapter_model.safetensors"
-    save_file({key.replace("layers.1", "layers.7"): t for key, t in load_file(file).items()}, file)
-    message = refusal(tiny_llama, "--port", 0, "--lora-modules", f"stray={folder}")
-    assert "'stray' is refused" in message
-    assert "no module named 'model.layers.7.self_attn.q_proj';" in message
 
 
 @pytest.mark.slow

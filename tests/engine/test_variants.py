@@ -58,7 +58,7 @@ def test_tensor_parallel(llama_zoo):
 @cpu_build_only
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
 def test_v2_runner(llama_zoo, version):
-    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "16"]
+    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "18"]
     flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
     with Server(flags, rig_environment(version)) as server:
         assert server.http.get("/version").json()["version"].startswith(version)

@@ -1,6 +1,7 @@
 """The real server in a process of its own, on loopback."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -15,10 +16,17 @@ import httpx
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "adapter_server"]
 _START_TIMEOUT = 600
+_GREEDY = {
+    "temperature": 0,
+    "max_tokens": 6,
+    "ignore_eos": True,
+    "logprobs": 1,
+    "return_token_ids": True,
+}
 
 
 class Server:
-    def __init__(self, flags, env=None):
+    def __init__(self, flags, env=None, key=None):
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
         with self._log.open("w") as log:
@@ -27,10 +35,11 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, "XDG_DATA_HOME": self._scratch.name, **(env or {})},
                 start_new_session=True,
             )
-        self.http = httpx.Client(timeout=300, trust_env=False)
+        headers = {"Authorization": f"Bearer {key}"} if key else None
+        self.http = httpx.Client(timeout=300, trust_env=False, headers=headers)
 
     @property
     def log(self):
@@ -68,9 +77,35 @@ class Server:
         return reply.json()
 
     def complete(self, model, prompt, **options):
-        defaults = {"temperature": 0, "max_tokens": 6, "logprobs": 1, "ignore_eos": True}
-        body = {"model": model, "prompt": prompt, "return_token_ids": True, **defaults, **options}
-        return self.post("/v1/completions", **body)
+        return self.post("/v1/completions", model=model, prompt=prompt, **_GREEDY | options)
+
+    def upload(self, name, folder):
+        files = [("files", (file.name, file.read_bytes())) for file in folder.glob("adapter_*")]
+        return self.http.put(f"/v1/adapters/{name}", files=files)
+
+    def add(self, name, folder):
+        reply = self.upload(name, folder)
+        assert reply.status_code == 200, f"{reply.text}\n{self.log[-4000:]}"
+        return reply.json()
+
+    def show(self, name):
+        return self.http.get(f"/v1/adapters/{name}").json()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """The engine takes requests but runs no step. Needs VLLM_SERVER_DEV_MODE."""
+        self.post("/pause?mode=keep&clear_cache=false")
+        try:
+            yield
+        finally:
+            self.post("/resume")
+
+    @contextlib.contextmanager
+    def stream(self, model, prompt, **options):
+        """The open reply, once its headers have come."""
+        body = {"model": model, "prompt": prompt, "stream": True, **_GREEDY, **options}
+        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+            yield reply
 
     def refusal(self, route, status, **body):
         """The error's message, after checking its status and that the engine lives."""
@@ -80,22 +115,31 @@ class Server:
         return reply.json()["error"]["message"]
 
     def metric(self, name):
-        """The sum over all label sets."""
+        """The sum over all label sets, unless `name` has labels."""
         pattern = rf"^{re.escape(name)}(?:\{{.*\}})? (\S+)$"
         values = re.findall(pattern, self.http.get("/metrics").text, re.MULTILINE)
         assert values, f"no metric {name}"
         return sum(map(float, values))
 
 
+def read_choice(lines):
+    """A streamed completion's lines, joined into one choice."""
+    chunks = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+    scores = [score for chunk in chunks for score in chunk["logprobs"]["token_logprobs"]]
+    tokens = [token for chunk in chunks for token in chunk["token_ids"]]
+    return {"token_ids": tokens, "logprobs": {"token_logprobs": scores}}
+
+
 def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-        env={**os.environ, **(env or {})},
-        timeout=timeout,
-    )
+    with tempfile.TemporaryDirectory() as data_home:
+        return subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            cwd=ROOT,
+            env={**os.environ, "XDG_DATA_HOME": data_home, **(env or {})},
+            timeout=timeout,
+        )
 
 
 def wait_until(condition, seconds=60):

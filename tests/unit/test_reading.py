@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.names import check_name
-from adapter_commons.peft_folder import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
 from adapter_commons.store import Store
 from adapter_server.families import read_adapter
 from lora_bridge.fit import check_modules, check_rank
@@ -76,9 +76,11 @@ def from_a_newer_peft(folder):
 )
 def test_ordinary_variations_give_the_same_digest(copy_of, tmp_path, name, change):
     folder, store = copy_of(name), Store(tmp_path)
-    clean = store.put(read_adapter(folder, TINY_BASE))
-    change(folder)
-    assert store.put(read_adapter(folder, TINY_BASE)) == clean
+    with store.put(read_adapter(folder, TINY_BASE)) as clean:
+        change(folder)
+    for source in (folder, store.path(clean.digest)):
+        with store.put(read_adapter(source, TINY_BASE)) as again:
+            assert again == clean
 
 
 @pytest.mark.parametrize(

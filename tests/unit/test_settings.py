@@ -1,7 +1,5 @@
 """Flags, YAML and defaults, through vLLM's real parser but with no engine."""
 
-from pathlib import Path
-
 import pytest
 from vllm.platforms import current_platform
 
@@ -12,7 +10,7 @@ from adapter_server.startup.vllm_flags import parse_serve_flags
 from tests.support.models import TINY_BASE
 from tests.support.server import ROOT
 
-SOURCES = [NamedSource("a", Path("x,y")), NamedSource("b", Path("z=1"))]
+SOURCES = [NamedSource("a", "x,y"), NamedSource("b", "z=1")]
 
 
 def parse_yaml(tmp_path, text, *flags, encoding="utf-8"):
@@ -130,6 +128,7 @@ def test_a_worker_that_would_ignore_adapters_is_refused(settle):
 
 
 @pytest.mark.parametrize("names", [["a", "a"], ["base"]])
-def test_a_name_is_given_once(llama_zoo, names):
+def test_a_name_is_given_once(llama_zoo, tmp_path, names):
+    sources = [NamedSource(name, str(llama_zoo.prompts["short"])) for name in names]
     with pytest.raises(AdapterError, match="has that name"):
-        preflight.measure([NamedSource(n, llama_zoo.prompts["short"]) for n in names], TINY_BASE)
+        preflight.measure(sources, TINY_BASE, tmp_path, 2**20)
