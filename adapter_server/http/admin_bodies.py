@@ -17,12 +17,12 @@ class SourceBody(BaseModel, extra="forbid"):
         max_length=_MAX_SOURCE_LENGTH,
         description="A folder under --adapter-roots, or a Hugging Face Hub id.",
     )
-    subfolder: str | None = Field(None, max_length=_MAX_SOURCE_LENGTH)
-    revision: str | None = Field(None, max_length=_MAX_SOURCE_LENGTH)
+    subfolder: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
+    revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
 
 
 class RollbackBody(BaseModel, extra="forbid"):
-    version: int | None = Field(None, strict=True, description="Default: the previous one.")
+    version: int | None = Field(default=None, strict=True, description="Default: the previous one.")
 
 
 class UnloadLoraBody(BaseModel):
@@ -60,7 +60,7 @@ class AdapterInfo(BaseModel):
     size_bytes: int | None = None
     rank: int | None = None
     virtual_tokens: int | None = None
-    residency: str | None = Field(None, description="device, host or disk")
+    residency: str | None = Field(default=None, description="device, host or disk")
     versions: list[VersionInfo] = []
     use: UseInfo
     warnings: list[str] = []

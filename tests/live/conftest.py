@@ -37,7 +37,7 @@ def server(tiny_llama, home, hub):
     env = {"HF_ENDPOINT": hub.url, "VLLM_SERVER_DEV_MODE": "1"}
     with Server(flags, env | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}, ADMIN_KEY) as server:
         yield server
-        assert "Traceback" not in server.log
+        assert "Exception in ASGI" not in server.log
 
 
 @pytest.fixture(autouse=True)

@@ -22,12 +22,13 @@ def test_new_weights_at_the_same_name_and_path_get_no_stale_cache(
     server, home, folders, answers_as, old, new
 ):
     source = home / "root" / "same-path"
-    for version, name in enumerate([old, new], 1):
-        shutil.copytree(folders[name], source, dirs_exist_ok=True)
-        server.http.put("/v1/adapters/team/x", json={"source": str(source)}).raise_for_status()
+    name = f"team/{old}"
+    for version, weights in enumerate([old, new], 1):
+        shutil.copytree(folders[weights], source, dirs_exist_ok=True)
+        server.http.put(f"/v1/adapters/{name}", json={"source": str(source)}).raise_for_status()
         for _ in range(2):
-            assert answers_as("team/x", name) == f"team/x@{version}"
-    assert answers_as("team/x@1", old) == "team/x@1"
+            assert answers_as(name, weights) == f"{name}@{version}"
+    assert answers_as(f"{name}@1", old) == f"{name}@1"
 
 
 @OLD_AND_NEW

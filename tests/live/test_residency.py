@@ -84,7 +84,7 @@ def test_metrics_and_use_per_adapter(server, folders):
 
     wait_until(lambda: server.metric("adapter_server_loaded_adapters") == 0)
     server.add("counted", folders["twin-a"])
-    server.complete("counted", PROMPT, max_tokens=5, n=2, temperature=1)
+    server.complete("counted", PROMPT, max_tokens=5, n=2, temperature=1, cache_salt="uncached")
     with server.stream("counted", PROMPT, max_tokens=7) as stream:
         stream.read()
     server.refusal("/v1/completions", 400, model="counted", prompt=[5] * 500)

@@ -59,7 +59,10 @@ def test_a_pickle_is_read_from_a_root_but_never_from_an_upload(server, home, fol
             lambda key, t: (key.replace("layers.1", "layers.7"), t),
             "no module named 'model.layers.7",
         ),
-        (lambda key, t: (key.replace("model.model", "model.lm.model"), t), "no module named 'lm."),
+        (
+            lambda key, t: (key.replace("model.layers", "lm.model.layers"), t),
+            "no module named 'lm.",
+        ),
         (lambda key, t: (key, t[:, :64].clone()), "[256, 64] but the base model's is [256, 128]"),
     ],
 )

@@ -26,7 +26,8 @@ _GREEDY = {
 
 
 class Server:
-    def __init__(self, flags, env=None, key=None):
+    def __init__(self, flags, env=None, key=None, show_log=True):
+        self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
         with self._log.open("w") as log:
@@ -62,7 +63,8 @@ class Server:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
         self.kill()
-        print(self.log[-6000:])
+        if self._show_log:
+            print(self.log[-6000:])
         self._scratch.cleanup()
 
     def kill(self):

@@ -9,6 +9,8 @@ import torch
 
 from tests.support.models import load_model
 
+_KEPT_REFERENCES = 32
+
 
 class Zoo:
     def __init__(self, model, folder):
@@ -73,6 +75,8 @@ class Zoo:
                 loaded = peft.PeftModel.from_pretrained(
                     loaded, self.prompts[name], torch_device="cpu"
                 )
+            if len(self._references) == _KEPT_REFERENCES:
+                self._references.clear()
             self._references[model] = loaded.float().eval()
         return self._references[model]
 

@@ -1,0 +1,214 @@
+"""Traffic over many adapters on four slots, with replaces, removes, aborts and kills.
+
+Every answer is compared with PEFT's for the version that its header names. Then adapters are
+added, used and removed in cycles, and resident memory is compared before and after.
+
+    python -m benchmarks.soak
+
+It starts its own server on loopback, on a two-layer model, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from operator import length_hint
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import torch
+
+from tests.support.models import save_tiny_model
+from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
+from tests.support.server import Server, read_choice, wait_until
+from tests.support.zoo import Zoo
+
+CLIENTS = 16
+SLOTS = 4
+MEMORY_GROWTH_TARGET = 0.05
+WARM_UP_CYCLES = 50
+
+
+class Soak:
+    def __init__(self, folder: Path, adapters: int) -> None:
+        self.random = random.Random(0)
+        self.zoo = Zoo(save_tiny_model("llama", folder / "llama"), folder)
+        self.flags = [*self.zoo.flags(), "--dtype", "float32", "--store", folder / "store"]
+        for flag in ("--max-loras", "--max-prompt-adapters"):
+            self.flags += [flag, SLOTS]
+        for flag in ("--max-cpu-loras", "--max-cpu-prompt-adapters"):
+            self.flags += [flag, 4 * SLOTS]
+        self.names = [f"{kind}-{n}" for n in range(adapters // 2) for kind in ("lora", "prompt")]
+        self.counts: Counter[str] = Counter()
+        # Each `name@version` that the server reported, and the zoo's name for its weights.
+        self.weights: dict[str, str] = {}
+        # The current version of each name, as acknowledged.
+        self.current: dict[str, int] = {}
+        # A change that a kill may have cut off, so that either outcome is right.
+        self.in_doubt: tuple[str, str | None] | None = None
+        self.answers: list[tuple[str, list[int], dict[str, Any]]] = []
+        self.killing = False
+
+    def new_weights(self, name: str) -> tuple[str, Path]:
+        weights = f"w{len(self.zoo.loras) + len(self.zoo.prompts)}"
+        if name.startswith("lora"):
+            self.zoo.add_lora(weights, r=self.random.choice([2, 8]))
+            return weights, self.zoo.loras[weights]
+        self.zoo.add_prompt(weights, self.random.choice([5, 40, 70]))
+        return weights, self.zoo.prompts[weights]
+
+    def change(self, server: Server, name: str, action: str) -> None:
+        route = f"/v1/adapters/{name}"
+        if action == "remove":
+            self.in_doubt = (name, None)
+            server.http.delete(route).raise_for_status()
+            del self.current[name]
+        elif action == "rollback":
+            self.in_doubt = (name, None)
+            reply = server.http.post(f"{route}/rollback")
+            if reply.status_code != httpx.codes.BAD_REQUEST:
+                self.current[name] = reply.raise_for_status().json()["version"]
+        else:
+            weights, folder = self.new_weights(name)
+            self.in_doubt = (name, weights)
+            self.current[name] = server.upload(name, folder).raise_for_status().json()["version"]
+            self.weights[f"{name}@{self.current[name]}"] = weights
+        self.in_doubt = None
+        self.counts[action] += 1
+
+    def check_nothing_was_lost(self, server: Server) -> None:
+        listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
+        found = {adapter["name"]: adapter["version"] for adapter in listed}
+        name, weights = self.in_doubt or ("", None)
+        if weights and name in found:
+            self.weights.setdefault(f"{name}@{found[name]}", weights)
+        differing = {key for key, _ in found.items() ^ self.current.items()}
+        self.counts["lost"] += len(differing - {name})
+        self.current, self.in_doubt = found, None
+
+    async def ask(self, http: httpx.AsyncClient) -> None:
+        picked = self.random.choices(self.names, [1 / (n + 5) for n in range(len(self.names))], k=2)
+        pair = picked[0][:4] != picked[1][:4] and self.random.random() < 0.3
+        model = "base" if self.random.random() < 0.05 else "+".join(picked[: 1 + pair])
+        prompt = random_tokens(self.random.randrange(20), self.random.choice([4, 40]))
+        abort = self.random.random() < 0.05
+        body = {"model": model, "prompt": prompt, "max_tokens": 200 if abort else 3, "stream": True}
+        body |= {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+        async with http.stream("POST", "/v1/completions", json=body) as reply:
+            if reply.status_code == httpx.codes.NOT_FOUND:
+                self.counts["404 for a removed name"] += 1
+                return
+            reply.raise_for_status()
+            lines = []
+            async for line in reply.aiter_lines():
+                if line.startswith('data: {"error"'):
+                    raise httpx.HTTPError(line)
+                lines.append(line)
+                if abort:
+                    self.counts["aborted"] += 1
+                    break
+        versions = reply.headers.get("X-Adapter-Versions", "base")
+        if [part.partition("@")[0] for part in versions.split("+")] != model.split("+"):
+            self.counts["wrong"] += 1
+        self.answers.append((versions, prompt, read_choice(lines)))
+
+    async def traffic(self, server: Server, requests: int, kill: bool) -> None:
+        tickets = iter(range(requests))
+
+        async def client(http: httpx.AsyncClient) -> None:
+            for _ in tickets:
+                await self.counting_failures(self.ask(http))
+
+        async def operator(clients: asyncio.Future[Any]) -> None:
+            while not clients.done() and not self.killing:
+                name = self.random.choice(self.names[: self.random.choice([10, len(self.names)])])
+                actions = ["replace"] * 4 + ["rollback", "remove"]
+                action = self.random.choice(actions) if name in self.current else "add"
+                await self.counting_failures(asyncio.to_thread(self.change, server, name, action))
+                await asyncio.sleep(self.random.uniform(0, 0.4))
+
+        self.killing = False
+        async with httpx.AsyncClient(base_url=server.url, timeout=120, trust_env=False) as http:
+            clients = asyncio.gather(*(client(http) for _ in range(CLIENTS)))
+            changes = asyncio.create_task(operator(clients))
+            # The kill comes as the round's last request starts, with others in flight.
+            while kill and length_hint(tickets):
+                await asyncio.sleep(0.005)
+            if kill:
+                self.killing = True
+                server.kill()
+                self.counts["kills"] += 1
+            await asyncio.gather(clients, changes)
+
+    async def counting_failures(self, call: Any) -> None:
+        try:
+            await call
+        except httpx.HTTPError as error:
+            self.counts["cut off by a kill" if self.killing else "failed outside a kill"] += 1
+            if not self.killing:
+                print(repr(error), file=sys.stderr)
+
+    def gaps(self) -> Iterator[float]:
+        for versions, prompt, choice in sorted(self.answers, key=lambda answer: answer[0]):
+            parts = [self.weights[part] for part in versions.split("+") if part != "base"]
+            yield gap_to_peft(self.zoo, "+".join(parts) or "base", prompt, choice)
+
+    def memory_growth(self, server: Server, cycles: int) -> float:
+        def resident_after(count: int) -> int:
+            for cycle in range(count):
+                name = f"{'lora' if cycle % 2 else 'prompt'}-cycle-{len(self.weights)}"
+                self.change(server, name, "add")
+                server.complete(name, random_tokens(cycle, 8), max_tokens=2)
+                self.change(server, name, "remove")
+            wait_until(lambda: server.metric("adapter_server_loaded_adapters") == 0)
+            main = psutil.Process(server.process.pid)
+            return sum(each.memory_info().rss for each in [main, *main.children(recursive=True)])
+
+        before = resident_after(WARM_UP_CYCLES)
+        return resident_after(cycles) / before - 1
+
+
+def run(soak: Soak, args: argparse.Namespace) -> dict[str, float]:
+    rounds = args.kills + 1
+    for number in range(rounds):
+        with Server(soak.flags, show_log=False) as server:
+            soak.check_nothing_was_lost(server)
+            for name in soak.names if number == 0 else ():
+                soak.change(server, name, "add")
+            asyncio.run(soak.traffic(server, args.requests // rounds, kill=number < args.kills))
+    # A small KV cache, since the pages of a large one would pass for growth as they are touched.
+    with Server([*soak.flags, "--kv-cache-memory-bytes", "8M"], show_log=False) as server:
+        soak.check_nothing_was_lost(server)
+        counts = Counter(soak.counts)
+        growth = soak.memory_growth(server, args.cycles)
+    gaps = list(soak.gaps())
+    counts["wrong"] += sum(not gap <= TOLERANCES["float32"] for gap in gaps)
+    counts["failed outside a kill"] += 0
+    return {"checked": len(gaps), **counts, "largest gap": max(gaps), "memory growth": growth}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Soak test of the adapter lifecycle.")
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--adapters", type=int, default=200, help="at most 1000")
+    parser.add_argument("--kills", type=int, default=3)
+    parser.add_argument("--cycles", type=int, default=500)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        results = run(Soak(Path(folder), args.adapters), args)
+    print(json.dumps({**results, "seconds": round(time.monotonic() - started)}, indent=2))
+    faults = results["wrong"] + results["lost"] + results["failed outside a kill"]
+    sys.exit(bool(faults or results["memory growth"] > MEMORY_GROWTH_TARGET))
+
+
+if __name__ == "__main__":
+    main()
