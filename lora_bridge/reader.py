@@ -41,13 +41,13 @@ def read_lora(folder: PeftFolder, base: BaseModel) -> CanonicalAdapter:
         tensors[factor_key(module, "B")] = b * config.scale(module)
     for key, tensor in tensors.items():
         base.check_finite(key, tensor)
-    rank = max(config.rank(module) for module in modules)
+    ranks = {module: config.rank(module) for module in modules}
     return CanonicalAdapter(
         kind=Kind.LORA,
         peft_type=config.peft_type,
-        config={"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": modules},
+        config=_unit_scale_config(ranks),
         tensors=tensors,
-        rank=rank,
+        rank=max(ranks.values()),
         warnings=base.mismatch_warnings(config.base_model_name_or_path),
     )
 
@@ -60,6 +60,23 @@ def module_shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, LinearShape]
             inputs=tensors[factor_key(module, "A")].shape[1],
         )
         for module in _modules(tensors)
+    }
+
+
+def _unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:
+    """Alpha equals rank everywhere. One pattern per rank, since readers try each on each module."""
+    *lower, highest = sorted(set(ranks.values()))
+    pattern = {
+        "|".join(f"^{re.escape(module)}" for module in ranks if ranks[module] == rank): rank
+        for rank in lower
+    }
+    return {
+        "peft_type": "LORA",
+        "target_modules": list(ranks),
+        "r": highest,
+        "lora_alpha": highest,
+        "rank_pattern": pattern,
+        "alpha_pattern": pattern,
     }
 
 

@@ -14,6 +14,7 @@ from tests.support.parity import (
     TOLERANCES,
     assert_core_cases,
     assert_parity,
+    assert_preemption,
     concurrently,
     gap_to_peft,
     random_tokens,
@@ -59,10 +60,7 @@ def test_more_soft_prompts_than_slots_within_one_step(server, llama_zoo):
 
 
 def test_preempted_requests_give_the_unconstrained_answer(server, llama_zoo):
-    before = server.metric("vllm:num_preemptions_total")
-    models = ["long", "twin-a", "wide+long", "twin-b", "base", "qv+twin-a", "p-tuned", "long"]
-    assert_parity(server, llama_zoo, models, seed="preempt", max_tokens=150)
-    wait_until(lambda: server.metric("vllm:num_preemptions_total") > before)
+    assert_preemption(server, llama_zoo)
 
 
 def test_base_requests_get_no_lora_when_every_slot_is_full(server, llama_zoo):

@@ -6,7 +6,7 @@ import pytest
 from vllm.platforms import current_platform
 
 from tests.support.models import ARCHITECTURES, save_tiny_model
-from tests.support.parity import assert_core_cases, assert_parity, every_model
+from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.rigs import rig_environment
 from tests.support.server import Server, wait_until
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
@@ -58,9 +58,9 @@ def test_tensor_parallel(llama_zoo):
 @cpu_build_only
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
 def test_v2_runner(llama_zoo, version):
-    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "18"]
+    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]
     flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
     with Server(flags, rig_environment(version)) as server:
         assert server.http.get("/version").json()["version"].startswith(version)
         assert_core_cases(server, llama_zoo)
-        assert server.metric("vllm:num_preemptions_total") > 0
+        assert_preemption(server, llama_zoo)

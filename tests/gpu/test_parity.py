@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.parity import assert_core_cases, assert_parity, every_model
-from tests.support.server import Server, wait_until
+from tests.support.parity import assert_core_cases, assert_preemption
+from tests.support.server import Server
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
 pytestmark = [
@@ -24,5 +24,4 @@ def test_core_cases_and_preemption(tiny_llama, tmp_path, dtype, mode):
     flags += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
     with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
         assert_core_cases(server, zoo, dtype)
-        assert_parity(server, zoo, every_model(zoo), dtype=dtype, seed="preempt", max_tokens=150)
-        wait_until(lambda: server.metric("vllm:num_preemptions_total") > 0)
+        assert_preemption(server, zoo, dtype)

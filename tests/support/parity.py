@@ -73,6 +73,15 @@ def assert_core_cases(server, zoo, dtype="float32"):
     assert_parity(server, zoo, models, dtype=dtype, seed=1, echo=True, max_tokens=2)
 
 
+def assert_preemption(server, zoo, dtype="float32"):
+    """For a server with 20 blocks of 32 tokens: too few for these requests to finish together."""
+    before = server.metric("vllm:num_preemptions_total")
+    lora = "wide+" if zoo.loras else ""
+    models = ["long", "twin-a", f"{lora}long", "twin-b", "base", f"{lora}twin-a", "p-tuned", "long"]
+    assert_parity(server, zoo, models, dtype=dtype, seed="preempt", max_tokens=100)
+    wait_until(lambda: server.metric("vllm:num_preemptions_total") > before)
+
+
 def _without_one_adapter(model):
     if model == "base":
         return []

@@ -69,7 +69,7 @@ def from_a_newer_peft(folder):
     edit_config(folder, a_future_key={"x": 1})
 
 
-@pytest.mark.parametrize("name", ["short", "qv"])
+@pytest.mark.parametrize("name", ["short", "patterned"])
 @pytest.mark.parametrize(
     "change",
     [with_bom_and_crlf, as_old_pickle, as_trainer_checkpoint, in_a_subfolder, from_a_newer_peft],
