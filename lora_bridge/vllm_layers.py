@@ -10,6 +10,9 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from lora_bridge.reader import LinearShape, factor_key
 
+# Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
+_BYPASSED_LAYERS = (".kv_b_proj",)
+
 
 def leave_embeddings_unwrapped(runner: Any) -> None:
     """Keep vLLM's LoRA wrappers off the embeddings and `lm_head`. Call it before the model loads.
@@ -44,7 +47,7 @@ def adaptable_shapes(manager: Any, modules: Iterable[str]) -> dict[str, LinearSh
 
 def _offered(manager: Any) -> Iterator[tuple[str, LinearShape]]:
     for name, layer in manager.modules.items():
-        if not isinstance(layer, BaseLinearLayerWithLoRA):
+        if not isinstance(layer, BaseLinearLayerWithLoRA) or name.endswith(_BYPASSED_LAYERS):
             continue
         widths = _unsharded_widths(layer.base_layer)
         parts = manager.packed_modules.get(name, [name])

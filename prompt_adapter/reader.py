@@ -21,6 +21,10 @@ def read_soft_prompt(folder: PeftFolder, base: BaseModel) -> CanonicalAdapter:
         raise AdapterError(
             f"its task_type is {quote(config.task_type)}; train it with task_type='CAUSAL_LM'"
         )
+    if base.model_type == "falcon_h1":
+        raise AdapterError(
+            "vLLM scales Falcon-H1's input embeddings where PEFT does not; use a LoRA on this model"
+        )
     tensors = folder.tensors()
     if ROWS_KEY not in tensors:
         raise AdapterError(f"it has no tensor {ROWS_KEY!r}; save it again with PEFT")

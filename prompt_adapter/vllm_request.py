@@ -39,7 +39,7 @@ def with_placeholders(
             f"leave room for {room}; lower it or shorten the prompt"
         )
     params.routed_experts_prompt_start = max(params.routed_experts_prompt_start, 0) + prefix.length
-    if params.prompt_logprob_token_ids is not None:
+    if params.prompt_logprob_token_ids is not None or params.prompt_logprob_start is not None:
         params.prompt_logprob_start = (params.prompt_logprob_start or 0) + prefix.length
     return prompt, params
 

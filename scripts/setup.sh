@@ -2,11 +2,10 @@
 # Builds .venv from the pinned lists, and does nothing when its inputs have not changed.
 #   DEVICE=cpu|gpu   which build of vLLM (default: gpu if there is an NVIDIA GPU)
 #   PYTHON=python3   the interpreter, 3.11 to 3.13
-#   VENV=.venv       where the environment goes
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-venv=${VENV:-.venv}
+venv=.venv
 python=${PYTHON:-python3}
 if [ -z "${DEVICE:-}" ]; then
   DEVICE=cpu

@@ -41,6 +41,17 @@ def prepare_while_rendering(state: Any, tickets: Tickets) -> None:
 
     for method in ("preprocess_chat", "preprocess_cmpl"):
         setattr(renderer, method, partial(preprocess, method))
+    for handler in (state.openai_serving_chat, state.openai_serving_completion):
+        handler.beam_search = partial(_beam_search, handler.beam_search, plain.model_config)
+
+
+def _beam_search(search: Any, config: Any, *, prompt: Any, params: Any, **options: Any) -> Any:
+    """vLLM runs a step for each of `max_tokens`, which it has fitted to the full context."""
+    ticket = options.get("lora_request")
+    if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
+        room = room_to_generate(prompt, virtual_tokens, config.max_model_len)
+        params.max_tokens = min(params.max_tokens, room)
+    return search(prompt=prompt, params=params, **options)
 
 
 @contextmanager

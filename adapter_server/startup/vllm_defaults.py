@@ -41,6 +41,12 @@ def load_model_config(args: Namespace) -> Any:
             f"{args.model!r} would not run as a causal language model (see --runner); serve "
             "pooling and encoder-decoder models with plain `vllm serve`"
         )
+    # The self-check cannot see this one, since both of its runs start from embeddings.
+    if getattr(config.hf_text_config, "hidden_size_per_layer_input", None):
+        raise StartupError(
+            f"{args.model!r} has per-layer token embeddings, which vLLM leaves out when it runs "
+            "from input embeddings, as this server does; serve it with plain `vllm serve`"
+        )
     return config
 
 

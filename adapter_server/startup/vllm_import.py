@@ -19,6 +19,8 @@ _ENVIRONMENT_DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # vLLM 0.32 compiles this sampler on first use, and dies on a machine without nvcc and ninja.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Notices that every start on a CPU prints once per process, and that no user can act on.
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TORCH_LOGS": "-torch._library.triton",

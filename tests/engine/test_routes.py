@@ -176,6 +176,11 @@ def test_beam_search_matches_peft(server, zoo, tokenizer):
     assert reply["usage"]["prompt_tokens"] == len(tokens)
 
 
+def test_beam_search_stops_at_the_shorter_context(server):
+    options = {"use_beam_search": True, "n": 2, "max_tokens": 50}
+    assert len(server.complete("mood", [5] * 493, **options)["choices"][0]["token_ids"]) == 3
+
+
 def test_stop_strings(client):
     reply = client.chat.completions.create(
         model="topic+mood", messages=REVIEW, temperature=0, stop=[', "mood']
@@ -198,7 +203,7 @@ def test_json_schema_and_tools(client):
     labels = {"topic": {"enum": ["travel", "food"]}, "mood": {"enum": ["positive", "negative"]}}
     schema = {"type": "object", "properties": labels, "required": list(labels)}
     schema["additionalProperties"] = False
-    options = {"model": "topic+mood", "messages": REVIEW, "temperature": 0, "max_tokens": 40}
+    options = {"model": "topic+mood", "messages": REVIEW, "temperature": 0, "max_tokens": 80}
     expected = json.loads(ANSWERS["topic+mood"])
 
     response_format = {"type": "json_schema", "json_schema": {"name": "labels", "schema": schema}}

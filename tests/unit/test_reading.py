@@ -175,6 +175,11 @@ def test_a_soft_prompt_that_fills_the_context(llama_zoo):
     )
 
 
+def test_a_soft_prompt_on_a_model_that_vllm_scales_differently(llama_zoo):
+    falcon = replace(TINY_BASE, model_type="falcon_h1")
+    assert "Falcon-H1" in refusal(llama_zoo.prompts["short"], falcon)
+
+
 def test_doubts_about_the_base_model_are_warnings(copy_of):
     folder = copy_of("short")
     for same in (

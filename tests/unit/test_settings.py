@@ -87,6 +87,18 @@ def test_what_cannot_be_honoured_is_refused_by_name(flags):
         parse_serve_flags(["m", *flags.split()])
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--runner", "pooling"], "causal language model"),
+        (["--hf-overrides", '{"hidden_size_per_layer_input": 8}'], "per-layer token embeddings"),
+    ],
+)
+def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, words):
+    with pytest.raises(StartupError, match=words):
+        vllm_defaults.load_model_config(parse_serve_flags([tiny_llama, *flags]))
+
+
 @pytest.fixture(scope="module")
 def settle(tiny_llama):
     config = vllm_defaults.load_model_config(parse_serve_flags([tiny_llama]))
