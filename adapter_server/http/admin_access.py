@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from adapter_commons.errors import ForbiddenError, UnauthorizedError
 
 _HAS_KEY = "adapter_server.has_admin_key"
+_PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _SET_KEY = "restart the server with --admin-key"
 
 
@@ -66,7 +67,7 @@ def _is_own_origin(request: Request) -> bool:
         _is_loopback(request.url.hostname or "")
         and headers.get("origin") in (None, f"{request.url.scheme}://{request.url.netloc}")
         and headers.get("sec-fetch-site") in (None, "none", "same-origin")
-        and not {"forwarded", "x-forwarded-for"} & set(headers.keys())
+        and not any(name.startswith(_PROXY_HEADERS) for name in headers)
     )
 
 

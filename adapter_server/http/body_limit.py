@@ -19,8 +19,8 @@ class BodyLimit:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         limit, flag = self._limits.max_request_bytes, "--max-request-mib"
-        # Only the admin route takes a PUT. It checks the key first, and spools uploads to disk.
-        if scope["method"] == "PUT" and is_upload(headers):
+        # That route checks the key first, and spools uploads to disk.
+        if scope["method"] == "PUT" and "/v1/adapters/" in scope["path"] and is_upload(headers):
             limit, flag = self._limits.max_adapter_bytes + 2 * MAX_CONFIG_BYTES, "--max-adapter-mib"
         received = 0
 

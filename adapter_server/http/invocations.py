@@ -21,7 +21,7 @@ class InvocationsModel:
         self._base_names = base_names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].endswith("/invocations"):
+        if scope.get("method") != "POST" or not scope["path"].endswith("/invocations"):
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
         try:

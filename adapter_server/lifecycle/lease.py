@@ -1,5 +1,6 @@
 """One request's claim on the versions that its `model` stood for when it arrived."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
@@ -9,6 +10,8 @@ from adapter_commons.errors import naming_adapter
 from adapter_commons.store import Store
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
+
+_RESERVATION_SECONDS = 1
 
 
 class Lease:
@@ -38,14 +41,14 @@ class Lease:
                 yield self
             finally:
                 self._was_admitted = True
-                if self._reserved:
-                    self._reserved.close()
-                    self._reserved = None
+                self._cancel_reservation()
 
     async def reserve(self) -> None:
         """Get the first run's admission early, while a refusal can still be an HTTP status."""
         if not self._was_admitted:
             self._reserved = await self._admit()
+            # A client that does not read a stream's first events keeps its run from starting.
+            asyncio.get_running_loop().call_later(_RESERVATION_SECONDS, self._cancel_reservation)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -57,6 +60,11 @@ class Lease:
     def record(self, prompt_tokens: int, new_tokens: int, first_token_s: float | None) -> None:
         for version in self.versions:
             self._usage.record_run(version.name, prompt_tokens, new_tokens, first_token_s)
+
+    def _cancel_reservation(self) -> None:
+        if self._reserved:
+            self._reserved.close()
+            self._reserved = None
 
     async def _admit(self) -> ExitStack:
         # A request that has started is never turned away.

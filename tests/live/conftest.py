@@ -32,7 +32,7 @@ def server(tiny_llama, home, hub):
     flags += ["--max-loras", 1, "--max-cpu-loras", 2, "--max-lora-rank", 32]
     flags += ["--max-prompt-adapters", 1, "--max-cpu-prompt-adapters", 2]
     flags += ["--max-prompt-adapter-tokens", 64, "--keep-versions", 3]
-    flags += ["--max-waiting-requests", 4, "--max-adapter-mib", 1, "--max-request-mib", 1]
+    flags += ["--max-waiting-requests", 4, "--max-adapter-mib", 1, "--max-request-mib", 16]
     # Development mode has the routes that pause the engine.
     env = {"HF_ENDPOINT": hub.url, "VLLM_SERVER_DEV_MODE": "1"}
     with Server(flags, env | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}, ADMIN_KEY) as server:

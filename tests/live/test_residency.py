@@ -64,6 +64,18 @@ def test_a_waiting_lora_goes_before_later_requests_and_a_full_queue_gives_429(se
     assert finished == ["rare", "busy", "busy", "busy"]
 
 
+def test_a_stream_that_is_never_read_keeps_no_other_lora_waiting(server, folders, answers_as):
+    server.add("unread", folders["wide"])
+    server.add("other", folders["qv"])
+    # Responses repeats the tools in its first events, before its run starts.
+    tools = [{"type": "function", "name": "f", "description": "x" * 12_000_000}]
+    body = {"model": "unread", "input": "a", "tools": tools, "tool_choice": "none", "stream": True}
+    with server.http.stream("POST", "/v1/responses", json=body) as unread:
+        assert unread.status_code == 200
+        answers_as("other", "qv")
+        assert server.show("unread")["use"]["active"] == 1
+
+
 def test_damaged_store_files_are_refused_until_the_adapter_is_added_again(
     server, home, folders, answers_as
 ):

@@ -128,7 +128,7 @@ def test_size_limits(server, hub, home, folders):
 
     headers = {"Content-Type": "application/json"}
     for route in ("/v1/completions", "/invocations", "/v1/load_lora_adapter"):
-        for content in (b" " * 2**21, iter([b" " * 2**16] * 32)):
+        for content in (b" " * 17 * 2**20, iter([b" " * 2**20] * 17)):
             reply = server.http.post(route, content=content, headers=headers)
             assert (reply.status_code, "--max-request-mib" in reply.text) == (413, True)
     assert list((home / "store" / "scratch").iterdir()) == []
