@@ -1,6 +1,7 @@
 """Traffic over many adapters on four slots, with replaces, removes, aborts and kills.
 
-Every answer is compared with PEFT's for the version that its header names. Then adapters are
+Every answer is compared with PEFT's for the version that its header names, and that version must
+have been current at some moment of the request. Then adapters are
 added, used and removed in cycles, and resident memory is compared before and after.
 
     python -m benchmarks.soak
@@ -49,11 +50,13 @@ class Soak:
         self.counts: Counter[str] = Counter()
         # Each `name@version` that the server reported, and the zoo's name for its weights.
         self.weights: dict[str, str] = {}
-        # The current version of each name, as acknowledged.
-        self.current: dict[str, int] = {}
-        # A change that a kill may have cut off, so that either outcome is right.
-        self.in_doubt: tuple[str, str | None] | None = None
+        # Each name's acknowledged states in order: a version, or None while it is removed.
+        self.history: dict[str, list[int | None]] = {name: [None] for name in self.names}
+        # The name, action and weights of a change that is under way, or that a kill cut off.
+        self.changing: tuple[str, str, str] | None = None
         self.answers: list[tuple[str, list[int], dict[str, Any]]] = []
+        # For each reply: per name, the span of its history that may answer, and what did.
+        self.observed: list[list[tuple[str, slice, int | None]]] = []
         self.killing = False
 
     def new_weights(self, name: str) -> tuple[str, Path]:
@@ -65,33 +68,66 @@ class Soak:
         return weights, self.zoo.prompts[weights]
 
     def change(self, server: Server, name: str, action: str) -> None:
-        route = f"/v1/adapters/{name}"
+        route, states = f"/v1/adapters/{name}", self.history.setdefault(name, [None])
+        weights, folder = self.new_weights(name) if action in ("add", "replace") else ("", None)
+        self.changing = (name, action, weights)
         if action == "remove":
-            self.in_doubt = (name, None)
             server.http.delete(route).raise_for_status()
-            del self.current[name]
+            states.append(None)
         elif action == "rollback":
-            self.in_doubt = (name, None)
             reply = server.http.post(f"{route}/rollback")
             if reply.status_code != httpx.codes.BAD_REQUEST:
-                self.current[name] = reply.raise_for_status().json()["version"]
+                states.append(reply.raise_for_status().json()["version"])
         else:
-            weights, folder = self.new_weights(name)
-            self.in_doubt = (name, weights)
-            self.current[name] = server.upload(name, folder).raise_for_status().json()["version"]
-            self.weights[f"{name}@{self.current[name]}"] = weights
-        self.in_doubt = None
+            states.append(server.upload(name, folder).raise_for_status().json()["version"])
+            self.weights[f"{name}@{states[-1]}"] = weights
+        self.changing = None
         self.counts[action] += 1
 
     def check_nothing_was_lost(self, server: Server) -> None:
         listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
         found = {adapter["name"]: adapter["version"] for adapter in listed}
-        name, weights = self.in_doubt or ("", None)
-        if weights and name in found:
-            self.weights.setdefault(f"{name}@{found[name]}", weights)
-        differing = {key for key, _ in found.items() ^ self.current.items()}
-        self.counts["lost"] += len(differing - {name})
-        self.current, self.in_doubt = found, None
+        cut_off, action, weights = self.changing or ("", "", "")
+        for name, states in self.history.items():
+            before, now = states[-1], found.get(name)
+            if now == before:
+                continue
+            newest = max(state or 0 for state in states)
+            landed = {
+                "remove": now is None,
+                "rollback": bool(now and before and now < before),
+            }.get(action, now == newest + 1)
+            if name != cut_off or not landed:
+                self.counts["lost"] += 1
+            elif weights:
+                self.weights[f"{name}@{now}"] = weights
+            states.append(now)
+        self.counts["lost"] += 0
+        self.changing = None
+
+    def observe(self, began: dict[str, int], header: str | None) -> None:
+        """`header` is None for a 404. A change that is under way may already show."""
+        answered = dict(part.split("@") for part in header.split("+")) if header else {}
+        pending = self.changing[0] if self.changing else None
+        self.observed.append(
+            [
+                (
+                    name,
+                    slice(first, len(self.history[name]) + (name == pending)),
+                    int(answered[name]) if header else None,
+                )
+                for name, first in began.items()
+            ]
+        )
+
+    def stale_replies(self) -> int:
+        """Replies from a state that was not current at any moment of the request."""
+        stale = 0
+        for parts in self.observed:
+            fresh = [state in self.history[name][span] for name, span, state in parts]
+            # One removed name explains a pair's 404.
+            stale += not (any(fresh) if parts[0][2] is None else all(fresh))
+        return stale
 
     async def ask(self, http: httpx.AsyncClient) -> None:
         picked = self.random.choices(self.names, [1 / (n + 5) for n in range(len(self.names))], k=2)
@@ -101,11 +137,15 @@ class Soak:
         abort = self.random.random() < 0.05
         body = {"model": model, "prompt": prompt, "max_tokens": 200 if abort else 3, "stream": True}
         body |= {"temperature": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+        began = {name: len(self.history[name]) - 1 for name in model.split("+") if name != "base"}
         async with http.stream("POST", "/v1/completions", json=body) as reply:
             if reply.status_code == httpx.codes.NOT_FOUND:
                 self.counts["404 for a removed name"] += 1
+                self.observe(began, None)
                 return
             reply.raise_for_status()
+            if began:
+                self.observe(began, reply.headers["X-Adapter-Versions"])
             lines = []
             async for line in reply.aiter_lines():
                 if line.startswith('data: {"error"'):
@@ -115,8 +155,6 @@ class Soak:
                     self.counts["aborted"] += 1
                     break
         versions = reply.headers.get("X-Adapter-Versions", "base")
-        if [part.partition("@")[0] for part in versions.split("+")] != model.split("+"):
-            self.counts["wrong"] += 1
         self.answers.append((versions, prompt, read_choice(lines)))
 
     async def traffic(self, server: Server, requests: int, kill: bool) -> None:
@@ -130,7 +168,7 @@ class Soak:
             while not clients.done() and not self.killing:
                 name = self.random.choice(self.names[: self.random.choice([10, len(self.names)])])
                 actions = ["replace"] * 4 + ["rollback", "remove"]
-                action = self.random.choice(actions) if name in self.current else "add"
+                action = self.random.choice(actions) if self.history[name][-1] else "add"
                 await self.counting_failures(asyncio.to_thread(self.change, server, name, action))
                 await asyncio.sleep(self.random.uniform(0, 0.4))
 
@@ -190,6 +228,7 @@ def run(soak: Soak, args: argparse.Namespace) -> dict[str, float]:
         growth = soak.memory_growth(server, args.cycles)
     gaps = list(soak.gaps())
     counts["wrong"] += sum(not gap <= TOLERANCES["float32"] for gap in gaps)
+    counts["stale"] = soak.stale_replies()
     counts["failed outside a kill"] += 0
     return {"checked": len(gaps), **counts, "largest gap": max(gaps), "memory growth": growth}
 
@@ -206,7 +245,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         results = run(Soak(Path(folder), args.adapters), args)
     print(json.dumps({**results, "seconds": round(time.monotonic() - started)}, indent=2))
-    faults = results["wrong"] + results["lost"] + results["failed outside a kill"]
+    faults = sum(results[key] for key in ("wrong", "stale", "lost", "failed outside a kill"))
     sys.exit(bool(faults or results["memory growth"] > MEMORY_GROWTH_TARGET))
 
 
