@@ -7,19 +7,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
-def write_durably(file: Path, data: bytes, scratch: Path) -> None:
-    """`file` keeps its old content or gets all of `data`. `scratch` is on the same disk."""
-    staged = scratch / f".{file.name}.part"
-    with staged.open("wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
+def move_durably(staged: Path, file: Path) -> None:
+    """`file` keeps its old content or gets all of `staged`, which is on the same disk."""
+    sync(staged)
     staged.replace(file)
-    sync_folder(file.parent)
+    sync(file.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
-from safetensors.torch import load
+from safetensors import safe_open
 
 from adapter_commons.errors import AdapterError, first_complaint, quote_some, reading_source
 from adapter_commons.peft_layout import (
@@ -62,14 +62,17 @@ class PeftFolder:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every saved tensor, as a dense float32 copy that no longer depends on the file."""
         files = [self.path / name for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)]
-        file = next((file for file in files if file.is_file()), None)
-        if file is None:
-            raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
         with reading_source():
+            file = next((file for file in files if file.is_file()), None)
+            if file is None:
+                raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
             check_size(file.name, file.stat().st_size, self.max_bytes)
         try:
             if file.name == WEIGHTS_FILE:
-                saved = load(file.read_bytes())
+                # Not mapped, since the file may shrink meanwhile. One tensor at a time, since
+                # each read holds the GIL.
+                with safe_open(file, "pt", backend="pread") as opened:
+                    saved = {name: opened.get_tensor(name) for name in opened.offset_keys()}
             else:
                 saved = dict(torch.load(file, map_location="cpu", weights_only=True))
         except Exception as error:  # Unpickling a damaged file can raise anything.

@@ -1,5 +1,6 @@
 """Where PEFT puts an adapter's files. The CLI uses it too, so it imports no torch."""
 
+import hashlib
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_some
@@ -40,3 +41,13 @@ def check_size(file_name: str, size: int, max_adapter_bytes: int) -> None:
             f"{file_name} takes {size} bytes, over the limit of {max_adapter_bytes}; restart with "
             f"--max-adapter-mib {size // 2**20 + 1}"
         )
+
+
+def hash_files(folder: Path) -> str:
+    """The SHA-256 of the adapter's config, followed by its weights."""
+    content = hashlib.sha256()
+    for file in (folder / name for name in ADAPTER_FILES):
+        if file.is_file():
+            with file.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: content)
+    return content.hexdigest()

@@ -27,11 +27,12 @@ class HubSource:
 def parse_source(
     text: str, subfolder: str | None = None, revision: str | None = None
 ) -> Path | HubSource:
-    """A folder, or `org/repo[/subfolder][@revision]` if no folder has that name."""
+    """A folder, or `org/repo[/subfolder][@revision]` if no folder is named `org`."""
     if "\0" in text + (subfolder or ""):
         raise AdapterError("its source holds a NUL character; give a folder or a Hub id")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)
-    if text.startswith("hf://") or (_HUB_ID.fullmatch(text) and not os.path.isdir(path)):  # noqa: PTH112
+    starts_here = os.path.isdir(text.partition("/")[0])  # noqa: PTH112 (never raises)
+    if text.startswith("hf://") or (_HUB_ID.fullmatch(text) and not starts_here):
         repo, _, inline_revision = text.partition("@")
         revision = revision or inline_revision
         full = repo + (f"/{subfolder.strip('/')}" if subfolder else "")

@@ -5,23 +5,26 @@ covers other processes on the same store too, and a kill leaves no lock behind.
 """
 
 import fcntl
-import hashlib
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from adapter_commons.adapter import Adapter
 from adapter_commons.canonical import CanonicalAdapter
-from adapter_commons.disk import locked, sync_folder, write_durably
+from adapter_commons.disk import locked, move_durably, sync
 from adapter_commons.errors import UnavailableError, writing_to_disk
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE, hash_files
 
 _SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
+_FILES = (CONFIG_FILE, WEIGHTS_FILE)
+_DIGEST = re.compile("[0-9a-f]{64}")
 
 
 class Store:
@@ -34,7 +37,7 @@ class Store:
         return self._entries / digest
 
     def digests(self) -> set[str]:
-        return {entry.name for entry in self._entries.iterdir() if entry.is_dir()}
+        return {entry.name for entry in self._entries.iterdir() if _DIGEST.fullmatch(entry.name)}
 
     @contextmanager
     def put(
@@ -44,28 +47,24 @@ class Store:
 
         `on_created` gets the digest before anything that can fail, so that it can be collected.
         """
-        files = {
-            CONFIG_FILE: json.dumps(canonical.config, sort_keys=True).encode(),
-            WEIGHTS_FILE: save(canonical.tensors),
-        }
-        content = hashlib.sha256(files[CONFIG_FILE])
-        content.update(files[WEIGHTS_FILE])
-        entry = self.path(content.hexdigest())
-        with self.scratch() as staged, self._claim(entry):
-            on_created(entry.name)
-            # An entry that exists is written again, which mends a damaged one.
-            for name, data in files.items():
-                write_durably(entry / name, data, staged)
-            sync_folder(self._entries)
-            yield Adapter(
-                digest=entry.name,
-                kind=canonical.kind,
-                peft_type=canonical.peft_type,
-                size_bytes=sum(map(len, files.values())),
-                virtual_tokens=canonical.virtual_tokens,
-                rank=canonical.rank,
-                warnings=canonical.warnings,
-            )
+        with self.scratch() as staged:
+            _write(canonical, staged)
+            entry = self.path(hash_files(staged))
+            with self._claim(entry):
+                on_created(entry.name)
+                # An entry that exists is written again, which mends a damaged one.
+                for name in _FILES:
+                    move_durably(staged / name, entry / name)
+                sync(self._entries)
+                yield Adapter(
+                    digest=entry.name,
+                    kind=canonical.kind,
+                    peft_type=canonical.peft_type,
+                    size_bytes=sum((entry / name).stat().st_size for name in _FILES),
+                    virtual_tokens=canonical.virtual_tokens,
+                    rank=canonical.rank,
+                    warnings=canonical.warnings,
+                )
 
     @contextmanager
     def hold(self, digest: str) -> Iterator[None]:
@@ -76,9 +75,7 @@ class Store:
     def verify(self, digest: str) -> None:
         """Raises unless the entry's files are there and match their digest."""
         try:
-            content = hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes())
-            with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
-                intact = hashlib.file_digest(weights, lambda: content).hexdigest() == digest
+            intact = hash_files(self.path(digest)) == digest
         except OSError:
             intact = False
         if not intact:
@@ -118,3 +115,12 @@ class Store:
                 if ours:
                     yield
                     return
+
+
+def _write(canonical: CanonicalAdapter, folder: Path) -> None:
+    (folder / CONFIG_FILE).write_text(json.dumps(canonical.config, sort_keys=True))
+    try:
+        # Unlike saving to bytes, this lets go of the GIL, so the event loop keeps running.
+        save_file(canonical.tensors, folder / WEIGHTS_FILE)
+    except SafetensorError as error:
+        raise OSError(None, "the weights did not fit") from error

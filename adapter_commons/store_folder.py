@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from adapter_commons.catalog.database import Catalog
-from adapter_commons.disk import locked, write_durably
+from adapter_commons.disk import locked, move_durably
 from adapter_commons.errors import StartupError
 from adapter_commons.store import Store
 
@@ -37,25 +37,23 @@ def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            # Servers open the folder one at a time. Each then holds the marker while it runs.
+            # Servers open the folder one at a time. Each then holds `running` until it stops.
             with locked(path, fcntl.LOCK_EX):
                 _check_marker(path, model)
-                with locked(path / _MARKER, fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+                running = path / "running.lock"
+                running.touch()
+                with locked(running, fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
                     if not alone and not chosen:
                         raise StartupError(
                             "another server of this base model is running; give --store DIR for "
                             f"adapters of its own, or --store {path} to share that server's"
                         )
-                stack.enter_context(locked(path / _MARKER, fcntl.LOCK_SH))
-                store, file = Store(path), path / "catalog.sqlite"
-                if store.digests() and not file.exists():
-                    raise StartupError(
-                        f"{file} is missing, though the store holds adapters; restore it from a "
-                        "backup, or give another --store"
-                    )
-                store.clear_scratch()
-                catalog = Catalog(file, keep_versions)
+                stack.enter_context(locked(running, fcntl.LOCK_SH))
+                store, catalog = Store(path), Catalog(path / "catalog.sqlite", keep_versions)
                 stack.callback(catalog.close)
+                # A new catalog beside stored adapters would have them all collected.
+                catalog.migrate(may_create=not store.digests(), may_upgrade=alone)
+                store.clear_scratch()
         except OSError as error:
             raise StartupError(
                 f"the store {path} cannot be opened ({error.strerror}); give another --store"
@@ -75,7 +73,9 @@ def _check_marker(path: Path, model: str) -> None:
         # Collection deletes what it does not know, so never move into somebody's folder.
         if any(not file.name.startswith((".", "lost+found")) for file in path.iterdir()):
             raise StartupError(f"{path} is neither empty nor a store; give --store a new folder")
-        write_durably(marker, json.dumps({"format": FORMAT, "base_model": model}).encode(), path)
+        staged = path / f".{_MARKER}"
+        staged.write_text(json.dumps({"format": FORMAT, "base_model": model}))
+        move_durably(staged, marker)
     try:
         recorded = json.loads(marker.read_bytes())
         version, made_for = recorded["format"], recorded["base_model"]

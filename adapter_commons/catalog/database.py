@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
-from alembic.util import CommandError
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, Row, create_engine, func, select
 from sqlalchemy.exc import DBAPIError
 
@@ -33,13 +34,27 @@ class Catalog:
         self._keep_versions = keep_versions
         url = URL.create("sqlite", database=str(file))
         self._database = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+
+    def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
+        """Bring the schema to this release's, in one transaction."""
         config = Config()
         config.set_main_option("script_location", "adapter_commons.catalog:migrations")
-        try:
-            with self._transaction() as config.attributes["connection"]:
-                command.upgrade(config, "head")
-        except CommandError as error:
-            raise StartupError(f"{file} was written by a newer release; upgrade") from error
+        known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+        with self._transaction() as db:
+            found = MigrationContext.configure(db).get_current_revision()
+            if found is None and not may_create:
+                raise StartupError(
+                    "the store holds adapters but its catalog is missing or empty; restore it "
+                    "from a backup, or give another --store"
+                )
+            if found not in (None, *known):
+                raise StartupError("the store's catalog was written by a newer release; upgrade")
+            if found != known[0] and not may_upgrade:
+                raise StartupError(
+                    "the store's catalog needs an upgrade; first stop the servers that share it"
+                )
+            config.attributes["connection"] = db
+            command.upgrade(config, "head")
 
     def close(self) -> None:
         self._database.dispose()
@@ -61,11 +76,19 @@ class Catalog:
         with self._transaction(writes=False) as db:
             return bool(db.scalar(select(func.count()).where(versions.c.digest == digest)))
 
-    def add(self, name: str, adapter: Adapter, origin: Origin, *, replace: bool = True) -> Entry:
+    def add(
+        self,
+        name: str,
+        adapter: Adapter,
+        origin: Origin,
+        fingerprint: str | None = None,
+        *,
+        replace: bool = True,
+    ) -> Entry:
         """Make `adapter` the name's current version. Adding the current content adds no version.
 
-        A flag or a watched folder that gives what it gave last time changes nothing, so that
-        later changes through the API stand.
+        A flag or a watched folder gives a `fingerprint`. If that is the one it gave last time,
+        nothing changes, so that later changes through the API stand.
         """
         with self._transaction() as db:
             row, kept = _read(db, name)
@@ -74,11 +97,9 @@ class Catalog:
             entry = _entry(row, kept)
             if entry and not replace:
                 raise RequestError(f"{quote(name)} exists; set load_inplace to replace it")
-            changes: dict[str, object] = {}
-            if origin is not Origin.API:
-                changes["declared_digest"] = adapter.digest
-            declared_before = origin is not Origin.API and row and row.declared_digest
-            if not entry or adapter.digest not in (entry.current.adapter.digest, declared_before):
+            changes: dict[str, object] = {"fingerprint": fingerprint} if fingerprint else {}
+            given_before = fingerprint and row and row.fingerprint == fingerprint
+            if not entry or not (given_before or entry.current.adapter.digest == adapter.digest):
                 number = (row.last_version if row else 0) + 1
                 self._append(db, Version(name, number, adapter, origin, int(time.time())))
                 changes |= {"current_version": number, "last_version": number}
@@ -86,23 +107,11 @@ class Catalog:
             _change(db, name, owner=owner, **changes)
             return _existing(db, name)
 
-    def rollback(self, name: str, number: int | None, check: Callable[[Version], None]) -> Entry:
-        """Make version `number` current, or else the one before the current. `check` may veto."""
+    def rollback(self, name: str, number: int | None) -> Entry:
         with self._transaction() as db:
-            entry = _existing(db, name)
-            kept = [version.number for version in entry.versions]
-            earlier = [other for other in kept if other < entry.current.number]
-            if number is None and not earlier:
-                raise RequestError(
-                    f"{quote(name)} has no version before {entry.current.number}; name one of "
-                    f"{kept}, or add the weights again"
-                )
-            if number is not None and number not in kept:
-                raise NotFoundError(f"{quote(name)} has no version {number}; name one of {kept}")
-            _change(db, name, current_version=number or earlier[-1], owner=Origin.API)
-            entry = _existing(db, name)
-            check(entry.current)
-            return entry
+            target = _existing(db, name).rollback_target(number)
+            _change(db, name, current_version=target.number, owner=Origin.API)
+            return _existing(db, name)
 
     def remove(self, name: str, origin: Origin) -> None:
         """Remove all versions. A flag or a watched folder removes only a name that it owns."""
@@ -110,7 +119,7 @@ class Catalog:
             entry = _existing(db, name) if origin is Origin.API else _entry(*_read(db, name))
             if entry and origin in (Origin.API, entry.owner):
                 db.execute(versions.delete().where(versions.c.name == name))
-                _change(db, name, current_version=None, declared_digest=None)
+                _change(db, name, current_version=None, fingerprint=None)
 
     def _append(self, db: Connection, version: Version) -> None:
         fields = asdict(version)

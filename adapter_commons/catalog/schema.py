@@ -12,8 +12,9 @@ names = Table(
     Column("current_version", Integer),
     Column("last_version", Integer, nullable=False),
     Column("owner", String, nullable=False),
-    # What a flag or a watched folder last gave for this name.
-    Column("declared_digest", String),
+    # A hash of the files that a flag or a watched folder last gave for this name. The digest would
+    # not do: it changes with the readers, and an upgrade would then pass for new content.
+    Column("fingerprint", String),
     # Orders all changes to the catalog, so that a server reads only what is new to it.
     Column("revision", BigInteger, nullable=False, index=True),
 )

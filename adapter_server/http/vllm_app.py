@@ -66,6 +66,7 @@ def _drop_lora_info_metric(client: AdapterEngineClient) -> None:
     """`vllm:lora_requests_info` keeps a series for every set of LoRAs that ever ran together."""
     for stat_logger in client.logger_manager.stat_loggers if client.logger_manager else ():
         if getattr(stat_logger, "gauge_lora_info", None) is not None:
+            stat_logger.gauge_lora_info.clear()
             stat_logger.gauge_lora_info = None
 
 

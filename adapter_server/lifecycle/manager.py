@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from adapter_commons import hub
+from adapter_commons.adapter import Adapter
 from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Entry, Origin, Version
-from adapter_commons.errors import AdapterError, RefusalError, naming_adapter
+from adapter_commons.errors import AdapterError, RefusalError, naming_adapter, reading_source
 from adapter_commons.names import check_name
+from adapter_commons.peft_layout import hash_files, locate
 from adapter_commons.sources import HubSource
 from adapter_commons.store_folder import StoreFolder
 from adapter_server.lifecycle.checker import Checker
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
 
 _TICK_SECONDS = 0.5
+# Other servers on the store hear of a change before its files go.
+_GRACE_SECONDS = 3 * _TICK_SECONDS
 _PARALLEL_ADDS = 4
 
 
@@ -41,8 +46,8 @@ class AdapterManager:
         self._catalog, self._checker = folder.catalog, checker
         self._revision = 0
         self._syncing = asyncio.Lock()
-        # Digests that may have no version left. At the start, a kill may have left any.
-        self._orphans = self.store.digests()
+        # Digests that may have no version left, and when to look. A kill may have left any.
+        self._orphans = dict.fromkeys(self.store.digests(), 0.0)
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self._source_threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
         self._adding = asyncio.Semaphore(_PARALLEL_ADDS)
@@ -95,15 +100,28 @@ class AdapterManager:
         with naming_adapter(name):
             async with self._adding:
                 canonical = await self._read(source)
+                fingerprint = None
+                if origin is not Origin.API and isinstance(source, Path):
+                    with reading_source():
+                        fingerprint = await self._in_source_thread(
+                            lambda: hash_files(locate(source))
+                        )
                 await self._in_source_thread(before_commit)
-                entry = await self._in_source_thread(
-                    partial(self._commit, name, canonical, origin, replace)
+                record = partial(
+                    self._catalog.add, origin=origin, fingerprint=fingerprint, replace=replace
                 )
+                entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
         await self.sync()
         return entry
 
     async def rollback(self, name: str, number: int | None) -> Entry:
-        entry = await asyncio.to_thread(self._catalog.rollback, name, number, self._check_target)
+        """A version that this engine could not serve is refused, and the current one stays."""
+        await self.sync()
+        target = self.registry.entry(name).rollback_target(number)
+        with naming_adapter(str(target)):
+            self._check_room(target)
+            await self.residency.verify(target.adapter)
+        entry = await asyncio.to_thread(self._catalog.rollback, name, target.number)
         await self.sync()
         return entry
 
@@ -116,15 +134,18 @@ class AdapterManager:
         """Bring the registry up to the catalog."""
         async with self._syncing:
             self._revision, changes = await asyncio.to_thread(self._catalog.changes, self._revision)
-            self._orphans |= self.registry.apply(changes)
+            for digest in self.registry.apply(changes):
+                self._orphan(digest)
         for name, entry in changes.items():
             if entry is None:
                 self.usage.forget(name)
 
     async def collect(self) -> None:
         """Free the files and the worker memory of versions that are gone and no longer used."""
-        for digest in list(self._orphans):
-            self._orphans.remove(digest)
+        for digest, due in self._orphans.copy().items():
+            if due > time.monotonic():
+                continue
+            del self._orphans[digest]
             if self.registry.references(digest):
                 continue
             done = False
@@ -134,7 +155,7 @@ class AdapterManager:
                 done = await asyncio.to_thread(delete) and await self.residency.forget(digest)
             finally:
                 if not done:
-                    self._orphans.add(digest)
+                    self._orphans.setdefault(digest, due)
 
     async def _keep_house(self) -> None:
         while True:
@@ -155,20 +176,19 @@ class AdapterManager:
             return await self._checker.read(folder, max_bytes, self._source_threads)
 
     def _commit(
-        self, name: str, canonical: CanonicalAdapter, origin: Origin, replace: bool
+        self, name: str, canonical: CanonicalAdapter, record: Callable[[str, Adapter], Entry]
     ) -> Entry:
         # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
-        with self.store.put(canonical, on_created=self._orphans.add) as adapter:
+        with self.store.put(canonical, on_created=self._orphan) as adapter:
             self.residency.passed_checks(adapter.digest)
-            return self._catalog.add(name, adapter, origin, replace=replace)
+            return record(name, adapter)
+
+    def _orphan(self, digest: str) -> None:
+        self._orphans[digest] = time.monotonic() + _GRACE_SECONDS
 
     def _check_room(self, version: Version) -> None:
         adapter = version.adapter
         self.limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
-
-    def _check_target(self, version: Version) -> None:
-        if problem := self.problem(version):
-            raise AdapterError(f"{str(version)!r} cannot be served: {problem}")
 
     async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)

@@ -1,15 +1,17 @@
 """The catalog's copy in memory, so that serving a request needs no query."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
+from functools import cached_property
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.names import MAX_NAME_LENGTH
 
 # Comparing a typo with every name would hold up the event loop on a large catalog.
-_NAMES_COMPARED = 200
+_NEIGHBOURS = 16
 
 
 class Registry:
@@ -22,6 +24,10 @@ class Registry:
     def entries(self) -> Mapping[str, Entry]:
         return self._entries
 
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
     def references(self, digest: str) -> bool:
         return digest in self._references
 
@@ -29,6 +35,7 @@ class Registry:
         """Returns the digests that lost their last version."""
         released = set()
         for name, entry in changes.items():
+            vars(self).pop("names", None)
             if old := self._entries.pop(name, None):
                 released |= set(_digests(old))
                 self._references.subtract(_digests(old))
@@ -61,19 +68,15 @@ class Registry:
     def _version(self, part: str) -> Version:
         name, pinned, number = part.partition("@")
         entry = self.entry(name)
-        if not pinned:
-            return entry.current
-        for version in entry.versions:
-            if str(version.number) == number:
-                return version
-        kept = [version.number for version in entry.versions]
-        raise NotFoundError(f"{quote(name)} has no version {quote(number)}; name one of {kept}")
+        return entry.version(number) if pinned else entry.current
 
     def _near(self, name: str) -> list[str]:
-        known = sorted([*self._base_names, *self._entries, name])
-        at = known.index(name)
-        first = max(at - _NAMES_COMPARED // 2, 0)
-        return get_close_matches(name, known[first:at] + known[at + 1 : first + _NAMES_COMPARED])
+        first = max(
+            min(bisect(self.names, name) - _NEIGHBOURS // 2, len(self.names) - _NEIGHBOURS), 0
+        )
+        return get_close_matches(
+            name, [*self._base_names, *self.names[first : first + _NEIGHBOURS]]
+        )
 
 
 def _digests(entry: Entry) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ class Watcher:
         return {
             path.name: _signature(path)
             for path in self._folder.iterdir()
-            if not path.name.startswith(".") and path.is_dir()
+            if not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112 (never raises)
         }
 
 

@@ -3,38 +3,40 @@
 import asyncio
 import time
 from argparse import Namespace
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, Origin
+from adapter_commons.store_folder import StoreFolder
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
 
 
-def abandoned(
-    stored: Mapping[str, Entry | None], given: Sequence[Measured], args: Namespace
-) -> dict[str, Origin]:
-    """The names whose flag or watched subfolder is gone, with that owner."""
+def forget_abandoned(
+    folder: StoreFolder, given: Sequence[Measured], args: Namespace
+) -> list[Entry]:
+    """Remove the names whose flag or watched subfolder is gone, and return the other entries."""
     declared = {adapter.name for adapter in given}
     if args.watch:
         declared |= {path.name for path in args.watch.iterdir()}
-    return {
-        name: entry.owner
-        for name, entry in stored.items()
-        if entry and entry.owner is not Origin.API and name not in declared
-    }
+    kept = []
+    for name, entry in folder.catalog.changes()[1].items():
+        # Another server on this store may have other flags.
+        if entry and folder.alone and entry.owner is not Origin.API and name not in declared:
+            folder.catalog.remove(name, entry.owner)
+        elif entry:
+            kept.append(entry)
+    return kept
 
 
 @asynccontextmanager
 async def declared_adapters(
-    manager: AdapterManager, given: Sequence[Measured], gone: Mapping[str, Origin], args: Namespace
+    manager: AdapterManager, given: Sequence[Measured], args: Namespace
 ) -> AsyncIterator[None]:
-    """Adds and removes what the flags call for, then watches `--watch` until it is left."""
+    """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
         await manager.add(adapter.name, adapter.folder, Origin.FLAG)
-    for name, owner in gone.items():
-        await manager.remove(name, owner)
     if not args.watch:
         yield
         return

@@ -5,7 +5,6 @@ import socket
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from vllm.entrypoints.launchers.launcher import setup_server
 from vllm.logger import configure_logging_from_args
 
 from adapter_commons.adapter import Adapter
-from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import StartupError
 from adapter_commons.store_folder import StoreFolder, open_store
 from adapter_server.engine.vllm_client import AdapterEngineClient
@@ -28,20 +26,13 @@ from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
 from adapter_server.limits import Limits
 from adapter_server.startup import preflight, vllm_defaults
-from adapter_server.startup.declared import abandoned, declared_adapters
+from adapter_server.startup.declared import declared_adapters, forget_abandoned
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.vllm_flags import parse_serve_flags
 from prompt_adapter.vllm_self_check import self_check
 
 # Gets the server's URL once it listens, and says whether to keep serving.
 OnReady = Callable[[str], Awaitable[bool]]
-
-
-@dataclass(frozen=True)
-class _Plan:
-    given: list[preflight.Measured]
-    gone: dict[str, Origin]
-    limits: Limits
 
 
 def serve(arguments: list[str], on_ready: OnReady | None = None) -> None:
@@ -58,24 +49,26 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             config = vllm_defaults.load_model_config(args)
             folder = stack.enter_context(open_store(args.store, args.model, args.keep_versions))
             downloads = stack.enter_context(ExitStack())
-            plan = _plan(args, config, folder, downloads.enter_context(folder.store.scratch()))
-            flags = vllm_defaults.engine_flags(args, config, plan.limits)
+            given, limits = _plan(
+                args, config, folder, downloads.enter_context(folder.store.scratch())
+            )
+            flags = vllm_defaults.engine_flags(args, config, limits)
         url, sock = _bind(flags)
         stack.enter_context(sock)
         with step("Starting the engine"):
             engine = await _start_engine(flags, stack)
         with step("Running the self-check"):
-            await self_check(engine, plan.limits.slot_tokens)
+            await self_check(engine, limits.slot_tokens)
 
         with step(f"Storing adapters in {folder.path}"):
             workers = Workers(engine, folder.store)
             # The engine may have shortened the context to fit its memory.
             base = vllm_defaults.describe_base_model(args, engine.model_config)
-            checker = Checker(base, plan.limits, workers)
+            checker = Checker(base, limits, workers)
             residency = Residency(checker, folder.store, workers)
             manager = AdapterManager(folder, checker, residency, Usage(REGISTRY))
             await stack.enter_async_context(manager.running())
-            await stack.enter_async_context(declared_adapters(manager, plan.given, plan.gone, args))
+            await stack.enter_async_context(declared_adapters(manager, given, args))
             downloads.close()
         client = AdapterEngineClient(engine, workers)
         app = await create_app(flags, client, manager, args.admin_key)
@@ -93,22 +86,20 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
         await serve_app(app, sock, flags, announce)
 
 
-def _plan(args: Namespace, config: Any, folder: StoreFolder, scratch: Path) -> _Plan:
+def _plan(
+    args: Namespace, config: Any, folder: StoreFolder, scratch: Path
+) -> tuple[list[preflight.Measured], Limits]:
     base = vllm_defaults.describe_base_model(args, config)
     sources = [*args.prompt_adapters, *args.lora_modules]
     given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20)
-    _, stored = folder.catalog.changes()
-    # Another server on this store may have other flags.
-    gone = abandoned(stored, given, args) if folder.alone else {}
+    stored = forget_abandoned(folder, given, args)
     adapters: list[Adapter | preflight.Measured] = [*given]
-    for name, entry in stored.items():
-        if entry and name not in gone:
-            adapters += [version.adapter for version in entry.versions]
+    adapters += [version.adapter for entry in stored for version in entry.versions]
     tokens = [adapter.virtual_tokens for adapter in adapters]
     ranks = [adapter.rank for adapter in adapters if adapter.rank]
     limits = vllm_defaults.choose_limits(args, config, tokens, ranks)
     preflight.check_room(given, limits)
-    return _Plan(given, gone, limits)
+    return given, limits
 
 
 def _bind(flags: Namespace) -> tuple[str, socket.socket]:

@@ -73,7 +73,7 @@ def test_rollback_pinning_and_the_number_of_kept_versions(server, home, folders,
     assert answers_as("r@2+r", "twin-a+qv") == "r@2+r@3"
     assert server.post("/v1/adapters/r/rollback")["version"] == 2
     assert "no version before 2" in server.refusal("/v1/adapters/r/rollback", 400)
-    assert "no version 9" in server.refusal("/v1/adapters/r/rollback", 404, version=9)
+    assert "no version '9'" in server.refusal("/v1/adapters/r/rollback", 404, version=9)
     assert server.post("/v1/adapters/r/rollback", version=4)["digest"] == digests[3]
     assert answers_as("r", "wide") == "r@4"
     assert answers_as("base", "base") is None

@@ -86,6 +86,9 @@ def test_damaged_store_files_are_refused_until_the_adapter_is_added_again(
     message = server.refusal("/v1/completions", 503, model="rotten", prompt="a", stream=True)
     assert "'rotten'" in message
     assert "add it again" in server.show("rotten")["error"]
+    server.add("rotten", folders["wide"])
+    assert "damaged" in server.refusal("/v1/adapters/rotten/rollback", 503)
+    answers_as("rotten", "wide")
     assert server.add("rotten", folders["qv"])["error"] is None
     answers_as("rotten", "qv")
 

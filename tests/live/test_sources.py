@@ -137,13 +137,20 @@ def test_size_limits(server, hub, home, folders):
 def test_the_watched_folder(server, home, folders, answers_as):
     watched = home / "watched"
     shutil.copytree(folders["short"], watched / "good")
+    unreadable = shutil.copytree(folders["short"], watched / "bad") / WEIGHTS_FILE
+    unreadable.unlink()
+    unreadable.symlink_to("x" * 300)
     half = shutil.copytree(folders["qv"], watched / "half") / WEIGHTS_FILE
     weights = half.read_bytes()
     half.write_bytes(weights[: len(weights) // 2])
     wait_until(lambda: "cut short" in str(server.show("half").get("error")))
     answers_as("good", "short")
     listed = server.http.get("/v1/adapters").json()["data"]
-    assert [(entry["name"], entry["version"]) for entry in listed] == [("good", 1), ("half", None)]
+    assert [(entry["name"], entry["version"]) for entry in listed] == [
+        ("bad", None),
+        ("good", 1),
+        ("half", None),
+    ]
 
     half.write_bytes(weights)
     shutil.copytree(folders["twin-a"], watched / "good", dirs_exist_ok=True)
@@ -151,6 +158,6 @@ def test_the_watched_folder(server, home, folders, answers_as):
     answers_as("half+good", "qv+twin-a")
     assert server.show("half")["error"] is None
 
-    for name in ("good", "half"):
+    for name in ("bad", "good", "half"):
         shutil.rmtree(watched / name)
     wait_until(lambda: server.http.get("/v1/adapters").json()["total"] == 0)

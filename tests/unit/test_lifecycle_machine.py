@@ -65,12 +65,12 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(name=names)
     def roll_back(self, name):
         if earlier := [n for n in self.kept.get(name, ()) if n < self.current[name]]:
-            self.folder.catalog.rollback(name, None, lambda _: None)
+            self.folder.catalog.rollback(name, None)
             self.current[name] = max(earlier)
             self.sync()
         else:
             with pytest.raises(RefusalError):
-                self.folder.catalog.rollback(name, None, lambda _: None)
+                self.folder.catalog.rollback(name, None)
 
     @rule(name=names)
     def remove(self, name):

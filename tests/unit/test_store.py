@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
 import sqlite3
@@ -33,9 +34,9 @@ def canonical(value, warnings=()):
     return CanonicalAdapter(Kind.SOFT_PROMPT, "PROMPT_TUNING", config, tensors, 1, 0, warnings)
 
 
-def add(folder, name, adapter, origin=Origin.API):
+def add(folder, name, adapter, origin=Origin.API, fingerprint=None):
     with folder.store.put(adapter) as stored:
-        return folder.catalog.add(name, stored, origin)
+        return folder.catalog.add(name, stored, origin, fingerprint)
 
 
 def served_value(path):
@@ -109,6 +110,17 @@ def test_a_full_disk_under_the_store_keeps_the_old_state(old_store, monkeypatch,
     assert served_value(old_store) == 2
 
 
+def test_weights_that_do_not_fit_keep_the_old_state(old_store):
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_store(old_store, "m", 5) as folder, pytest.raises(StorageError, match="make room"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, unlimited[1]))
+        try:
+            add(folder, "a", canonical(2))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+    assert served_value(old_store) == 1
+
+
 def test_a_full_disk_under_the_catalog_keeps_the_old_state(old_store):
     def forbid_growth(connection, *_):
         connection.execute("PRAGMA max_page_count = 1")
@@ -149,7 +161,7 @@ def test_a_store_that_must_not_be_used_is_refused(old_store, tmp_path):
     with closing(sqlite3.connect(old_store / "catalog.sqlite")) as database, database:
         database.execute("UPDATE alembic_version SET version_num = '999'")
     assert "newer release" in refusal(old_store)
-    (old_store / "catalog.sqlite").unlink()
+    (old_store / "catalog.sqlite").write_bytes(b"")
     assert "restore it from a backup" in refusal(old_store)
     (old_store / "store.json").write_text(json.dumps({"format": 2, "base_model": "m"}))
     assert "store format 2" in refusal(old_store)
@@ -168,13 +180,15 @@ def test_default_stores_are_apart_per_model_and_never_shared_by_accident(tmp_pat
 
 def test_a_flag_yields_to_the_api_until_its_content_changes(tmp_path):
     with open_store(tmp_path, "m", 5) as folder:
-        add(folder, "a", canonical(1), Origin.FLAG)
+        add(folder, "a", canonical(1), Origin.FLAG, "one")
         add(folder, "a", canonical(2))
-        assert add(folder, "a", canonical(1), Origin.FLAG).current.number == 2
-        assert add(folder, "a", canonical(3), Origin.FLAG).current.number == 3
+        assert add(folder, "a", canonical(1), Origin.FLAG, "one").current.number == 2
+        # A later release may make other canonical bytes from the same files.
+        assert add(folder, "a", canonical(9), Origin.FLAG, "one").current.number == 2
+        assert add(folder, "a", canonical(3), Origin.FLAG, "three").current.number == 3
         folder.catalog.remove("a", Origin.FLAG)
         assert served_value(tmp_path) == 3
         folder.catalog.remove("a", Origin.API)
-        assert add(folder, "a", canonical(3), Origin.FLAG).current.number == 4
+        assert add(folder, "a", canonical(3), Origin.FLAG, "three").current.number == 4
         folder.catalog.remove("a", Origin.FLAG)
         assert folder.catalog.changes()[1] == {"a": None}

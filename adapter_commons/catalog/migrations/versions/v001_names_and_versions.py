@@ -14,7 +14,7 @@ def upgrade() -> None:
         Column("current_version", Integer),
         Column("last_version", Integer, nullable=False),
         Column("owner", String, nullable=False),
-        Column("declared_digest", String),
+        Column("fingerprint", String),
         Column("revision", BigInteger, nullable=False, index=True),
     )
     op.create_table(
