@@ -17,7 +17,9 @@ from adapter_commons.errors import StartupError, quote
 _ADAPTER_FLAGS = ("--prompt-adapters", "--lora-modules")
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and leaves names such as `no`, `007` or `1.10` as they were typed."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -26,7 +28,13 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                     problem=f"{quote(key.value)} is given twice", problem_mark=key.start_mark
                 )
             seen.add(str(key.value))
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        return node.value if type(value) in (int, float) and str(value) != node.value else value
 
 
 def expand_config(arguments: list[str], known_flags: Collection[str]) -> list[str]:
@@ -73,7 +81,7 @@ def _values(flag: str, value: object) -> list[str]:
 def _read(path: Path) -> dict[object, object]:
     try:
         with path.open("rb") as file:
-            settings = yaml.load(file, _UniqueKeyLoader) or {}
+            settings = yaml.load(file, _Loader) or {}
     except OSError as error:
         raise StartupError(f"{path} cannot be read ({error.strerror}); check --config") from error
     except yaml.YAMLError as error:

@@ -42,6 +42,15 @@ def test_yaml_as_people_write_it(tmp_path, adapters, encoding):
     assert (args.prompt_adapters, args.lora_modules) == (SOURCES, [])
 
 
+def test_yaml_keeps_names_and_keys_as_typed(tmp_path):
+    text = (
+        "model: m\nadmin-key: 0123\ngpu-memory-utilization: 0.50\nlora-modules: {no: 1.10, 007: x}"
+    )
+    args = parse_yaml(tmp_path, text)
+    assert args.lora_modules == [NamedSource("no", "1.10"), NamedSource("007", "x")]
+    assert (args.admin_key, args.gpu_memory_utilization) == ("0123", 0.5)
+
+
 def test_the_command_line_wins_over_the_file(tmp_path):
     text = "model: m\nport: 1\nseed: 3\nspeculative-config: {method: ngram}\nlora-modules: [a=x]"
     args = parse_yaml(tmp_path, text, "other", "--port", "2")
