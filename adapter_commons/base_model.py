@@ -5,17 +5,33 @@ from dataclasses import dataclass
 
 import torch
 
+from adapter_commons.checkpoint import Checkpoint
 from adapter_commons.errors import AdapterError, quote
 
 
 @dataclass(frozen=True)
+class CacheShape:
+    """What the model keeps of each token, for keys and for values alike."""
+
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
 class BaseModel:
-    source: str
+    checkpoint: Checkpoint
     served_names: tuple[str, ...]
     model_type: str
     embedding_width: int
     dtype: torch.dtype
     max_model_len: int
+    cache_shape: CacheShape
+
+    @property
+    def reorders_keys(self) -> bool:
+        """Whether vLLM permutes the query and key weights as it loads them."""
+        return self.model_type in ("llama4_text", "k2_horizon")
 
     def check_finite(self, name: str, tensor: torch.Tensor) -> None:
         """One NaN in a batch spreads to other requests, so test what the engine will hold."""
@@ -32,12 +48,13 @@ class BaseModel:
 
     def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
         """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""
-        served = {_short_name(name).lower() for name in (self.source, *self.served_names)}
+        source = self.checkpoint.source
+        served = {_short_name(name).lower() for name in (source, *self.served_names)}
         if not trained_on or _short_name(trained_on).lower() in served:
             return ()
         return (
             f"its config names the base model {quote(_short_name(trained_on))}, but the server "
-            f"runs {quote(_short_name(self.source))}; make sure that they are the same weights",
+            f"runs {quote(_short_name(source))}; make sure that they are the same weights",
         )
 
 

@@ -1,11 +1,13 @@
 """An adapter that has passed its checks, in the one form that workers load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
 from adapter_commons.adapter import Kind
+from adapter_commons.chat_template import CONFIG_KEY
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,11 @@ class CanonicalAdapter:
     virtual_tokens: int = 0
     rank: int = 0
     warnings: tuple[str, ...] = ()
+    made_from: str | None = None
+
+    def with_chat_templates(self, templates: Mapping[str, str]) -> "CanonicalAdapter":
+        return replace(self, config={**self.config, CONFIG_KEY: templates}) if templates else self
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        return cast(Mapping[str, str], self.config.get(CONFIG_KEY, {}))

@@ -8,8 +8,28 @@ from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_som
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_WEIGHTS_FILE = "adapter_model.bin"
-ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)
+TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILES = (TEMPLATE_FILE, TOOL_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE)
+CAIKIT_PROMPT_FILE = "decoder.pt"
+CAIKIT_CONFIG_FILE = "config.yml"
+CAIKIT_ENCODER_FILE = "encoder.pt"
+CAIKIT_EXTRAS = (CAIKIT_CONFIG_FILE, CAIKIT_ENCODER_FILE)
+# A folder with one of these holds an adapter.
+MARKER_FILES = (CONFIG_FILE, CAIKIT_PROMPT_FILE)
+# Every file that is ever read from a source.
+ADAPTER_FILES = (
+    *(CONFIG_FILE, WEIGHTS_FILE, PICKLED_WEIGHTS_FILE),
+    *(*TEMPLATE_FILES, CAIKIT_PROMPT_FILE, *CAIKIT_EXTRAS),
+)
 MAX_CONFIG_BYTES = 2**20
+_TEXT_LIMITS = {
+    **dict.fromkeys((CONFIG_FILE, CAIKIT_CONFIG_FILE), MAX_CONFIG_BYTES),
+    **dict.fromkeys((TEMPLATE_FILE, TOOL_TEMPLATE_FILE), MAX_CONFIG_BYTES // 8),
+    # Older versions list every added token there, and Gemma 3 has thousands.
+    TOKENIZER_CONFIG_FILE: 4 * MAX_CONFIG_BYTES,
+}
 
 
 def locate(source: Path) -> Path:
@@ -18,9 +38,10 @@ def locate(source: Path) -> Path:
         raise AdapterError(
             f"{quote(source.name)} is not a folder; give the folder that holds {CONFIG_FILE}"
         )
-    if (source / CONFIG_FILE).is_file():
+    if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
-    choices = [config.parent for config in source.glob(f"*/{CONFIG_FILE}") if config.is_file()]
+    found = [file for marker in MARKER_FILES for file in source.glob(f"*/{marker}")]
+    choices = sorted({file.parent for file in found if file.is_file()})
     if not choices:
         raise AdapterError(
             f"its folder has no {CONFIG_FILE}; give the folder that PEFT's save_pretrained wrote"
@@ -32,19 +53,25 @@ def locate(source: Path) -> Path:
 
 
 def check_size(file_name: str, size: int, max_adapter_bytes: int) -> None:
-    if file_name == CONFIG_FILE and size > MAX_CONFIG_BYTES:
-        raise TooLargeError(
-            f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_BYTES} bytes; use the one PEFT saved"
-        )
-    if size > max_adapter_bytes:
+    if file_name in _TEXT_LIMITS:
+        check_text_size(file_name, size)
+    elif size > max_adapter_bytes:
         raise TooLargeError(
             f"{file_name} takes {size} bytes, over the limit of {max_adapter_bytes}; restart with "
             f"--max-adapter-mib {size // 2**20 + 1}"
         )
 
 
+def check_text_size(file_name: str, size: int) -> None:
+    limit = next(limit for name, limit in _TEXT_LIMITS.items() if name.endswith(file_name))
+    if size > limit:
+        raise TooLargeError(
+            f"{file_name} is over the limit of {limit} bytes; use the one that training saved"
+        )
+
+
 def hash_files(folder: Path) -> str:
-    """The SHA-256 of the adapter's config, followed by its weights."""
+    """The SHA-256 of the adapter's config, followed by its weights and whatever else is read."""
     content = hashlib.sha256()
     for file in (folder / name for name in ADAPTER_FILES):
         if file.is_file():

@@ -64,6 +64,8 @@ class Store:
                     virtual_tokens=canonical.virtual_tokens,
                     rank=canonical.rank,
                     warnings=canonical.warnings,
+                    has_chat_template=bool(canonical.chat_templates),
+                    made_from=canonical.made_from,
                 )
 
     @contextmanager

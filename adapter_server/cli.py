@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from adapter_commons.errors import RefusalError
+from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.startup.flags import add_adapter_flags
+from adapter_server.startup.progress import step
 from adapter_server.startup.vllm_import import import_vllm
+from adapter_server.trust.commands import add_trust_commands
 
+_UNREACHABLE_EXIT = 3
 _ENGINE_FLAGS = (
     "The flags of `vllm serve` are taken too. `adapter-server serve --help=all` lists them, and "
     "`--help=WORD` searches them."
@@ -22,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         _run(arguments)
     except RefusalError as error:
         sys.exit(f"adapter-server: {error}")
+    except UnreachableError as error:
+        print(f"adapter-server: {error}", file=sys.stderr)
+        sys.exit(_UNREACHABLE_EXIT)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -29,16 +36,22 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _run(arguments: list[str]) -> None:
     command, flags = arguments[:1], arguments[1:]
     if command == ["serve"] and flags and not {"-h", "--help"} & set(flags):
-        import_vllm()
+        with step("Loading vLLM"):
+            import_vllm()
         from adapter_server.startup.vllm_launch import serve
 
         serve(flags)
     elif command == ["demo"]:
         args, flags = _parser().parse_known_args(arguments)
-        import_vllm()
+        with step("Loading vLLM"):
+            import_vllm()
         from adapter_server.demo.show import run_demo
 
         run_demo(flags, once=args.once)
+    elif command == ["check"]:
+        args, flags = _parser().parse_known_args(arguments)
+        args.serve_flags = flags
+        args.run(args)
     else:
         args = _parser().parse_args(arguments)
         args.run(args)
@@ -66,4 +79,5 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
     add_client_commands(commands)
+    add_trust_commands(commands)
     return parser

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from adapter_commons.adapter import Kind
 from adapter_commons.errors import AdapterError
 from lora_bridge.fit import check_rank
-from prompt_adapter.reader import check_fits_slot
+from prompt_adapter.soft_reader import check_fits_slot
 
 # The key under which workers find the soft prompt slots' count and size in
 # vLLM's `additional_config`.
@@ -17,19 +17,21 @@ class Limits:
     slots: int
     slot_tokens: int
     host_prompts: int
+    host_prefixes: int
     lora_slots: int
     lora_rank: int
     host_loras: int
     max_waiting: int
     max_adapter_bytes: int
     max_request_bytes: int
-    # Why this engine has no LoRA, with the remedy; None if it has.
+    # Why this engine has no LoRA, or no prefixes, with the remedy; None if it has.
     lora_off: str | None = None
+    prefixes_off: str | None = None
 
     def check(self, kind: Kind, virtual_tokens: int, rank: int) -> None:
         if kind is Kind.SOFT_PROMPT:
             check_fits_slot(virtual_tokens, self.slot_tokens)
-        elif self.lora_off:
-            raise AdapterError(self.lora_off)
+        elif reason := self.prefixes_off if kind is Kind.PREFIX else self.lora_off:
+            raise AdapterError(reason)
         else:
             check_rank(rank, self.lora_rank)

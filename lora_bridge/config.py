@@ -1,23 +1,21 @@
-"""A LoRA's `adapter_config.json`: the rank and scale of each module, and what is refused."""
+"""The `adapter_config.json` of each type that becomes a LoRA, and the options that are refused."""
 
 import math
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from adapter_commons.errors import AdapterError, quote
+from adapter_commons.errors import AdapterError, quote, quote_some
 from adapter_commons.peft_folder import PeftConfig
 
 MERGE_REMEDY = "merge it into the base model with PEFT's merge_and_unload and serve the result"
 
-# With any of these set, PEFT computes something other than `W x + scale * B A x`.
+# With any of these set, PEFT computes something other than `W x + B A x`.
 _REFUSED_OPTIONS = {
     "use_dora": MERGE_REMEDY,
     "lora_bias": MERGE_REMEDY,
-    "modules_to_save": MERGE_REMEDY,
-    "trainable_token_indices": MERGE_REMEDY,
     "target_parameters": MERGE_REMEDY,
     "layer_replication": MERGE_REMEDY,
     "use_bdlora": MERGE_REMEDY,
@@ -26,43 +24,89 @@ _REFUSED_OPTIONS = {
     "alora_invocation_tokens": "train it without that option",
     "arrow_config": "serve its experts as separate adapters",
 }
-# The other initialisations also change the base model's weights.
-_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 ValueT = TypeVar("ValueT")
+TokenIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
+Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
 
-class LoraConfig(PeftConfig, frozen=True, extra="allow"):
-    # The defaults are PEFT's.
-    r: PositiveInt = 8
-    lora_alpha: FiniteFloat = 8
-    use_rslora: bool = False
-    rank_pattern: dict[str, PositiveInt] | None = None
-    alpha_pattern: dict[str, FiniteFloat] | None = None
-    init_lora_weights: bool | str = True
+class UpdateConfig(PeftConfig, frozen=True, extra="allow"):
+    """What all these types share. Defaults, here and below, are PEFT's."""
 
-    def check_plain(self) -> None:
+    trainable_token_indices: TokenIndices | dict[str, TokenIndices] | None = None
+
+    def check_supported(self) -> None:
         if self.task_type not in (None, "CAUSAL_LM"):
             raise AdapterError(
                 f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM'"
             )
+        if self.modules_to_save:
+            raise AdapterError(
+                f"it replaces whole modules (modules_to_save: {quote_some(self.modules_to_save)}); "
+                f"train those with LoRA or trainable_token_indices, or {MERGE_REMEDY}"
+            )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):
-                raise AdapterError(f"it uses {option}, which is not plain LoRA; {remedy}")
-        init = self.init_lora_weights
-        if isinstance(init, str) and init.lower() not in _PLAIN_INITS:
-            raise AdapterError(
-                f"init_lora_weights={quote(init)} changes the base model's weights; save it with "
-                "PEFT's path_initial_model_for_weight_conversion to get a plain LoRA"
-            )
+                raise AdapterError(f"it uses {option}, which has no exact form as a LoRA; {remedy}")
+
+    def tokens_of(self, module: str) -> list[int] | None:
+        """The rows of `module` that were trained."""
+        indices = self.trainable_token_indices
+        if isinstance(indices, dict):
+            return next((rows for key, rows in indices.items() if module.endswith(key)), None)
+        return indices
+
+
+class TokensConfig(UpdateConfig, frozen=True):
+    token_indices: TokenIndices
+
+    def tokens_of(self, module: str) -> list[int]:
+        return self.token_indices
+
+
+class PatternConfig(UpdateConfig, frozen=True):
+    r: Rank = 8
+    rank_pattern: dict[str, Rank] | None = None
+    alpha_pattern: dict[str, FiniteFloat] | None = None
 
     def rank(self, module: str) -> int:
         return _match(self.rank_pattern, module, self.r)
+
+
+class LoraConfig(PatternConfig, frozen=True):
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool = False
+    init_lora_weights: bool | str = True
+    ensure_weight_tying: bool = False
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         alpha = _match(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+class LohaConfig(PatternConfig, frozen=True):
+    alpha: FiniteFloat = 8
+
+    def scale(self, module: str) -> float:
+        return _match(self.alpha_pattern, module, self.alpha) / self.rank(module)
+
+
+class AdaloraConfig(UpdateConfig, frozen=True):
+    init_r: Rank = 12
+    lora_alpha: Annotated[FiniteFloat, Field(gt=0)] = 8
+    # Which of a module's `init_r` components pruning has kept.
+    rank_pattern: dict[str, list[bool]] | None = None
+
+    def rank(self, module: str) -> int:
+        kept = (self.rank_pattern or {}).get(f"{module}.lora_E")
+        return self.init_r if kept is None else sum(kept)
+
+
+class VeraConfig(UpdateConfig, frozen=True):
+    r: Rank = 256
+    save_projection: bool = True
+    projection_prng_key: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
 
 def _match(pattern: Mapping[str, ValueT] | None, module: str, default: ValueT) -> ValueT:
@@ -71,7 +115,7 @@ def _match(pattern: Mapping[str, ValueT] | None, module: str, default: ValueT) -
         try:
             if re.match(rf"(.*\.)?({key})$", module):
                 return value
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise AdapterError(
                 f"the pattern {quote(key)} is not a regular expression ({error}); correct it"
             ) from error

@@ -5,9 +5,9 @@ vLLM skips a tensor whose module it does not know and pads one that is too small
 
 from collections.abc import Mapping
 
+from adapter_commons.checkpoint import LinearShape
 from adapter_commons.errors import AdapterError, quote, quote_some
 from lora_bridge.config import MERGE_REMEDY
-from lora_bridge.reader import LinearShape
 
 # The values that vLLM takes for --max-lora-rank.
 _SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -37,8 +37,11 @@ def check_modules(wanted: Mapping[str, LinearShape], offered: Mapping[str, Linea
         )
     for module, shape in wanted.items():
         if (actual := offered[module]) != shape:
+            one_side_fits = shape.inputs == actual.inputs or shape.outputs == actual.outputs
+            resized = one_side_fits and module.endswith(("embed_tokens", "lm_head"))
             raise AdapterError(
                 f"it was made for a {quote(module)} of shape [{shape.outputs}, {shape.inputs}] "
-                f"but the base model's is [{actual.outputs}, {actual.inputs}]; serve it on the "
-                "model that it was trained for"
+                f"but the base model's is [{actual.outputs}, {actual.inputs}]"
+                f"{' (a resized vocabulary?)' if resized else ''}; serve it on the model that it "
+                "was trained for"
             )

@@ -1,112 +1,72 @@
-"""Turns a saved LoRA into its canonical form, in which every tensor has a known job."""
+"""Turns a saved LoRA, or a type that has an exact form as one, into a canonical LoRA."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 
-import torch
-
-from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
 from adapter_commons.canonical import CanonicalAdapter
-from adapter_commons.errors import AdapterError, quote, quote_some
-from adapter_commons.peft_folder import PeftFolder
+from adapter_commons.errors import AdapterError, quote
+from adapter_commons.options import Options
+from adapter_commons.peft_folder import PeftConfig, PeftFolder
 from lora_bridge.config import MERGE_REMEDY, LoraConfig
+from lora_bridge.converters import CONVERTERS, tokens
+from lora_bridge.factors import Term, last_name, sum_terms
+from lora_bridge.saved import SavedTensors
 
-PEFT_TYPES = ("LORA",)
-_FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
-_ON_EMBEDDINGS = re.compile(r"\.lora_embedding_[AB]$|\.lm_head\.lora_[AB]\.weight$")
-
-
-@dataclass(frozen=True)
-class LinearShape:
-    outputs: int
-    inputs: int
+PEFT_TYPES = tuple(name for name in CONVERTERS if name.isupper())
+# These leave the base model's weights as they are.
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def factor_key(module: str, factor: str) -> str:
-    return f"base_model.model.{module}.lora_{factor}.weight"
+def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
+    options.allow_only()
+    schema, convert = CONVERTERS[_method(folder)]
+    config = folder.config(schema)
+    config.check_supported()
+    saved = SavedTensors(folder.tensors(), base.checkpoint)
+    saved.drop_base_copies()
+    terms = convert(saved, config)
+    if config.trainable_token_indices and convert is not tokens:
+        terms = chain(terms, tokens(saved, config))
+    lora = sum_terms(_on_base(terms, saved, base), config.peft_type, base, folder.max_bytes)
+    warnings = [*base.mismatch_warnings(config.base_model_name_or_path), *saved.warnings]
+    return replace(lora, warnings=tuple(dict.fromkeys(warnings)))
 
 
-def read_lora(folder: PeftFolder, base: BaseModel) -> CanonicalAdapter:
-    """Each module's scale is folded into its B, so that the canonical scale is 1."""
-    config = folder.config(LoraConfig)
-    config.check_plain()
-    saved = folder.tensors()
-    modules = _modules(saved)
-    tensors = {}
-    for module in modules:
-        a, b = _factors(saved, module, config.rank(module))
-        tensors[factor_key(module, "A")] = a.clone()
-        tensors[factor_key(module, "B")] = b * config.scale(module)
-    for key, tensor in tensors.items():
-        base.check_finite(key, tensor)
-    ranks = {module: config.rank(module) for module in modules}
-    return CanonicalAdapter(
-        kind=Kind.LORA,
-        peft_type=config.peft_type,
-        config=_unit_scale_config(ranks),
-        tensors=tensors,
-        rank=max(ranks.values()),
-        warnings=base.mismatch_warnings(config.base_model_name_or_path),
+def _method(folder: PeftFolder) -> str:
+    peft_type = folder.config(PeftConfig).peft_type
+    init = folder.config(LoraConfig).init_lora_weights if peft_type == "LORA" else True
+    if not isinstance(init, str) or init.lower() in _PLAIN_INITS:
+        return peft_type
+    if init.lower() in CONVERTERS:
+        return init.lower()
+    raise AdapterError(
+        f"init_lora_weights={quote(init)} changed the base model's weights in a way that cannot "
+        "be repeated; save it with PEFT's path_initial_model_for_weight_conversion to get a plain "
+        f"LoRA, or {MERGE_REMEDY}"
     )
 
 
-def module_shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, LinearShape]:
-    """The weight that each module of a canonical LoRA was made for."""
-    return {
-        module: LinearShape(
-            outputs=tensors[factor_key(module, "B")].shape[0],
-            inputs=tensors[factor_key(module, "A")].shape[1],
+def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Iterator[Term]:
+    """The terms under the base model's names for their modules."""
+    sources: dict[str, str] = {}
+    for module, factors in terms:
+        target = saved.target(module)
+        if sources.setdefault(target, module) != module:
+            raise AdapterError(
+                f"{quote(module)} and {quote(sources[target])} are the same module; save it again "
+                "with one adapter active"
+            )
+        if base.reorders_keys and last_name(module) in ("q_proj", "k_proj"):
+            raise AdapterError(
+                f"vLLM reorders the rows of this model's {last_name(module)}, but not a LoRA's; "
+                f"train it without q_proj and k_proj, or {MERGE_REMEDY}"
+            )
+        yield target, factors
+    saved.check_all_taken()
+    if moved := [(module, target) for target, module in sources.items() if module != target]:
+        saved.warnings.append(
+            f"its keys were saved under other wrappers, so {quote(moved[0][0])} is taken for "
+            f"{quote(moved[0][1])}; PEFT itself would ignore such keys on this model"
         )
-        for module in _modules(tensors)
-    }
-
-
-def _unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:
-    """Alpha equals rank everywhere. One pattern per rank, since readers try each on each module."""
-    *lower, highest = sorted(set(ranks.values()))
-    pattern = {
-        "|".join(f"^{re.escape(module)}" for module in ranks if ranks[module] == rank): rank
-        for rank in lower
-    }
-    return {
-        "peft_type": "LORA",
-        "target_modules": list(ranks),
-        "r": highest,
-        "lora_alpha": highest,
-        "rank_pattern": pattern,
-        "alpha_pattern": pattern,
-    }
-
-
-def _modules(tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    if embedding := [key for key in tensors if _ON_EMBEDDINGS.search(key)]:
-        raise AdapterError(
-            f"it adapts the embeddings or the output head ({quote_some(embedding)}); train it "
-            f"without embed_tokens and lm_head, or {MERGE_REMEDY}"
-        )
-    matches = {key: _FACTOR.fullmatch(key) for key in tensors}
-    if unknown := [key for key, match in matches.items() if match is None]:
-        raise AdapterError(
-            f"{quote_some(unknown)} are not LoRA factors as PEFT saves them "
-            f"({factor_key('MODULE', 'A')}); {MERGE_REMEDY}"
-        )
-    if not tensors:
-        raise AdapterError("it holds no tensors; save it again with all weights gathered")
-    return sorted({match["module"] for match in matches.values() if match})
-
-
-def _factors(
-    tensors: Mapping[str, torch.Tensor], module: str, rank: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    a, b = tensors.get(factor_key(module, "A")), tensors.get(factor_key(module, "B"))
-    if a is None or b is None:
-        raise AdapterError(f"{quote(module)} lacks lora_A or lora_B; save it again with PEFT")
-    if a.ndim != 2 or b.ndim != 2 or not a.shape[0] == b.shape[1] == rank:
-        raise AdapterError(
-            f"its config gives {quote(module)} rank {rank} but the factors have shapes "
-            f"{list(a.shape)} and {list(b.shape)}; use the config and the weights of one "
-            "training run"
-        )
-    return a, b

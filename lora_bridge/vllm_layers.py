@@ -1,6 +1,6 @@
 """Which of the model's layers take a LoRA, in the worker process."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,8 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
-from lora_bridge.reader import LinearShape, factor_key
+from adapter_commons.checkpoint import LinearShape, bare
+from lora_bridge.factors import EMBEDDING, HEAD, factor_keys, last_name
 
 # Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
 _BYPASSED_LAYERS = (".kv_b_proj",)
@@ -31,14 +32,25 @@ def leave_embeddings_unwrapped(runner: Any) -> None:
     runner.load_lora_model = wrap_linear_layers
 
 
-def adaptable_shapes(manager: Any, modules: Iterable[str]) -> dict[str, LinearShape]:
-    """Those of `modules`, named as in PEFT, that a `LoRAModelManager` would really adapt."""
-    offered = dict(_offered(manager))
+def tolerate_vocabulary_factors(manager: Any) -> None:
+    """Lets vLLM load a file that has them. It leaves them unused, and `vocabulary.py` uses them."""
+    manager.supported_lora_modules = [*manager.supported_lora_modules, EMBEDDING, HEAD]
+
+
+def adaptable_shapes(
+    manager: Any, vocabulary: Mapping[str, LinearShape], modules: Iterable[str]
+) -> dict[str, LinearShape]:
+    """Those of `modules`, named as in PEFT, that a `LoRAModelManager` or `vocabulary` adapts."""
+    offered = {**dict(_offered(manager)), **vocabulary}
     mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
     renames = mapper.get_rename_mapper() if mapper else None
     shapes = {}
     for module in modules:
-        name, _ = parse_fine_tuned_lora_name(factor_key(module, "A"), renames)
+        name, _ = parse_fine_tuned_lora_name(factor_keys(module)[0], renames)
+        if bare(module) in (EMBEDDING, HEAD):
+            name = bare(module)
+        elif last_name(module) in (EMBEDDING, HEAD):
+            continue
         # Popped, since two modules with one name in vLLM would overwrite each other.
         if shape := offered.pop(name, None):
             shapes[module] = shape

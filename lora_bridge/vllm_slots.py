@@ -23,9 +23,10 @@ class LoraSlots:
         self._digests[request.lora_int_id] = request.lora_name
         self._unused.add(request.lora_int_id)
 
-    def note_unload(self, lora_id: int) -> None:
-        self._digests.pop(lora_id, None)
+    def note_unload(self, lora_id: int) -> str:
+        """Returns its digest."""
         self._unused.discard(lora_id)
+        return self._digests.pop(lora_id, "")
 
     def track(self, step: Any) -> None:
         """A new request is a hit if its LoRA has a slot, unless it was just loaded for it."""

@@ -1,1 +1,1 @@
-"""Soft prompts: rows of embeddings that take the place of a request's first tokens."""
+"""Prompt adapters: soft prompts and prefixes, which take the place of a request's first tokens."""

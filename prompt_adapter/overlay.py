@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from adapter_commons.batch import host_copy
 from adapter_commons.lru import SlotReport, SlotTable
 from prompt_adapter.spans import Span
 
@@ -21,9 +22,7 @@ class Overlay:
 
     def load(self, digest: str, rows: torch.Tensor) -> None:
         """Keep a copy of `rows` (`[virtual tokens, width]`). Call it outside a step."""
-        # Never written again, so a copy to the device may still be reading it at any time.
-        host = torch.empty(rows.shape, dtype=self._slots.dtype, pin_memory=self._slots.is_cuda)
-        self._host[digest] = host.copy_(rows)
+        self._host[digest] = host_copy(rows, self._slots.dtype, self._slots.device)
 
     def drop(self, digest: str) -> None:
         """Forget a soft prompt that no request uses."""
@@ -32,9 +31,6 @@ class Overlay:
 
     def report(self) -> SlotReport:
         return self._table.report()
-
-    def virtual_tokens(self, digest: str) -> int:
-        return len(self._host[digest])
 
     def apply(self, spans: Iterable[Span], inputs_embeds: torch.Tensor) -> None:
         """Overwrite each span's rows of `inputs_embeds` (`[tokens, width]`) in place.

@@ -1,15 +1,11 @@
 """Which rows of a step's batch are virtual tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-
-@dataclass(frozen=True, slots=True)
-class VirtualPrefix:
-    """The soft prompt in front of one request."""
-
-    digest: str
-    length: int
+from adapter_commons.batch import BatchLayout
+from prompt_adapter.placeholders import SOFT_PROMPT_KEY, VirtualTokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,21 +18,27 @@ class Span:
     batch_row: int
 
 
-@dataclass(frozen=True, slots=True)
-class BatchLayout:
-    """Request `i` has `computed[i]` tokens cached and owns rows `starts[i] .. starts[i + 1]`."""
+class SpanFinder:
+    """Knows the soft prompt of each request in the worker."""
 
-    request_ids: Sequence[str]
-    computed: Sequence[int]
-    starts: Sequence[int]
+    def __init__(self) -> None:
+        self.requests: dict[str, VirtualTokens] = {}
+
+    def track(self, step: Any) -> None:
+        """Note the requests that came and went in a `SchedulerOutput`, before its step."""
+        for request_id in step.finished_req_ids:
+            self.requests.pop(request_id, None)
+        for request in step.scheduled_new_reqs:
+            if virtual := VirtualTokens.of(request.sampling_params, SOFT_PROMPT_KEY):
+                self.requests[request.req_id] = virtual
 
 
-def virtual_spans(batch: BatchLayout, prefixes: Mapping[str, VirtualPrefix]) -> Iterator[Span]:
+def virtual_spans(batch: BatchLayout, requests: Mapping[str, VirtualTokens]) -> Iterator[Span]:
     """A chunk, a cache hit or a preemption can start or end a step inside the virtual tokens."""
     for index, request_id in enumerate(batch.request_ids):
-        prefix = prefixes.get(request_id)
-        if prefix is None or batch.computed[index] >= prefix.length:
+        virtual = requests.get(request_id)
+        if virtual is None or batch.computed[index] >= virtual.length:
             continue
         first, start = int(batch.computed[index]), int(batch.starts[index])
-        count = min(prefix.length - first, int(batch.starts[index + 1]) - start)
-        yield Span(prefix.digest, first, count, start)
+        count = min(virtual.length - first, int(batch.starts[index + 1]) - start)
+        yield Span(virtual.digest, first, count, start)

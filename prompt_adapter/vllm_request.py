@@ -7,48 +7,53 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import RequestError
-from prompt_adapter.placeholders import DIGEST_KEY, cache_salt, placeholders
-from prompt_adapter.spans import VirtualPrefix
+from prompt_adapter.placeholders import (
+    PREFIX_KEY,
+    SOFT_PROMPT_KEY,
+    VirtualTokens,
+    cache_salt,
+    placeholders,
+)
 
 EngineInput = dict[str, Any]
 
 
 def with_placeholders(
-    prompt: EngineInput, params: SamplingParams, prefix: VirtualPrefix | None, max_model_len: int
+    prompt: EngineInput, params: SamplingParams, virtual: VirtualTokens | None, max_model_len: int
 ) -> tuple[EngineInput, SamplingParams]:
     """The request as the engine gets it. The arguments stay as they are: callers reuse them."""
-    if DIGEST_KEY in (params.extra_args or {}):
-        raise RequestError(f"{DIGEST_KEY!r} is reserved; remove it and pick adapters with `model`")
-    salt = cache_salt(prefix.digest if prefix else None, prompt.get("cache_salt"))
+    for key in {SOFT_PROMPT_KEY, PREFIX_KEY}.intersection(params.extra_args or ()):
+        raise RequestError(f"{key!r} is reserved; remove it and pick adapters with `model`")
+    salt = cache_salt(virtual.digest if virtual else None, prompt.get("cache_salt"))
     prompt = {**prompt, "cache_salt": salt}
-    if prefix is None:
+    if virtual is None:
         return prompt, params
 
-    room = room_to_generate(prompt, prefix.length, max_model_len)
+    room = room_to_generate(prompt, virtual.length, max_model_len)
     tokens = prompt["prompt_token_ids"]
     prompt["prompt_token_ids"] = [
-        *placeholders(prefix.length, tokens, params.repetition_penalty),
+        *placeholders(virtual.length, tokens, params.repetition_penalty),
         *tokens,
     ]
     params = copy(params)
-    params.extra_args = {**(params.extra_args or {}), DIGEST_KEY: prefix.digest}
+    params.extra_args = {**(params.extra_args or {}), **virtual.as_extra_args()}
     params.max_tokens = min(params.max_tokens or room, room)
     if params.min_tokens > params.max_tokens:
         raise RequestError(
-            f"min_tokens is {params.min_tokens}, but the prompt and {prefix.length} virtual tokens "
-            f"leave room for {room}; lower it or shorten the prompt"
+            f"min_tokens is {params.min_tokens}, but the prompt and {virtual.length} virtual "
+            f"tokens leave room for {room}; lower it or shorten the prompt"
         )
-    params.routed_experts_prompt_start = max(params.routed_experts_prompt_start, 0) + prefix.length
+    params.routed_experts_prompt_start = max(params.routed_experts_prompt_start, 0) + virtual.length
     if params.prompt_logprob_token_ids is not None or params.prompt_logprob_start is not None:
-        params.prompt_logprob_start = (params.prompt_logprob_start or 0) + prefix.length
+        params.prompt_logprob_start = (params.prompt_logprob_start or 0) + virtual.length
     return prompt, params
 
 
 def room_to_generate(prompt: EngineInput, virtual_tokens: int, max_model_len: int) -> int:
-    """How many tokens fit behind the soft prompt and `prompt`. Refuses a prompt that cannot run."""
+    """How many tokens fit behind the virtual ones and `prompt`. Refuses one that cannot run."""
     if prompt["type"] != "token":
         raise RequestError(
-            f"a soft prompt cannot go in front of {prompt['type']} input; send text or token ids"
+            f"virtual tokens cannot go in front of {prompt['type']} input; send text or token ids"
         )
     length = len(prompt["prompt_token_ids"])
     if not length:
@@ -67,9 +72,10 @@ def without_placeholders(output: RequestOutput, virtual_tokens: int) -> RequestO
     output = copy(output)
     if output.prompt_token_ids is not None:
         output.prompt_token_ids = output.prompt_token_ids[virtual_tokens:]
-    if output.prompt_logprobs:
-        # The API gives a prompt's first token no logprob.
-        output.prompt_logprobs = [None, *output.prompt_logprobs[virtual_tokens + 1 :]]
+    if scores := output.prompt_logprobs:
+        # Counted from the end, since a prefix is not scored. Nor does the API score a first token.
+        first = len(scores) - len(output.prompt_token_ids or ()) + 1
+        output.prompt_logprobs = [None, *scores[first:]]
     if output.num_cached_tokens is not None:
         cached = output.num_cached_tokens
         output.num_cached_tokens = max(cached - virtual_tokens, 0)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +12,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Row, create_engine, func, select
+from sqlalchemy import URL, Connection, Row, String, cast, create_engine, func, select
 from sqlalchemy.exc import DBAPIError
 
 from adapter_commons.adapter import Adapter, Kind
@@ -73,8 +73,12 @@ class Catalog:
         return revision, {row.name: _entry(row, kept[row.name]) for row in rows}
 
     def is_referenced(self, digest: str) -> bool:
+        in_a_pair = (versions.c.kind == Kind.PAIR) & cast(versions.c.parts, String).contains(digest)
         with self._transaction(writes=False) as db:
-            return bool(db.scalar(select(func.count()).where(versions.c.digest == digest)))
+            return any(
+                db.scalar(select(func.count()).select_from(versions).where(found))
+                for found in (versions.c.digest == digest, in_a_pair)
+            )
 
     def add(
         self,
@@ -171,13 +175,19 @@ def _entry(row: Row[Any] | None, kept: dict[int, Version]) -> Entry | None:
 
 
 def _version(row: Row[Any]) -> Version:
-    adapter = Adapter(
-        digest=row.digest,
-        kind=Kind(row.kind),
-        peft_type=row.peft_type,
-        size_bytes=row.size_bytes,
-        virtual_tokens=row.virtual_tokens,
-        rank=row.rank,
-        warnings=tuple(row.warnings),
+    return Version(row.name, row.number, _adapter(row._mapping), Origin(row.origin), row.created_at)
+
+
+def _adapter(record: Mapping[Any, Any]) -> Adapter:
+    return Adapter(
+        digest=record["digest"],
+        kind=Kind(record["kind"]),
+        peft_type=record["peft_type"],
+        size_bytes=record["size_bytes"],
+        virtual_tokens=record["virtual_tokens"],
+        rank=record["rank"],
+        warnings=tuple(record["warnings"]),
+        has_chat_template=record["has_chat_template"],
+        made_from=record["made_from"],
+        parts=tuple(map(_adapter, record["parts"])),
     )
-    return Version(row.name, row.number, adapter, Origin(row.origin), row.created_at)

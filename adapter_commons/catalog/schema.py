@@ -1,6 +1,16 @@
 """The tables as the newest migration leaves them."""
 
-from sqlalchemy import JSON, BigInteger, Column, ForeignKey, Integer, MetaData, String, Table
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    Integer,
+    MetaData,
+    String,
+    Table,
+)
 
 metadata = MetaData()
 
@@ -33,4 +43,8 @@ versions = Table(
     Column("warnings", JSON, nullable=False),
     Column("origin", String, nullable=False),
     Column("created_at", BigInteger, nullable=False),
+    Column("has_chat_template", Boolean, nullable=False),
+    Column("made_from", String),
+    # A pair's two adapters, each with the fields of a row. They outlive their own names.
+    Column("parts", JSON, nullable=False),
 )

@@ -1,4 +1,4 @@
-"""The admin routes, from the client's side."""
+"""The routes, from the client's side."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from adapter_commons.errors import RefusalError, quote, reading_source
 from adapter_commons.names import check_name
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE
 
 Json = dict[str, Any]
 
@@ -20,10 +20,34 @@ class UnreachableError(Exception):
     """No Adapter Server answered, so it is unknown whether a change was made."""
 
 
+class Connection:
+    def __init__(self, url: str, key: str | None, key_flag: str) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
+        self._key_flag = key_flag
+
+    def call(self, method: str, path: str, **options: Any) -> Json:
+        url = self._url + path
+        # An add may download or convert for a long time.
+        timeout = httpx.Timeout(None if method == "PUT" else 300, connect=5)
+        try:
+            reply = httpx.request(method, url, headers=self._headers, timeout=timeout, **options)
+            if reply.status_code == httpx.codes.UNAUTHORIZED:
+                raise RefusalError(f"the server wants a key; pass the right {self._key_flag}")
+            body: Json = reply.json()
+            if not reply.is_success:
+                raise RefusalError(body["error"]["message"])
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+            raise UnreachableError(
+                f"no Adapter Server answered at {quote(self._url)} ({type(error).__name__}); "
+                "start one, or give --url"
+            ) from error
+        return body
+
+
 class AdminClient:
     def __init__(self, url: str, admin_key: str | None) -> None:
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._headers = {b"Authorization": f"Bearer {admin_key}".encode()} if admin_key else {}
+        self._server = Connection(url, admin_key, "--admin-key")
 
     def adapters(self) -> Iterator[Json]:
         after = ""
@@ -37,18 +61,18 @@ class AdminClient:
     def show(self, name: str) -> Json:
         return self._call("GET", _path(name))
 
-    def add(self, name: str, source: str, subfolder: str | None, revision: str | None) -> Json:
-        body = {"source": source, "subfolder": subfolder, "revision": revision}
+    def add(self, name: str, body: Json) -> Json:
         return self._call("PUT", _path(name), json=body)
 
-    def upload(self, name: str, folder: Path, progress: Progress) -> Json:
+    def upload(self, name: str, folder: Path, options: Json, progress: Progress) -> Json:
         with ExitStack() as stack:
             files: list[tuple[str, tuple[str, BinaryIO]]] = []
             with reading_source():
-                for file in (CONFIG_FILE, WEIGHTS_FILE):
+                templates = [file for file in TEMPLATE_FILES if (folder / file).is_file()]
+                for file in (CONFIG_FILE, WEIGHTS_FILE, *templates):
                     stream = progress.open(folder / file, "rb", description=file)
                     files.append(("files", (file, stack.enter_context(stream))))
-            return self._call("PUT", _path(name), files=files)
+            return self._call("PUT", _path(name), files=files, data=options)
 
     def rollback(self, name: str, version: int | None) -> Json:
         return self._call("POST", f"{_path(name)}/rollback", json={"version": version})
@@ -57,22 +81,7 @@ class AdminClient:
         return self._call("DELETE", _path(name))
 
     def _call(self, method: str, path: str, **options: Any) -> Json:
-        url = f"{self._url}/v1/adapters{path}"
-        # An add may download for a long time.
-        timeout = httpx.Timeout(None if method == "PUT" else 60, connect=5)
-        try:
-            reply = httpx.request(method, url, headers=self._headers, timeout=timeout, **options)
-            if reply.status_code == httpx.codes.UNAUTHORIZED:
-                raise RefusalError("the server wants its admin key; pass the right --admin-key")
-            body: Json = reply.json()
-            if not reply.is_success:
-                raise RefusalError(body["error"]["message"])
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
-            raise UnreachableError(
-                f"no Adapter Server answered at {quote(self._url)} ({type(error).__name__}); "
-                "start one, or give --url"
-            ) from error
-        return body
+        return self._server.call(method, f"/v1/adapters{path}", **options)
 
 
 def _path(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +14,10 @@ from adapter_commons.errors import naming_adapter, reading_source
 from adapter_commons.peft_layout import WEIGHTS_FILE, locate
 from adapter_commons.sources import parse_source
 from adapter_server.client import tables
-from adapter_server.client.api import AdminClient, Json, UnreachableError
-from adapter_server.startup.flags import add_admin_key_flag
+from adapter_server.client.api import AdminClient, Json
+from adapter_server.startup.flags import add_admin_key_flag, add_source_flags, source_options
 
 Call = Callable[[AdminClient, Namespace], Any]
-_UNREACHABLE_EXIT = 3
 
 
 def add_client_commands(commands: Any) -> None:
@@ -29,11 +27,7 @@ def add_client_commands(commands: Any) -> None:
         parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
         if name != "list":
             parser.add_argument("name", metavar="NAME")
-        parser.add_argument(
-            "--url",
-            default=os.environ.get("ADAPTER_SERVER_URL", "http://127.0.0.1:8000"),
-            help="the server (ADAPTER_SERVER_URL, or http://127.0.0.1:8000)",
-        )
+        add_url_flag(parser)
         add_admin_key_flag(parser)
         parser.add_argument("--json", action="store_true", help="print the reply as JSON")
         parser.set_defaults(run=lambda args: _run(args, call, show))
@@ -43,8 +37,7 @@ def add_client_commands(commands: Any) -> None:
     add.add_argument(
         "source", metavar="SOURCE", help="a folder, here or on the server, or a Hub id"
     )
-    add.add_argument("--subfolder", help="where the adapter is within SOURCE")
-    add.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    add_source_flags(add)
     command("list", "list the adapters", lambda api, _: list(api.adapters()), tables.show_list)
     command("show", "describe an adapter", lambda api, a: api.show(a.name), tables.show_adapter)
     rollback = command(
@@ -57,12 +50,16 @@ def add_client_commands(commands: Any) -> None:
     command("remove", "remove an adapter", lambda api, a: api.remove(a.name), tables.show_removal)
 
 
+def add_url_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("ADAPTER_SERVER_URL", "http://127.0.0.1:8000"),
+        help="the server (ADAPTER_SERVER_URL, or http://127.0.0.1:8000)",
+    )
+
+
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
-    try:
-        reply = call(AdminClient(args.url, args.admin_key), args)
-    except UnreachableError as error:
-        print(f"adapter-server: {error}", file=sys.stderr)
-        sys.exit(_UNREACHABLE_EXIT)
+    reply = call(AdminClient(args.url, args.admin_key), args)
     if args.json:
         print(json.dumps(reply, indent=2))
     else:
@@ -74,12 +71,14 @@ def _add(api: AdminClient, args: Namespace) -> Json:
     with naming_adapter(args.name), reading_source():
         source = parse_source(args.source, args.subfolder, args.revision)
         folder = locate(source) if isinstance(source, Path) and source.is_dir() else None
+    options = source_options(args).model_dump(exclude_none=True)
     if folder is None:
-        return api.add(args.name, args.source, args.subfolder, args.revision)
+        where = {"source": args.source, "subfolder": args.subfolder, "revision": args.revision}
+        return api.add(args.name, where | options)
     if not (folder / WEIGHTS_FILE).exists():
-        # The server reads an old .bin file only from under its --adapter-roots.
-        return api.add(args.name, str(folder.resolve()), None, None)
+        # The server reads pickled files only from under its --adapter-roots.
+        return api.add(args.name, {"source": str(folder.resolve()), **options})
     errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=errors, disable=not errors.is_terminal) as progress:
-        return api.upload(args.name, folder, progress)
+        return api.upload(args.name, folder, options, progress)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rich.filesize import decimal
 
-from adapter_commons.adapter import Kind
+from adapter_commons.adapter import Kind, describe_size
 from adapter_server.client.api import Json
 from adapter_server.terminal import console, new_table, show_notes
 
@@ -64,11 +64,13 @@ def show_removal(removal: Json) -> None:
 
 
 def _summary(adapter: Json) -> str:
-    return f"{adapter['name']}@{adapter['version']}: {_kind(adapter)}"
+    made_from = f", made from {adapter['made_from']}" if adapter["made_from"] else ""
+    template = ", with its own chat template" if adapter["has_chat_template"] else ""
+    return f"{adapter['name']}@{adapter['version']}: {_kind(adapter)}{made_from}{template}"
 
 
 def _kind(adapter: Json) -> str:
-    size = f"rank {adapter['rank']}" if adapter["rank"] else f"{adapter['virtual_tokens']} tokens"
+    size = describe_size(adapter["rank"], adapter["virtual_tokens"])
     return f"{Kind(adapter['kind']).label}, {size}"
 
 

@@ -10,12 +10,13 @@ from typing import Any
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from adapter_commons.adapter import Selection
 from adapter_commons.errors import RequestError
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
 from adapter_server.engine.vllm_rpc import Workers
 from adapter_server.lifecycle.lease import Lease
-from prompt_adapter.spans import VirtualPrefix
+from prompt_adapter.placeholders import VirtualTokens
 from prompt_adapter.vllm_request import EngineInput, with_placeholders, without_placeholders
 
 Emit = Callable[[RequestOutput], None]
@@ -41,18 +42,18 @@ class AdapterEngineClient:
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
-        soft = lora_request.lease.selection.soft_prompt if lora_request else None
-        prefix = VirtualPrefix(soft.digest, soft.virtual_tokens) if soft else None
+        selection = lora_request.lease.selection if lora_request else Selection()
+        virtual = VirtualTokens.standing_for(selection.prompt) if selection.prompt else None
         with as_vllm_errors():
             params = _safe_params(prompt, sampling_params)
             max_model_len = self._engine.model_config.max_model_len
-            prompt, params = with_placeholders(prompt, params, prefix, max_model_len)
+            prompt, params = with_placeholders(prompt, params, virtual, max_model_len)
         submit = partial(self._engine.generate, prompt, params, request_id, **options)
         if lora_request is None:
             outputs: AsyncGenerator[RequestOutput, None] = submit()
             return outputs
         deltas = params.output_kind == RequestOutputKind.DELTA
-        return _detached(partial(self._run, lora_request.lease, submit, deltas))
+        return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -61,7 +62,7 @@ class AdapterEngineClient:
         return self._engine.encode(*args, **options)
 
     async def _run(
-        self, lease: Lease, submit: Callable[..., Any], deltas: bool, emit: Emit
+        self, lease: Lease, submit: Callable[..., Any], input_type: str, deltas: bool, emit: Emit
     ) -> None:
         """vLLM aborts a cancelled request before its generator ends, so before `running` does."""
         lora, virtual_tokens = lease.selection.lora, lease.selection.virtual_tokens
@@ -69,6 +70,11 @@ class AdapterEngineClient:
         prompt_tokens, first_token_s = 0, None
         try:
             async with lease.running():
+                if lora and input_type != "token" and lora.digest in self._workers.on_embedding:
+                    raise RequestError(
+                        f"a LoRA on the embedding cannot take {input_type} input; send text or "
+                        "token ids"
+                    )
                 async for output in submit(lora_request=lora and self._workers.lora_request(lora)):
                     if virtual_tokens:
                         output = without_placeholders(output, virtual_tokens)

@@ -1,15 +1,17 @@
 """What the API process asks of the workers, outside any step."""
 
+import asyncio
 from itertools import count
 from typing import Any
 
 from vllm.lora.request import LoRARequest
 
 from adapter_commons.adapter import Adapter, Kind
+from adapter_commons.checkpoint import LinearShape
 from adapter_commons.lru import SlotReport
 from adapter_commons.peft_layout import WEIGHTS_FILE
 from adapter_commons.store import Store
-from lora_bridge.reader import LinearShape
+from lora_bridge.factors import adapts_embedding
 
 
 class Workers:
@@ -18,6 +20,8 @@ class Workers:
         self._store = store
         self._loras: dict[str, LoRARequest] = {}
         self._lora_ids = count(1)
+        # The digests of the loaded LoRAs that adapt the input embedding.
+        self.on_embedding: set[str] = set()
 
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         replies = await self._engine.collective_rpc("adaptable_lora_shapes", args=(modules,))
@@ -30,10 +34,13 @@ class Workers:
         and read it again inside a step, where an error kills the engine.
         """
         digest, folder = adapter.digest, self._store.path(adapter.digest)
-        if adapter.kind is Kind.SOFT_PROMPT:
-            file = str(folder / WEIGHTS_FILE)
-            await self._engine.collective_rpc("load_soft_prompt", args=(digest, file))
+        file = str(folder / WEIGHTS_FILE)
+        if adapter.kind is not Kind.LORA:
+            arguments = (adapter.kind.value, digest, file)
+            await self._engine.collective_rpc("load_prompt_adapter", args=arguments)
             return
+        if await asyncio.to_thread(adapts_embedding, file):
+            self.on_embedding.add(digest)
         # vLLM keys its prefix cache by name and path, so both carry the digest.
         self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
         try:
@@ -44,9 +51,10 @@ class Workers:
 
     async def unload(self, adapter: Adapter) -> None:
         """The caller makes sure that no request uses it."""
-        if adapter.kind is Kind.SOFT_PROMPT:
-            await self._engine.collective_rpc("drop_soft_prompt", args=(adapter.digest,))
+        if adapter.kind is not Kind.LORA:
+            await self._engine.collective_rpc("drop_prompt_adapter", args=(adapter.digest,))
         else:
+            self.on_embedding.discard(adapter.digest)
             await self._engine.remove_lora(self._loras.pop(adapter.digest).lora_int_id)
 
     def lora_request(self, adapter: Adapter) -> LoRARequest:

@@ -1,9 +1,10 @@
-"""vLLM's worker with soft prompts and the LoRA fixes. It runs in the worker process.
+"""vLLM's worker with prompt adapters and the LoRA fixes. It runs in the worker process.
 
 The public methods that vLLM's worker lacks are called by RPC, between steps.
 """
 
 from dataclasses import asdict, astuple
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,18 @@ from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 
 from adapter_commons.adapter import Kind
+from adapter_commons.batch import BatchLayout
 from adapter_commons.lru import SlotReport
+from adapter_commons.peft_layout import WEIGHTS_FILE
+from adapter_server.engine.vllm_runner import after_embedding, around_scoring
 from adapter_server.limits import CONFIG_KEY
-from lora_bridge.vllm_layers import adaptable_shapes, leave_embeddings_unwrapped
+from lora_bridge import vllm_layers
 from lora_bridge.vllm_slots import LoraSlots
+from lora_bridge.vllm_vocabulary import VocabularyLoras
 from prompt_adapter.overlay import Overlay
-from prompt_adapter.reader import ROWS_KEY
-from prompt_adapter.vllm_runner import RunnerHook
+from prompt_adapter.rows import ROWS_KEY
+from prompt_adapter.spans import SpanFinder, virtual_spans
+from prompt_adapter.vllm_prefixes import Prefixes
 from prompt_adapter.vllm_slots import SoftPromptSlots
 
 if current_platform.is_cpu():
@@ -28,6 +34,11 @@ else:
 
 
 class AdapterWorker(PlatformWorker):
+    # These exist only with LoRA, and with prefixes.
+    _lora_slots: LoraSlots
+    _vocabulary: VocabularyLoras
+    _prefixes: Prefixes | None = None
+
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # Set here and not by flag, so that the API process keeps the `prompt_embeds` field closed.
         vllm_config.model_config.enable_prompt_embeds = True
@@ -35,35 +46,44 @@ class AdapterWorker(PlatformWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The slots are allocated here, so that memory profiling counts them."""
-        leave_embeddings_unwrapped(self.model_runner)
+        vllm_layers.leave_embeddings_unwrapped(self.model_runner)
         super().load_model(*args, **kwargs)
-        self._lora_slots = self._observe_lora_slots() if self.lora_config else None
-
         count, tokens = self.vllm_config.additional_config[CONFIG_KEY]
         width, dtype = self.model_config.get_inputs_embeds_size(), self.model_config.dtype
-        with set_current_vllm_config(self.vllm_config), self.device:
-            slots = SoftPromptSlots(count, tokens, width, dtype)
-        self._overlay = Overlay(slots.by_slot())
-        self._hook = RunnerHook(self.model_runner, self._overlay)
+        with set_current_vllm_config(self.vllm_config):
+            if self.lora_config:
+                self._set_up_lora()
+            with self.device:
+                slots = SoftPromptSlots(count, tokens, width, dtype)
+        self._overlay, self._spans = Overlay(slots.by_slot()), SpanFinder()
+        after_embedding(self.model_runner, self._edit_embeddings)
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        self._hook.track(scheduler_output)
-        if self._lora_slots:
+        self._spans.track(scheduler_output)
+        if self.lora_config:
             self._lora_slots.track(scheduler_output)
+            self._vocabulary.track(scheduler_output)
         return super().execute_model(scheduler_output)
 
     def add_lora(self, lora_request: Any) -> Any:
-        assert self._lora_slots
         self._lora_slots.note_load(lora_request)
+        file = Path(lora_request.lora_path, WEIGHTS_FILE)
+        self._vocabulary.load(lora_request.lora_name, str(file))
         return super().add_lora(lora_request)
 
     def remove_lora(self, lora_id: int) -> Any:
-        assert self._lora_slots
-        self._lora_slots.note_unload(lora_id)
+        self._vocabulary.drop(self._lora_slots.note_unload(lora_id))
         return super().remove_lora(lora_id)
 
-    def load_soft_prompt(self, digest: str, file: str) -> None:
-        self._overlay.load(digest, load_file(file)[ROWS_KEY])
+    def load_prompt_adapter(self, kind: str, digest: str, file: str) -> None:
+        holder = self._prefixes if kind == Kind.PREFIX else self._overlay
+        assert holder
+        holder.load(digest, load_file(file)[ROWS_KEY])
+
+    def drop_prompt_adapter(self, digest: str) -> None:
+        self._overlay.drop(digest)
+        if self._prefixes:
+            self._prefixes.drop(digest)
 
     def load_token_embeddings(self, digest: str, token_ids: list[int]) -> None:
         """A soft prompt that stands for real tokens, for the self-check."""
@@ -71,26 +91,44 @@ class AdapterWorker(PlatformWorker):
             rows = self.get_model().embed_input_ids(torch.tensor(token_ids, device=self.device))
         self._overlay.load(digest, rows)
 
-    def drop_soft_prompt(self, digest: str) -> None:
-        self._overlay.drop(digest)
+    def start_recording_prefix(self) -> str | None:
+        """Turns prefixes on, which their self-check must then prove. Returns any problem."""
+        self._prefixes = Prefixes(self.vllm_config, self.model_runner, self.device)
+        self._prefixes.start_recording()
+        return self._prefixes.problem
+
+    def load_recorded_prefix(self, digest: str, tokens: int) -> str | None:
+        assert self._prefixes
+        return self._prefixes.load_recorded(digest, tokens)
 
     def adaptable_lora_shapes(self, modules: list[str]) -> dict[str, tuple[int, ...]]:
-        shapes = adaptable_shapes(self._lora_manager, modules)
+        shapes = vllm_layers.adaptable_shapes(self._lora_manager, self._vocabulary.shapes, modules)
         return {module: astuple(shape) for module, shape in shapes.items()}
 
     def slot_reports(self) -> dict[str, dict[str, Any]]:
-        loras = self._lora_slots.report() if self._lora_slots else SlotReport([])
+        loras = self._lora_slots.report() if self.lora_config else SlotReport([])
         return {
             Kind.SOFT_PROMPT.value: asdict(self._overlay.report()),
             Kind.LORA.value: asdict(loras),
         }
 
-    def _observe_lora_slots(self) -> LoraSlots:
-        if not current_platform.is_cpu():
-            return LoraSlots(self._lora_manager, None)
-        from lora_bridge.vllm_cpu_punica import use_grouped_kernel
+    def _edit_embeddings(self, batch: BatchLayout, ids: torch.Tensor, embeds: torch.Tensor) -> None:
+        # In this order, since a LoRA on the embedding must not reach a soft prompt's rows.
+        if self.lora_config:
+            self._vocabulary.apply(batch, ids, embeds)
+        if self._spans.requests:
+            self._overlay.apply(virtual_spans(batch, self._spans.requests), embeds)
 
-        return LoraSlots(self._lora_manager, use_grouped_kernel(self._lora_manager).slot_refilled)
+    def _set_up_lora(self) -> None:
+        manager, on_refill = self._lora_manager, None
+        if current_platform.is_cpu():
+            from lora_bridge.vllm_cpu_punica import use_grouped_kernel
+
+            on_refill = use_grouped_kernel(manager).slot_refilled
+        self._lora_slots = LoraSlots(manager, on_refill)
+        vllm_layers.tolerate_vocabulary_factors(manager)
+        self._vocabulary = VocabularyLoras(self.get_model(), self.vllm_config, self.device)
+        around_scoring(self.model_runner, self._vocabulary.scoring)
 
     @property
     def _lora_manager(self) -> Any:

@@ -2,16 +2,18 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from adapter_commons.adapter import Kind
 from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.options import Options
 from adapter_server.lifecycle.manager import AdapterManager
 
 _MAX_SOURCE_LENGTH = 4096
+_MAX_MERGED = 32
 
 
-class SourceBody(BaseModel, extra="forbid"):
+class SourceBody(Options, extra="forbid", frozen=True):
     source: str = Field(
         min_length=1,
         max_length=_MAX_SOURCE_LENGTH,
@@ -19,6 +21,16 @@ class SourceBody(BaseModel, extra="forbid"):
     )
     subfolder: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
     revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
+
+
+class MergeBody(BaseModel, extra="forbid"):
+    merge: dict[str, FiniteFloat] = Field(
+        min_length=1, max_length=_MAX_MERGED, description="LoRAs, and the weight of each."
+    )
+
+
+class ComposeBody(BaseModel, extra="forbid"):
+    compose: tuple[str, str] = Field(description="A LoRA, and a soft prompt or prefix.")
 
 
 class RollbackBody(BaseModel, extra="forbid"):
@@ -60,6 +72,8 @@ class AdapterInfo(BaseModel):
     size_bytes: int | None = None
     rank: int | None = None
     virtual_tokens: int | None = None
+    has_chat_template: bool = False
+    made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
     residency: str | None = Field(default=None, description="device, host or disk")
     versions: list[VersionInfo] = []
     use: UseInfo
@@ -94,6 +108,8 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         size_bytes=adapter.size_bytes,
         rank=adapter.rank or None,
         virtual_tokens=adapter.virtual_tokens or None,
+        has_chat_template=adapter.has_chat_template,
+        made_from=adapter.made_from,
         residency=manager.residency.place(adapter).name.lower(),
         versions=[_describe_version(version) for version in entry.versions],
         use=use,

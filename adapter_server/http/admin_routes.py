@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
+from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import (
     RefusalError,
     RequestError,
@@ -19,12 +20,15 @@ from adapter_commons.errors import (
     naming_adapter,
     reading_source,
 )
+from adapter_commons.options import Options
 from adapter_commons.sources import HubSource, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     AdapterInfo,
     AdapterPage,
+    ComposeBody,
     LoadLoraBody,
+    MergeBody,
     Removal,
     RollbackBody,
     SourceBody,
@@ -34,13 +38,23 @@ from adapter_server.http.admin_bodies import (
 from adapter_server.http.body_limit import is_upload
 from adapter_server.http.errors import error_response
 from adapter_server.http.uploads import receive_upload
+from adapter_server.lifecycle.combine import add_merge, add_pair
 from adapter_server.lifecycle.manager import AdapterManager
 
 MAX_PAGE = 1000
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
-_UPLOAD = {"multipart/form-data": {"schema": {"type": "object", "properties": {"files": _FILES}}}}
+_FIELDS = {"files": _FILES, **Options.model_json_schema()["properties"]}
+_UPLOAD = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}
+
+
+class _AnyAddBody(BaseModel):
+    """Tells which of the three bodies was meant."""
+
+    source: Any = None
+    merge: Any = None
+    compose: Any = None
 
 
 def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[Path]) -> APIRouter:
@@ -57,6 +71,22 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
             if isinstance(source, Path):
                 confine(source, roots)
             return source
+
+    async def add_upload(name: str, request: Request) -> Entry:
+        with manager.store.scratch() as folder:
+            with naming_adapter(name):
+                options = await receive_upload(request, folder, manager.limits.max_adapter_bytes)
+            return await manager.add(name, folder, options=options)
+
+    async def add_described(name: str, request: Request) -> Entry:
+        given = (await _parsed(request, _AnyAddBody)).model_fields_set
+        if "merge" in given:
+            return await add_merge(manager, name, (await _parsed(request, MergeBody)).merge)
+        if "compose" in given:
+            return await add_pair(manager, name, (await _parsed(request, ComposeBody)).compose)
+        body = await _parsed(request, SourceBody)
+        source = await asyncio.to_thread(permitted_source, name, body)
+        return await manager.add(name, source, options=Options(task=body.task, scale=body.scale))
 
     @router.get("/adapters")
     async def list_adapters(
@@ -79,18 +109,14 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
             return describe(manager, name, manager.registry.entries.get(name))
         return describe(manager, name, manager.registry.entry(name))
 
-    @router.put("/adapters/{name:path}", openapi_extra=_documented(SourceBody, _UPLOAD))
+    add_bodies = _documented(SourceBody, MergeBody, ComposeBody, other=_UPLOAD)
+
+    @router.put("/adapters/{name:path}", openapi_extra=add_bodies)
     async def add_adapter(name: str, request: Request) -> AdapterInfo:
-        """Add or replace an adapter, from a source or from an upload of its two files."""
+        """Add or replace an adapter: from a source, an upload, a merge of LoRAs, or a pair."""
         manager.check_name(name)
-        if not is_upload(request.headers):
-            body = await _parsed(request, SourceBody)
-            source = await asyncio.to_thread(permitted_source, name, body)
-            return describe(manager, name, await manager.add(name, source))
-        with manager.store.scratch() as folder:
-            with naming_adapter(name):
-                await receive_upload(request, folder, manager.limits.max_adapter_bytes)
-            return describe(manager, name, await manager.add(name, folder))
+        add = add_upload if is_upload(request.headers) else add_described
+        return describe(manager, name, await add(name, request))
 
     @router.post("/adapters/{name:path}/rollback", openapi_extra=_documented(RollbackBody))
     async def roll_back_adapter(name: str, request: Request) -> AdapterInfo:
@@ -157,6 +183,8 @@ async def _parsed(request: Request, schema: type[BodyT]) -> BodyT:
         ) from error
 
 
-def _documented(schema: type[BaseModel], other: dict[str, Any] | None = None) -> dict[str, Any]:
-    content = {"application/json": {"schema": schema.model_json_schema()}, **(other or {})}
+def _documented(*bodies: type[BaseModel], other: dict[str, Any] | None = None) -> dict[str, Any]:
+    schemas = [body.model_json_schema() for body in bodies]
+    schema = {"oneOf": schemas} if len(schemas) > 1 else schemas[0]
+    content = {"application/json": {"schema": schema}, **(other or {})}
     return {"requestBody": {"content": content}}

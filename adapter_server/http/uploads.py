@@ -4,39 +4,50 @@ import asyncio
 import shutil
 from pathlib import Path, PureWindowsPath
 
+from pydantic import ValidationError
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from adapter_commons.errors import AdapterError, RequestError
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE, check_size
+from adapter_commons.errors import AdapterError, RequestError, first_complaint
+from adapter_commons.options import Options
+from adapter_commons.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE, check_size
 
 MAX_PARTS = 32
-_FILES = (CONFIG_FILE, WEIGHTS_FILE)
+_NEEDED = (CONFIG_FILE, WEIGHTS_FILE)
 
 
-async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int) -> None:
-    """Parts are known by their file name, whatever their field's. Other files are ignored."""
+async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int) -> Options:
+    """Files are known by their name, whatever their field's. Other files are ignored."""
     try:
         async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS) as form:
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-            for name in _FILES:
-                # This path type splits at both kinds of slash.
-                given = [
-                    part for part in parts if PureWindowsPath(part.filename or "").name == name
-                ]
-                if len(given) != 1:
-                    raise AdapterError(
-                        f"the upload has {len(given)} files named {name}; send {CONFIG_FILE} and "
-                        f"{WEIGHTS_FILE} once each. Uploads take safetensors only, so save a .bin "
-                        "adapter again with PEFT"
-                    )
-                check_size(name, given[0].size or 0, max_adapter_bytes)
-                await asyncio.to_thread(_copy, given[0], folder / name)
+            for name in (*_NEEDED, *TEMPLATE_FILES):
+                if part := _named(parts, name):
+                    check_size(name, part.size or 0, max_adapter_bytes)
+                    await asyncio.to_thread(_copy, part, folder / name)
+            return Options.model_validate({name: value or None for name, value in form.items()})
     except HTTPException as error:
         raise RequestError(f"the upload is malformed ({error.detail}); send it again") from error
+    except ValidationError as error:
+        raise RequestError(
+            f"a field is not valid ({first_complaint(error)}); correct it"
+        ) from error
+
+
+def _named(parts: list[UploadFile], name: str) -> UploadFile | None:
+    # This path type splits at both kinds of slash.
+    given = [part for part in parts if PureWindowsPath(part.filename or "").name == Path(name).name]
+    if len(given) > 1 or (name in _NEEDED and not given):
+        raise AdapterError(
+            f"the upload has {len(given)} files named {name}; send {CONFIG_FILE} and "
+            f"{WEIGHTS_FILE} once each. Uploads take safetensors only, so save a .bin adapter "
+            "again with PEFT"
+        )
+    return given[0] if given else None
 
 
 def _copy(part: UploadFile, file: Path) -> None:
+    file.parent.mkdir(exist_ok=True)
     with file.open("wb") as target:
         shutil.copyfileobj(part.file, target)

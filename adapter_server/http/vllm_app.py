@@ -48,7 +48,7 @@ async def create_app(
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(args, tasks, client.model_config)
     await init_app_state(client, app.state, args, tasks)
-    prepare_while_rendering(app.state, resolve_models_with(manager, app.state))
+    prepare_while_rendering(app.state, resolve_models_with(manager, app.state), manager.templates)
 
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     app.include_router(admin_router(manager, access, args.adapter_roots))

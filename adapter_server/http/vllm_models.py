@@ -58,6 +58,9 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
         listing = await base_only.show_available_models()
         for card in listing.data:
             card.root = card.id  # vLLM's is a path on the server.
+            # `adapter-server verify` judges differences by these.
+            card.dtype = str(manager.base.dtype).removeprefix("torch.")
+            card.quantization = models.model_config.quantization
         listing.data.extend(
             ModelCard(
                 id=name,

@@ -1,9 +1,10 @@
 """What must happen for an adapter before any stream starts, while vLLM renders the request.
 
-Length checks and truncation get a context that is shorter by the virtual tokens, and the request
-waits for its adapters, so that a refusal is still an HTTP status.
+Chats get the adapter's own template. Length checks and truncation get a context that is shorter by
+the virtual tokens. And the request waits for its adapters, so that a refusal is still a status.
 """
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -11,36 +12,59 @@ from functools import partial
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.renderers.hf import HfRenderer
 
-from adapter_commons.errors import quote
+from adapter_commons.adapter import Selection
+from adapter_commons.chat_template import choose
+from adapter_commons.errors import RequestError, quote
+from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
 from adapter_server.http.vllm_models import Tickets
+from adapter_server.lifecycle.templates import Templates
 from prompt_adapter.vllm_request import room_to_generate
 
 
-def prepare_while_rendering(state: Any, tickets: Tickets) -> None:
+def prepare_while_rendering(state: Any, tickets: Tickets, templates: Templates) -> None:
     """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
     renderer = state.online_renderer
-    plain = copy(renderer)
-    # Counting the tokens of a text needs neither a context limit nor the adapter.
-    state.serving_tokenization.online_renderer = plain
+    plain, counting = copy(renderer), copy(renderer)
 
-    async def preprocess(method: str, request: Any, *args: Any, **kwargs: Any) -> Any:
-        ticket = tickets.get(getattr(request, "model", None) or "")
+    def ticket_for(request: Any) -> Ticket | None:
+        return tickets.get(getattr(request, "model", None) or "")
+
+    async def render_chat(renderer: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        ticket = ticket_for(request)
+        selection = ticket.lease.selection if ticket else Selection()
+        if any(adapter.has_chat_template for adapter in selection.adapters):
+            with as_vllm_errors():
+                if not isinstance(renderer.renderer, HfRenderer):
+                    raise RequestError(
+                        "this server's tokenizer cannot use the adapter's chat template; restart "
+                        "with --tokenizer-mode hf"
+                    )
+                own = await asyncio.to_thread(templates.of, selection)
+            kwargs["default_template"] = choose(own, has_tools=kwargs.get("tool_dicts") is not None)
+        return await type(renderer).preprocess_chat(renderer, request, *args, **kwargs)
+
+    async def preprocess(render: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        ticket = ticket_for(request)
         if ticket is None:
-            return await getattr(plain, method)(request, *args, **kwargs)
+            return await render(plain, request, *args, **kwargs)
         virtual_tokens = ticket.lease.selection.virtual_tokens
         with _shortened(plain, virtual_tokens, ticket.lora_name) as shorter:
-            rendered = await getattr(shorter, method)(request, *args, **kwargs)
+            rendered = await render(shorter, request, *args, **kwargs)
         with as_vllm_errors():
             if virtual_tokens:
-                for prompt in rendered[1] if method == "preprocess_chat" else rendered:
+                for prompt in rendered[1] if render is render_chat else rendered:
                     room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
             await ticket.lease.reserve()
         return rendered
 
-    for method in ("preprocess_chat", "preprocess_cmpl"):
-        setattr(renderer, method, partial(preprocess, method))
+    renderer.preprocess_chat = partial(preprocess, render_chat)
+    renderer.preprocess_cmpl = partial(preprocess, type(renderer).preprocess_cmpl)
+    # Counting the tokens of a text needs neither a context limit nor the adapter's weights.
+    counting.preprocess_chat = partial(render_chat, counting)
+    state.serving_tokenization.online_renderer = counting
     for handler in (state.openai_serving_chat, state.openai_serving_completion):
         handler.beam_search = partial(_beam_search, handler.beam_search, plain.model_config)
 

@@ -1,17 +1,16 @@
 """Reads an adapter and checks it against this engine, off the event loop."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
 from adapter_commons.canonical import CanonicalAdapter
-from adapter_server.families import read_adapter
 from adapter_server.limits import Limits
+from lora_bridge.factors import module_shapes
 from lora_bridge.fit import check_modules
-from lora_bridge.reader import module_shapes
 
 if TYPE_CHECKING:
     from adapter_server.engine.vllm_rpc import Workers
@@ -25,11 +24,11 @@ class Checker:
         self.limits = limits
         self._workers = workers
 
-    async def read(
-        self, folder: Path, max_bytes: int, threads: Executor | None = None
+    async def check(
+        self, make: Callable[[], CanonicalAdapter], threads: Executor | None = None
     ) -> CanonicalAdapter:
-        loop = asyncio.get_running_loop()
-        canonical = await loop.run_in_executor(threads, read_adapter, folder, self.base, max_bytes)
+        """`make` reads or computes the adapter, in one of `threads`."""
+        canonical = await asyncio.get_running_loop().run_in_executor(threads, make)
         self.limits.check(canonical.kind, canonical.virtual_tokens, canonical.rank)
         if canonical.kind is Kind.LORA:
             wanted = module_shapes(canonical.tensors)

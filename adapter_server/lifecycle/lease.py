@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from adapter_commons.adapter import Kind, Selection
+from adapter_commons.adapter import Selection
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import naming_adapter
 from adapter_commons.store import Store
@@ -19,8 +19,9 @@ class Lease:
 
     def __init__(self, versions: tuple[Version, ...], residency: Residency, usage: Usage) -> None:
         self.versions = versions
-        by_kind = {version.adapter.kind: version.adapter for version in versions}
-        self.selection = Selection(by_kind.get(Kind.SOFT_PROMPT), by_kind.get(Kind.LORA))
+        selection = Selection.of(version.adapter for version in versions)
+        assert selection, "the registry resolves nothing else"
+        self.selection = selection
         self.failed = False
         self._residency, self._usage = residency, usage
         self._was_admitted = False
@@ -34,8 +35,9 @@ class Lease:
     def held(self, store: Store) -> Iterator["Lease"]:
         """Keeps the versions' files, whatever happens to their names."""
         with ExitStack() as stack:
+            for adapter in self.selection.adapters:
+                stack.enter_context(store.hold(adapter.digest))
             for version in self.versions:
-                stack.enter_context(store.hold(version.adapter.digest))
                 stack.enter_context(self._usage.request(version.name, lambda: self.failed))
             try:
                 yield self
@@ -73,9 +75,10 @@ class Lease:
         self._was_admitted = True
         with ExitStack() as stack:
             # Always in the same order of kinds, or two pairs could wait for each other.
-            for version in sorted(self.versions, key=lambda v: v.adapter.kind is Kind.LORA):
+            for adapter in self.selection.adapters:
+                version = next(v for v in self.versions if adapter in v.adapter.stored)
                 with naming_adapter(version.name):
-                    use = await self._residency.use(version.adapter)
+                    use = await self._residency.use(adapter)
                 stack.enter_context(use.place)
                 if use.load_seconds is not None:
                     self._usage.record_load(version.name, use.load_seconds)

@@ -16,13 +16,16 @@ from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import AdapterError, RefusalError, naming_adapter, reading_source
 from adapter_commons.names import check_name
+from adapter_commons.options import NO_OPTIONS, Options
 from adapter_commons.peft_layout import hash_files, locate
 from adapter_commons.sources import HubSource
 from adapter_commons.store_folder import StoreFolder
+from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.templates import Templates
 from adapter_server.lifecycle.usage import Usage
 
 logger = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class AdapterManager:
         self.base, self.limits = checker.base, checker.limits
         self.store, self.residency, self.usage = folder.store, residency, usage
         self.registry = Registry(self.base.served_names)
+        self.templates = Templates(self.store)
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
         self._catalog, self._checker = folder.catalog, checker
@@ -76,7 +80,13 @@ class AdapterManager:
             self._check_room(version)
         except RefusalError as error:
             return str(error)
-        return self.residency.failures.get(version.adapter.digest)
+        failures = (self.residency.failures.get(part.digest) for part in version.adapter.stored)
+        return next(filter(None, failures), None)
+
+    async def check_servable(self, version: Version) -> None:
+        self._check_room(version)
+        for adapter in version.adapter.stored:
+            await self.residency.verify(adapter)
 
     def check_name(self, name: str) -> None:
         check_name(name)
@@ -89,6 +99,7 @@ class AdapterManager:
         source: Path | HubSource,
         origin: Origin = Origin.API,
         *,
+        options: Options = NO_OPTIONS,
         replace: bool = True,
         before_commit: Callable[[], None] = lambda: None,
     ) -> Entry:
@@ -99,12 +110,12 @@ class AdapterManager:
         self.check_name(name)
         with naming_adapter(name):
             async with self._adding:
-                canonical = await self._read(source)
+                canonical = await self._read(source, options)
                 fingerprint = None
                 if origin is not Origin.API and isinstance(source, Path):
                     with reading_source():
                         fingerprint = await self._in_source_thread(
-                            lambda: hash_files(locate(source))
+                            partial(_fingerprint, source, options)
                         )
                 await self._in_source_thread(before_commit)
                 record = partial(
@@ -114,13 +125,27 @@ class AdapterManager:
         await self.sync()
         return entry
 
+    async def add_made(self, name: str, make: Callable[[], CanonicalAdapter]) -> Entry:
+        """Like `add`, for what `make` computes in a thread."""
+        async with self._adding:
+            canonical = await self._checker.check(make, self._source_threads)
+            record = partial(self._catalog.add, origin=Origin.API)
+            entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
+        await self.sync()
+        return entry
+
+    async def add_stored(self, name: str, adapter: Adapter) -> Entry:
+        """Like `add`, for an adapter whose files the caller holds in the store."""
+        entry = await asyncio.to_thread(self._catalog.add, name, adapter, Origin.API)
+        await self.sync()
+        return entry
+
     async def rollback(self, name: str, number: int | None) -> Entry:
         """A version that this engine could not serve is refused, and the current one stays."""
         await self.sync()
         target = self.registry.entry(name).rollback_target(number)
         with naming_adapter(str(target)):
-            self._check_room(target)
-            await self.residency.verify(target.adapter)
+            await self.check_servable(target)
         entry = await asyncio.to_thread(self._catalog.rollback, name, target.number)
         await self.sync()
         return entry
@@ -167,13 +192,14 @@ class AdapterManager:
                 logger.exception("Housekeeping failed, and will be tried again")
                 await asyncio.sleep(20 * _TICK_SECONDS)
 
-    async def _read(self, source: Path | HubSource) -> CanonicalAdapter:
+    async def _read(self, source: Path | HubSource, options: Options) -> CanonicalAdapter:
         max_bytes = self.limits.max_adapter_bytes
         if isinstance(source, Path):
-            return await self._checker.read(source, max_bytes, self._source_threads)
+            read = partial(read_adapter, source, self.base, max_bytes, options)
+            return await self._checker.check(read, self._source_threads)
         with self.store.scratch() as scratch:
             folder = await self._in_source_thread(partial(hub.download, source, scratch, max_bytes))
-            return await self._checker.read(folder, max_bytes, self._source_threads)
+            return await self._read(folder, options)
 
     def _commit(
         self, name: str, canonical: CanonicalAdapter, record: Callable[[str, Adapter], Entry]
@@ -187,8 +213,13 @@ class AdapterManager:
         self._orphans[digest] = time.monotonic() + _GRACE_SECONDS
 
     def _check_room(self, version: Version) -> None:
-        adapter = version.adapter
-        self.limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
+        for adapter in version.adapter.stored:
+            self.limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
 
     async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
+
+
+def _fingerprint(source: Path, options: Options) -> str:
+    chosen = options.model_dump_json() if options != NO_OPTIONS else ""
+    return hash_files(locate(source)) + chosen

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 
+from adapter_commons.adapter import Selection
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.names import MAX_NAME_LENGTH
@@ -48,11 +49,12 @@ class Registry:
         return unreferenced
 
     def resolve(self, model: str) -> tuple[Version, ...]:
-        """`model` is `name` or `name@version`, or a LoRA and a soft prompt joined by `+`."""
-        versions = tuple(self._version(part) for part in model.split("+", 2))
-        if len({version.adapter.kind for version in versions}) < len(versions):
+        """`model` is `name` or `name@version`, or a LoRA and a prompt adapter joined by `+`."""
+        versions = tuple(self.version(part) for part in model.split("+", 2))
+        if Selection.of(version.adapter for version in versions) is None:
             raise RequestError(
-                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA and one soft prompt"
+                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA and one soft "
+                "prompt or prefix"
             )
         return versions
 
@@ -65,7 +67,7 @@ class Registry:
         hint = f"did you mean {' or '.join(map(quote, near))}? " if near else ""
         raise NotFoundError(f"no model is named {quote(name)}; {hint}GET /v1/models lists them")
 
-    def _version(self, part: str) -> Version:
+    def version(self, part: str) -> Version:
         name, pinned, number = part.partition("@")
         entry = self.entry(name)
         return entry.version(number) if pinned else entry.current
@@ -80,4 +82,4 @@ class Registry:
 
 
 def _digests(entry: Entry) -> list[str]:
-    return [version.adapter.digest for version in entry.versions]
+    return [adapter.digest for version in entry.versions for adapter in version.adapter.stored]

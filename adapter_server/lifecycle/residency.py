@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import sys
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING
 
 from adapter_commons.adapter import Adapter, Kind, Selection
@@ -12,6 +12,7 @@ from adapter_commons.errors import BusyError, RefusalError, UnavailableError
 from adapter_commons.host_cache import Admission, HostCache
 from adapter_commons.lru import SlotReport
 from adapter_commons.store import Store
+from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
 
 if TYPE_CHECKING:
@@ -35,19 +36,23 @@ class Residency:
         # A soft prompt needs its slot only during a copy, but a LoRA for as long as it runs.
         self.caches = {
             Kind.SOFT_PROMPT: HostCache(limits.host_prompts, limits.host_prompts, self),
+            Kind.PREFIX: HostCache(limits.host_prefixes, limits.host_prefixes, self),
             Kind.LORA: HostCache(limits.host_loras, limits.lora_slots, self),
         }
-        self.slots = {kind: SlotReport([]) for kind in Kind}
+        self.slots = {kind: SlotReport([]) for kind in (Kind.SOFT_PROMPT, Kind.LORA)}
         self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
         self.failures: dict[str, str] = {}
 
     def place(self, adapter: Adapter) -> Place:
-        """As of the last `refresh_slots`."""
+        """As of the last `refresh_slots`. A prefix takes no slot."""
+        if adapter.parts:
+            return min(map(self.place, adapter.parts))
         if adapter.digest not in self.caches[adapter.kind]:
             return Place.DISK
-        return Place.DEVICE if adapter.digest in self.slots[adapter.kind].digests else Place.HOST
+        slots = self.slots.get(adapter.kind)
+        return Place.DEVICE if slots and adapter.digest in slots.digests else Place.HOST
 
     async def refresh_slots(self) -> None:
         """Ask the workers what their slots hold. During a long step the last answer stands."""
@@ -86,7 +91,8 @@ class Residency:
         try:
             await asyncio.to_thread(self._store.verify, adapter.digest)
             if adapter.digest not in self._checked:
-                await self._checker.read(self._store.path(adapter.digest), sys.maxsize)
+                folder = self._store.path(adapter.digest)
+                await self._checker.check(partial(read_adapter, folder, self._checker.base))
         except RefusalError as error:
             self.failures[adapter.digest] = str(error)
             raise

@@ -69,8 +69,10 @@ class Watcher:
 
     async def _handle(self, name: str, signature: Signature) -> None:
         errors = self._manager.source_errors
-        errors.pop(name, None)
+        # A folder's name may hold bytes that JSON cannot.
+        listed = name.encode(errors="replace").decode()
         if signature is None:
+            errors.pop(listed, None)
             await self._manager.remove(name, Origin.WATCH)
             del self._handled[name]
             return
@@ -84,11 +86,12 @@ class Watcher:
                 raise AdapterError("a flag gives an adapter of this name; rename one of them")
             source = self._folder / name
             await self._manager.add(name, source, Origin.WATCH, before_commit=check_unchanged)
+            # Only now, so that the name is never missing from the listing.
+            errors.pop(listed, None)
         except StorageError:
             raise
         except RefusalError as error:
-            # A folder's name may hold bytes that JSON cannot.
-            errors[name.encode(errors="replace").decode()] = str(error)
+            errors[listed] = str(error)
             logger.warning("In the watched folder, %s", error)
         self._handled[name] = signature
 

@@ -74,7 +74,12 @@ def _values(flag: str, value: object) -> list[str]:
     if not isinstance(value, dict):
         return [str(value)]
     if flag in _ADAPTER_FLAGS and not {"name", "path"} <= value.keys():
-        return [f"{name}={source or ''}" for name, source in value.items()]
+        return [
+            json.dumps({"name": name, **source}, default=str)
+            if isinstance(source, dict)
+            else f"{name}={source or ''}"
+            for name, source in value.items()
+        ]
     return [json.dumps(value, default=str)]
 
 

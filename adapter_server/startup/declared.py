@@ -36,7 +36,7 @@ async def declared_adapters(
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
-        await manager.add(adapter.name, adapter.folder, Origin.FLAG)
+        await manager.add(adapter.name, adapter.folder, Origin.FLAG, options=adapter.options)
     if not args.watch:
         yield
         return

@@ -6,15 +6,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapter_commons.errors import quote
+from pydantic import ValidationError
+
+from adapter_commons.errors import RequestError, first_complaint, quote
+from adapter_commons.options import NO_OPTIONS, Options
 
 DEFAULT_SLOTS = 16
+DEFAULT_ADAPTER_MIB = 2048
 DEFAULT_SLOT_TOKENS = 256
 _LIMITS = (
     ("--max-cpu-prompt-adapters", 1024, "soft prompts in host memory"),
+    ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
     ("--max-waiting-requests", 1024, "requests that may wait for room for their adapter"),
     ("--keep-versions", 5, "versions kept of each name"),
-    ("--max-adapter-mib", 2048, "the size of an adapter's weights file"),
+    ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
     ("--max-request-mib", 32, "the size of a request body other than an upload"),
 )
 
@@ -23,11 +28,15 @@ _LIMITS = (
 class NamedSource:
     name: str
     source: str
+    options: Options = NO_OPTIONS
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Adapters")
-    for flag, what in (("--prompt-adapters", "soft prompts"), ("--lora-modules", "LoRAs")):
+    for flag, what in (
+        ("--prompt-adapters", "soft prompts and prefixes"),
+        ("--lora-modules", "LoRAs"),
+    ):
         group.add_argument(
             flag,
             nargs="+",
@@ -53,6 +62,11 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--enable-prompt-adapter", action="store_true", help="accepted; soft prompts are always on"
+    )
+    group.add_argument(
+        "--enable-prefix-adapters",
+        action=argparse.BooleanOptionalAction,
+        help="take prefixes and cartridges; implied by one that is given or stored",
     )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
@@ -89,6 +103,21 @@ def add_admin_key_flag(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    """What `add`, `check` and `verify` take beside a source."""
+    parser.add_argument("--subfolder", help="where the adapter is within the source")
+    parser.add_argument("--revision", help="the adapter's branch, tag or commit on the Hub")
+    parser.add_argument("--task", type=int, metavar="N", help="the task of a multitask prompt")
+    parser.add_argument("--scale", type=float, metavar="X", help="multiplies a soft prompt's rows")
+
+
+def source_options(args: argparse.Namespace) -> Options:
+    try:
+        return Options(task=args.task, scale=args.scale)
+    except ValidationError as error:
+        raise RequestError(f"{first_complaint(error)}; correct that flag") from error
+
+
 def _key(text: str) -> str:
     # An unset shell variable must not leave the admin routes open.
     if not text.strip():
@@ -104,18 +133,22 @@ def _folder(text: str) -> Path:
 
 
 def _named_source(text: str) -> NamedSource:
-    """`NAME=SOURCE`, or the JSON form of vLLM's --lora-modules."""
+    """`NAME=SOURCE`, or the JSON form of vLLM's --lora-modules, which may add options."""
+    options = NO_OPTIONS
     try:
         if text.startswith("{"):
             fields = json.loads(text)
             name, source = str(fields["name"]), str(fields["path"])
+            options = Options.model_validate(fields)
         else:
             name, source = text.split("=", 1)
+    except ValidationError as error:
+        raise argparse.ArgumentTypeError(f"{quote(text)}: {first_complaint(error)}") from error
     except (ValueError, KeyError):
         name = source = ""
     if not name.strip() or not source.strip():
         raise argparse.ArgumentTypeError(f"{quote(text)} is not of the form NAME=SOURCE")
-    return NamedSource(name.strip(), source.strip())
+    return NamedSource(name.strip(), source.strip(), options)
 
 
 def _positive(text: str) -> int:

@@ -9,17 +9,18 @@ from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import AdapterError, naming_adapter
 from adapter_commons.names import check_name
+from adapter_commons.options import Options
 from adapter_commons.sources import HubSource, parse_source
 from adapter_server.families import read_adapter
 from adapter_server.limits import Limits
 from adapter_server.startup.flags import NamedSource
-from lora_bridge.fit import slot_rank_for
 
 
 @dataclass(frozen=True)
 class Measured:
     name: str
     folder: Path
+    options: Options
     kind: Kind
     virtual_tokens: int
     rank: int
@@ -39,9 +40,10 @@ def measure(
             folder = parse_source(given.source)
             if isinstance(folder, HubSource):
                 folder = hub.download(folder, scratch / str(len(measured)), max_bytes)
-            found = read_adapter(folder, base, max_bytes)
-            slot_rank_for(found.rank)
-        measured[name] = Measured(name, folder, found.kind, found.virtual_tokens, found.rank)
+            found = read_adapter(folder, base, max_bytes, given.options)
+        measured[name] = Measured(
+            name, folder, given.options, found.kind, found.virtual_tokens, found.rank
+        )
     return list(measured.values())
 
 

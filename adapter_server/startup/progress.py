@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from adapter_commons.adapter import describe_size
 from adapter_commons.catalog.records import Entry
 from adapter_server.terminal import console, new_table, show_notes
 
@@ -27,7 +28,7 @@ def show_ready(
     shown = [entries[name].current for name in sorted(entries)[:_ROWS_SHOWN]]
     for version in shown:
         adapter = version.adapter
-        size = f"rank {adapter.rank}" if adapter.rank else f"{adapter.virtual_tokens} tokens"
+        size = describe_size(adapter.rank, adapter.virtual_tokens)
         table.add_row(
             version.name, adapter.kind.label, size, str(version.number), adapter.digest[:8]
         )

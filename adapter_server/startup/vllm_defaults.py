@@ -2,7 +2,9 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import astuple
+from math import prod
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -14,10 +16,16 @@ from vllm.model_executor.models.interfaces import supports_lora
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from adapter_commons.base_model import BaseModel
+from adapter_commons.adapter import Kind
+from adapter_commons.base_model import BaseModel, CacheShape
+from adapter_commons.checkpoint import Checkpoint
 from adapter_commons.errors import StartupError
 from adapter_server.limits import CONFIG_KEY, Limits
 from adapter_server.startup.flags import DEFAULT_SLOT_TOKENS
+from adapter_server.startup.vllm_prefix_support import (
+    why_prefixes_cannot_run,
+    with_prefix_connector,
+)
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.fit import slot_rank_for
 
@@ -52,19 +60,32 @@ def load_model_config(args: Namespace) -> Any:
 
 def describe_base_model(args: Namespace, config: Any) -> BaseModel:
     return BaseModel(
-        source=args.model,
+        checkpoint=Checkpoint(
+            args.model, args.revision, args.download_dir, args.tokenizer, args.tokenizer_revision
+        ),
         served_names=tuple(args.served_model_name or [args.model]),
         model_type=config.hf_text_config.model_type,
         embedding_width=config.get_inputs_embeds_size(),
         dtype=config.dtype,
         max_model_len=config.max_model_len,
+        cache_shape=_cache_shape(config),
     )
 
 
-def choose_limits(
-    args: Namespace, config: Any, virtual_tokens: Sequence[int], ranks: Sequence[int]
-) -> Limits:
-    """`virtual_tokens` and `ranks` are those of the adapters that are given or stored."""
+class Sized(Protocol):
+    @property
+    def kind(self) -> Kind: ...
+    @property
+    def virtual_tokens(self) -> int: ...
+    @property
+    def rank(self) -> int: ...
+
+
+def choose_limits(args: Namespace, config: Any, adapters: Sequence[Sized]) -> Limits:
+    """`adapters` are those that are given or stored."""
+    virtual_tokens = [a.virtual_tokens for a in adapters if a.kind is Kind.SOFT_PROMPT]
+    ranks = [adapter.rank for adapter in adapters if adapter.rank]
+    has_prefix = any(adapter.kind is Kind.PREFIX for adapter in adapters)
     slot_tokens = args.max_prompt_adapter_tokens or max([DEFAULT_SLOT_TOKENS, *virtual_tokens])
     default_lora_slots = _CPU_LORA_SLOTS if current_platform.is_cpu() else _GPU_LORA_SLOTS
     lora_slots = args.max_loras or min(default_lora_slots, args.max_cpu_loras or _HOST_LORAS)
@@ -72,6 +93,7 @@ def choose_limits(
         slots=args.max_prompt_adapters,
         slot_tokens=slot_tokens,
         host_prompts=args.max_cpu_prompt_adapters,
+        host_prefixes=args.max_cpu_prefix_adapters,
         lora_slots=lora_slots,
         lora_rank=args.max_lora_rank or slot_rank_for(max([_DEFAULT_LORA_RANK, *ranks])),
         host_loras=args.max_cpu_loras or max(lora_slots, _HOST_LORAS),
@@ -79,6 +101,7 @@ def choose_limits(
         max_adapter_bytes=args.max_adapter_mib * 2**20,
         max_request_bytes=args.max_request_mib * 2**20,
         lora_off=_why_lora_is_off(args, config, wanted=bool(args.enable_lora or ranks)),
+        prefixes_off=_why_prefixes_are_off(args, config, wanted=has_prefix),
     )
 
 
@@ -94,6 +117,9 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     slots = [limits.slots, limits.slot_tokens]
     flags.additional_config = {**args.additional_config, CONFIG_KEY: slots}
     flags.worker_cls = _worker_class(args.worker_cls)
+    flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.
+    if limits.prefixes_off is None:
+        flags.kv_transfer_config = with_prefix_connector(args.kv_transfer_config)
     if current_platform.is_cpu():
         flags.block_size = args.block_size or _CPU_BLOCK_SIZE
         sized = args.kv_cache_memory_bytes or envs.VLLM_CPU_KVCACHE_SPACE
@@ -116,6 +142,22 @@ def _why_lora_is_off(args: Namespace, config: Any, wanted: bool) -> str | None:
     return None
 
 
+def _why_prefixes_are_off(args: Namespace, config: Any, wanted: bool) -> str | None:
+    if args.enable_prefix_adapters is False:
+        return "prefixes are turned off; restart without --no-enable-prefix-adapters"
+    obstacle = why_prefixes_cannot_run(args, config, describe_base_model(args, config))
+    if obstacle and args.enable_prefix_adapters:
+        raise StartupError(f"--enable-prefix-adapters is not supported: {obstacle}")
+    if not obstacle and not (wanted or args.enable_prefix_adapters):
+        return "prefixes are off by default; restart with --enable-prefix-adapters"
+    return obstacle
+
+
+def _cache_shape(config: Any) -> CacheShape:
+    layers, heads = config.get_total_num_hidden_layers(), config.get_total_num_kv_heads()
+    return CacheShape(layers, heads, config.get_head_size())
+
+
 def _worker_class(chosen: str) -> str:
     if chosen == "auto":
         return _WORKER
@@ -129,12 +171,7 @@ def _worker_class(chosen: str) -> str:
 
 def _cpu_kv_cache_bytes(config: Any) -> int:
     """Modest, but enough for one request of full length if half the free memory allows."""
-    values_per_token = (
-        2
-        * config.get_total_num_hidden_layers()
-        * config.get_total_num_kv_heads()
-        * config.get_head_size()
-    )
+    values_per_token = 2 * prod(astuple(_cache_shape(config)))
     one_request = (config.max_model_len + 2 * _CPU_BLOCK_SIZE) * values_per_token
     wanted = max(_CPU_KV_CACHE_BYTES, one_request * config.dtype.itemsize)
     return int(min(wanted, psutil.virtual_memory().available // 2))

@@ -13,8 +13,15 @@ from adapter_server.startup.config_file import expand_config
 from adapter_server.startup.flags import add_adapter_flags
 
 _ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
-_LINEAR_ONLY = "LoRA is served on linear layers only; leave the embeddings and lm_head out"
+_ALWAYS_ADAPTED = "the embedding and lm_head take a LoRA without it; list other modules only"
 _CONTEXT_PARALLEL = "it splits a request's tokens over ranks; use --tensor-parallel-size"
+# vLLM's code for these hands on a request's token ids, and not its cache salt.
+_UNSALTED_CONNECTORS = {
+    "ExampleConnector",
+    "FlexKVConnectorV1",
+    "HF3FSKVConnector",
+    "LMCacheConnectorV1",
+}
 
 
 def parse_serve_flags(arguments: list[str]) -> Namespace:
@@ -70,15 +77,18 @@ def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
         yield "--kv-sharing-fast-prefill", "the self-check needs prompt logprobs; leave it out"
     if (args.speculative_config or {}).get("enable_adaptive_verification"):
         yield "enable_adaptive_verification", "it moves a batch's rows on the GPU; leave it out"
+    if transfer := args.kv_transfer_config:
+        nested = transfer.kv_connector_extra_config.get("connectors", ())
+        names = {transfer.kv_connector, *(connector.get("kv_connector") for connector in nested)}
+        for name in names & _UNSALTED_CONNECTORS:
+            yield name, "it could hand one adapter's cache to another; use another KV connector"
     if args.default_mm_loras:
         yield "--default-mm-loras", "only `model` picks an adapter; use --lora-modules"
     if args.enable_tower_connector_lora:
         yield "--enable-tower-connector-lora", "only the language model takes LoRA; leave it out"
-    if getattr(args, "enable_lora_embedding_modules", False):
-        yield "--enable-lora-embedding-modules", _LINEAR_ONLY
     for module in args.lora_target_modules or ():
         if "lm_head" in module or "embed" in module:
-            yield f"--lora-target-modules {module}", _LINEAR_ONLY
+            yield f"--lora-target-modules {module}", _ALWAYS_ADAPTED
     if args.lora_dtype not in (None, "auto", args.dtype):
         yield "--lora-dtype", "LoRAs are checked and run in the model's dtype; set --dtype"
     if args.fully_sharded_loras and current_platform.is_cpu():

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from packaging.version import Version
 
 from adapter_commons.errors import StartupError
-from adapter_server.startup.progress import step
 
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 _INSTALL = (
@@ -28,7 +27,6 @@ _ENVIRONMENT_DEFAULTS = {
 }
 
 
-@step("Loading vLLM")
 def import_vllm() -> None:
     for name, value in _ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)

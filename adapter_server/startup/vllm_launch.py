@@ -14,7 +14,6 @@ from vllm.entrypoints.launchers.api_server.entry import build_async_engine_clien
 from vllm.entrypoints.launchers.launcher import setup_server
 from vllm.logger import configure_logging_from_args
 
-from adapter_commons.adapter import Adapter
 from adapter_commons.errors import StartupError
 from adapter_commons.store_folder import StoreFolder, open_store
 from adapter_server.engine.vllm_client import AdapterEngineClient
@@ -29,7 +28,7 @@ from adapter_server.startup import preflight, vllm_defaults
 from adapter_server.startup.declared import declared_adapters, forget_abandoned
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.vllm_flags import parse_serve_flags
-from prompt_adapter.vllm_self_check import self_check
+from prompt_adapter.vllm_self_check import check_prefixes, check_soft_prompts
 
 # Gets the server's URL once it listens, and says whether to keep serving.
 OnReady = Callable[[str], Awaitable[bool]]
@@ -58,7 +57,9 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
         with step("Starting the engine"):
             engine = await _start_engine(flags, stack)
         with step("Running the self-check"):
-            await self_check(engine, limits.slot_tokens)
+            await check_soft_prompts(engine, limits.slot_tokens)
+            if limits.prefixes_off is None:
+                await check_prefixes(engine)
 
         with step(f"Storing adapters in {folder.path}"):
             workers = Workers(engine, folder.store)
@@ -93,11 +94,8 @@ def _plan(
     sources = [*args.prompt_adapters, *args.lora_modules]
     given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20)
     stored = forget_abandoned(folder, given, args)
-    adapters: list[Adapter | preflight.Measured] = [*given]
-    adapters += [version.adapter for entry in stored for version in entry.versions]
-    tokens = [adapter.virtual_tokens for adapter in adapters]
-    ranks = [adapter.rank for adapter in adapters if adapter.rank]
-    limits = vllm_defaults.choose_limits(args, config, tokens, ranks)
+    kept = [part for entry in stored for v in entry.versions for part in v.adapter.stored]
+    limits = vllm_defaults.choose_limits(args, config, [*given, *kept])
     preflight.check_room(given, limits)
     return given, limits
 

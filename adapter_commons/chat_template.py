@@ -1,0 +1,93 @@
+"""The chat template of a tokenizer that was saved beside an adapter."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+from pydantic import BaseModel, ValidationError
+
+from adapter_commons.checkpoint import Checkpoint
+from adapter_commons.errors import AdapterError, TooLargeError, first_complaint, quote
+from adapter_commons.peft_folder import read_text
+from adapter_commons.peft_layout import (
+    CONFIG_FILE,
+    MAX_CONFIG_BYTES,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOOL_TEMPLATE_FILE,
+)
+
+# The key under which a stored adapter's config holds its templates.
+CONFIG_KEY = "chat_template"
+# Transformers picks the second for a request with tools.
+_DEFAULT, _TOOL_USE = "default", "tool_use"
+
+
+class _Named(BaseModel):
+    name: str
+    template: str
+
+
+class _Holder(BaseModel):
+    chat_template: str | dict[str, str] | list[_Named] | None = None
+
+
+def own_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
+    """Empty if it has none, or only a copy of the base model's."""
+    if stored := stored_templates(folder):
+        return _checked(stored)
+    files = {_DEFAULT: folder / TEMPLATE_FILE, _TOOL_USE: folder / TOOL_TEMPLATE_FILE}
+    found = {name: read_text(file) for name, file in files.items() if file.is_file()}
+    found = found or _from_json(folder / TOKENIZER_CONFIG_FILE)
+    if not found or found == _by_name(getattr(base.tokenizer, "chat_template", None)):
+        return {}
+    return _checked(found)
+
+
+def stored_templates(folder: Path) -> dict[str, str]:
+    return _from_json(folder / CONFIG_FILE)
+
+
+def choose(templates: Mapping[str, str], *, has_tools: bool) -> str:
+    return templates[_TOOL_USE if has_tools and _TOOL_USE in templates else _DEFAULT]
+
+
+def _from_json(file: Path) -> dict[str, str]:
+    if not file.is_file():
+        return {}
+    try:
+        return _by_name(_Holder.model_validate_json(read_text(file)).chat_template)
+    except ValidationError as error:
+        # Only a file that speaks of a template can be hiding one.
+        if CONFIG_KEY not in read_text(file):
+            return {}
+        raise AdapterError(
+            f"{file.name} is not valid ({first_complaint(error)}), so its chat template cannot "
+            "be read; correct or remove the file"
+        ) from error
+
+
+def _by_name(given: str | dict[str, str] | list[_Named] | None) -> dict[str, str]:
+    if isinstance(given, list):
+        given = {named.name: named.template for named in given}
+    named = given if isinstance(given, dict) else {_DEFAULT: given or ""}
+    return {name: named[name] for name in (_DEFAULT, _TOOL_USE) if named.get(name)}
+
+
+def _checked(templates: dict[str, str]) -> dict[str, str]:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    if not templates.get(_DEFAULT, "").strip():
+        raise AdapterError(f"its default chat template is empty; fill or remove {TEMPLATE_FILE}")
+    # They go into the stored config, which has a limit of its own.
+    if len(json.dumps(templates)) > MAX_CONFIG_BYTES // 4:
+        raise TooLargeError(f"its chat template is over {MAX_CONFIG_BYTES // 4} bytes; shorten it")
+    for template in templates.values():
+        try:
+            _compile_jinja_template(template)
+        except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise AdapterError(
+                f"its chat template is not valid Jinja ({quote(str(error))}); correct or remove it"
+            ) from error
+    return templates

@@ -1,0 +1,151 @@
+"""The base model's files, read only as far as an adapter needs. No weights are loaded whole."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from adapter_commons.errors import AdapterError, quote
+
+logger = logging.getLogger(__name__)
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PLAIN_DTYPES = ("F16", "BF16", "F32", "F64")
+_REMEDY = "serve the base model from unquantised safetensors files"
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """An embedding counts as a linear map from one-hot tokens."""
+
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str
+    revision: str | None = None
+    cache_dir: str | None = None
+    tokenizer_source: str | None = None
+    tokenizer_revision: str | None = None
+
+    @cached_property
+    def modules(self) -> dict[str, LinearShape]:
+        """What a LoRA can target, named as in PEFT. Empty if Transformers lacks the model."""
+        shapes = {}
+        for name, module in self._skeleton.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                shapes[name] = LinearShape(module.out_features, module.in_features)
+            elif isinstance(module, torch.nn.Embedding):
+                shapes[name] = LinearShape(module.embedding_dim, module.num_embeddings)
+        return shapes
+
+    @cached_property
+    def tied(self) -> dict[str, str]:
+        """The output head and the embedding whose weight it shares, if it does."""
+        shared = getattr(self._skeleton, "all_tied_weights_keys", {})
+        return {
+            head.removesuffix(".weight"): source.removesuffix(".weight")
+            for head, source in shared.items()
+        }
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if Transformers has none for this model."""
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(
+                self.tokenizer_source or self.source,
+                revision=self.tokenizer_revision or self.revision,
+                cache_dir=self.cache_dir,
+                trust_remote_code=False,
+            )
+        except Exception:  # Each tokenizer class fails in its own way.
+            logger.info("Transformers has no tokenizer for %s", self.source, exc_info=True)
+            return None
+
+    def weight(self, module: str) -> torch.Tensor:
+        with self._open(module) as stored:
+            tensor: torch.Tensor = stored[:].float()
+            return tensor
+
+    def rows(self, module: str, indices: Sequence[int]) -> torch.Tensor:
+        with self._open(module) as stored:
+            return torch.cat([stored[index : index + 1] for index in indices]).float()
+
+    @cached_property
+    def _skeleton(self) -> torch.nn.Module:
+        import transformers
+
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                self.source,
+                revision=self.revision,
+                cache_dir=self.cache_dir,
+                trust_remote_code=False,
+            )
+            with torch.device("meta"):
+                model: torch.nn.Module = getattr(transformers, config.architectures[0])(config)
+                return model
+        except Exception:  # vLLM serves models that Transformers does not have.
+            logger.info("Transformers cannot build %s", self.source, exc_info=True)
+            return torch.nn.Module()
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        """The file that holds each tensor."""
+        try:
+            files: dict[str, str] = json.loads(self._fetch(_INDEX).read_bytes())["weight_map"]
+            return files
+        except OSError:
+            with safe_open(self._fetch(_WEIGHTS), "pt") as opened:
+                return dict.fromkeys(opened.keys(), _WEIGHTS)
+
+    def _fetch(self, name: str) -> Path:
+        from transformers.utils.hub import cached_file
+
+        file = cached_file(self.source, name, revision=self.revision, cache_dir=self.cache_dir)
+        return Path(str(file))
+
+    @contextmanager
+    def _open(self, module: str) -> Iterator[Any]:
+        name = f"{self.tied.get(module, module)}.weight"
+        needs = f"it needs the base model's {quote(name)}"
+        try:
+            # A file's names may be nested differently from the modules'.
+            keys = [key for key in self._files if bare(key) == bare(name)]
+            if len(keys) != 1:
+                raise AdapterError(f"{needs}, which its files do not have; {_REMEDY}")
+            with safe_open(self._fetch(self._files[keys[0]]), "pt") as opened:
+                stored = opened.get_slice(keys[0])
+                if stored.get_dtype() not in _PLAIN_DTYPES:
+                    raise AdapterError(f"{needs}, which is quantised; {_REMEDY}")
+                yield stored
+        except OSError as error:
+            raise AdapterError(f"{needs}, which cannot be read; {_REMEDY}") from error
+
+
+# What PEFT, torch.compile, DDP, FSDP and multimodal classes put around a language model.
+_WRAPPERS = {
+    "base_model",
+    "model",
+    "language_model",
+    "transformer",
+    "module",
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+}
+
+
+def bare(name: str) -> str:
+    """A module's or tensor's name without the parts that only wrap."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

@@ -1,0 +1,63 @@
+"""Makes a new adapter from stored ones. Later changes to their names do not reach it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+
+from adapter_commons.adapter import Kind, Selection
+from adapter_commons.canonical import CanonicalAdapter
+from adapter_commons.catalog.records import Entry, Version
+from adapter_commons.errors import AdapterError, naming_adapter, quote
+from adapter_server.families import read_adapter
+from adapter_server.lifecycle.manager import AdapterManager
+from lora_bridge.merge import merge
+
+
+async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, float]) -> Entry:
+    async with _parts(manager, name, weights) as versions:
+        for version in versions:
+            if version.adapter.kind is not Kind.LORA:
+                raise AdapterError(
+                    f"{quote(version.name)} is a {version.adapter.kind.label}; merge LoRAs only"
+                )
+        terms = list(zip(versions, weights.values(), strict=True))
+
+        def add_up() -> CanonicalAdapter:
+            loras = (
+                (read_adapter(manager.store.path(version.adapter.digest), manager.base), weight)
+                for version, weight in terms
+            )
+            return replace(
+                merge(loras, manager.base, manager.limits.max_adapter_bytes),
+                made_from=" + ".join(f"{weight:g} * {version}" for version, weight in terms),
+                warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
+            )
+
+        return await manager.add_made(name, add_up)
+
+
+async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
+    async with _parts(manager, name, parts) as versions:
+        selection = Selection.of(version.adapter for version in versions)
+        if not selection or not selection.lora or not selection.prompt:
+            raise AdapterError(
+                "its parts are no pair; compose one LoRA and one soft prompt or prefix"
+            )
+        await asyncio.to_thread(manager.templates.of, selection)
+        return await manager.add_stored(name, selection.as_pair("+".join(map(str, versions))))
+
+
+@asynccontextmanager
+async def _parts(
+    manager: AdapterManager, name: str, parts: Iterable[str]
+) -> AsyncIterator[list[Version]]:
+    """The parts' versions, whole and kept from collection."""
+    await manager.sync()
+    versions = [manager.registry.version(part) for part in parts]
+    with naming_adapter(name), ExitStack() as stack:
+        for version in versions:
+            for adapter in version.adapter.stored:
+                stack.enter_context(manager.store.hold(adapter.digest))
+            await manager.check_servable(version)
+        yield versions

@@ -1,0 +1,87 @@
+"""The flags of `check` and `verify`. Their work is imported only when they run."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from adapter_commons.errors import RefusalError, reading_source
+from adapter_commons.peft_layout import locate
+from adapter_commons.sources import parse_source
+from adapter_server.client.commands import add_url_flag
+from adapter_server.startup.flags import DEFAULT_ADAPTER_MIB, add_source_flags, source_options
+from adapter_server.startup.vllm_import import import_vllm
+
+
+def add_trust_commands(commands: Any) -> None:
+    """`commands` is what `add_subparsers` returned. Each command sets `run`."""
+    does = "say what an adapter is, whether it fits and which flags it needs"
+    check: ArgumentParser = commands.add_parser(
+        "check",
+        help=does,
+        description=does,
+        epilog="The flags of `serve`, such as --dtype, are taken too.",
+        allow_abbrev=False,
+    )
+    check.add_argument("source", metavar="SOURCE", help="a folder or a Hub id")
+    check.add_argument("--model", required=True, help="the base model")
+    check.set_defaults(run=_check)
+
+    does = "compare a running server's answers with PEFT's"
+    verify: ArgumentParser = commands.add_parser("verify", help=does, description=does)
+    verify.add_argument("name", metavar="NAME", help="what to send as `model`")
+    verify.add_argument(
+        "--source",
+        required=True,
+        action="append",
+        help="the folder or Hub id that NAME was added from; twice for a pair",
+    )
+    verify.add_argument("--model", help="the base model (the one that the adapter's config names)")
+    verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")
+    verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
+    add_url_flag(verify)
+    verify.add_argument(
+        "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the inference key (VLLM_API_KEY)"
+    )
+    verify.set_defaults(run=_verify)
+    for parser in (check, verify):
+        add_source_flags(parser)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _check(args: Namespace) -> None:
+    options = source_options(args)
+    with _folders([args.source], args) as (folder,):
+        import_vllm()
+        from adapter_server.trust.check import run_check
+
+        run_check(folder, options, [args.model, *args.serve_flags], as_json=args.json)
+
+
+def _verify(args: Namespace) -> None:
+    options = source_options(args)
+    if find_spec("peft") is None:
+        raise RefusalError("verify needs PEFT; run: pip install peft")
+    with _folders(args.source, args) as folders:
+        from adapter_server.trust.verify import run_verify
+
+        run_verify(folders, options, args)
+
+
+@contextmanager
+def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
+    with TemporaryDirectory() as scratch:
+        folders = []
+        for at, text in enumerate(sources):
+            source = parse_source(text, args.subfolder, args.revision)
+            if not isinstance(source, Path):
+                from adapter_commons.hub import download
+
+                source = download(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
+            with reading_source():
+                folders.append(locate(source))
+        yield folders

@@ -1,0 +1,85 @@
+"""PEFT's answers: float32, a batch of one, no padding. It shares no code with the readers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from adapter_commons.errors import RefusalError, quote
+from adapter_commons.options import Options
+
+
+class Reference:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._arguments: dict[str, Any] = {}
+
+    @classmethod
+    def load(cls, source: str) -> "Reference":
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        except (OSError, ValueError) as error:
+            raise RefusalError(
+                f"Transformers cannot load the base model {quote(source)} "
+                f"({type(error).__name__}); give --model"
+            ) from error
+        return cls(model)
+
+    def adapt(self, folders: Sequence[Path], options: Options) -> None:
+        """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter."""
+        try:
+            configs = {folder: read_config(folder) for folder in folders}
+            for folder in sorted(folders, key=lambda folder: configs[folder].is_prompt_learning):
+                if isinstance(self._model, peft.PeftModel):
+                    self._model = _merged(self._model)
+                self._model = peft.PeftModel.from_pretrained(
+                    self._model, folder, config=configs[folder], torch_device="cpu"
+                )
+        except (OSError, ValueError, RuntimeError, KeyError) as error:
+            raise RefusalError(
+                f"PEFT cannot load the source on this base model ({quote(str(error))}); check "
+                "--source and --model"
+            ) from error
+        self._model.float().eval()
+        config = self._model.active_peft_config
+        if config.peft_type == "MULTITASK_PROMPT_TUNING":
+            task = 0 if options.task is None and config.num_tasks == 1 else options.task
+            if task not in range(config.num_tasks):
+                raise RefusalError(f"the source holds {config.num_tasks} tasks; give one as --task")
+            self._arguments["task_ids"] = torch.tensor([task])
+        if options.scale and config.is_prompt_learning:
+            self._model.prompt_encoder["default"].embedding.weight.data.mul_(options.scale)
+
+    @torch.no_grad()
+    def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
+        """`[len(tokens), vocabulary]`: row i is the distribution of the token after the i-th."""
+        output = self._model(input_ids=torch.tensor([tokens]), labels=None, **self._arguments)
+        rows: torch.Tensor = output.logits[0, -len(tokens) :].log_softmax(-1)
+        return rows
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RefusalError(
+            f"PEFT cannot read the config in {quote(folder.name)} ({quote(str(error))}); give a "
+            "folder that it saved"
+        ) from error
+    if config.peft_type == "MULTITASK_PROMPT_TUNING":
+        # Or PEFT would open the file that training started from.
+        config.prompt_tuning_init = "RANDOM"
+    config.inference_mode = True
+    return config
+
+
+def _merged(model: Any) -> Any:
+    """A change to the embedding must not reach a tied head by the way."""
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        for module in getattr(model, name)().modules():
+            if "weight" in module._parameters:
+                module.weight = torch.nn.Parameter(module.weight.detach().clone())
+    return model.merge_and_unload()

@@ -1,0 +1,122 @@
+"""The one form that every LoRA ends in: two factors for each module, with a scale of 1."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from safetensors import safe_open
+
+from adapter_commons.adapter import Kind
+from adapter_commons.base_model import BaseModel
+from adapter_commons.canonical import CanonicalAdapter
+from adapter_commons.checkpoint import LinearShape
+from adapter_commons.errors import AdapterError
+from adapter_commons.peft_layout import check_size
+from lora_bridge.fit import slot_rank_for
+
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
+_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:A\.weight|embedding_A)")
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Adds `b @ a` to a weight. a: `[rank, inputs]`; b: `[outputs, rank]`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+
+    @property
+    def shape(self) -> LinearShape:
+        return LinearShape(len(self.b), self.a.shape[1])
+
+    def times(self, scale: float) -> "Factors":
+        return Factors(self.a, self.b * scale)
+
+
+# A module, and a term of the sum that is added to its weight.
+Term = tuple[str, Factors]
+
+
+def last_name(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    """What PEFT calls A and B within `module`."""
+    if last_name(module) == EMBEDDING:
+        return "lora_embedding_A", "lora_embedding_B"
+    return "lora_A.weight", "lora_B.weight"
+
+
+def factor_keys(module: str) -> list[str]:
+    return [f"base_model.model.{module}.{name}" for name in factor_names(module)]
+
+
+def canonical_modules(keys: Iterable[str]) -> list[str]:
+    return [match[1] for match in map(_KEY.fullmatch, keys) if match]
+
+
+def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]:
+    return {
+        module: Factors(*(tensors[key] for key in factor_keys(module)))
+        for module in canonical_modules(tensors)
+    }
+
+
+def module_shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, LinearShape]:
+    """The weight that each module of a canonical LoRA was made for."""
+    return {module: factors.shape for module, factors in canonical_factors(tensors).items()}
+
+
+def adapts_embedding(stored_file: str) -> bool:
+    with safe_open(stored_file, "pt") as opened:
+        return EMBEDDING in map(last_name, canonical_modules(opened.keys()))
+
+
+def sum_terms(
+    terms: Iterable[Term], peft_type: str, base: BaseModel, max_bytes: int
+) -> CanonicalAdapter:
+    """Terms of one module are laid side by side, so the sum is exact and their ranks add up."""
+    by_module: dict[str, list[Factors]] = {}
+    ranks: dict[str, int] = {}
+    size = 0
+    # Checked as they come, since a conversion can be far larger than its source.
+    for module, factors in terms:
+        earlier = by_module.setdefault(module, [])
+        if earlier and earlier[0].shape != factors.shape:
+            raise AdapterError("its tensors disagree on a module's shape; save it again with PEFT")
+        earlier.append(factors)
+        ranks[module] = ranks.get(module, 0) + len(factors.a)
+        slot_rank_for(ranks[module])
+        size += factors.a.nbytes + factors.b.nbytes
+        check_size("its form as a 16-bit LoRA", size // 2, max_bytes)
+    if not ranks:
+        raise AdapterError("it adapts no module; save it again with all weights gathered")
+
+    tensors = {}
+    for module in sorted(by_module):
+        parts, (a_key, b_key) = by_module.pop(module), factor_keys(module)
+        tensors[a_key] = torch.cat([part.a for part in parts]).contiguous()
+        tensors[b_key] = torch.cat([part.b for part in parts], dim=1).contiguous()
+    for key, tensor in tensors.items():
+        base.check_finite(key, tensor)
+    config = _unit_scale_config(dict(sorted(ranks.items())))
+    return CanonicalAdapter(Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()))
+
+
+def _unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:
+    """Alpha equals rank everywhere. One pattern per rank, since readers try each on each module."""
+    *lower, highest = sorted(set(ranks.values()))
+    pattern = {
+        "|".join(f"^{re.escape(module)}" for module in ranks if ranks[module] == rank): rank
+        for rank in lower
+    }
+    return {
+        "peft_type": "LORA",
+        "target_modules": list(ranks),
+        "r": highest,
+        "lora_alpha": highest,
+        "rank_pattern": pattern,
+        "alpha_pattern": pattern,
+    }
