@@ -3,7 +3,8 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.models import save_tiny_model  # noqa: E402
+from tests.support.models import describe, save_tiny_model  # noqa: E402
+from tests.support.types import zoo_of_every_type  # noqa: E402
 from tests.support.zoo import standard_zoo  # noqa: E402
 
 
@@ -18,5 +19,15 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_base(tiny_llama):
+    return describe(tiny_llama)
+
+
+@pytest.fixture(scope="session")
 def llama_zoo(tiny_llama, tmp_path_factory):
     return standard_zoo(tiny_llama, tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="session")
+def types_zoo(tiny_llama, tmp_path_factory):
+    return zoo_of_every_type(tiny_llama, tmp_path_factory.mktemp("types"))

@@ -45,10 +45,10 @@ def test_odd_requests_leave_the_engine_alive_and_right(llama_zoo):
     headers = {"Content-Type": "application/json"}
     with Server([*llama_zoo.flags(), "--dtype", "float32"]) as server:
         for fields in ODD_FIELDS:
-            for model in ("base", "wide+twin-a"):
+            for model in ("base", "wide+twin-a", "ends+prefix"):
                 body = json.dumps({"model": model, "prompt": "abc", "max_tokens": 4, **fields})
                 server.http.post("/v1/completions", content=body, headers=headers)
                 probe = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
                 assert probe.status_code == 200, body[:200]
         assert server.show("wide")["use"]["active"] == 0
-        assert_parity(server, llama_zoo, ["base", "wide+twin-a", "qv", "long"])
+        assert_parity(server, llama_zoo, ["base", "wide+twin-a", "ends+prefix", "long"])

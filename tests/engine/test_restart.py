@@ -26,12 +26,16 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
             choice = server.complete(model, PROMPT)["choices"][0]
             assert gap_to_peft(llama_zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
 
-    with Server([*base, *given(same="short", edited="short", dropped="short")], env) as first:
+    flags = given(same="short", edited="short", dropped="short")
+    with Server([*base, *flags, "--enable-prefix-adapters"], env) as first:
         first.add("same", folders["twin-a"])
         first.add("live", folders["qv"])
         first.add("live", folders["wide"])
         first.post("/v1/adapters/live/rollback")
         first.add("long", folders["long"])
+        first.add("prefix", folders["prefix"])
+        first.http.put("/v1/adapters/pair", json={"compose": ["live", "prefix"]})
+        first.http.delete("/v1/adapters/prefix").raise_for_status()
         first.add("removed", folders["twin-b"])
         first.http.delete("/v1/adapters/removed").raise_for_status()
         first.kill()
@@ -39,7 +43,8 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
     (store,) = (tmp_path / "adapter-server").iterdir()
     flags = [*given(same="short", edited="p-tuned"), "--max-prompt-adapter-tokens", 50]
     with Server([*base, *flags], env) as second:
-        assert versions(second) == {"same": 2, "edited": 2, "live": 1, "long": 1}
+        assert versions(second) == {"same": 2, "edited": 2, "live": 1, "long": 1, "pair": 1}
+        assert_answers(second, pair="qv+prefix")
         assert_answers(second, same="twin-a", edited="p-tuned", live="qv", **{"live@2": "wide"})
         remedy = "--max-prompt-adapter-tokens 100"
         assert remedy in second.refusal("/v1/completions", 400, model="long", prompt="a")

@@ -1,14 +1,12 @@
 """Parity under everything that the scheduler can do to a request."""
 
-import base64
-import io
 import json
 from contextlib import ExitStack
 
 import pytest
 import torch
 
-from prompt_adapter.placeholders import DIGEST_KEY, cache_salt
+from prompt_adapter.placeholders import SOFT_PROMPT_KEY, cache_salt
 from tests.support.models import load_model
 from tests.support.parity import (
     TOLERANCES,
@@ -19,7 +17,7 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
-from tests.support.server import Server, read_choice, wait_until
+from tests.support.server import Server, as_prompt_embeds, read_choice, wait_until
 from tests.support.zoo import TIGHT_FLAGS
 
 EXACT = TOLERANCES["float32"]
@@ -97,7 +95,7 @@ def test_a_client_cannot_pose_as_a_soft_prompt(server, llama_zoo):
     reply = server.complete("twin-a", prompt)
     assert gap_to_peft(llama_zoo, "twin-a", prompt, reply["choices"][0]) <= EXACT
 
-    body = {"model": "base", "prompt": prompt, "vllm_xargs": {DIGEST_KEY: "unknown"}}
+    body = {"model": "base", "prompt": prompt, "vllm_xargs": {SOFT_PROMPT_KEY: "unknown"}}
     assert "is reserved" in server.refusal("/v1/completions", 400, **body)
 
 
@@ -149,9 +147,7 @@ def test_prompt_embeds_batch_with_adapters_or_are_refused(server, llama_zoo):
     embed = load_model(llama_zoo.model).get_input_embeddings()
 
     def as_embeds(tokens):
-        buffer = io.BytesIO()
-        torch.save(embed(torch.tensor(tokens)).detach(), buffer)
-        return base64.b64encode(buffer.getvalue()).decode()
+        return as_prompt_embeds(embed(torch.tensor(tokens)))
 
     def ask(model, tokens):
         if "twin" in model:

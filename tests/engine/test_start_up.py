@@ -22,6 +22,12 @@ def test_the_self_check_stops_a_server_whose_overlay_is_broken(tiny_llama):
     assert "self-check failed" in refusal(tiny_llama, "--port", 0, "--dtype", "bfloat16", *broken)
 
 
+@pytest.mark.slow
+def test_the_self_check_stops_a_server_whose_prefixes_are_broken(tiny_llama):
+    broken = ["--worker-cls", "tests.support.workers.SwappingWorker", "--enable-prefix-adapters"]
+    assert "failed: a prefix" in refusal(tiny_llama, "--port", 0, "--dtype", "bfloat16", *broken)
+
+
 def test_a_soft_prompt_longer_than_a_slot(llama_zoo):
     assert refusal(*llama_zoo.flags(), "--max-prompt-adapter-token", 64) == (
         "adapter 'long' is refused: it has 100 virtual tokens but slots hold 64; restart with "

@@ -39,6 +39,16 @@ def test_compiled(tiny_llama, tmp_path):
         assert "torch.compile" in server.log or "for the compilation" in server.log
 
 
+def test_prefixes_beside_another_kv_connector(llama_zoo):
+    theirs = {
+        "kv_connector": "IdleConnector",
+        "kv_connector_module_path": "tests.support.connector",
+    }
+    flags = ["--kv-transfer-config", json.dumps({**theirs, "kv_role": "kv_both"})]
+    with Server([*llama_zoo.flags(), *FLOAT32, *flags]) as server:
+        assert_core_cases(server, llama_zoo)
+
+
 def test_ngram_speculation(llama_zoo):
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     flags = ["--speculative-config", json.dumps({**speculation, "prompt_lookup_max": 3})]

@@ -96,6 +96,17 @@ def test_hub_ids_with_revision_and_subfolder(server, hub, folders, answers_as):
     assert "the Hub gives no adapter" in put(server, source="team/none").text
 
 
+def test_the_hub_gives_a_chat_template_and_a_caikit_prompt(server, hub, folders, tmp_path):
+    templated, caikit = shutil.copytree(folders["qv"], tmp_path / "own"), tmp_path / "caikit"
+    (templated / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    caikit.mkdir()
+    torch.save(torch.ones(5, 128), caikit / "decoder.pt")
+    hub.publish("team/templated", "main", templated)
+    hub.publish("team/caikit", "main", caikit)
+    assert put(server, source="team/templated").json()["has_chat_template"]
+    assert put(server, source="team/caikit").json()["virtual_tokens"] == 5
+
+
 def test_a_slow_source_holds_up_nothing_else(server, hub, folders, answers_as):
     hub.publish("team/slow", "main", folders["wide"])
     hub.downloads.clear()

@@ -18,7 +18,7 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, repo, revision, folder, subfolder=""):
         commit = hashlib.sha1(f"{repo}{revision}".encode()).hexdigest()
-        for file in folder.glob("adapter_*"):
+        for file in folder.iterdir():
             for ref in (revision, commit):
                 path = "/".join(filter(None, [repo, "resolve", ref, subfolder, file.name]))
                 self.files[f"/{path}"] = (commit, file.read_bytes())

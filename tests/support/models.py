@@ -4,11 +4,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from adapter_commons.base_model import BaseModel
+from adapter_commons.base_model import BaseModel, CacheShape
+from adapter_commons.checkpoint import Checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, WIDTH, CONTEXT = 320, 128, 512
-TINY_BASE = BaseModel("models/tiny-llama", ("base",), "llama", WIDTH, torch.float32, CONTEXT)
 
 _SPECIALS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _LLAMA_LIKE = {
@@ -26,25 +26,38 @@ _CONFIGS = {
     "qwen2": {**_LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1},
     "mistral": {**_LLAMA_LIKE, "sliding_window": 64},
     "gemma": _LLAMA_LIKE,
+    # One sliding-window layer and one full one, in cache groups of their own, and a logit cap.
+    "gemma2": {**_LLAMA_LIKE, "sliding_window": 48, "attn_logit_softcapping": None},
+    "qwen3": {**_LLAMA_LIKE, "tie_word_embeddings": True},
     "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
     "bloom": {"hidden_size": WIDTH, "n_layer": 2, "n_head": 2},
 }
 ARCHITECTURES = list(_CONFIGS)
 
 
-def save_tiny_model(architecture, folder):
+def save_tiny_model(architecture, folder, **changes):
     # Larger weights than the default, so that the context decides the logits.
     config = transformers.AutoConfig.for_model(
         architecture,
         vocab_size=VOCAB,
         initializer_range=0.08,
         **_SPECIALS,
-        **_CONFIGS[architecture],
+        **_CONFIGS[architecture] | changes,
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def describe(model):
+    """A tiny Llama-like model, as the readers see it."""
+    shape = CacheShape(2, 2, 64)
+    return BaseModel(Checkpoint(model), ("base",), "llama", WIDTH, torch.float32, CONTEXT, shape)
+
+
+# For readers that need no file of the base model.
+TINY_BASE = describe("tiny-llama-without-files")
 
 
 def load_model(source):

@@ -59,6 +59,8 @@ def every_model(zoo):
         f"{lora}+{prompt}" if at % 2 else f"{prompt}+{lora}"
         for at, (lora, prompt) in enumerate(zip(zoo.loras, zoo.prompts, strict=False))
     ]
+    if "prefix" in zoo.prompts and "ends" in zoo.loras:
+        pairs += ["wide+prefix", "cartridge+ends"]
     return [*zoo.loras, "base", *zoo.prompts, *pairs, "base"]
 
 
@@ -78,6 +80,7 @@ def assert_preemption(server, zoo, dtype="float32"):
     before = server.metric("vllm:num_preemptions_total")
     lora = "wide+" if zoo.loras else ""
     models = ["long", "twin-a", f"{lora}long", "twin-b", "base", f"{lora}twin-a", "p-tuned", "long"]
+    models += ["prefix", f"{lora}cartridge"] if "prefix" in zoo.prompts else []
     assert_parity(server, zoo, models, dtype=dtype, seed="preempt", max_tokens=100)
     wait_until(lambda: server.metric("vllm:num_preemptions_total") > before)
 

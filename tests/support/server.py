@@ -1,6 +1,8 @@
 """The real server in a process of its own, on loopback."""
 
+import base64
 import contextlib
+import io
 import json
 import os
 import re
@@ -12,6 +14,7 @@ import time
 from pathlib import Path
 
 import httpx
+import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "adapter_server"]
@@ -93,6 +96,10 @@ class Server:
     def show(self, name):
         return self.http.get(f"/v1/adapters/{name}").json()
 
+    def stores(self, digest):
+        """For a server with the default store."""
+        return any(Path(self._scratch.name).glob(f"adapter-server/*/adapters/{digest}"))
+
     @contextlib.contextmanager
     def paused(self):
         """The engine takes requests but runs no step. Needs VLLM_SERVER_DEV_MODE."""
@@ -122,6 +129,12 @@ class Server:
         values = re.findall(pattern, self.http.get("/metrics").text, re.MULTILINE)
         assert values, f"no metric {name}"
         return sum(map(float, values))
+
+
+def as_prompt_embeds(rows):
+    buffer = io.BytesIO()
+    torch.save(rows.detach(), buffer)
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def read_choice(lines):

@@ -20,3 +20,13 @@ class MisplacingWorker(AdapterWorker):
         self._overlay.apply = lambda spans, embeds: apply(
             [replace(span, batch_row=0) for span in spans], embeds
         )
+
+
+class SwappingWorker(AdapterWorker):
+    """Writes a prefix's keys where its values belong, and the other way round."""
+
+    def start_recording_prefix(self):
+        problem = super().start_recording_prefix()
+        load = self._prefixes._writer.load
+        self._prefixes._writer.load = lambda digest, entries: load(digest, entries.flip(2))
+        return problem

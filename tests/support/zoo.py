@@ -1,7 +1,9 @@
 """A base model with adapters that real PEFT saved, and PEFT's answers for them."""
 
 import copy
+import json
 import zlib
+from collections import defaultdict
 from functools import cached_property
 
 import peft
@@ -18,6 +20,7 @@ class Zoo:
         self.folder = folder
         self.prompts = {}
         self.loras = {}
+        self.options = defaultdict(dict)
         self._references = {}
 
     @cached_property
@@ -46,6 +49,23 @@ class Zoo:
         model.save_pretrained(self.folder / name)
         return self.folder / name
 
+    def add(self, name, config, *, noise=0.08, before_saving=None, **options):
+        """Any type, with noise on all that it would train. `options` go to the server."""
+        config.task_type = "CAUSAL_LM"
+        model = self._seeded(name, config)
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data + noise * torch.randn_like(weight)
+        if before_saving:
+            before_saving(model)
+        model.save_pretrained(self.folder / name)
+        (self.prompts if config.is_prompt_learning else self.loras)[name] = self.folder / name
+        self.options[name] = options
+        return self.folder / name
+
+    def add_prefix(self, name, tokens, **options):
+        return self.add(name, peft.PrefixTuningConfig(num_virtual_tokens=tokens, **options))
+
     def add_prompt(self, name, tokens, **options):
         self.prompts[name] = self.save_prompt(name, tokens, **options)
 
@@ -56,8 +76,13 @@ class Zoo:
         flags = [self.model, "--served-model-name", "base"]
         for flag, adapters in (("--prompt-adapters", self.prompts), ("--lora-modules", self.loras)):
             if adapters:
-                flags += [flag, *(f"{name}={folder}" for name, folder in adapters.items())]
+                flags += [flag, *(self._flag(name, folder) for name, folder in adapters.items())]
         return flags
+
+    def _flag(self, name, folder):
+        if options := self.options[name]:
+            return json.dumps({"name": name, "path": str(folder), **options})
+        return f"{name}={folder}"
 
     def reference(self, model):
         """PEFT in float32. For a pair the LoRA is merged first: nested, PEFT drops the prompt."""
@@ -70,11 +95,13 @@ class Zoo:
                     loaded, self.loras[name], torch_device="cpu"
                 )
                 if len(names) > 1:
-                    loaded = loaded.merge_and_unload()
+                    loaded = _untied(loaded).merge_and_unload()
             for name in self.prompts.keys() & names:
                 loaded = peft.PeftModel.from_pretrained(
                     loaded, self.prompts[name], torch_device="cpu"
                 )
+                if scale := self.options[name].get("scale"):
+                    loaded.prompt_encoder["default"].embedding.weight.data.mul_(scale)
             if len(self._references) == _KEPT_REFERENCES:
                 self._references.clear()
             self._references[model] = loaded.float().eval()
@@ -82,8 +109,12 @@ class Zoo:
 
     def logprobs(self, model, tokens):
         """`[len(tokens), vocab]`: row i is the distribution of the token after `tokens[i]`."""
+        tasks = [self.options[name].get("task") for name in model.split("+")]
+        tasks = [task for task in tasks if task is not None]
+        extra = {"task_ids": torch.tensor(tasks)} if tasks else {}
         with torch.no_grad():
-            logits = self.reference(model)(input_ids=torch.tensor([tokens])).logits
+            ids = torch.tensor([tokens])
+            logits = self.reference(model)(input_ids=ids, labels=None, **extra).logits
         return logits[0, -len(tokens) :].log_softmax(-1)
 
     def generate(self, model, tokens, **options):
@@ -99,10 +130,19 @@ class Zoo:
 
     def _seeded(self, name, config):
         torch.manual_seed(zlib.crc32(name.encode()))
-        return peft.get_peft_model(self._shared_base(), config)
+        changes_weights = getattr(config, "init_lora_weights", None) in ("pissa", "olora")
+        base = copy.deepcopy(self._base) if changes_weights else self._shared_base()
+        return peft.get_peft_model(base, config)
 
 
-def standard_zoo(model, folder, *, lora=True):
+def _untied(model):
+    for module in model.get_output_embeddings().modules():
+        if "weight" in module._parameters:
+            module.weight = torch.nn.Parameter(module.weight.detach().clone())
+    return model
+
+
+def standard_zoo(model, folder, *, lora=True, prefixes=True):
     """More soft prompts than `TIGHT_FLAGS` has slots, and more LoRAs too."""
     zoo = Zoo(model, folder)
     zoo.add_prompt("short", 3)
@@ -110,6 +150,9 @@ def standard_zoo(model, folder, *, lora=True):
     zoo.add_prompt("twin-b", 40, dtype=torch.bfloat16)
     zoo.add_prompt("long", 100)
     zoo.add_prompt("p-tuned", 20, p_tuning=True)
+    if prefixes:
+        zoo.add_prefix("prefix", 45)
+        zoo.add("cartridge", peft.CartridgeConfig(num_virtual_tokens=128, num_frozen_tokens=1))
     if lora:
         zoo.add_lora("wide")
         zoo.add_lora("qv", r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"])
@@ -120,6 +163,8 @@ def standard_zoo(model, folder, *, lora=True):
             rank_pattern={"k_proj": 3, r"layers\.1\.mlp\.up_proj": 20},
             alpha_pattern={"down_proj": 6},
         )
+        ends = ["embed_tokens", "v_proj", "lm_head"]
+        zoo.add("ends", peft.LoraConfig(r=4, lora_alpha=2, target_modules=ends))
     return zoo
 
 

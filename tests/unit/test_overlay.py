@@ -4,9 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adapter_commons.batch import BatchLayout
 from prompt_adapter.overlay import Overlay
-from prompt_adapter.placeholders import cache_salt, placeholders
-from prompt_adapter.spans import BatchLayout, Span, VirtualPrefix, virtual_spans
+from prompt_adapter.placeholders import VirtualTokens, cache_salt, placeholders
+from prompt_adapter.spans import Span, virtual_spans
 
 PROMPTS = {f"p{n}": torch.arange(n * 2.0).view(n, 2) + 20 * n for n in (1, 3, 4, 7, 8)}
 request = st.tuples(st.sampled_from([None, *PROMPTS]), st.integers(0, 9), st.integers(1, 9))
@@ -22,7 +23,7 @@ def test_exactly_the_virtual_positions_are_overwritten(steps):
         digests, computed, scheduled = zip(*step, strict=True)
         ids = [str(at) for at in range(len(step))]
         prefixes = {
-            id: VirtualPrefix(digest, len(PROMPTS[digest]))
+            id: VirtualTokens(digest, len(PROMPTS[digest]))
             for id, digest in zip(ids, digests, strict=True)
             if digest
         }

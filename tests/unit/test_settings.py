@@ -3,6 +3,7 @@
 import pytest
 from vllm.platforms import current_platform
 
+from adapter_commons.adapter import Adapter, Kind
 from adapter_commons.errors import AdapterError, StartupError
 from adapter_server.startup import preflight, vllm_defaults
 from adapter_server.startup.flags import NamedSource
@@ -112,9 +113,12 @@ def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, w
 def settle(tiny_llama):
     config = vllm_defaults.load_model_config(parse_serve_flags([tiny_llama]))
 
-    def settle(*flags, tokens=(), ranks=()):
+    def settle(*flags, tokens=(), ranks=(), prefixes=()):
+        adapters = [Adapter("", Kind.SOFT_PROMPT, "", 0, count) for count in tokens]
+        adapters += [Adapter("", Kind.PREFIX, "", 0, count) for count in prefixes]
+        adapters += [Adapter("", Kind.LORA, "", 0, rank=rank) for rank in ranks]
         args = parse_serve_flags([tiny_llama, *flags])
-        limits = vllm_defaults.choose_limits(args, config, tokens, ranks)
+        limits = vllm_defaults.choose_limits(args, config, adapters)
         return limits, vllm_defaults.engine_flags(args, config, limits)
 
     return settle
@@ -132,6 +136,21 @@ def test_lora_waits_for_its_flag_where_it_could_get_in_the_way(settle):
     assert "--enable-lora" in settle(*speculate)[0].lora_off
     assert settle(*speculate, ranks=[8])[1].enable_lora
     assert "--no-enable-lora" in settle("--no-enable-lora", ranks=[8])[0].lora_off
+
+
+def test_prefixes_are_on_when_asked_for_or_needed(settle):
+    assert "--enable-prefix-adapters" in settle()[0].prefixes_off
+    for limits, flags in (settle("--enable-prefix-adapters"), settle(prefixes=[2000])):
+        assert (limits.prefixes_off, limits.slot_tokens) == (None, 256)
+        assert flags.kv_transfer_config.kv_connector == "PrefixConnector"
+    with pytest.raises(StartupError, match="do not work with --kv-offloading-size"):
+        settle("--enable-prefix-adapters", "--kv-offloading-size", "1")
+
+
+def test_a_kv_connector_that_cannot_tell_adapters_apart_is_refused():
+    transfer = '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
+    with pytest.raises(StartupError, match="ExampleConnector is not supported"):
+        parse_serve_flags(["m", "--kv-transfer-config", transfer])
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
