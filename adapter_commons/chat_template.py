@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from adapter_commons.checkpoint import Checkpoint
 from adapter_commons.errors import AdapterError, TooLargeError, first_complaint, quote
@@ -19,7 +19,7 @@ from adapter_commons.peft_layout import (
 )
 
 # The key under which a stored adapter's config holds its templates.
-CONFIG_KEY = "chat_template"
+CONFIG_KEY = "adapter_server_chat_templates"
 # Transformers picks the second for a request with tools.
 _DEFAULT, _TOOL_USE = "default", "tool_use"
 
@@ -33,34 +33,38 @@ class _Holder(BaseModel):
     chat_template: str | dict[str, str] | list[_Named] | None = None
 
 
+class _Stored(BaseModel):
+    chat_template: dict[str, str] | None = Field(None, validation_alias=CONFIG_KEY)
+
+
 def own_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
     """Empty if it has none, or only a copy of the base model's."""
     if stored := stored_templates(folder):
         return _checked(stored)
     files = {_DEFAULT: folder / TEMPLATE_FILE, _TOOL_USE: folder / TOOL_TEMPLATE_FILE}
     found = {name: read_text(file) for name, file in files.items() if file.is_file()}
-    found = found or _from_json(folder / TOKENIZER_CONFIG_FILE)
+    found = found or _from_json(folder / TOKENIZER_CONFIG_FILE, _Holder)
     if not found or found == _by_name(getattr(base.tokenizer, "chat_template", None)):
         return {}
     return _checked(found)
 
 
 def stored_templates(folder: Path) -> dict[str, str]:
-    return _from_json(folder / CONFIG_FILE)
+    return _from_json(folder / CONFIG_FILE, _Stored)
 
 
 def choose(templates: Mapping[str, str], *, has_tools: bool) -> str:
     return templates[_TOOL_USE if has_tools and _TOOL_USE in templates else _DEFAULT]
 
 
-def _from_json(file: Path) -> dict[str, str]:
+def _from_json(file: Path, schema: type[_Holder | _Stored]) -> dict[str, str]:
     if not file.is_file():
         return {}
     try:
-        return _by_name(_Holder.model_validate_json(read_text(file)).chat_template)
+        return _by_name(schema.model_validate_json(read_text(file)).chat_template)
     except ValidationError as error:
         # Only a file that speaks of a template can be hiding one.
-        if CONFIG_KEY not in read_text(file):
+        if "chat_template" not in read_text(file):
             return {}
         raise AdapterError(
             f"{file.name} is not valid ({first_complaint(error)}), so its chat template cannot "

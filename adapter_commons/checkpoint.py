@@ -72,8 +72,8 @@ class Checkpoint:
             logger.info("Transformers has no tokenizer for %s", self.source, exc_info=True)
             return None
 
-    def weight(self, module: str) -> torch.Tensor:
-        with self._open(module) as stored:
+    def weight(self, module: str, parameter: str = "weight") -> torch.Tensor:
+        with self._open(module, parameter) as stored:
             tensor: torch.Tensor = stored[:].float()
             return tensor
 
@@ -116,8 +116,9 @@ class Checkpoint:
         return Path(str(file))
 
     @contextmanager
-    def _open(self, module: str) -> Iterator[Any]:
-        name = f"{self.tied.get(module, module)}.weight"
+    def _open(self, module: str, parameter: str = "weight") -> Iterator[Any]:
+        owner = self.tied.get(module, module) if parameter == "weight" else module
+        name = f"{owner}.{parameter}"
         needs = f"it needs the base model's {quote(name)}"
         try:
             # A file's names may be nested differently from the modules'.

@@ -8,11 +8,11 @@ from typing import Annotated, TypeVar
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from adapter_commons.errors import AdapterError, quote, quote_some
-from adapter_commons.peft_folder import PeftConfig
+from lora_bridge.targets import TargetsConfig
 
 MERGE_REMEDY = "merge it into the base model with PEFT's merge_and_unload and serve the result"
 
-# With any of these set, PEFT computes something other than `W x + B A x`.
+# With any of these set, PEFT computes or saves something other than `W x + B A x`.
 _REFUSED_OPTIONS = {
     "use_dora": MERGE_REMEDY,
     "lora_bias": MERGE_REMEDY,
@@ -22,6 +22,8 @@ _REFUSED_OPTIONS = {
     "use_qalora": "train it without that option",
     "kasa_config": MERGE_REMEDY,
     "alora_invocation_tokens": "train it without that option",
+    "velora_config": MERGE_REMEDY,
+    "monteclora_config": MERGE_REMEDY,
     "arrow_config": "serve its experts as separate adapters",
 }
 
@@ -30,7 +32,7 @@ TokenIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
 Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
 
-class UpdateConfig(PeftConfig, frozen=True, extra="allow"):
+class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
     """What all these types share. Defaults, here and below, are PEFT's."""
 
     trainable_token_indices: TokenIndices | dict[str, TokenIndices] | None = None
@@ -47,7 +49,7 @@ class UpdateConfig(PeftConfig, frozen=True, extra="allow"):
             )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):
-                raise AdapterError(f"it uses {option}, which has no exact form as a LoRA; {remedy}")
+                raise AdapterError(f"it uses {option}, which is not served; {remedy}")
 
     def tokens_of(self, module: str) -> list[int] | None:
         """The rows of `module` that were trained."""

@@ -9,24 +9,35 @@ from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.errors import AdapterError, quote
 from adapter_commons.options import Options
 from adapter_commons.peft_folder import PeftConfig, PeftFolder
-from lora_bridge.config import MERGE_REMEDY, LoraConfig
+from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
 from lora_bridge.converters import CONVERTERS, tokens
-from lora_bridge.factors import Term, last_name, sum_terms
+from lora_bridge.factors import HEAD, Term, last_name, sum_terms
 from lora_bridge.saved import SavedTensors
 
 PEFT_TYPES = tuple(name for name in CONVERTERS if name.isupper())
 # These leave the base model's weights as they are.
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_CHANGING_INITS = CONVERTERS.keys() - PEFT_TYPES
 
 
 def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
     options.allow_only()
-    schema, convert = CONVERTERS[_method(folder)]
+    method = _method(folder)
+    schema, convert = CONVERTERS[method]
     config = folder.config(schema)
     config.check_supported()
     saved = SavedTensors(folder.tensors(), base.checkpoint)
+    if method in _CHANGING_INITS and any(
+        last_name(m) == HEAD for m in saved.modules_with("weight")
+    ):
+        raise AdapterError(
+            f"its initialisation ({method}) changed {HEAD}; train it without that module, or "
+            f"{MERGE_REMEDY}"
+        )
     saved.drop_base_copies()
     terms = convert(saved, config)
+    if convert is not tokens:
+        terms = _targeted(terms, config, saved)
     if config.trainable_token_indices and convert is not tokens:
         terms = chain(terms, tokens(saved, config))
     lora = sum_terms(_on_base(terms, saved, base), config.peft_type, base, folder.max_bytes)
@@ -39,13 +50,25 @@ def _method(folder: PeftFolder) -> str:
     init = folder.config(LoraConfig).init_lora_weights if peft_type == "LORA" else True
     if not isinstance(init, str) or init.lower() in _PLAIN_INITS:
         return peft_type
-    if init.lower() in CONVERTERS:
+    if init.lower() in _CHANGING_INITS:
         return init.lower()
     raise AdapterError(
         f"init_lora_weights={quote(init)} changed the base model's weights in a way that cannot "
         "be repeated; save it with PEFT's path_initial_model_for_weight_conversion to get a plain "
         f"LoRA, or {MERGE_REMEDY}"
     )
+
+
+def _targeted(terms: Iterable[Term], config: UpdateConfig, saved: SavedTensors) -> Iterator[Term]:
+    for module, factors in terms:
+        target = saved.target(module)
+        tied = getattr(config, "ensure_weight_tying", False) and target in saved.base.tied
+        if not (tied or config.targets(module) or config.targets(target)):
+            raise AdapterError(
+                f"its config does not target {quote(module)}, so PEFT would ignore those tensors; "
+                "use the config and the weights of one training run"
+            )
+        yield module, factors
 
 
 def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Iterator[Term]:

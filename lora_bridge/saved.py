@@ -13,7 +13,7 @@ from lora_bridge.config import MERGE_REMEDY
 _PEFT_PREFIX = "base_model.model."
 _KEY = re.compile(
     r"(?P<module>.+?)\.(?:token_adapter\.)?(?:base_layer\.)?(?P<name>"
-    r"lora_[AB](?:\.default)?\.weight|(?:lora|hada|vera|trainable)_\w+(?:\.default)?|weight)"
+    r"lora_[AB](?:\.default)?\.weight|(?:lora|hada|vera|trainable)_\w+(?:\.default)?|weight|bias)"
 )
 
 
@@ -73,6 +73,8 @@ class SavedTensors:
             if (target := self.target(module)) in self.base.modules:
                 key = self._keys[module].pop("weight")
                 _check_unchanged(key, self._tensors.pop(key), self.base.weight(target))
+                if key := self._keys[module].pop("bias", ""):
+                    _check_unchanged(key, self._tensors.pop(key), self.base.weight(target, "bias"))
 
     def check_all_taken(self) -> None:
         if biases := [key for key in self._tensors if key.endswith(".bias")]:

@@ -30,6 +30,7 @@ class PrefixLoads(KVConnectorMetadata):
 class PrefixConnector(KVConnectorBase_V1, SupportsHMA):
     # The worker sets it before the first request.
     write: Callable[[PrefixLoad], None]
+    requires_kv_delivery = False
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

@@ -94,5 +94,8 @@ def _submit(
         virtual,
         engine.model_config.max_model_len,
     )
-    outputs: AsyncGenerator[RequestOutput, None] = engine.generate(prompt, params, fresh)
+    # Under data parallelism, an RPC returns only this rank's reply.
+    outputs: AsyncGenerator[RequestOutput, None] = engine.generate(
+        prompt, params, fresh, data_parallel_rank=0
+    )
     return outputs

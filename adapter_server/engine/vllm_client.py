@@ -45,6 +45,7 @@ class AdapterEngineClient:
         selection = lora_request.lease.selection if lora_request else Selection()
         virtual = VirtualTokens.standing_for(selection.prompt) if selection.prompt else None
         with as_vllm_errors():
+            _check_ids(prompt, self._engine.model_config.get_vocab_size())
             params = _safe_params(prompt, sampling_params)
             max_model_len = self._engine.model_config.max_model_len
             prompt, params = with_placeholders(prompt, params, virtual, max_model_len)
@@ -106,6 +107,15 @@ async def _detached(
             task.result()
     finally:
         task.cancel()
+
+
+def _check_ids(prompt: EngineInput, vocabulary: int) -> None:
+    """vLLM 0.32 admits any id that the tokenizer has, and the engine dies on one past the table."""
+    if prompt["type"] == "token" and max(prompt["prompt_token_ids"], default=0) >= vocabulary:
+        raise RequestError(
+            f"the prompt has token {max(prompt['prompt_token_ids'])}, but the model's vocabulary "
+            f"ends at {vocabulary - 1}; leave that token out"
+        )
 
 
 def _safe_params(prompt: EngineInput, params: SamplingParams) -> SamplingParams:

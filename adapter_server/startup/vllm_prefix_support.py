@@ -1,5 +1,6 @@
 """Whether an engine can take prefixes, and the connector that it then needs."""
 
+import os
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +12,8 @@ from adapter_commons.base_model import BaseModel
 _CONNECTOR = {
     "kv_connector": "PrefixConnector",
     "kv_connector_module_path": "prompt_adapter.vllm_connector",
-    "kv_role": "kv_consumer",
+    # For a consumer, vLLM opens its unchecked multimodal embedding inputs to every client.
+    "kv_role": "kv_producer",
 }
 
 
@@ -30,6 +32,9 @@ def why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> st
         "--scheduler-cls": args.scheduler_cls,
         "--enable-return-routed-experts": routed_experts,
         "--aux-output-config": getattr(getattr(args, "aux_output_config", None), "enabled", False),
+        # vLLM refuses every connector then.
+        "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF": not config.enable_cumem_allocator
+        and "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""),
         # A prefix has no entries for the draft's layers.
         "a speculative method other than ngram": speculation
         and speculation.get("method") != "ngram",

@@ -27,6 +27,9 @@ def zoo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("types")
     # Its head is tied, its attention is grouped, and its keys are normalised.
     model = save_tiny_model("qwen3", folder / "tiny", max_position_embeddings=4096)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<past the vocabulary>"])
+    tokenizer.save_pretrained(model)
     zoo = zoo_of_every_type(model, folder)
     zoo.add("huge", peft.CartridgeConfig(num_virtual_tokens=3001, num_frozen_tokens=1))
     return zoo
@@ -89,6 +92,7 @@ def test_what_cannot_be_asked_of_these_types(server):
     assert "one soft prompt or prefix" in server.refusal(route, 400, model="cpt+prefix", **body)
     posing = {"adapter_server_prefix": ["unknown", 3]}
     assert "is reserved" in server.refusal(route, 400, model="base", vllm_xargs=posing, **body)
+    assert "ends at 319" in server.refusal(route, 400, model="embedding", prompt=[320])
     embeds = {"prompt_embeds": as_prompt_embeds(torch.ones(2, 128))}
     assert "LoRA on the embedding" in server.refusal(route, 400, model="embedding", **embeds)
 

@@ -66,6 +66,13 @@ def test_tensor_parallel(llama_zoo):
 
 
 @cpu_build_only
+def test_data_parallel(llama_zoo):
+    flags = [*llama_zoo.flags(), *FLOAT32, "--data-parallel-size", "2"]
+    with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
+        assert_core_cases(server, llama_zoo)
+
+
+@cpu_build_only
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
 def test_v2_runner(llama_zoo, version):
     flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]

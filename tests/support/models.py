@@ -42,7 +42,7 @@ def save_tiny_model(architecture, folder, **changes):
         vocab_size=VOCAB,
         initializer_range=0.08,
         **_SPECIALS,
-        **_CONFIGS[architecture] | changes,
+        **_CONFIGS.get(architecture, _LLAMA_LIKE) | changes,
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

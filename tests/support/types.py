@@ -28,6 +28,9 @@ def add_lora_types(zoo):
         zoo.add(name, peft.LoraConfig(**options), noise=0.05)
 
     lora("rank-64", r=64, lora_alpha=16, target_modules="all-linear")
+    lora("one-layer", layers_to_transform=1, exclude_modules=["k_proj"])
+    lora("named-layers", layers_to_transform=[0], layers_pattern="layers")
+    lora("regex", target_modules=r".*\.1\..*(q|up)_proj")
     lora("embedding", target_modules=["embed_tokens"])
     lora("head", target_modules=["lm_head", "q_proj"], rank_pattern={"lm_head": 7})
     tied = peft.LoraConfig(target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)

@@ -19,7 +19,7 @@ from adapter_commons.store import Store
 from adapter_server.families import read_adapter
 from lora_bridge.factors import module_shapes
 from lora_bridge.fit import check_modules, check_rank
-from tests.support.folders import edit_config, edit_tensors, rename_keys
+from tests.support.folders import edit_config, edit_tensors, rename_keys, tensors_of
 from tests.support.models import describe, load_model, save_tiny_model
 from tests.support.zoo import Zoo
 
@@ -64,7 +64,7 @@ def in_a_subfolder(folder):
 
 
 def from_a_newer_peft(folder):
-    edit_config(folder, a_future_key={"x": 1})
+    edit_config(folder, a_future_key={"x": 1}, chat_template="chatml")
 
 
 @pytest.mark.parametrize("name", ["short", "patterned", "prefix"])
@@ -91,6 +91,9 @@ def test_ordinary_variations_give_the_same_digest(copy_of, tmp_path, name, chang
         ("prefix", {"num_attention_heads": 4}, "[2, 4, 32] but the base model has [2, 2, 64]"),
         ("qv", {"task_type": "SEQ_CLS"}, "'SEQ_CLS'"),
         ("qv", {"r": 8}, "shape [4, 128] but its config"),
+        ("qv", {"target_modules": ["q_proj"]}, "does not target 'model.layers.0.self_attn.v_proj'"),
+        ("qv", {"layers_to_transform": [0]}, "does not target 'model.layers.1"),
+        ("qv", {"exclude_modules": ".*q_proj"}, "does not target 'model.layers.0"),
         ("qv", {"r": 0}, "'r'"),
         ("qv", {"lora_alpha": float("nan")}, "'lora_alpha'"),
         ("qv", {"alpha_pattern": {"(": 1}}, "not a regular expression"),
@@ -135,6 +138,7 @@ def test_bad_tensors_are_refused_by_name(copy_of, name, changes, words, refusal)
         (peft.LoraConfig(modules_to_save=["norm"]), "modules_to_save: 'norm'"),
         (peft.LoraConfig(lora_bias=True), "lora_bias"),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
+        (peft.LoraConfig(target_modules=["lm_head"], init_lora_weights="olora"), "changed lm_head"),
         (peft.IA3Config(), "'IA3' is not served; merge it"),
         (peft.LoKrConfig(target_modules=["q_proj"]), "'LOKR' is not served"),
         (peft.LoHaConfig(r=32, target_modules=["q_proj"]), "rank 1024 is over vLLM's 512"),
@@ -160,6 +164,14 @@ def test_tied_factors_that_differ_are_refused(tmp_path, refusal):
     model = save_tiny_model("qwen3", tmp_path / "tied")
     config = peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True)
     assert "ensure_weight_tying" in refusal(Zoo(model, tmp_path).add("a", config), describe(model))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_unchanged_bias_of_an_adapted_head_is_no_obstacle(tmp_path):
+    model = save_tiny_model("phi", tmp_path / "phi")
+    folder = Zoo(model, tmp_path).save_lora("head", target_modules=["lm_head"])
+    assert any(key.endswith(".bias") for key in tensors_of(folder))
+    assert read_adapter(folder, describe(model)).rank == 8
 
 
 @pytest.mark.parametrize("wrapper", ["language_model.model", "_orig_mod.model"])
