@@ -12,6 +12,8 @@ from adapter_commons.gate import Gate
 
 
 class Loader(Protocol):
+    """Loads and unloads take effect in the order in which they were started."""
+
     async def verify(self, adapter: Adapter) -> None:
         """Raise unless the stored adapter can be loaded."""
 
@@ -38,8 +40,9 @@ class HostCache:
         self._loader = loader
         self._loaded: OrderedDict[str, Adapter] = OrderedDict()
         self._loading: dict[str, asyncio.Task[None]] = {}
-        # Keeps an adapter's unload and its next load in order.
-        self._changing = asyncio.Lock()
+        # Loads that have been given their room. Each waits for an engine step, so they overlap.
+        self._arriving = 0
+        self._unloading: dict[str, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         return len(self._loaded)
@@ -65,16 +68,15 @@ class HostCache:
 
     async def drop(self, digest: str) -> bool:
         """Unload the adapter if it is loaded. False if it is in use: try again later."""
-        async with self._changing:
-            if self.gate.in_use(digest):
-                return False
-            if digest in self._loaded:
-                await self._loader.unload(self._loaded.pop(digest))
-            return True
+        if self.gate.in_use(digest):
+            return False
+        if digest in self._loaded:
+            await asyncio.shield(self._start_unloading(digest))
+        return True
 
     def check_integrity(self) -> None:
         self.gate.check_integrity()
-        assert len(self._loaded) <= self._capacity
+        assert len(self._loaded) + self._arriving <= self._capacity
         assert all(map(self.gate.in_use, self._loading))
 
     def _start_loading(self, adapter: Adapter) -> asyncio.Task[None]:
@@ -85,12 +87,26 @@ class HostCache:
     async def _load(self, adapter: Adapter) -> None:
         try:
             await self._loader.verify(adapter)
-            async with self._changing:
-                if len(self._loaded) == self._capacity:
-                    idle = next(digest for digest in self._loaded if not self.gate.in_use(digest))
-                    await self._loader.unload(self._loaded.pop(idle))
-                await self._loader.load(adapter)
-                self._loaded[adapter.digest] = adapter
+            if adapter.digest in self._unloading:
+                await self._unloading[adapter.digest]
+            await self._make_room_and_load(adapter)
         finally:
             del self._loading[adapter.digest]
             self.gate.leave(adapter.digest)
+
+    async def _make_room_and_load(self, adapter: Adapter) -> None:
+        if len(self._loaded) + self._arriving == self._capacity:
+            self._start_unloading(next(d for d in self._loaded if not self.gate.in_use(d)))
+        self._arriving += 1
+        try:
+            # As a task, so that it starts after every unload that made room.
+            await asyncio.create_task(self._loader.load(adapter))
+            self._loaded[adapter.digest] = adapter
+        finally:
+            self._arriving -= 1
+
+    def _start_unloading(self, digest: str) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._loader.unload(self._loaded.pop(digest)))
+        task.add_done_callback(lambda _: self._unloading.pop(digest))
+        self._unloading[digest] = task
+        return task

@@ -1,78 +1,101 @@
-"""LoRA on a CPU: tokens are grouped by adapter once per step, then multiplied in batches.
+"""LoRA on a CPU: one fused, threaded call for each layer that some token's adapter changes.
 
-Needs only torch.
+The loops read each adapter's own tensors, so there are no slots to fill and nothing is padded to
+another adapter's rank or token count. Needs torch and Numba.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
+
+from lora_bridge.cpu_loops import CALL_FIELDS, PART, RANK_STEP, thread_body
+from lora_bridge.factors import Factors
+
+# Importing torch has loaded OpenMP. A second pool would fight its bound, spinning threads.
+_run_in_team = ctypes.CDLL(None).GOMP_parallel
+_run_in_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_run_in_team.restype = None
 
 
 @dataclass(frozen=True)
-class Bucket:
-    """Adapters with about as many tokens each, padded to one length for `bmm`."""
+class Layer:
+    """A linear layer whose output is one part, or several side by side as in a fused QKV."""
 
-    slots: list[int]
-    # The same slots as an index. A slice makes a view of the weights, and not a copy.
-    slot_index: slice | torch.Tensor
-    # [len(slots) * length]: the batch row that each padded position reads.
-    padded_rows: torch.Tensor
-    # The positions that are not padding (None if all), and their batch rows.
-    real_positions: torch.Tensor | None
-    real_rows: torch.Tensor
+    # Parts are numbered through the whole model.
+    first_part: int
+    inputs: int
+    widths: tuple[int, ...]
 
 
-def group_tokens(token_slots: Sequence[int]) -> list[Bucket]:
-    """Buckets for one step. Tokens without LoRA have slot -1 and are in no bucket.
+class PackedLora:
+    """An adapter's factors as the loops read them. `factors` has one entry per part of a layer."""
 
-    Counts within a bucket differ less than twofold, so a long prefill beside single decode
-    tokens makes none of them pay for its length.
-    """
-    rows_by_slot: dict[int, list[int]] = defaultdict(list)
-    for row, slot in enumerate(token_slots):
-        if slot >= 0:
-            rows_by_slot[slot].append(row)
-    by_size: dict[int, dict[int, list[int]]] = defaultdict(dict)
-    for slot, rows in sorted(rows_by_slot.items()):
-        # Up to 8 rows cost less than one more round of calls.
-        by_size[max(len(rows) - 1, 7).bit_length()][slot] = rows
-    return [_bucket(groups) for groups in by_size.values()]
-
-
-def add_lora(
-    y: torch.Tensor, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bucket: Bucket
-) -> None:
-    """`y[row] += b[slot] @ a[slot] @ x[row]` for the bucket's rows, in place.
-
-    y: `[tokens, outputs]`; x: `[tokens, inputs]`; a: `[slots, rank, inputs]`;
-    b: `[slots, outputs, rank]`. Other rows of `y` are neither read nor written.
-    """
-    grouped = x.index_select(0, bucket.padded_rows).view(len(bucket.slots), -1, x.shape[1])
-    shrunk = torch.bmm(grouped.to(a.dtype), a[bucket.slot_index].mT)
-    delta = torch.bmm(shrunk, b[bucket.slot_index].mT).flatten(0, 1)
-    if bucket.real_positions is not None:
-        delta = delta.index_select(0, bucket.real_positions)
-    y.index_copy_(0, bucket.real_rows, y.index_select(0, bucket.real_rows).add_(delta))
+    def __init__(
+        self, factors: Mapping[Layer, Sequence[Factors | None]], parts: int, dtype: torch.dtype
+    ) -> None:
+        self.table = np.zeros(parts, PART)
+        self.first_parts: set[int] = set()
+        self._tensors: list[torch.Tensor] = []
+        for layer, given in factors.items():
+            for at, (part, width) in enumerate(zip(given, layer.widths, strict=True)):
+                if part is None:
+                    continue
+                rank = len(part.a)
+                assert (part.a.shape, part.b.shape) == ((rank, layer.inputs), (width, rank))
+                a, bt = (_whole_steps(factor.to(dtype)) for factor in (part.a, part.b.T))
+                self._tensors += (a, bt)
+                entry = (a.data_ptr(), bt.data_ptr(), len(a), sum(layer.widths[:at]), width)
+                self.table[layer.first_part + at] = entry
+                self.first_parts.add(layer.first_part)
 
 
-def used_rank(a: torch.Tensor) -> int:
-    """The rows of `a` (`[rank, inputs]`) up to its last that is not zero."""
-    used = a.any(dim=1).nonzero()
-    return int(used[-1]) + 1 if len(used) else 0
+class Kernel:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._body = thread_body(dtype).address
+        self._call = (ctypes.c_int64 * len(CALL_FIELDS))()
+        self.plan([], {})
+
+    def plan(self, token_ids: Sequence[int], loras: Mapping[int, PackedLora]) -> None:
+        """Group a step's tokens by adapter. Row i has the adapter `token_ids[i]`, or none if 0."""
+        ids = np.asarray(token_ids, np.int64)
+        rows = np.argsort(ids, kind="stable")[np.count_nonzero(ids <= 0) :]
+        present, counts = np.unique(ids[rows], return_counts=True)
+        # Kept, since the tokens hold their addresses.
+        self._loras = [loras[lora_id] for lora_id in present.tolist()]
+        tables = np.array([lora.table.ctypes.data for lora in self._loras], np.int64)
+        self._tokens = np.stack([rows, tables.repeat(counts)], axis=1)
+        self._tokens_at, self._rows = self._tokens.ctypes.data, len(ids)
+        self._adapted = set().union(*(lora.first_parts for lora in self._loras))
+        self._threads = min(len(rows), torch.get_num_threads())
+
+    def add(self, y: torch.Tensor, x: torch.Tensor, layer: Layer) -> None:
+        """`y[row] += b @ a @ x[row]` with each planned row's own factors, in place.
+
+        y: `[tokens, sum of widths]`; x: `[tokens, inputs]`. Other rows are not touched.
+        """
+        if layer.first_part not in self._adapted:
+            return
+        if y.dtype != self._dtype or y.stride(1) != 1:
+            delta = torch.zeros(y.shape, dtype=self._dtype)
+            self.add(delta, x, layer)
+            y.add_(delta)
+            return
+        if x.dtype != self._dtype or x.stride(1) != 1:
+            x = x.to(self._dtype).contiguous()
+        (rows, inputs), outputs, size = x.shape, sum(layer.widths), self._dtype.itemsize
+        assert rows >= self._rows and inputs == layer.inputs and y.shape == (rows, outputs)
+        self._call[:] = [
+            *(x.data_ptr(), x.stride(0) * size, inputs, y.data_ptr(), y.stride(0) * size, outputs),
+            *(layer.first_part, len(layer.widths), self._tokens_at, len(self._tokens)),
+        ]
+        _run_in_team(self._body, self._call, self._threads, 0)
 
 
-def _bucket(rows_by_slot: dict[int, list[int]]) -> Bucket:
-    slots, groups = list(rows_by_slot), list(rows_by_slot.values())
-    length = max(map(len, groups))
-    padded = [row for rows in groups for row in rows + rows[:1] * (length - len(rows))]
-    real = [index * length + at for index, rows in enumerate(groups) for at in range(len(rows))]
-    adjacent = slots[-1] - slots[0] + 1 == len(slots)
-    return Bucket(
-        slots=slots,
-        slot_index=slice(slots[0], slots[-1] + 1) if adjacent else torch.tensor(slots),
-        padded_rows=torch.tensor(padded),
-        real_positions=torch.tensor(real) if len(real) < len(padded) else None,
-        real_rows=torch.tensor([padded[position] for position in real]),
-    )
+def _whole_steps(factor: torch.Tensor) -> torch.Tensor:
+    missing = -len(factor) % RANK_STEP
+    return (pad(factor, (0, 0, 0, missing)) if missing else factor).contiguous()

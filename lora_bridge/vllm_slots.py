@@ -1,17 +1,15 @@
 """Observes vLLM's LoRA slots, in the worker process."""
 
-from collections.abc import Callable
 from typing import Any
 
 from adapter_commons.lru import SlotReport
 
 
 class LoraSlots:
-    """`manager` is a `LoRAModelManager`. `on_refill` hears of each slot that gets new weights."""
+    """`manager` is a `LoRAModelManager`."""
 
-    def __init__(self, manager: Any, on_refill: Callable[[int], None] | None) -> None:
+    def __init__(self, manager: Any) -> None:
         self._manager = manager
-        self._on_refill = on_refill
         self._activate = manager.activate_adapter
         manager.activate_adapter = self._activate_and_count
         self._digests: dict[int, str] = {}
@@ -48,8 +46,6 @@ class LoraSlots:
     def _activate_and_count(self, lora_id: int) -> bool:
         was_full = None not in self._ids
         refilled: bool = self._activate(lora_id)
-        if refilled and self._on_refill:
-            self._on_refill(self._ids.index(lora_id))
         # vLLM's warm-up activates dummy LoRAs, which have no digest.
         if refilled and lora_id in self._digests:
             self._misses += 1

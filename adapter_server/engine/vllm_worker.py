@@ -3,6 +3,7 @@
 The public methods that vLLM's worker lacks are called by RPC, between steps.
 """
 
+from contextlib import nullcontext
 from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from adapter_commons.adapter import Kind
 from adapter_commons.batch import BatchLayout
 from adapter_commons.lru import SlotReport
 from adapter_commons.peft_layout import WEIGHTS_FILE
+from adapter_server.engine.vllm_cpu_layers import speed_up_layers
 from adapter_server.engine.vllm_runner import after_embedding, around_scoring
 from adapter_server.limits import CONFIG_KEY
 from lora_bridge import vllm_layers
@@ -29,6 +31,8 @@ from prompt_adapter.vllm_slots import SoftPromptSlots
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
+
+    from lora_bridge.vllm_cpu_punica import FusedPunicaWrapper, empty_slots
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
 
@@ -37,6 +41,7 @@ class AdapterWorker(PlatformWorker):
     # These exist only with LoRA, and with prefixes.
     _lora_slots: LoraSlots
     _vocabulary: VocabularyLoras
+    _cpu_kernel: "FusedPunicaWrapper | None" = None
     _prefixes: Prefixes | None = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -47,9 +52,12 @@ class AdapterWorker(PlatformWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The slots are allocated here, so that memory profiling counts them."""
         vllm_layers.leave_embeddings_unwrapped(self.model_runner)
-        super().load_model(*args, **kwargs)
+        with empty_slots() if current_platform.is_cpu() else nullcontext():
+            super().load_model(*args, **kwargs)
         count, tokens = self.vllm_config.additional_config[CONFIG_KEY]
         width, dtype = self.model_config.get_inputs_embeds_size(), self.model_config.dtype
+        if current_platform.is_cpu():
+            speed_up_layers(self.get_model(), self.vllm_config)
         with set_current_vllm_config(self.vllm_config):
             if self.lora_config:
                 self._set_up_lora()
@@ -69,10 +77,15 @@ class AdapterWorker(PlatformWorker):
         self._lora_slots.note_load(lora_request)
         file = Path(lora_request.lora_path, WEIGHTS_FILE)
         self._vocabulary.load(lora_request.lora_name, str(file))
-        return super().add_lora(lora_request)
+        added = super().add_lora(lora_request)
+        if self._cpu_kernel:
+            self._cpu_kernel.pack(lora_request.lora_int_id)
+        return added
 
     def remove_lora(self, lora_id: int) -> Any:
         self._vocabulary.drop(self._lora_slots.note_unload(lora_id))
+        if self._cpu_kernel:
+            self._cpu_kernel.drop(lora_id)
         return super().remove_lora(lora_id)
 
     def load_prompt_adapter(self, kind: str, digest: str, file: str) -> None:
@@ -120,12 +133,10 @@ class AdapterWorker(PlatformWorker):
             self._overlay.apply(virtual_spans(batch, self._spans.requests), embeds)
 
     def _set_up_lora(self) -> None:
-        manager, on_refill = self._lora_manager, None
+        manager = self._lora_manager
         if current_platform.is_cpu():
-            from lora_bridge.vllm_cpu_punica import use_grouped_kernel
-
-            on_refill = use_grouped_kernel(manager).slot_refilled
-        self._lora_slots = LoraSlots(manager, on_refill)
+            self._cpu_kernel = FusedPunicaWrapper(manager)
+        self._lora_slots = LoraSlots(manager)
         vllm_layers.tolerate_vocabulary_factors(manager)
         self._vocabulary = VocabularyLoras(self.get_model(), self.vllm_config, self.device)
         around_scoring(self.model_runner, self._vocabulary.scoring)

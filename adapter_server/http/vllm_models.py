@@ -61,13 +61,15 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
             # `adapter-server verify` judges differences by these.
             card.dtype = str(manager.base.dtype).removeprefix("torch.")
             card.quantization = models.model_config.quantization
+        permission, created = [ModelPermission()], listing.data[0].created
         listing.data.extend(
-            ModelCard(
+            ModelCard.model_construct(
                 id=name,
                 root=name,
                 parent=manager.base.served_names[0],
                 max_model_len=manager.base.max_model_len - entry.current.adapter.virtual_tokens,
-                permission=[ModelPermission()],
+                permission=permission,
+                created=created,
             )
             for name, entry in sorted(manager.registry.entries.items())
         )

@@ -48,7 +48,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--max-prompt-adapters",
-        type=_positive,
+        type=positive,
         default=DEFAULT_SLOTS,
         metavar="N",
         help=f"device slots for soft prompts; any number of them can be served ({DEFAULT_SLOTS})",
@@ -56,7 +56,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max-prompt-adapter-tokens",
         "--max-prompt-adapter-token",
-        type=_positive,
+        type=positive,
         metavar="N",
         help=f"virtual tokens per slot ({DEFAULT_SLOT_TOKENS}, or the longest at start-up)",
     )
@@ -70,7 +70,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
-            flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})"
+            flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
         )
     group.add_argument(
         "--store",
@@ -151,7 +151,7 @@ def _named_source(text: str) -> NamedSource:
     return NamedSource(name.strip(), source.strip(), options)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{quote(text)} is not a whole number above 0")
     return int(text)

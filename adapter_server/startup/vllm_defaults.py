@@ -14,6 +14,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.platforms import current_platform
+from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from adapter_commons.adapter import Kind
@@ -32,7 +33,11 @@ from lora_bridge.fit import slot_rank_for
 _WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
 _DEFAULT_LORA_RANK = 64
 _HOST_LORAS = 32
-_CPU_LORA_SLOTS, _GPU_LORA_SLOTS = 8, 4
+_MAX_HOST_LORAS = 1024
+# On a CPU a slot holds no weights, so it costs nothing.
+_CPU_LORA_SLOTS, _GPU_LORA_SLOTS = 32, 4
+# A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
+_LORA_SIZE_FACTOR = 18
 # vLLM's 128 is longer than most soft prompts, which could then never be cached.
 _CPU_BLOCK_SIZE = 32
 _CPU_KV_CACHE_BYTES = 2 * 2**30
@@ -89,14 +94,15 @@ def choose_limits(args: Namespace, config: Any, adapters: Sequence[Sized]) -> Li
     slot_tokens = args.max_prompt_adapter_tokens or max([DEFAULT_SLOT_TOKENS, *virtual_tokens])
     default_lora_slots = _CPU_LORA_SLOTS if current_platform.is_cpu() else _GPU_LORA_SLOTS
     lora_slots = args.max_loras or min(default_lora_slots, args.max_cpu_loras or _HOST_LORAS)
+    lora_rank = args.max_lora_rank or slot_rank_for(max([_DEFAULT_LORA_RANK, *ranks]))
     return Limits(
         slots=args.max_prompt_adapters,
         slot_tokens=slot_tokens,
         host_prompts=args.max_cpu_prompt_adapters,
         host_prefixes=args.max_cpu_prefix_adapters,
         lora_slots=lora_slots,
-        lora_rank=args.max_lora_rank or slot_rank_for(max([_DEFAULT_LORA_RANK, *ranks])),
-        host_loras=args.max_cpu_loras or max(lora_slots, _HOST_LORAS),
+        lora_rank=lora_rank,
+        host_loras=args.max_cpu_loras or max(lora_slots, _host_loras(config, lora_rank)),
         max_waiting=args.max_waiting_requests,
         max_adapter_bytes=args.max_adapter_mib * 2**20,
         max_request_bytes=args.max_request_mib * 2**20,
@@ -121,6 +127,8 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     if limits.prefixes_off is None:
         flags.kv_transfer_config = with_prefix_connector(args.kv_transfer_config)
     if current_platform.is_cpu():
+        # LoRA turns compilation off there anyway, but only this turns vLLM's own kernels on.
+        flags.enforce_eager = args.enforce_eager or flags.enable_lora
         flags.block_size = args.block_size or _CPU_BLOCK_SIZE
         sized = args.kv_cache_memory_bytes or envs.VLLM_CPU_KVCACHE_SPACE
         if not sized and args.gpu_memory_utilization == CacheConfig.gpu_memory_utilization:
@@ -151,6 +159,14 @@ def _why_prefixes_are_off(args: Namespace, config: Any, wanted: bool) -> str | N
     if not obstacle and not (wanted or args.enable_prefix_adapters):
         return "prefixes are off by default; restart with --enable-prefix-adapters"
     return obstacle
+
+
+def _host_loras(config: Any, rank: int) -> int:
+    """As many of the largest as fit into a quarter of the free memory, within bounds."""
+    values = config.get_total_num_hidden_layers() * config.get_hidden_size() * rank
+    size = values * _LORA_SIZE_FACTOR * config.dtype.itemsize
+    fitting: int = get_memory_node_info().available_memory // 4 // size
+    return min(max(fitting, _HOST_LORAS), _MAX_HOST_LORAS)
 
 
 def _cache_shape(config: Any) -> CacheShape:

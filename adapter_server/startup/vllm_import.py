@@ -25,10 +25,17 @@ _ENVIRONMENT_DEFAULTS = {
     "TORCH_LOGS": "-torch._library.triton",
     "PYTHONWARNINGS": "ignore:`torch.distributed.reduce_op`,ignore:resource_tracker",
 }
+# For the workers. glibc would hand each step's buffers back to the system, and fault them in again.
+_CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+
+
+def thread_defaults() -> dict[str, str]:
+    """vLLM's CPU build keeps a core for its front end, which halves a machine that has two."""
+    return {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"} if len(os.sched_getaffinity(0)) <= 2 else {}
 
 
 def import_vllm() -> None:
-    for name, value in _ENVIRONMENT_DEFAULTS.items():
+    for name, value in (_ENVIRONMENT_DEFAULTS | thread_defaults()).items():
         os.environ.setdefault(name, value)
     # Our routes of those names are always there. vLLM's would load LoRAs unchecked.
     os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
@@ -46,5 +53,8 @@ def import_vllm() -> None:
             "torchaudio or torchcodec, uninstall those: text models do not need them. Otherwise "
             f"install vLLM again: {_INSTALL}"
         ) from error
+    if supported and import_module("vllm.platforms").current_platform.is_cpu():
+        for name, value in _CPU_ALLOCATOR.items():
+            os.environ.setdefault(name, value)
     if not supported:
         raise StartupError(f"vLLM {found} is not supported, only 0.32 to 0.35; {_INSTALL}")
