@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-all lint
+.PHONY: setup demo test test-slow test-all lint bench
 
 setup:
 	@scripts/setup.sh
@@ -21,3 +21,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/bench.txt
+	$(BIN)/python -m benchmarks $(ARGS)

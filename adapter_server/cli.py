@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from adapter_commons.errors import RefusalError
+from adapter_server.bench.commands import add_bench_command
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.startup.flags import add_adapter_flags
@@ -80,4 +81,5 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
     add_client_commands(commands)
     add_trust_commands(commands)
+    add_bench_command(commands)
     return parser

@@ -26,6 +26,13 @@ class Connection:
         self._headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
         self._key_flag = key_flag
 
+    def session(self) -> httpx.Client:
+        """For many requests at once, which may wait long for their turn."""
+        limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(1800, connect=5)
+        return httpx.Client(
+            base_url=self._url, headers=self._headers, limits=limits, timeout=timeout
+        )
+
     def call(self, method: str, path: str, **options: Any) -> Json:
         url = self._url + path
         # An add may download or convert for a long time.

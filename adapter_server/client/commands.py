@@ -58,6 +58,12 @@ def add_url_flag(parser: ArgumentParser) -> None:
     )
 
 
+def add_api_key_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the inference key (VLLM_API_KEY)"
+    )
+
+
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
     reply = call(AdminClient(args.url, args.admin_key), args)
     if args.json:

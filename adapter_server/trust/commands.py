@@ -1,6 +1,5 @@
 """The flags of `check` and `verify`. Their work is imported only when they run."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 from adapter_commons.errors import RefusalError, reading_source
 from adapter_commons.peft_layout import locate
 from adapter_commons.sources import parse_source
-from adapter_server.client.commands import add_url_flag
+from adapter_server.client.commands import add_api_key_flag, add_url_flag
 from adapter_server.startup.flags import DEFAULT_ADAPTER_MIB, add_source_flags, source_options
 from adapter_server.startup.vllm_import import import_vllm
 
@@ -44,9 +43,7 @@ def add_trust_commands(commands: Any) -> None:
     verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")
     verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
     add_url_flag(verify)
-    verify.add_argument(
-        "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the inference key (VLLM_API_KEY)"
-    )
+    add_api_key_flag(verify)
     verify.set_defaults(run=_verify)
     for parser in (check, verify):
         add_source_flags(parser)

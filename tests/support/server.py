@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import MappingProxyType
 
 import httpx
 import torch
@@ -29,21 +30,31 @@ _GREEDY = {
 
 
 class Server:
+    # The test's own process needs a core too.
+    _ENV = MappingProxyType({"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"})
+
     def __init__(self, flags, env=None, key=None, show_log=True):
         self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", *map(str, flags), "--port", "0"],
+                self._command(flags),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**os.environ, "XDG_DATA_HOME": self._scratch.name, **(env or {})},
+                env={**os.environ, "XDG_DATA_HOME": self._scratch.name, **self._ENV, **(env or {})},
                 start_new_session=True,
             )
         headers = {"Authorization": f"Bearer {key}"} if key else None
         self.http = httpx.Client(timeout=300, trust_env=False, headers=headers)
+
+    def _command(self, flags):
+        return [*COMMAND, "serve", *map(str, flags), "--port", "0"]
+
+    def _ready_url(self):
+        ready = re.search(r"Serving at (\S+)/v1", self.log)
+        return ready and ready[1]
 
     @property
     def log(self):
@@ -51,13 +62,13 @@ class Server:
 
     def __enter__(self):
         deadline = time.monotonic() + _START_TIMEOUT
-        while not (ready := re.search(r"Serving at (\S+)/v1", self.log)):
+        while not (ready := self._ready_url()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 log = self.log
                 self.__exit__()
                 raise AssertionError(f"the server did not start:\n{log}")
             time.sleep(0.1)
-        self.url = self.http.base_url = ready[1]
+        self.url = self.http.base_url = ready
         return self
 
     def __exit__(self, *_):

@@ -1,0 +1,1 @@
+"""`adapter-server bench`: load for a running server, over HTTP."""

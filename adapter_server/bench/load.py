@@ -1,0 +1,88 @@
+"""Sends streamed completions at a fixed concurrency, and times them."""
+
+import json
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import httpx
+
+from adapter_server.client.api import Connection, Json
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread | None":
+        if not values:
+            return None
+        return cls(statistics.median(values), sorted(values)[math.ceil(0.99 * len(values)) - 1])
+
+
+@dataclass(frozen=True)
+class Result:
+    """Rates and times count only the requests that were answered in full."""
+
+    answered: int
+    seconds: float
+    requests_per_second: float
+    tokens_per_second: float
+    first_token_ms: Spread | None
+    # A request's mean from its first token to its last. None with one new token.
+    per_token_ms: Spread | None
+    # How many requests failed, by reason.
+    failures: dict[str, int]
+
+
+@dataclass(frozen=True)
+class _Timing:
+    first_ms: float
+    last_ms: float
+    tokens: int
+
+
+def run_load(server: Connection, bodies: Sequence[Json], concurrency: int) -> Result:
+    with server.session() as http, ThreadPoolExecutor(concurrency) as pool:
+        started = time.perf_counter()
+        outcomes = list(pool.map(lambda body: _send(http, body), bodies))
+        seconds = time.perf_counter() - started
+    timings = [outcome for outcome in outcomes if isinstance(outcome, _Timing)]
+    per_token = [(t.last_ms - t.first_ms) / (t.tokens - 1) for t in timings if t.tokens > 1]
+    return Result(
+        answered=len(timings),
+        seconds=seconds,
+        requests_per_second=len(timings) / seconds,
+        tokens_per_second=sum(timing.tokens for timing in timings) / seconds,
+        first_token_ms=Spread.of([timing.first_ms for timing in timings]),
+        per_token_ms=Spread.of(per_token),
+        failures=dict(Counter(outcome for outcome in outcomes if isinstance(outcome, str))),
+    )
+
+
+def _send(http: httpx.Client, body: Json) -> _Timing | str:
+    """The timing, or why the request failed."""
+    started, arrivals, tokens = time.perf_counter(), [], 0
+    try:
+        with http.stream("POST", "/v1/completions", json=body) as reply:
+            if not reply.is_success:
+                return f"{reply.status_code}: {json.loads(reply.read())['error']['message']}"
+            for line in reply.iter_lines():
+                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+                if "error" in event:
+                    return str(event["error"]["message"])
+                if event.get("choices"):
+                    arrivals.append((time.perf_counter() - started) * 1000)
+                if event.get("usage"):
+                    tokens = event["usage"]["completion_tokens"]
+    except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:
+        return type(error).__name__
+    if tokens != body["max_tokens"] or not arrivals:
+        return f"{tokens} of {body['max_tokens']} tokens came; is the context too short?"
+    return _Timing(arrivals[0], arrivals[-1], tokens)

@@ -1,0 +1,24 @@
+"""Runs benchmarks, and writes their results into docs/performance.md.
+
+    python -m benchmarks [SECTION ...]
+
+They start their own servers on loopback. Adapters and stores are kept under .bench/.
+"""
+
+import argparse
+import signal
+
+from benchmarks import defaults, page, peers, prefix, scale
+
+SECTIONS = {"peers": peers.run, "prefix": prefix.run, "scale": scale.run, "defaults": defaults.run}
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
+chosen = parser.parse_args().sections
+if unknown := set(chosen) - SECTIONS.keys():
+    parser.error(f"there is no section {min(unknown)!r}")
+# Unwind, or frozen servers would stay behind.
+for number in (signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.default_int_handler)
+for name in chosen or SECTIONS:
+    page.write(name, SECTIONS[name]())

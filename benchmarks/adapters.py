@@ -1,0 +1,69 @@
+"""The benchmark's adapters, with random weights: PEFT folders, and stores that hold many."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from adapter_commons.base_model import BaseModel, CacheShape
+from adapter_commons.catalog.records import Origin
+from adapter_commons.checkpoint import Checkpoint
+from adapter_commons.store_folder import open_store
+from adapter_server.families import read_adapter
+from tests.support.models import SMOLLM
+from tests.support.server import ROOT
+from tests.support.zoo import Zoo
+
+WORK = ROOT / ".bench"
+PREFIX_TOKENS = 2048
+# How many of each family the servers hold, unless a case says otherwise.
+FEW = 8
+
+
+def names(family: str, count: int = FEW) -> list[str]:
+    return [f"{family}-{number}" for number in range(count)]
+
+
+def folder(name: str) -> Path:
+    """`lora-N`, `soft100-N`, `soft20-N` or `prefix-N`, saved by PEFT on first use."""
+    zoo, family = Zoo(SMOLLM, WORK / "adapters"), name.partition("-")[0]
+    if not (zoo.folder / name / "adapter_config.json").exists():
+        if family == "lora":
+            zoo.add(name, peft.LoraConfig(r=16, target_modules="all-linear"), noise=0.01)
+        elif family == "prefix":
+            zoo.add_prefix(name, PREFIX_TOKENS)
+        else:
+            zoo.save_prompt(name, int(family.removeprefix("soft")))
+    return zoo.folder / name
+
+
+def soft_rows(name: str) -> torch.Tensor:
+    return load_file(folder(name) / "adapter_model.safetensors")["prompt_embeddings"]
+
+
+def store(**counts: int) -> Path:
+    """A store with that many adapters of each family, built on first use."""
+    path = WORK / "-".join(f"{count}x{family}" for family, count in counts.items())
+    if not (path / ".complete").exists():
+        shutil.rmtree(path, ignore_errors=True)
+        with open_store(path, SMOLLM, 1) as opened:
+            for family, count in counts.items():
+                first = read_adapter(folder(f"{family}-0"), _base_model())
+                for number, name in enumerate(names(family, count)):
+                    # Another digest, and so another adapter for every cache.
+                    tensors = {key: t * (1 + number / 2**15) for key, t in first.tensors.items()}
+                    with opened.store.put(replace(first, tensors=tensors)) as stored:
+                        opened.catalog.add(name, stored, Origin.API)
+        (path / ".complete").touch()
+    return path
+
+
+def _base_model() -> BaseModel:
+    config = transformers.AutoConfig.from_pretrained(SMOLLM)
+    cache = CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim)
+    width, context = config.hidden_size, config.max_position_embeddings
+    return BaseModel(Checkpoint(SMOLLM), (), "llama", width, torch.bfloat16, context, cache)

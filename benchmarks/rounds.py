@@ -1,0 +1,30 @@
+"""Measures sides in turn, so that a machine's drift reaches all of them alike."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from statistics import median
+from typing import TypeVar
+
+KeyT = TypeVar("KeyT", bound=Hashable)
+ROUNDS = 5
+# A side that has taken this long sits out the later rounds.
+SECONDS_PER_SIDE = 15
+
+
+def alternate(
+    sides: Mapping[KeyT, Callable[[], float]],
+    rounds: int = ROUNDS,
+    seconds_per_side: float = SECONDS_PER_SIDE,
+) -> dict[KeyT, float]:
+    """Each side's median. Every other round runs in reverse order."""
+    samples: dict[KeyT, list[float]] = {side: [] for side in sides}
+    spent = dict.fromkeys(sides, 0.0)
+    for number in range(rounds):
+        for side in list(sides)[:: -1 if number % 2 else 1]:
+            if spent[side] < seconds_per_side:
+                started = time.monotonic()
+                samples[side].append(sides[side]())
+                spent[side] += time.monotonic() - started
+    for side, values in samples.items():
+        print(side, *(f"{value:.4g}" for value in values), flush=True)
+    return {side: median(values) for side, values in samples.items()}
