@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -10,11 +10,13 @@ class Kind(StrEnum):
     SOFT_PROMPT = "soft_prompt"
     PREFIX = "prefix"
     LORA = "lora"
+    EMBEDDING = "embedding"
     PAIR = "pair"
 
     @property
     def label(self) -> str:
-        return "LoRA" if self is Kind.LORA else self.value.replace("_", " ")
+        special = {Kind.LORA: "LoRA", Kind.EMBEDDING: "embedding table"}
+        return special.get(self, self.value.replace("_", " "))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Adapter:
     has_chat_template: bool = False
     # The versions that a merge or a pair was made from, for people.
     made_from: str | None = None
-    # A pair has no files but those of its parts.
+    # A pair, or a table with a LoRA beside it, has no files but those of its parts.
     parts: tuple["Adapter", ...] = ()
 
     @property
@@ -41,42 +43,66 @@ class Adapter:
 
 
 @dataclass(frozen=True, slots=True)
+class InlinePrompt(Adapter):
+    """A soft prompt that came with a request. It is never stored."""
+
+    # Safetensors.
+    content: bytes = field(default=b"", repr=False, compare=False)
+
+
+_PLACES = {
+    Kind.SOFT_PROMPT: "prompt",
+    Kind.PREFIX: "prompt",
+    Kind.LORA: "lora",
+    Kind.EMBEDDING: "table",
+}
+
+
+@dataclass(frozen=True, slots=True)
 class Selection:
     """The adapters that a request's `model` stands for."""
 
     # A soft prompt or a prefix.
     prompt: Adapter | None = None
     lora: Adapter | None = None
+    table: Adapter | None = None
 
     @classmethod
     def of(cls, adapters: Iterable[Adapter]) -> "Selection | None":
-        """None if two of them want the same place."""
-        stored = [part for adapter in adapters for part in adapter.stored]
-        by_place = {part.kind is Kind.LORA: part for part in stored}
-        return (
-            cls(by_place.get(False), by_place.get(True)) if len(by_place) == len(stored) else None
-        )
+        """None if two want the same place. A table takes the LoRA's, unless they came as one."""
+        placed: dict[str, Adapter] = {}
+        taken: set[bool] = set()
+        for adapter in adapters:
+            places = {_PLACES[part.kind]: part for part in adapter.stored}
+            wanted = {place == "prompt" for place in places}
+            if wanted & taken:
+                return None
+            placed, taken = placed | places, taken | wanted
+        return cls(**placed)
 
     @property
     def adapters(self) -> list[Adapter]:
-        return [adapter for adapter in (self.prompt, self.lora) if adapter]
+        return [adapter for adapter in (self.prompt, self.lora, self.table) if adapter]
 
     @property
     def virtual_tokens(self) -> int:
         return self.prompt.virtual_tokens if self.prompt else 0
 
-    def as_pair(self, made_from: str) -> Adapter:
-        assert self.lora and self.prompt
-        parts = (self.lora, self.prompt)
+    @property
+    def has_chat_template(self) -> bool:
+        return any(adapter.has_chat_template for adapter in self.adapters)
+
+    def as_one(self, made_from: str | None = None) -> Adapter:
+        parts = tuple(part for part in (self.lora, self.table, self.prompt) if part)
         return Adapter(
             digest=hashlib.sha256("+".join(part.digest for part in parts).encode()).hexdigest(),
-            kind=Kind.PAIR,
-            peft_type="+".join(part.peft_type for part in parts),
+            kind=Kind.PAIR if self.prompt else Kind.EMBEDDING,
+            peft_type="+".join(dict.fromkeys(part.peft_type for part in parts)),
             size_bytes=sum(part.size_bytes for part in parts),
-            virtual_tokens=self.prompt.virtual_tokens,
-            rank=self.lora.rank,
-            warnings=tuple(dict.fromkeys(self.lora.warnings + self.prompt.warnings)),
-            has_chat_template=any(part.has_chat_template for part in parts),
+            virtual_tokens=self.virtual_tokens,
+            rank=self.lora.rank if self.lora else 0,
+            warnings=tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+            has_chat_template=self.has_chat_template,
             made_from=made_from,
             parts=parts,
         )

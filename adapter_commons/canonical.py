@@ -25,6 +25,12 @@ class CanonicalAdapter:
     rank: int = 0
     warnings: tuple[str, ...] = ()
     made_from: str | None = None
+    # An embedding table that was saved beside this LoRA. It is stored as an adapter of its own.
+    table: "CanonicalAdapter | None" = None
+
+    @property
+    def stored(self) -> tuple["CanonicalAdapter", ...]:
+        return (self, self.table) if self.table else (self,)
 
     def with_chat_templates(self, templates: Mapping[str, str]) -> "CanonicalAdapter":
         return replace(self, config={**self.config, CONFIG_KEY: templates}) if templates else self

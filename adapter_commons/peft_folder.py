@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -96,12 +96,14 @@ def read_tensors(file: Path, max_bytes: int) -> dict[str, torch.Tensor]:
     return {name: tensor.detach().float().contiguous() for name, tensor in saved.items()}
 
 
-def _is_weight(name: object, value: object) -> bool:
+def is_dense_float(value: object) -> TypeGuard[torch.Tensor]:
     return (
-        isinstance(name, str)
-        and isinstance(value, torch.Tensor)
+        isinstance(value, torch.Tensor)
         and value.layout == torch.strided
-        and value.is_cpu
-        and not value.is_nested
+        and not (value.is_meta or value.is_nested)
         and value.dtype in _WEIGHT_DTYPES
     )
+
+
+def _is_weight(name: object, value: object) -> bool:
+    return isinstance(name, str) and is_dense_float(value)

@@ -1,1 +1,20 @@
-"""An OpenAI-compatible server for many PEFT adapters on one vLLM base model."""
+"""Many PEFT adapters on one vLLM base model, behind one OpenAI endpoint or in Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from adapter_commons.errors import RefusalError
+from adapter_server.library.requests import PromptAdapterRequest
+
+if TYPE_CHECKING:
+    from adapter_server.library.vllm_llm import LLM, LoRARequest, SamplingParams
+
+__all__ = ["LLM", "LoRARequest", "PromptAdapterRequest", "RefusalError", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    """vLLM takes seconds to import, so the names that need it wait for their first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module("adapter_server.startup.vllm_import").import_vllm()
+    return getattr(import_module("adapter_server.library.vllm_llm"), name)

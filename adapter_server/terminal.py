@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 console = Console(markup=False, emoji=False, highlight=False)
+error_console = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def new_table(*headings: str) -> Table:

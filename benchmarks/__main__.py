@@ -8,9 +8,15 @@ They start their own servers on loopback. Adapters and stores are kept under .be
 import argparse
 import signal
 
-from benchmarks import defaults, page, peers, prefix, scale
+from benchmarks import activations, defaults, page, peers, prefix, scale
 
-SECTIONS = {"peers": peers.run, "prefix": prefix.run, "scale": scale.run, "defaults": defaults.run}
+SECTIONS = {
+    "peers": peers.run,
+    "prefix": prefix.run,
+    "scale": scale.run,
+    "activations": activations.run,
+    "defaults": defaults.run,
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")

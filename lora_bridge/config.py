@@ -36,16 +36,18 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
     """What all these types share. Defaults, here and below, are PEFT's."""
 
     trainable_token_indices: TokenIndices | dict[str, TokenIndices] | None = None
+    ensure_weight_tying: bool = False
 
     def check_supported(self) -> None:
         if self.task_type not in (None, "CAUSAL_LM"):
             raise AdapterError(
                 f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM'"
             )
-        if self.modules_to_save:
+        if whole := [m for m in self.modules_to_save or () if m.split(".")[-1] != "embed_tokens"]:
             raise AdapterError(
-                f"it replaces whole modules (modules_to_save: {quote_some(self.modules_to_save)}); "
-                f"train those with LoRA or trainable_token_indices, or {MERGE_REMEDY}"
+                f"it replaces whole modules (modules_to_save: {quote_some(whole)}); "
+                "save only embed_tokens whole, train the others with LoRA or "
+                f"trainable_token_indices, or {MERGE_REMEDY}"
             )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):
@@ -79,7 +81,6 @@ class LoraConfig(PatternConfig, frozen=True):
     lora_alpha: FiniteFloat = 8
     use_rslora: bool = False
     init_lora_weights: bool | str = True
-    ensure_weight_tying: bool = False
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)

@@ -13,6 +13,7 @@ from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
 from lora_bridge.converters import CONVERTERS, tokens
 from lora_bridge.factors import HEAD, Term, last_name, sum_terms
 from lora_bridge.saved import SavedTensors
+from lora_bridge.table_reader import take_table
 
 PEFT_TYPES = tuple(name for name in CONVERTERS if name.isupper())
 # These leave the base model's weights as they are.
@@ -34,15 +35,18 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
             f"its initialisation ({method}) changed {HEAD}; train it without that module, or "
             f"{MERGE_REMEDY}"
         )
+    table = take_table(saved, config, base) if config.modules_to_save else None
     saved.drop_base_copies()
+    doubts = base.mismatch_warnings(config.base_model_name_or_path)
+    if table and not saved.holds():
+        return replace(table, warnings=doubts)
     terms = convert(saved, config)
     if convert is not tokens:
         terms = _targeted(terms, config, saved)
     if config.trainable_token_indices and convert is not tokens:
         terms = chain(terms, tokens(saved, config))
     lora = sum_terms(_on_base(terms, saved, base), config.peft_type, base, folder.max_bytes)
-    warnings = [*base.mismatch_warnings(config.base_model_name_or_path), *saved.warnings]
-    return replace(lora, warnings=tuple(dict.fromkeys(warnings)))
+    return replace(lora, table=table, warnings=tuple(dict.fromkeys([*doubts, *saved.warnings])))
 
 
 def _method(folder: PeftFolder) -> str:
@@ -62,7 +66,7 @@ def _method(folder: PeftFolder) -> str:
 def _targeted(terms: Iterable[Term], config: UpdateConfig, saved: SavedTensors) -> Iterator[Term]:
     for module, factors in terms:
         target = saved.target(module)
-        tied = getattr(config, "ensure_weight_tying", False) and target in saved.base.tied
+        tied = config.ensure_weight_tying and target in saved.base.tied
         if not (tied or config.targets(module) or config.targets(target)):
             raise AdapterError(
                 f"its config does not target {quote(module)}, so PEFT would ignore those tensors; "

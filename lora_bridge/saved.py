@@ -36,6 +36,10 @@ class SavedTensors:
         """Named as they were saved, which is how the config's patterns know them."""
         return sorted(module for module, held in self._keys.items() if held.keys() & set(names))
 
+    def holds(self, module: str | None = None) -> bool:
+        """Whether a tensor is left, of `module` or of any."""
+        return bool(self._keys.get(module) if module else self._tensors)
+
     def take(self, module: str, name: str, *shape: int | None) -> torch.Tensor:
         """None in `shape` stands for any size."""
         key = self._keys.get(module, {}).pop(name, None)

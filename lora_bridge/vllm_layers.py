@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+from vllm.lora.layers import LoRAMapping
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
@@ -30,6 +32,13 @@ def leave_embeddings_unwrapped(runner: Any) -> None:
         return wrap(model, *args, **kwargs)
 
     runner.load_lora_model = wrap_linear_layers
+
+
+def map_all_tokens(runner: Any, request: LoRARequest | None, tokens: int) -> None:
+    """Gives one LoRA, or none, to a pass outside any step. Each step sets its own mapping."""
+    lora_id = request.lora_int_id if request else 0
+    mapping = LoRAMapping((lora_id,) * tokens, (lora_id,), is_prefill=True)
+    runner.lora_manager.set_active_adapters({request} if request else set(), mapping)
 
 
 def tolerate_vocabulary_factors(manager: Any) -> None:

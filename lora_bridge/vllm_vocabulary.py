@@ -1,8 +1,8 @@
 """Applies LoRA on the embedding and the head to a runner's steps, in the worker process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from adapter_commons.batch import BatchLayout
+from adapter_commons.batch import BatchLayout, TokenRows
 from adapter_commons.checkpoint import LinearShape
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_modules, factor_keys, last_name
 from lora_bridge.vocabulary import FactorSlots, add_to_embeddings, add_to_logits
@@ -25,7 +25,7 @@ class VocabularyLoras:
         vocabulary = config.model_config.get_vocab_size()
         width = config.model_config.get_inputs_embeds_size()
         self.shapes: dict[str, LinearShape] = {}
-        self._scale = _embedding_scale(model, vocabulary, device)
+        self._scale = embedding_scale(model, vocabulary, device)
         if self._scale is not None:
             self.shapes[EMBEDDING] = LinearShape(width, vocabulary)
         heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
@@ -72,21 +72,27 @@ class VocabularyLoras:
             if any(digest in slots for slots in self._slots.values()):
                 self.digests[request.req_id] = digest
 
-    def apply(self, batch: BatchLayout, token_ids: torch.Tensor, embeds: torch.Tensor) -> None:
+    def apply(
+        self, batch: BatchLayout, tokens: TokenRows, ids: torch.Tensor, embeds: torch.Tensor
+    ) -> None:
         """Adapt the step's embeddings in place, and note its layout for the head."""
         if not self.digests:
             return
-        ids = batch.request_ids
-        sampled = accumulate((1 + len(self._drafts.get(id, ())) for id in ids), initial=0)
-        for id, tokens, samples in zip(
-            ids, pairwise(batch.starts), pairwise(sampled), strict=False
-        ):
-            if digest := self.digests.get(id):
-                self._token_spans.append((digest, range(*tokens)))
-                self._sampled_spans.append((digest, range(*samples)))
+        counts = (1 + len(self._drafts.get(request_id, ())) for request_id in batch.request_ids)
+        sampled, embedded = list(accumulate(counts, initial=0)), []
+        for at, request_id in enumerate(batch.request_ids):
+            if digest := self.digests.get(request_id):
+                self._token_spans.append((digest, range(batch.starts[at], batch.starts[at + 1])))
+                self._sampled_spans.append((digest, range(sampled[at], sampled[at + 1])))
+                embedded.append((digest, tokens.of(batch, at)))
+        self.adapt_embeddings(embedded, ids, embeds)
+
+    def adapt_embeddings(
+        self, spans: Iterable[tuple[str, Sequence[int]]], ids: torch.Tensor, embeds: torch.Tensor
+    ) -> None:
         if EMBEDDING in self._slots:
-            for factors, rows in self._slots[EMBEDDING].groups(self._token_spans):
-                add_to_embeddings(embeds, token_ids, factors, rows)
+            for factors, rows in self._slots[EMBEDDING].groups(spans):
+                add_to_embeddings(embeds, ids, factors, rows)
 
     @contextmanager
     def scoring(self, hidden_states: torch.Tensor) -> Iterator[None]:
@@ -136,7 +142,7 @@ def _samples_in_batch_order(config: Any) -> bool:
 
 
 @torch.inference_mode()
-def _embedding_scale(model: Any, vocabulary: int, device: torch.device) -> float | None:
+def embedding_scale(model: Any, vocabulary: int, device: torch.device) -> float | None:
     """What the model multiplies its table's rows by, as Gemma does. None if it does more."""
     tables = [
         module

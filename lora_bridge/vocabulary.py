@@ -5,7 +5,7 @@ the engine or refuse when a request asks for prompt logprobs.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -34,7 +34,9 @@ class FactorSlots:
         self._table.release(digest)
         self._host.pop(digest, None)
 
-    def groups(self, spans: Iterable[tuple[str, range]]) -> Iterator[tuple[Factors, torch.Tensor]]:
+    def groups(
+        self, spans: Iterable[tuple[str, Sequence[int]]]
+    ) -> Iterator[tuple[Factors, torch.Tensor]]:
         """Each LoRA's factors and rows, on the device. Use the factors before taking the next."""
         rows: dict[str, list[int]] = defaultdict(list)
         for digest, span in spans:

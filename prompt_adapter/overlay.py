@@ -19,15 +19,19 @@ class Overlay:
         self._slots = slots
         self._table = SlotTable(len(slots))
         self._host: dict[str, torch.Tensor] = {}
+        self._slotless: set[str] = set()
 
-    def load(self, digest: str, rows: torch.Tensor) -> None:
+    def load(self, digest: str, rows: torch.Tensor, *, takes_slot: bool = True) -> None:
         """Keep a copy of `rows` (`[virtual tokens, width]`). Call it outside a step."""
         self._host[digest] = host_copy(rows, self._slots.dtype, self._slots.device)
+        if not takes_slot:
+            self._slotless.add(digest)
 
     def drop(self, digest: str) -> None:
         """Forget a soft prompt that no request uses."""
         self._table.release(digest)
         self._host.pop(digest, None)
+        self._slotless.discard(digest)
 
     def report(self) -> SlotReport:
         return self._table.report()
@@ -40,10 +44,14 @@ class Overlay:
         """
         for span in spans:
             rows = self._resident_rows(span.digest)[span.first : span.first + span.count]
-            inputs_embeds[span.batch_row : span.batch_row + span.count].copy_(rows)
+            inputs_embeds[span.batch_row : span.batch_row + span.count].copy_(
+                rows, non_blocking=True
+            )
 
     def _resident_rows(self, digest: str) -> torch.Tensor:
         host = self._host[digest]
+        if digest in self._slotless:
+            return host
         slot, filled = self._table.acquire(digest)
         rows = self._slots[slot, : len(host)]
         if not filled:

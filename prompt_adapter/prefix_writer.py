@@ -59,6 +59,10 @@ class PrefixWriter:
     def drop(self, digest: str) -> None:
         self._host.pop(digest, None)
 
+    def entries(self, digest: str) -> torch.Tensor:
+        """`[layers, key and value, tokens, heads, head size]`, in host memory."""
+        return self._host[digest]
+
     def write(self, load: PrefixLoad, layers: Sequence[CacheLayer]) -> None:
         """Nothing waits for the device, which holds one layer's copy at a time."""
         slots = [device_indices(placement.slots, self._device) for placement in load.placements]

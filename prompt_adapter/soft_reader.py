@@ -23,10 +23,7 @@ def read_soft_prompt(folder: PeftFolder, base: BaseModel, options: Options) -> C
 def soft_prompt(
     tensors: dict[str, torch.Tensor], config: PromptConfig, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
-    if base.model_type == "falcon_h1":
-        raise AdapterError(
-            "vLLM scales Falcon-H1's input embeddings where PEFT does not; use a LoRA on this model"
-        )
+    check_takes_soft_prompts(base)
     if config.peft_type == _MULTITASK:
         factors = [tensors.pop(f"prefix_task_{name}", None) for name in ("cols", "rows")]
         rows = _for_task(take_rows(tensors, config, base), factors[0], factors[1], options.task)
@@ -53,6 +50,13 @@ def soft_prompt(
         warnings=base.mismatch_warnings(config.base_model_name_or_path)
         + (() if options.scale else _scale_warnings(config, base)),
     )
+
+
+def check_takes_soft_prompts(base: BaseModel) -> None:
+    if base.model_type == "falcon_h1":
+        raise AdapterError(
+            "vLLM scales Falcon-H1's input embeddings where PEFT does not; use a LoRA on this model"
+        )
 
 
 def check_fits_slot(virtual_tokens: int, slot_tokens: int) -> None:

@@ -43,6 +43,9 @@ class Prefixes:
     def drop(self, digest: str) -> None:
         self._writer.drop(digest)
 
+    def entries(self, digest: str) -> torch.Tensor:
+        return self._writer.entries(digest)
+
     def start_recording(self) -> None:
         """Keep the keys and values of the next step, for the self-check."""
 

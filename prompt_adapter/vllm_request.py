@@ -3,10 +3,13 @@
 from copy import copy
 from typing import Any
 
+from torch.nn.functional import pad
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
+from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import RequestError
+from prompt_adapter.inline import PROMPT_EMBEDS, checked_rows
 from prompt_adapter.placeholders import (
     PREFIX_KEY,
     SOFT_PROMPT_KEY,
@@ -16,6 +19,26 @@ from prompt_adapter.placeholders import (
 )
 
 EngineInput = dict[str, Any]
+# The id at a position that came as an embedding. vLLM itself puts this one there.
+NO_TOKEN = 0
+
+
+def with_ids_for_embeds(prompt: EngineInput, base: BaseModel) -> EngineInput:
+    """`prompt_embeds`, checked, and with an id at every position.
+
+    Without ids, vLLM 0.32 penalises memory that it never wrote, and the engine dies.
+    """
+    rows = checked_rows(PROMPT_EMBEDS, prompt["prompt_embeds"], base)
+    ids = prompt.get("prompt_token_ids") or [NO_TOKEN] * len(rows)
+    is_token = list(map(bool, prompt.get("is_token_ids") or [False] * len(rows)))
+    if not len(ids) == len(is_token) == len(rows):
+        raise RequestError(f"{PROMPT_EMBEDS} and its token ids differ in length; correct them")
+    ids = [int(id) if real else NO_TOKEN for id, real in zip(ids, is_token, strict=True)]
+    # To the prefix cache, a real token of that id looks like a row of zeros.
+    lookalikes = [at for at, id in enumerate(ids) if is_token[at] and id == NO_TOKEN]
+    salt = f"{lookalikes} {prompt.get('cache_salt')}"
+    fields = {"prompt_token_ids": ids, "is_token_ids": is_token, "cache_salt": salt}
+    return {**prompt, "prompt_embeds": rows, **fields}
 
 
 def with_placeholders(
@@ -31,10 +54,12 @@ def with_placeholders(
 
     room = room_to_generate(prompt, virtual.length, max_model_len)
     tokens = prompt["prompt_token_ids"]
-    prompt["prompt_token_ids"] = [
-        *placeholders(virtual.length, tokens, params.repetition_penalty),
-        *tokens,
-    ]
+    front = placeholders(virtual.length, tokens, params.repetition_penalty)
+    if prompt["type"] == "embeds":
+        front = [NO_TOKEN] * virtual.length
+        prompt["prompt_embeds"] = pad(prompt["prompt_embeds"], (0, 0, virtual.length, 0))
+        prompt["is_token_ids"] = [False] * virtual.length + prompt["is_token_ids"]
+    prompt["prompt_token_ids"] = [*front, *tokens]
     params = copy(params)
     params.extra_args = {**(params.extra_args or {}), **virtual.as_extra_args()}
     params.max_tokens = min(params.max_tokens or room, room)
@@ -51,11 +76,11 @@ def with_placeholders(
 
 def room_to_generate(prompt: EngineInput, virtual_tokens: int, max_model_len: int) -> int:
     """How many tokens fit behind the virtual ones and `prompt`. Refuses one that cannot run."""
-    if prompt["type"] != "token":
+    if prompt["type"] not in ("token", "embeds"):
         raise RequestError(
             f"virtual tokens cannot go in front of {prompt['type']} input; send text or token ids"
         )
-    length = len(prompt["prompt_token_ids"])
+    length = len(prompt["prompt_embeds" if prompt["type"] == "embeds" else "prompt_token_ids"])
     if not length:
         raise RequestError("the prompt is empty; send at least one token")
     room = max_model_len - virtual_tokens - length

@@ -63,7 +63,7 @@ async def _compare(engine: Any, head: list[int], probe: VirtualTokens, what: str
     async with aclosing(_submit(engine, tail, None, max_tokens=length)) as neighbour:
         await anext(neighbour)
         actual = await _score(engine, tail, probe)
-    await engine.collective_rpc("drop_prompt_adapter", args=(probe.digest,))
+    await engine.collective_rpc("drop_rows", args=(probe.digest,))
 
     gap = fmean(abs(a - b) for a, b in zip(actual, expected[-count:], strict=True))
     tolerance = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]

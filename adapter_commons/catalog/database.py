@@ -73,11 +73,12 @@ class Catalog:
         return revision, {row.name: _entry(row, kept[row.name]) for row in rows}
 
     def is_referenced(self, digest: str) -> bool:
-        in_a_pair = (versions.c.kind == Kind.PAIR) & cast(versions.c.parts, String).contains(digest)
+        has_parts = versions.c.kind.in_([Kind.PAIR, Kind.EMBEDDING])
+        as_a_part = has_parts & cast(versions.c.parts, String).contains(digest)
         with self._transaction(writes=False) as db:
             return any(
                 db.scalar(select(func.count()).select_from(versions).where(found))
-                for found in (versions.c.digest == digest, in_a_pair)
+                for found in (versions.c.digest == digest, as_a_part)
             )
 
     def add(

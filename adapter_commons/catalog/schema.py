@@ -45,6 +45,6 @@ versions = Table(
     Column("created_at", BigInteger, nullable=False),
     Column("has_chat_template", Boolean, nullable=False),
     Column("made_from", String),
-    # A pair's two adapters, each with the fields of a row. They outlive their own names.
+    # Its adapters, if several, each with the fields of a row. They outlive their own names.
     Column("parts", JSON, nullable=False),
 )

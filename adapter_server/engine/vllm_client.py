@@ -10,24 +10,33 @@ from typing import Any
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from adapter_commons.adapter import Selection
+from adapter_commons.adapter import Adapter, Selection
+from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import RequestError
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
 from adapter_server.engine.vllm_rpc import Workers
 from adapter_server.lifecycle.lease import Lease
-from prompt_adapter.placeholders import VirtualTokens
-from prompt_adapter.vllm_request import EngineInput, with_placeholders, without_placeholders
+from lora_bridge.tables import TABLE_KEY
+from prompt_adapter.placeholders import VirtualTokens, cache_salt
+from prompt_adapter.vllm_request import (
+    EngineInput,
+    with_ids_for_embeds,
+    with_placeholders,
+    without_placeholders,
+)
 
 Emit = Callable[[RequestOutput], None]
+_TEXT_INPUTS = ("token", "embeds")
 
 
 class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
-    def __init__(self, engine: Any, workers: Workers) -> None:
+    def __init__(self, engine: Any, workers: Workers, base: BaseModel) -> None:
         self._engine = engine
         self._workers = workers
+        self._base = base
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -43,18 +52,25 @@ class AdapterEngineClient:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
         selection = lora_request.lease.selection if lora_request else Selection()
-        virtual = VirtualTokens.standing_for(selection.prompt) if selection.prompt else None
         with as_vllm_errors():
-            _check_ids(prompt, self._engine.model_config.get_vocab_size())
-            params = _safe_params(prompt, sampling_params)
-            max_model_len = self._engine.model_config.max_model_len
-            prompt, params = with_placeholders(prompt, params, virtual, max_model_len)
+            prompt, params = self.prepare(prompt, sampling_params, selection)
         submit = partial(self._engine.generate, prompt, params, request_id, **options)
         if lora_request is None:
             outputs: AsyncGenerator[RequestOutput, None] = submit()
             return outputs
         deltas = params.output_kind == RequestOutputKind.DELTA
         return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
+
+    def prepare(
+        self, prompt: EngineInput, params: SamplingParams, selection: Selection
+    ) -> tuple[EngineInput, SamplingParams]:
+        """The request as the engine gets it, or a refusal."""
+        if prompt["type"] == "embeds":
+            prompt = with_ids_for_embeds(prompt, self._base)
+        _check_ids(prompt, self._engine.model_config.get_vocab_size())
+        prompt, params = _with_table(prompt, _safe_params(prompt, params), selection.table)
+        virtual = VirtualTokens.standing_for(selection.prompt) if selection.prompt else None
+        return with_placeholders(prompt, params, virtual, self._base.max_model_len)
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -71,9 +87,10 @@ class AdapterEngineClient:
         prompt_tokens, first_token_s = 0, None
         try:
             async with lease.running():
-                if lora and input_type != "token" and lora.digest in self._workers.on_embedding:
+                on_embedding = lora and lora.digest in self._workers.on_embedding
+                if input_type not in _TEXT_INPUTS and (on_embedding or lease.selection.table):
                     raise RequestError(
-                        f"a LoRA on the embedding cannot take {input_type} input; send text or "
+                        f"an adapter of the embedding cannot take {input_type} input; send text or "
                         "token ids"
                     )
                 async for output in submit(lora_request=lora and self._workers.lora_request(lora)):
@@ -111,23 +128,34 @@ async def _detached(
 
 def _check_ids(prompt: EngineInput, vocabulary: int) -> None:
     """vLLM 0.32 admits any id that the tokenizer has, and the engine dies on one past the table."""
-    if prompt["type"] == "token" and max(prompt["prompt_token_ids"], default=0) >= vocabulary:
-        raise RequestError(
-            f"the prompt has token {max(prompt['prompt_token_ids'])}, but the model's vocabulary "
-            f"ends at {vocabulary - 1}; leave that token out"
-        )
+    ids = prompt["prompt_token_ids"] if prompt["type"] in _TEXT_INPUTS else ()
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocabulary:
+            raise RequestError(
+                f"the prompt has token {token}, but the model's vocabulary starts at 0 and ends "
+                f"at {vocabulary - 1}; leave that token out"
+            )
+
+
+def _with_table(
+    prompt: EngineInput, params: SamplingParams, table: Adapter | None
+) -> tuple[EngineInput, SamplingParams]:
+    """Every request's salt says which table it has, if any, so that none can pose as another."""
+    if TABLE_KEY in (params.extra_args or ()):
+        raise RequestError(f"{TABLE_KEY!r} is reserved; remove it and pick adapters with `model`")
+    if table:
+        params = copy(params)
+        params.extra_args = {**(params.extra_args or {}), TABLE_KEY: table.digest}
+    salt = cache_salt(table.digest if table else None, prompt.get("cache_salt"))
+    return {**prompt, "cache_salt": salt}, params
 
 
 def _safe_params(prompt: EngineInput, params: SamplingParams) -> SamplingParams:
     """Keeps out the combinations for which vLLM 0.32 reads memory that it never wrote."""
     scored = params.prompt_logprobs is not None
-    penalised = (
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    )
-    if prompt["type"] == "embeds" and (scored or penalised):
+    if prompt["type"] == "embeds" and scored:
         raise RequestError(
-            "prompt_embeds has no token ids to score or penalise; send text, or leave out prompt "
-            "logprobs and penalties"
+            "prompt_embeds has no token ids to score; send text, or leave out prompt logprobs"
         )
     if scored and not params.skip_reading_prefix_cache:
         params = copy(params)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
-from adapter_commons.adapter import Adapter, Kind
+from adapter_commons.adapter import Adapter, InlinePrompt, Kind
 from adapter_commons.checkpoint import LinearShape
 from adapter_commons.lru import SlotReport
 from adapter_commons.peft_layout import WEIGHTS_FILE
@@ -35,9 +35,11 @@ class Workers:
         """
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
+        if isinstance(adapter, InlinePrompt):
+            await self._engine.collective_rpc("load_inline_prompt", args=(digest, adapter.content))
+            return
         if adapter.kind is not Kind.LORA:
-            arguments = (adapter.kind.value, digest, file)
-            await self._engine.collective_rpc("load_prompt_adapter", args=arguments)
+            await self._engine.collective_rpc("load_rows", args=(adapter.kind.value, digest, file))
             return
         if await asyncio.to_thread(adapts_embedding, file):
             self.on_embedding.add(digest)
@@ -52,7 +54,7 @@ class Workers:
     async def unload(self, adapter: Adapter) -> None:
         """The caller makes sure that no request uses it."""
         if adapter.kind is not Kind.LORA:
-            await self._engine.collective_rpc("drop_prompt_adapter", args=(adapter.digest,))
+            await self._engine.collective_rpc("drop_rows", args=(adapter.digest,))
         else:
             self.on_embedding.discard(adapter.digest)
             await self._engine.remove_lora(self._loras.pop(adapter.digest).lora_int_id)

@@ -1,7 +1,8 @@
-"""The two places where our code runs inside vLLM's model runners, in the worker process."""
+"""The places where our code runs inside vLLM's model runners, in the worker process."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -47,6 +48,35 @@ def around_scoring(runner: Any, context: ScoringContext) -> None:
         wrap(scorer, "compute_prompt_token_id_logprobs", 1)
     else:
         wrap(runner, "_get_prompt_logprobs_dict", 0)
+
+
+def spare_embeddings_from_penalties(runner: Any) -> None:
+    """A position that came as an embedding has the id 0, which a repetition penalty would count."""
+    if hasattr(runner, "req_states"):
+        add = runner.add_requests
+
+        def add_and_unmark(step: Any) -> None:
+            add(step)
+            for request in step.scheduled_new_reqs:
+                is_token = request.prompt_is_token_ids
+                if is_token and 0 not in compress(request.prompt_token_ids, is_token):
+                    index = runner.req_states.req_id_to_index[request.req_id]
+                    runner.sampler.penalties_state.prompt_bin_mask[index, 0].bitwise_and_(~1)
+
+        runner.add_requests = add_and_unmark
+        return
+    # The runner replaces its batch as it starts, so this goes on the class.
+    batch_class = type(runner.input_batch)
+    make = batch_class._make_prompt_token_ids_cpu_tensor
+
+    def make_and_pad(batch: Any) -> torch.Tensor:
+        ids: torch.Tensor = make(batch)
+        if batch.req_prompt_embeds:
+            is_token = batch.is_token_ids_tensor[: len(ids), : ids.shape[1]]
+            ids.masked_fill_(~is_token, batch.vocab_size)
+        return ids
+
+    batch_class._make_prompt_token_ids_cpu_tensor = make_and_pad
 
 
 def _after_v2_embedding(model_state: Any, edit: EditEmbeddings) -> None:

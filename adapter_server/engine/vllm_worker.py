@@ -5,27 +5,37 @@ The public methods that vLLM's worker lacks are called by RPC, between steps.
 
 from contextlib import nullcontext
 from dataclasses import asdict, astuple
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save
 from vllm.config import set_current_vllm_config
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
 from adapter_commons.adapter import Kind
-from adapter_commons.batch import BatchLayout
+from adapter_commons.batch import BatchLayout, TokenRows
+from adapter_commons.errors import StartupError
 from adapter_commons.lru import SlotReport
 from adapter_commons.peft_layout import WEIGHTS_FILE
+from adapter_server.activations.query import Job, Output
+from adapter_server.activations.vllm_pass import FirstLayers
 from adapter_server.engine.vllm_cpu_layers import speed_up_layers
-from adapter_server.engine.vllm_runner import after_embedding, around_scoring
+from adapter_server.engine.vllm_runner import (
+    after_embedding,
+    around_scoring,
+    spare_embeddings_from_penalties,
+)
 from adapter_server.limits import CONFIG_KEY
 from lora_bridge import vllm_layers
+from lora_bridge.tables import Tables
 from lora_bridge.vllm_slots import LoraSlots
-from lora_bridge.vllm_vocabulary import VocabularyLoras
+from lora_bridge.vllm_vocabulary import VocabularyLoras, embedding_scale
 from prompt_adapter.overlay import Overlay
 from prompt_adapter.rows import ROWS_KEY
-from prompt_adapter.spans import SpanFinder, virtual_spans
+from prompt_adapter.spans import Span, SpanFinder, virtual_spans
 from prompt_adapter.vllm_prefixes import Prefixes
 from prompt_adapter.vllm_slots import SoftPromptSlots
 
@@ -38,11 +48,12 @@ else:
 
 
 class AdapterWorker(PlatformWorker):
-    # These exist only with LoRA, and with prefixes.
+    # These exist only with LoRA, on a CPU, with prefixes, and with embedding tables.
     _lora_slots: LoraSlots
     _vocabulary: VocabularyLoras
     _cpu_kernel: "FusedPunicaWrapper | None" = None
     _prefixes: Prefixes | None = None
+    _tables: Tables | None = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # Set here and not by flag, so that the API process keeps the `prompt_embeds` field closed.
@@ -54,7 +65,7 @@ class AdapterWorker(PlatformWorker):
         vllm_layers.leave_embeddings_unwrapped(self.model_runner)
         with empty_slots() if current_platform.is_cpu() else nullcontext():
             super().load_model(*args, **kwargs)
-        count, tokens = self.vllm_config.additional_config[CONFIG_KEY]
+        count, tokens, tables = self.vllm_config.additional_config[CONFIG_KEY]
         width, dtype = self.model_config.get_inputs_embeds_size(), self.model_config.dtype
         if current_platform.is_cpu():
             speed_up_layers(self.get_model(), self.vllm_config)
@@ -63,11 +74,21 @@ class AdapterWorker(PlatformWorker):
                 self._set_up_lora()
             with self.device:
                 slots = SoftPromptSlots(count, tokens, width, dtype)
-        self._overlay, self._spans = Overlay(slots.by_slot()), SpanFinder()
+            if tables:
+                self._tables = self._make_tables(tables)
+        self._overlay, self._spans, self._tokens = (
+            Overlay(slots.by_slot()),
+            SpanFinder(),
+            TokenRows(),
+        )
+        spare_embeddings_from_penalties(self.model_runner)
         after_embedding(self.model_runner, self._edit_embeddings)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._spans.track(scheduler_output)
+        self._tokens.track(scheduler_output)
+        if self._tables:
+            self._tables.track(scheduler_output)
         if self.lora_config:
             self._lora_slots.track(scheduler_output)
             self._vocabulary.track(scheduler_output)
@@ -88,15 +109,19 @@ class AdapterWorker(PlatformWorker):
             self._cpu_kernel.drop(lora_id)
         return super().remove_lora(lora_id)
 
-    def load_prompt_adapter(self, kind: str, digest: str, file: str) -> None:
-        holder = self._prefixes if kind == Kind.PREFIX else self._overlay
+    def load_rows(self, kind: str, digest: str, file: str) -> None:
+        """A soft prompt, a prefix or an embedding table."""
+        (rows,) = load_file(file).values()
+        holder = self._holders[Kind(kind)]
         assert holder
-        holder.load(digest, load_file(file)[ROWS_KEY])
+        holder.load(digest, rows)
 
-    def drop_prompt_adapter(self, digest: str) -> None:
-        self._overlay.drop(digest)
-        if self._prefixes:
-            self._prefixes.drop(digest)
+    def load_inline_prompt(self, digest: str, content: bytes) -> None:
+        self._overlay.load(digest, load(content)[ROWS_KEY], takes_slot=False)
+
+    def drop_rows(self, digest: str) -> None:
+        for holder in filter(None, self._holders.values()):
+            holder.drop(digest)
 
     def load_token_embeddings(self, digest: str, token_ids: list[int]) -> None:
         """A soft prompt that stands for real tokens, for the self-check."""
@@ -125,12 +150,49 @@ class AdapterWorker(PlatformWorker):
             Kind.LORA.value: asdict(loras),
         }
 
+    @torch.inference_mode()
+    def activations(self, fields: dict[str, Any]) -> bytes:
+        """Safetensors. Every rank has heads of its own, and the same hidden states."""
+        job = Job(**fields)
+        prefix = self._prefixes.entries(job.prefix) if job.prefix and self._prefixes else None
+        lora = LoRARequest(*job.lora) if job.lora else None
+        set_lora = partial(vllm_layers.map_all_tokens, self.model_runner, lora)
+        layers = FirstLayers(self.get_model(), self.vllm_config, job, prefix)
+        found = layers.run(self._embed(job), set_lora if self.lora_config else lambda _: None)
+        is_mine = (key for key in found if not self.rank or key.endswith(Output.ATTENTION_WEIGHTS))
+        return save({key: found[key] for key in is_mine})
+
+    def _embed(self, job: Job) -> torch.Tensor:
+        virtual = job.virtual_tokens if job.soft_prompt else 0
+        ids = torch.tensor([0] * virtual + job.token_ids, device=self.device)
+        embeds: torch.Tensor = self.get_model().embed_input_ids(ids)
+        if job.table and self._tables:
+            self._tables.look_up(job.table, range(len(ids)), ids, embeds)
+        if job.lora:
+            self._vocabulary.adapt_embeddings([(job.lora[0], range(len(ids)))], ids, embeds)
+        if job.soft_prompt:
+            self._overlay.apply([Span(job.soft_prompt, 0, virtual, 0)], embeds)
+        return embeds
+
     def _edit_embeddings(self, batch: BatchLayout, ids: torch.Tensor, embeds: torch.Tensor) -> None:
-        # In this order, since a LoRA on the embedding must not reach a soft prompt's rows.
+        # In this order, since what changes the embedding must not reach a soft prompt's rows.
+        if self._tables:
+            self._tables.apply(batch, self._tokens, ids, embeds)
         if self.lora_config:
-            self._vocabulary.apply(batch, ids, embeds)
+            self._vocabulary.apply(batch, self._tokens, ids, embeds)
         if self._spans.requests:
             self._overlay.apply(virtual_spans(batch, self._spans.requests), embeds)
+
+    def _make_tables(self, count: int) -> Tables:
+        config = self.model_config
+        shape = (count, config.get_vocab_size(), config.get_inputs_embeds_size())
+        scale = embedding_scale(self.get_model(), shape[1], self.device)
+        if scale is None:
+            raise StartupError(
+                "this model does more than look its tokens up in a table; restart without "
+                "--max-embedding-adapters"
+            )
+        return Tables(torch.empty(shape, dtype=config.dtype, device=self.device), scale)
 
     def _set_up_lora(self) -> None:
         manager = self._lora_manager
@@ -144,3 +206,11 @@ class AdapterWorker(PlatformWorker):
     @property
     def _lora_manager(self) -> Any:
         return self.model_runner.lora_manager._adapter_manager
+
+    @property
+    def _holders(self) -> dict[Kind, Overlay | Prefixes | Tables | None]:
+        return {
+            Kind.SOFT_PROMPT: self._overlay,
+            Kind.PREFIX: self._prefixes,
+            Kind.EMBEDDING: self._tables,
+        }

@@ -1,22 +1,16 @@
 """The routes that list, add, replace, roll back and remove adapters."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
-from fastapi.routing import APIRoute
-from fastapi.security import HTTPBearer
-from pydantic import BaseModel, ValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import (
-    RefusalError,
-    RequestError,
-    first_complaint,
     naming_adapter,
     reading_source,
 )
@@ -24,7 +18,6 @@ from adapter_commons.options import Options
 from adapter_commons.sources import HubSource, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
-    AdapterInfo,
     AdapterPage,
     ComposeBody,
     LoadLoraBody,
@@ -33,16 +26,15 @@ from adapter_server.http.admin_bodies import (
     RollbackBody,
     SourceBody,
     UnloadLoraBody,
-    describe,
 )
 from adapter_server.http.body_limit import is_upload
-from adapter_server.http.errors import error_response
+from adapter_server.http.guarded import documented, guarded_router, parsed
 from adapter_server.http.uploads import receive_upload
 from adapter_server.lifecycle.combine import add_merge, add_pair
+from adapter_server.lifecycle.description import AdapterInfo, describe
 from adapter_server.lifecycle.manager import AdapterManager
 
 MAX_PAGE = 1000
-BodyT = TypeVar("BodyT", bound=BaseModel)
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FIELDS = {"files": _FILES, **Options.model_json_schema()["properties"]}
@@ -58,12 +50,7 @@ class _AnyAddBody(BaseModel):
 
 
 def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[Path]) -> APIRouter:
-    router = APIRouter(
-        prefix="/v1",
-        tags=["Adapters"],
-        route_class=_guarded_by(access),
-        dependencies=[Depends(HTTPBearer(scheme_name="Admin key", auto_error=False))],
-    )
+    router = guarded_router(access, "Adapters")
 
     def permitted_source(name: str, body: SourceBody) -> Path | HubSource:
         with naming_adapter(name), reading_source():
@@ -79,12 +66,12 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
             return await manager.add(name, folder, options=options)
 
     async def add_described(name: str, request: Request) -> Entry:
-        given = (await _parsed(request, _AnyAddBody)).model_fields_set
+        given = (await parsed(request, _AnyAddBody)).model_fields_set
         if "merge" in given:
-            return await add_merge(manager, name, (await _parsed(request, MergeBody)).merge)
+            return await add_merge(manager, name, (await parsed(request, MergeBody)).merge)
         if "compose" in given:
-            return await add_pair(manager, name, (await _parsed(request, ComposeBody)).compose)
-        body = await _parsed(request, SourceBody)
+            return await add_pair(manager, name, (await parsed(request, ComposeBody)).compose)
+        body = await parsed(request, SourceBody)
         source = await asyncio.to_thread(permitted_source, name, body)
         return await manager.add(name, source, options=Options(task=body.task, scale=body.scale))
 
@@ -109,7 +96,7 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
             return describe(manager, name, manager.registry.entries.get(name))
         return describe(manager, name, manager.registry.entry(name))
 
-    add_bodies = _documented(SourceBody, MergeBody, ComposeBody, other=_UPLOAD)
+    add_bodies = documented(SourceBody, MergeBody, ComposeBody, other=_UPLOAD)
 
     @router.put("/adapters/{name:path}", openapi_extra=add_bodies)
     async def add_adapter(name: str, request: Request) -> AdapterInfo:
@@ -118,10 +105,10 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
         add = add_upload if is_upload(request.headers) else add_described
         return describe(manager, name, await add(name, request))
 
-    @router.post("/adapters/{name:path}/rollback", openapi_extra=_documented(RollbackBody))
+    @router.post("/adapters/{name:path}/rollback", openapi_extra=documented(RollbackBody))
     async def roll_back_adapter(name: str, request: Request) -> AdapterInfo:
         """Make the previous version current, or the given one."""
-        body = await _parsed(request, RollbackBody)
+        body = await parsed(request, RollbackBody)
         return describe(manager, name, await manager.rollback(name, body.version))
 
     @router.delete("/adapters/{name:path}")
@@ -132,59 +119,20 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
 
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
 
-    @router.post("/load_lora_adapter", openapi_extra=_documented(LoadLoraBody), **as_text)
+    @router.post("/load_lora_adapter", openapi_extra=documented(LoadLoraBody), **as_text)
     async def load_lora_adapter(request: Request) -> str:
         """vLLM's route. With `load_inplace` it adds a version to a name that exists."""
-        body = await _parsed(request, LoadLoraBody)
+        body = await parsed(request, LoadLoraBody)
         name = body.lora_name
         source = await asyncio.to_thread(permitted_source, name, SourceBody(source=body.lora_path))
         await manager.add(name, source, replace=body.load_inplace)
         return f"Success: LoRA adapter '{name}' added successfully."
 
-    @router.post("/unload_lora_adapter", openapi_extra=_documented(UnloadLoraBody), **as_text)
+    @router.post("/unload_lora_adapter", openapi_extra=documented(UnloadLoraBody), **as_text)
     async def unload_lora_adapter(request: Request) -> str:
         """vLLM's route. It removes the adapter."""
-        name = (await _parsed(request, UnloadLoraBody)).lora_name
+        name = (await parsed(request, UnloadLoraBody)).lora_name
         await manager.remove(name)
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router
-
-
-def _guarded_by(access: AdminAccess) -> type[APIRoute]:
-    class GuardedRoute(APIRoute):
-        """Checks access before anything is parsed, and answers refusals."""
-
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
-
-            async def guarded(request: Request) -> Response:
-                try:
-                    access.check(request)
-                    return await handle(request)
-                except RefusalError as error:
-                    return error_response(error)
-                except ClientDisconnect:
-                    return error_response(RequestError("the body was cut short; send it again"))
-
-            return guarded
-
-    return GuardedRoute
-
-
-async def _parsed(request: Request, schema: type[BodyT]) -> BodyT:
-    """Read as JSON whatever the content type, since `curl -d` calls it a form."""
-    try:
-        return schema.model_validate_json(await request.body() or b"{}")
-    except ValidationError as error:
-        raise RequestError(
-            f"the body is not valid ({first_complaint(error)}); send JSON with the fields "
-            f"{', '.join(schema.model_fields)}"
-        ) from error
-
-
-def _documented(*bodies: type[BaseModel], other: dict[str, Any] | None = None) -> dict[str, Any]:
-    schemas = [body.model_json_schema() for body in bodies]
-    schema = {"oneOf": schemas} if len(schemas) > 1 else schemas[0]
-    content = {"application/json": {"schema": schema}, **(other or {})}
-    return {"requestBody": {"content": content}}

@@ -7,8 +7,10 @@ so the base model would answer in an adapter's place.
 import json
 from collections.abc import Collection
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adapter_server.http.bodies import read_body, replay
 
 _ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 
@@ -23,21 +25,14 @@ class InvocationsModel:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or not scope["path"].endswith("/invocations"):
             return await self._app(scope, receive, send)
-        request = Request(scope, receive)
-        try:
-            body = await request.body()
-        except ClientDisconnect:
+        body = await read_body(scope, receive)
+        if body is None:
             return None
         model = _model_in(body)
-        if model and model not in self._base_names and _ADAPTER_HEADER not in request.headers:
+        if model and model not in self._base_names and _ADAPTER_HEADER not in Headers(scope=scope):
             header = (_ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope = {**scope, "headers": [*scope["headers"], header]}
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def receive_again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, receive_again, send)
+        return await self._app(scope, replay(body, receive), send)
 
 
 def _model_in(body: bytes) -> str:

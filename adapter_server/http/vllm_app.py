@@ -15,15 +15,17 @@ from vllm.entrypoints.launchers.launcher import serve_http
 from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 
 from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.admin_access import AdminAccess, AdminKey
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit
 from adapter_server.http.invocations import InvocationsModel
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.request_scope import RequestScope
+from adapter_server.http.soft_prompt_field import SoftPromptField
 from adapter_server.http.vllm_models import resolve_models_with
 from adapter_server.http.vllm_render import prepare_while_rendering
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.startup.vllm_engine import Running
 from adapter_server.startup.vllm_flags import inference_keys
 
 _UVICORN_FLAGS = (
@@ -40,22 +42,24 @@ _UVICORN_FLAGS = (
 )
 
 
-async def create_app(
-    args: Namespace, client: AdapterEngineClient, manager: AdapterManager, admin_key: str | None
-) -> FastAPI:
+async def create_app(running: Running, admin_key: str | None) -> FastAPI:
+    args, client, manager = running.flags, running.client, running.manager
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(args, tasks, client.model_config)
     await init_app_state(client, app.state, args, tasks)
-    prepare_while_rendering(app.state, resolve_models_with(manager, app.state), manager.templates)
+    prepare_while_rendering(app.state, resolve_models_with(manager, app.state), manager)
 
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     app.include_router(admin_router(manager, access, args.adapter_roots))
+    app.include_router(activation_router(running.activations, access))
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack = app.middleware_stack or app.build_middleware_stack()
     stack = metrics = ResidencyMetrics(stack, manager)
-    stack = InvocationsModel(RequestScope(stack, manager), manager.base.served_names)
+    stack = SoftPromptField(
+        InvocationsModel(RequestScope(stack, manager), manager.base.served_names)
+    )
     app.middleware_stack = BodyLimit(AdminKey(stack, access), manager.limits)
     REGISTRY.register(metrics)
     _drop_lora_info_metric(client)

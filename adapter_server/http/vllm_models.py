@@ -9,27 +9,28 @@ from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 from adapter_commons.errors import RequestError, quote
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
-from adapter_server.http.request_scope import lease_for
+from adapter_server.http.request_scope import has_soft_prompt, lease_for
 from adapter_server.lifecycle.manager import AdapterManager
 
 
 class Tickets(Mapping[str, Ticket]):
     """Stands in for `OpenAIServingModels.lora_requests`.
 
-    Only the base model is absent from it. Any other name gives a ticket or raises the reason,
-    so that no route can fall back to the base model.
+    Only the base model without a `soft_prompt` is absent from it. Anything else gives a ticket or
+    raises the reason, so that no route can fall back to the base model.
     """
 
     def __init__(self, manager: AdapterManager) -> None:
         self._manager = manager
 
     def __getitem__(self, model: str) -> Ticket:
-        if not model or model in self._manager.base.served_names:
+        if self._manager.is_base(model) and not has_soft_prompt():
             raise KeyError(model)
         with as_vllm_errors():
             return self._ticket(model)
 
     def _ticket(self, model: str) -> Ticket:
+        model = model or self._manager.base.served_names[0]
         return Ticket(model, lease_for(model))
 
     # Empty, because vLLM iterates only to give a base request the LoRA that is named after a
@@ -61,6 +62,7 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
             # `adapter-server verify` judges differences by these.
             card.dtype = str(manager.base.dtype).removeprefix("torch.")
             card.quantization = models.model_config.quantization
+            card.embedding_width = manager.base.embedding_width
         permission, created = [ModelPermission()], listing.data[0].created
         listing.data.extend(
             ModelCard.model_construct(

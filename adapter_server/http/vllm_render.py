@@ -20,11 +20,12 @@ from adapter_commons.errors import RequestError, quote
 from adapter_server.engine.ticket import Ticket
 from adapter_server.engine.vllm_errors import as_vllm_errors
 from adapter_server.http.vllm_models import Tickets
-from adapter_server.lifecycle.templates import Templates
+from adapter_server.lifecycle.manager import AdapterManager
+from prompt_adapter.inline import PROMPT_EMBEDS, check_pickled_rows
 from prompt_adapter.vllm_request import room_to_generate
 
 
-def prepare_while_rendering(state: Any, tickets: Tickets, templates: Templates) -> None:
+def prepare_while_rendering(state: Any, tickets: Tickets, manager: AdapterManager) -> None:
     """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
     renderer = state.online_renderer
     plain, counting = copy(renderer), copy(renderer)
@@ -32,21 +33,29 @@ def prepare_while_rendering(state: Any, tickets: Tickets, templates: Templates) 
     def ticket_for(request: Any) -> Ticket | None:
         return tickets.get(getattr(request, "model", None) or "")
 
+    async def check_embeds(inputs: Any) -> None:
+        with as_vllm_errors():
+            for payload in _pickled_rows(inputs) if plain.model_config.enable_prompt_embeds else ():
+                await asyncio.to_thread(check_pickled_rows, payload, manager.base)
+
     async def render_chat(renderer: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        await check_embeds(args[0])
         ticket = ticket_for(request)
         selection = ticket.lease.selection if ticket else Selection()
-        if any(adapter.has_chat_template for adapter in selection.adapters):
+        if selection.has_chat_template:
             with as_vllm_errors():
                 if not isinstance(renderer.renderer, HfRenderer):
                     raise RequestError(
                         "this server's tokenizer cannot use the adapter's chat template; restart "
                         "with --tokenizer-mode hf"
                     )
-                own = await asyncio.to_thread(templates.of, selection)
+                own = await asyncio.to_thread(manager.templates.of, selection)
             kwargs["default_template"] = choose(own, has_tools=kwargs.get("tool_dicts") is not None)
         return await type(renderer).preprocess_chat(renderer, request, *args, **kwargs)
 
     async def preprocess(render: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if render is not render_chat:
+            await check_embeds(args[0])
         ticket = ticket_for(request)
         if ticket is None:
             return await render(plain, request, *args, **kwargs)
@@ -67,6 +76,17 @@ def prepare_while_rendering(state: Any, tickets: Tickets, templates: Templates) 
     state.serving_tokenization.online_renderer = counting
     for handler in (state.openai_serving_chat, state.openai_serving_completion):
         handler.beam_search = partial(_beam_search, handler.beam_search, plain.model_config)
+
+
+def _pickled_rows(inputs: Any) -> Iterator[Any]:
+    """Each `prompt_embeds` among a completion's prompts or a chat's messages."""
+    for given in inputs:
+        if isinstance(given, bytes):
+            yield given
+        elif isinstance(given, dict) and isinstance(given.get("content"), list):
+            for part in (part for part in given["content"] if isinstance(part, dict)):
+                if part.get("type") == PROMPT_EMBEDS or PROMPT_EMBEDS in part:
+                    yield part.get("data")
 
 
 def _beam_search(search: Any, config: Any, *, prompt: Any, params: Any, **options: Any) -> Any:

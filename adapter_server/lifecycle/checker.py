@@ -29,7 +29,8 @@ class Checker:
     ) -> CanonicalAdapter:
         """`make` reads or computes the adapter, in one of `threads`."""
         canonical = await asyncio.get_running_loop().run_in_executor(threads, make)
-        self.limits.check(canonical.kind, canonical.virtual_tokens, canonical.rank)
+        for part in canonical.stored:
+            self.limits.check(part.kind, part.virtual_tokens, part.rank)
         if canonical.kind is Kind.LORA:
             wanted = module_shapes(canonical.tensors)
             check_modules(wanted, await self._workers.adaptable_shapes(list(wanted)))

@@ -19,7 +19,8 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
         for version in versions:
             if version.adapter.kind is not Kind.LORA:
                 raise AdapterError(
-                    f"{quote(version.name)} is a {version.adapter.kind.label}; merge LoRAs only"
+                    f"{quote(version.name)} is no plain LoRA ({version.adapter.kind.label}); "
+                    "merge LoRAs only"
                 )
         terms = list(zip(versions, weights.values(), strict=True))
 
@@ -40,12 +41,12 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
 async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
     async with _parts(manager, name, parts) as versions:
         selection = Selection.of(version.adapter for version in versions)
-        if not selection or not selection.lora or not selection.prompt:
+        if not selection or not (selection.lora or selection.table) or not selection.prompt:
             raise AdapterError(
                 "its parts are no pair; compose one LoRA and one soft prompt or prefix"
             )
         await asyncio.to_thread(manager.templates.of, selection)
-        return await manager.add_stored(name, selection.as_pair("+".join(map(str, versions))))
+        return await manager.add_stored(name, selection.as_one("+".join(map(str, versions))))
 
 
 @asynccontextmanager
@@ -53,6 +54,7 @@ async def _parts(
     manager: AdapterManager, name: str, parts: Iterable[str]
 ) -> AsyncIterator[list[Version]]:
     """The parts' versions, whole and kept from collection."""
+    manager.check_name(name)
     await manager.sync()
     versions = [manager.registry.version(part) for part in parts]
     with naming_adapter(name), ExitStack() as stack:

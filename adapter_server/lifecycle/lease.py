@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from adapter_commons.adapter import Selection
+from adapter_commons.adapter import InlinePrompt, Selection
 from adapter_commons.catalog.records import Version
-from adapter_commons.errors import naming_adapter
+from adapter_commons.errors import RequestError, naming_adapter, quote
 from adapter_commons.store import Store
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
@@ -17,10 +17,21 @@ _RESERVATION_SECONDS = 1
 class Lease:
     """Beam search and tool loops run the engine many times on one lease."""
 
-    def __init__(self, versions: tuple[Version, ...], residency: Residency, usage: Usage) -> None:
+    def __init__(
+        self,
+        versions: tuple[Version, ...],
+        inline: InlinePrompt | None,
+        residency: Residency,
+        usage: Usage,
+    ) -> None:
         self.versions = versions
-        selection = Selection.of(version.adapter for version in versions)
-        assert selection, "the registry resolves nothing else"
+        adapters = [version.adapter for version in versions]
+        selection = Selection.of([*adapters, inline] if inline else adapters)
+        if selection is None:
+            raise RequestError(
+                f"{quote(str(self))} has virtual tokens of its own; send a soft_prompt to the base "
+                "model, a LoRA or an embedding table"
+            )
         self.selection = selection
         self.failed = False
         self._residency, self._usage = residency, usage
@@ -32,12 +43,12 @@ class Lease:
         return "+".join(map(str, self.versions))
 
     @contextmanager
-    def held(self, store: Store) -> Iterator["Lease"]:
+    def held(self, store: Store, counted: bool) -> Iterator["Lease"]:
         """Keeps the versions' files, whatever happens to their names."""
         with ExitStack() as stack:
             for adapter in self.selection.adapters:
                 stack.enter_context(store.hold(adapter.digest))
-            for version in self.versions:
+            for version in self.versions if counted else ():
                 stack.enter_context(self._usage.request(version.name, lambda: self.failed))
             try:
                 yield self
@@ -76,10 +87,10 @@ class Lease:
         with ExitStack() as stack:
             # Always in the same order of kinds, or two pairs could wait for each other.
             for adapter in self.selection.adapters:
-                version = next(v for v in self.versions if adapter in v.adapter.stored)
-                with naming_adapter(version.name):
+                name = next((v.name for v in self.versions if adapter in v.adapter.stored), None)
+                with naming_adapter(name or "soft_prompt"):
                     use = await self._residency.use(adapter)
                 stack.enter_context(use.place)
-                if use.load_seconds is not None:
-                    self._usage.record_load(version.name, use.load_seconds)
+                if name and use.load_seconds is not None:
+                    self._usage.record_load(name, use.load_seconds)
             return stack.pop_all()

@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from adapter_commons import hub
-from adapter_commons.adapter import Adapter
+from adapter_commons.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import AdapterError, RefusalError, naming_adapter, reading_source
@@ -27,6 +27,7 @@ from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.templates import Templates
 from adapter_server.lifecycle.usage import Usage
+from prompt_adapter.inline import inline_prompt
 
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
@@ -67,12 +68,20 @@ class AdapterManager:
             housekeeping.cancel()
             self._source_threads.shutdown(wait=False, cancel_futures=True)
 
-    def lease(self, model: str) -> AbstractContextManager[Lease]:
-        versions = self.registry.resolve(model)
+    def lease(
+        self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
+    ) -> AbstractContextManager[Lease]:
+        versions = self.registry.resolve(model) if model and not self.is_base(model) else ()
         for version in versions:
             with naming_adapter(version.name):
                 self._check_room(version)
-        return Lease(versions, self.residency, self.usage).held(self.store)
+        return Lease(versions, inline, self.residency, self.usage).held(self.store, counted)
+
+    def is_base(self, model: str | None) -> bool:
+        return not model or model in self.base.served_names
+
+    def inline_prompt(self, rows: object) -> InlinePrompt:
+        return inline_prompt(rows, self.base, self.limits.slot_tokens)
 
     def problem(self, version: Version) -> str | None:
         """Why a stored version cannot be served by this engine, as far as is known."""
@@ -205,9 +214,13 @@ class AdapterManager:
         self, name: str, canonical: CanonicalAdapter, record: Callable[[str, Adapter], Entry]
     ) -> Entry:
         # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
-        with self.store.put(canonical, on_created=self._orphan) as adapter:
-            self.residency.passed_checks(adapter.digest)
-            return record(name, adapter)
+        with ExitStack() as holds:
+            parts = [
+                holds.enter_context(self.store.put(part, self._orphan)) for part in canonical.stored
+            ]
+            for part in parts:
+                self.residency.passed_checks(part.digest)
+            return record(name, Selection(None, *parts).as_one() if canonical.table else parts[0])
 
     def _orphan(self, digest: str) -> None:
         self._orphans[digest] = time.monotonic() + _GRACE_SECONDS

@@ -53,8 +53,8 @@ class Registry:
         versions = tuple(self.version(part) for part in model.split("+", 2))
         if Selection.of(version.adapter for version in versions) is None:
             raise RequestError(
-                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA and one soft "
-                "prompt or prefix"
+                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA or embedding "
+                "table and one soft prompt or prefix"
             )
         return versions
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING
 
-from adapter_commons.adapter import Adapter, Kind, Selection
+from adapter_commons.adapter import Adapter, InlinePrompt, Kind, Selection
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
 from adapter_commons.host_cache import Admission, HostCache
 from adapter_commons.lru import SlotReport
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2
+_INLINE_PROMPTS = 256
 
 
 class Place(IntEnum):
@@ -38,7 +39,10 @@ class Residency:
             Kind.SOFT_PROMPT: HostCache(limits.host_prompts, limits.host_prompts, self),
             Kind.PREFIX: HostCache(limits.host_prefixes, limits.host_prefixes, self),
             Kind.LORA: HostCache(limits.host_loras, limits.lora_slots, self),
+            Kind.EMBEDDING: HostCache(limits.tables, limits.tables, self),
         }
+        # Apart, so that they evict no stored adapter.
+        self._inline = HostCache(_INLINE_PROMPTS, _INLINE_PROMPTS, self)
         self.slots = {kind: SlotReport([]) for kind in (Kind.SOFT_PROMPT, Kind.LORA)}
         self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
         # Digests that have passed the checks on this engine, and why others failed to load.
@@ -46,11 +50,13 @@ class Residency:
         self.failures: dict[str, str] = {}
 
     def place(self, adapter: Adapter) -> Place:
-        """As of the last `refresh_slots`. A prefix takes no slot."""
+        """As of the last `refresh_slots`. A prefix takes no slot, and a table no host memory."""
         if adapter.parts:
             return min(map(self.place, adapter.parts))
         if adapter.digest not in self.caches[adapter.kind]:
             return Place.DISK
+        if adapter.kind is Kind.EMBEDDING:
+            return Place.DEVICE
         slots = self.slots.get(adapter.kind)
         return Place.DEVICE if slots and adapter.digest in slots.digests else Place.HOST
 
@@ -64,15 +70,15 @@ class Residency:
 
     def check_queue(self, selection: Selection) -> None:
         for adapter in selection.adapters:
-            gate = self.caches[adapter.kind].gate
+            gate = self._cache(adapter).gate
             if not gate.is_open(adapter.digest) and gate.waiting >= self._max_waiting:
                 raise BusyError(
-                    f"{gate.waiting} requests already wait for room for a {adapter.kind.label}; "
+                    f"{gate.waiting} requests already wait for room ({adapter.kind.label}); "
                     "try again shortly"
                 )
 
     async def use(self, adapter: Adapter) -> Admission:
-        return await self.caches[adapter.kind].use(adapter)
+        return await self._cache(adapter).use(adapter)
 
     def passed_checks(self, digest: str) -> None:
         self._checked.add(digest)
@@ -88,6 +94,8 @@ class Residency:
 
     async def verify(self, adapter: Adapter) -> None:
         """An earlier run may have stored it for another dtype or other flags."""
+        if isinstance(adapter, InlinePrompt):
+            return
         try:
             await asyncio.to_thread(self._store.verify, adapter.digest)
             if adapter.digest not in self._checked:
@@ -108,3 +116,6 @@ class Residency:
 
     async def unload(self, adapter: Adapter) -> None:
         await self._workers.unload(adapter)
+
+    def _cache(self, adapter: Adapter) -> HostCache:
+        return self._inline if isinstance(adapter, InlinePrompt) else self.caches[adapter.kind]

@@ -5,7 +5,7 @@ vLLM's own reader silently drops `--config=FILE` and `enable_lora: false`.
 
 import argparse
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -42,20 +42,24 @@ def expand_config(arguments: list[str], known_flags: Collection[str]) -> list[st
     finder = argparse.ArgumentParser("adapter-server serve", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path, action="append", default=[])
     found, rest = finder.parse_known_args(arguments)
-    from_files = [flag for path in found.config for flag in _flags(path, known_flags)]
+    from_files = [
+        flag for path in found.config for flag in as_flags(_read(path), known_flags, path)
+    ]
     # A flag that takes a list would swallow a model name behind it.
     model = rest[:1] if rest and not rest[0].startswith("-") else []
     return [*model, *from_files, *rest[len(model) :]]
 
 
-def _flags(path: Path, known_flags: Collection[str]) -> Iterator[str]:
-    for key, value in _read(path).items():
+def as_flags(
+    settings: Mapping[Any, object], known_flags: Collection[str], origin: object
+) -> Iterator[str]:
+    for key, value in settings.items():
         stem, dot, field = str(key).removeprefix("--").partition(".")
         flag = "--" + stem.replace("_", "-")
         if flag not in known_flags or flag == "--config":
             near = get_close_matches(flag, set(known_flags) - {flag}, n=1)
             remedy = f"did you mean {near[0][2:]!r}?" if near else "remove it"
-            raise StartupError(f"{path}: {quote(key)} is not a setting; {remedy}")
+            raise StartupError(f"{origin}: {quote(key)} is not a setting; {remedy}")
         if dot:
             yield from (f"{flag}.{field}", value if isinstance(value, str) else json.dumps(value))
         elif value is True:
@@ -69,7 +73,7 @@ def _flags(path: Path, known_flags: Collection[str]) -> Iterator[str]:
 def _values(flag: str, value: object) -> list[str]:
     if value is None:
         return []
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [text for item in value for text in _values(flag, item)]
     if not isinstance(value, dict):
         return [str(value)]

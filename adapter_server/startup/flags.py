@@ -21,6 +21,8 @@ _LIMITS = (
     ("--keep-versions", 5, "versions kept of each name"),
     ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
     ("--max-request-mib", 32, "the size of a request body other than an upload"),
+    ("--max-activation-tokens", 4096, "the prompt of a request for activations"),
+    ("--max-activation-mib", 256, "the size of a reply with activations"),
 )
 
 
@@ -67,6 +69,13 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         "--enable-prefix-adapters",
         action=argparse.BooleanOptionalAction,
         help="take prefixes and cartridges; implied by one that is given or stored",
+    )
+    group.add_argument(
+        "--max-embedding-adapters",
+        type=lambda text: 0 if text == "0" else positive(text),
+        default=0,
+        metavar="N",
+        help="device slots for tuned embedding tables, each as large as the model's own (0)",
     )
     for flag, default, meaning in _LIMITS:
         group.add_argument(

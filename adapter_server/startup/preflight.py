@@ -24,6 +24,7 @@ class Measured:
     kind: Kind
     virtual_tokens: int
     rank: int
+    has_table: bool
 
 
 def measure(
@@ -42,7 +43,13 @@ def measure(
                 folder = hub.download(folder, scratch / str(len(measured)), max_bytes)
             found = read_adapter(folder, base, max_bytes, given.options)
         measured[name] = Measured(
-            name, folder, given.options, found.kind, found.virtual_tokens, found.rank
+            name,
+            folder,
+            given.options,
+            found.kind,
+            found.virtual_tokens,
+            found.rank,
+            bool(found.table),
         )
     return list(measured.values())
 
@@ -51,3 +58,5 @@ def check_room(measured: Sequence[Measured], limits: Limits) -> None:
     for adapter in measured:
         with naming_adapter(adapter.name):
             limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
+            if adapter.has_table:
+                limits.check(Kind.EMBEDDING, 0, 0)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from rich.console import Console
+
 from adapter_commons.adapter import describe_size
 from adapter_commons.catalog.records import Entry
 from adapter_server.terminal import console, new_table, show_notes
@@ -12,7 +14,7 @@ _ROWS_SHOWN = 30
 
 
 @contextmanager
-def step(doing: str) -> Iterator[None]:
+def step(doing: str, console: Console = console) -> Iterator[None]:
     """A line before the step and one after, since other processes write to the terminal too."""
     started = time.monotonic()
     console.print(f"{doing} ...", soft_wrap=True)

@@ -103,6 +103,9 @@ def choose_limits(args: Namespace, config: Any, adapters: Sequence[Sized]) -> Li
         lora_slots=lora_slots,
         lora_rank=lora_rank,
         host_loras=args.max_cpu_loras or max(lora_slots, _host_loras(config, lora_rank)),
+        tables=args.max_embedding_adapters,
+        max_activation_tokens=args.max_activation_tokens,
+        max_activation_bytes=args.max_activation_mib * 2**20,
         max_waiting=args.max_waiting_requests,
         max_adapter_bytes=args.max_adapter_mib * 2**20,
         max_request_bytes=args.max_request_mib * 2**20,
@@ -120,7 +123,7 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     flags.max_loras = limits.lora_slots
     flags.max_lora_rank = limits.lora_rank
     flags.max_cpu_loras = limits.host_loras
-    slots = [limits.slots, limits.slot_tokens]
+    slots = [limits.slots, limits.slot_tokens, limits.tables]
     flags.additional_config = {**args.additional_config, CONFIG_KEY: slots}
     flags.worker_cls = _worker_class(args.worker_cls)
     flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.

@@ -1,15 +1,17 @@
 """Parses the flags of `vllm serve` with ours, and refuses those that cannot be honoured."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
+import torch
 from vllm import envs
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from adapter_commons.errors import StartupError
-from adapter_server.startup.config_file import expand_config
+from adapter_server.startup.config_file import as_flags, expand_config
 from adapter_server.startup.flags import add_adapter_flags
 
 _ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
@@ -26,6 +28,27 @@ _UNSALTED_CONNECTORS = {
 
 def parse_serve_flags(arguments: list[str]) -> Namespace:
     """`enable_lora`, `max_loras` and `max_lora_rank` are None unless the user set them."""
+    parser = _parser()
+    return _checked(parser.parse_args(expand_config(arguments, parser._option_string_actions)))
+
+
+def parse_settings(model: str, settings: Mapping[str, object]) -> Namespace:
+    """The same for Python's keyword arguments, which mean what the keys of a YAML file do."""
+
+    def refuse(message: str) -> NoReturn:
+        raise StartupError(f"{message}; correct that setting")
+
+    parser = _parser()
+    parser.error = refuse
+    plain = {
+        name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+        for name, value in settings.items()
+    }
+    flags = as_flags(plain, parser._option_string_actions, "LLM")
+    return _checked(parser.parse_args([model, *flags]))
+
+
+def _parser() -> Any:
     parser = make_arg_parser(
         FlexibleArgumentParser(prog="adapter-server serve", usage="%(prog)s MODEL [flags]")
     )
@@ -34,7 +57,10 @@ def parse_serve_flags(arguments: list[str]) -> Namespace:
     parser.set_defaults(
         model=None, host="127.0.0.1", enable_lora=None, max_loras=None, max_lora_rank=None
     )
-    args: Namespace = parser.parse_args(expand_config(arguments, parser._option_string_actions))
+    return parser
+
+
+def _checked(args: Namespace) -> Namespace:
     args.model = args.model_tag or args.model
     if not args.model:
         raise StartupError("no base model is given; put it right after `serve`, or in the config")

@@ -52,13 +52,14 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     config = vllm_defaults.load_model_config(args)
     base = vllm_defaults.describe_base_model(args, config)
     adapter = read_adapter(folder, base, args.max_adapter_mib * 2**20, options)
-    verdict.kind, verdict.peft_type = adapter.kind, adapter.peft_type
+    verdict.kind, verdict.peft_type = adapter.stored[-1].kind, adapter.peft_type
     verdict.rank, verdict.virtual_tokens = adapter.rank or None, adapter.virtual_tokens or None
     verdict.has_chat_template = bool(adapter.chat_templates)
     verdict.warnings = list(adapter.warnings)
 
     sized_for_it = vllm_defaults.choose_limits(args, config, [adapter])
-    sized_for_it.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
+    if adapter.kind is not Kind.EMBEDDING:
+        sized_for_it.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
     if adapter.kind is Kind.LORA and base.checkpoint.modules:
         check_modules(module_shapes(adapter.tensors), base.checkpoint.modules)
     elif adapter.kind is Kind.LORA:
@@ -73,6 +74,8 @@ def _flags(adapter: CanonicalAdapter, limits: Limits) -> list[str]:
         "--enable-prefix-adapters": adapter.kind is Kind.PREFIX and limits.prefixes_off,
         f"--max-prompt-adapter-tokens {tokens}": adapter.kind is Kind.SOFT_PROMPT
         and tokens > limits.slot_tokens,
+        "--max-embedding-adapters 1": adapter.stored[-1].kind is Kind.EMBEDDING
+        and not limits.tables,
         "--enable-lora": is_lora and limits.lora_off,
         f"--max-lora-rank {slot_rank_for(adapter.rank)}": adapter.rank > limits.lora_rank,
     }
@@ -84,7 +87,9 @@ def _show(verdict: Verdict) -> None:
     if verdict.kind:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
-        lines.append(f"{verdict.peft_type}, served as a {verdict.kind.label}: {size}{template}")
+        article = "an" if verdict.kind is Kind.EMBEDDING else "a"
+        label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
+        lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")
     lines += [f"Warning: {warning}" for warning in verdict.warnings]
     if verdict.fits:
         flags = " ".join(verdict.flags)

@@ -20,7 +20,10 @@ class Reference:
     @classmethod
     def load(cls, source: str) -> "Reference":
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+            # The default attention leaves out Gemma 2's soft cap.
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                source, dtype=torch.float32, attn_implementation="eager"
+            )
         except (OSError, ValueError) as error:
             raise RefusalError(
                 f"Transformers cannot load the base model {quote(source)} "

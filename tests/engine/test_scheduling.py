@@ -4,10 +4,8 @@ import json
 from contextlib import ExitStack
 
 import pytest
-import torch
 
 from prompt_adapter.placeholders import SOFT_PROMPT_KEY, cache_salt
-from tests.support.models import load_model
 from tests.support.parity import (
     TOLERANCES,
     assert_core_cases,
@@ -17,7 +15,7 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
-from tests.support.server import Server, as_prompt_embeds, read_choice, wait_until
+from tests.support.server import Server, read_choice, wait_until
 from tests.support.zoo import TIGHT_FLAGS
 
 EXACT = TOLERANCES["float32"]
@@ -141,27 +139,6 @@ def test_placeholders_are_not_penalised(server, llama_zoo, model, penalty):
         assert reply["choices"][0]["token_ids"] == llama_zoo.generate(
             model, tokens, repetition_penalty=penalty, suppress_tokens=suppressed, max_new_tokens=4
         )
-
-
-def test_prompt_embeds_batch_with_adapters_or_are_refused(server, llama_zoo):
-    embed = load_model(llama_zoo.model).get_input_embeddings()
-
-    def as_embeds(tokens):
-        return as_prompt_embeds(embed(torch.tensor(tokens)))
-
-    def ask(model, tokens):
-        if "twin" in model:
-            return server.complete(model, tokens, repetition_penalty=1.0001)
-        return server.complete(model, None, prompt_embeds=as_embeds(tokens))
-
-    models = ["base", "wide", "twin-a", "qv", "base", "wide+twin-b"]
-    cases = [(model, random_tokens(at, 5 + 9 * at)) for at, model in enumerate(models)]
-    for (model, tokens), reply in zip(cases, concurrently(ask, cases), strict=True):
-        assert gap_to_peft(llama_zoo, model, tokens, reply["choices"][0]) <= EXACT
-
-    route, body = "/v1/completions", {"prompt_embeds": as_embeds([5, 6])}
-    assert "text or token ids" in server.refusal(route, 400, model="short", **body)
-    assert "penalties" in server.refusal(route, 400, model="base", presence_penalty=1, **body)
 
 
 def test_token_route_applies_adapters_and_render_refuses_them(server, llama_zoo):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from adapter_server.cli import main
 from tests.support.models import load_model, save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
-from tests.support.server import Server, as_prompt_embeds, run_cli, wait_until
+from tests.support.server import Server, run_cli, wait_until
 from tests.support.types import zoo_of_every_type
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -39,7 +39,7 @@ def zoo(tmp_path_factory):
 def server(zoo):
     flags = [*zoo.flags(), "--dtype", "float32", "--max-num-batched-tokens", 256]
     flags += ["--adapter-roots", zoo.folder, "--max-cpu-prefix-adapters", 3]
-    with Server([*flags, "--enable-prompt-tokens-details", "--enable-prompt-embeds"]) as server:
+    with Server([*flags, "--enable-prompt-tokens-details"]) as server:
         yield server
 
 
@@ -93,8 +93,6 @@ def test_what_cannot_be_asked_of_these_types(server):
     posing = {"adapter_server_prefix": ["unknown", 3]}
     assert "is reserved" in server.refusal(route, 400, model="base", vllm_xargs=posing, **body)
     assert "ends at 319" in server.refusal(route, 400, model="embedding", prompt=[320])
-    embeds = {"prompt_embeds": as_prompt_embeds(torch.ones(2, 128))}
-    assert "LoRA on the embedding" in server.refusal(route, 400, model="embedding", **embeds)
 
 
 def test_options_by_route_upload_and_command(server, zoo, put):
@@ -134,7 +132,9 @@ def test_a_merge_answers_as_pefts_weighted_adapter(server, zoo, put):
         expected = model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1).max().item()
         assert choice["logprobs"]["token_logprobs"][0] == pytest.approx(expected, abs=EXACT)
 
-    assert "'cpt' is a soft prompt; merge LoRAs only" in put("x", 400, merge={"cpt": 1})
+    assert "'cpt' is no plain LoRA (soft prompt); merge LoRAs only" in put(
+        "x", 400, merge={"cpt": 1}
+    )
     assert "--max-lora-rank 128" in put("x", 400, merge={"rank-64": 1, "vera": 1})
     assert "did you mean 'vera'" in put("x", 404, merge={"verra": 1})
     assert "'merge'" in put("x", 400, merge={})
@@ -156,13 +156,13 @@ def test_a_pair_keeps_its_versions_whatever_happens_to_their_names(server, zoo, 
     # Once this one is collected, so would the removed LoRA have been.
     marker = put("marker", merge={"loha": 0.123})["digest"]
     server.http.delete("/v1/adapters/marker")
-    wait_until(lambda: not server.stores(marker))
+    wait_until(lambda: marker not in server.stored())
     server.post("/v1/adapters/both/rollback")
     actual = server.complete("both", PROMPT)["choices"][0]["logprobs"]["token_logprobs"]
     assert actual == pytest.approx(expected, abs=1e-5)
     assert "one kind" in server.refusal("/v1/completions", 400, model="both+cpt", prompt="a")
     server.http.delete("/v1/adapters/both")
-    wait_until(lambda: not server.stores(digest))
+    wait_until(lambda: digest not in server.stored())
     assert "compose one LoRA and" in put("x", 400, compose=["loha", "vera"])
 
 

@@ -9,6 +9,7 @@ from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.rigs import rig_environment
 from tests.support.server import Server, wait_until
+from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
 pytestmark = pytest.mark.slow
@@ -16,12 +17,15 @@ FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
 cpu_build_only = pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "llama"])
+@pytest.mark.parametrize(
+    "architecture", [name for name in ARCHITECTURES if name not in ("llama", "gemma2")]
+)
 def test_architecture(architecture, tmp_path):
     model = save_tiny_model(architecture, tmp_path / architecture)
     zoo = standard_zoo(model, tmp_path, lora=architecture not in ("gpt2", "bloom"))
     with Server([*zoo.flags(), *FLOAT32, "--enforce-eager"]) as server:
         assert_core_cases(server, zoo)
+        assert_activations(server, zoo, ["base", "prefix", "table+long" if zoo.loras else "long"])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -36,6 +40,8 @@ def test_compiled(tiny_llama, tmp_path):
     flags = [*zoo.flags(), *FLOAT32, "--no-enable-lora", "--log-level", "INFO"]
     with Server(flags) as server:
         assert_core_cases(server, zoo)
+        assert_activations(server, zoo, ["base", "long"])
+        assert_parity(server, zoo, ["base", "long"], seed="after")
         assert "torch.compile" in server.log or "for the compilation" in server.log
 
 
@@ -62,6 +68,7 @@ def test_ngram_speculation(llama_zoo):
 def test_tensor_parallel(llama_zoo):
     flags = [*llama_zoo.flags(), *FLOAT32, "--tensor-parallel-size", "2"]
     with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
+        assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_core_cases(server, llama_zoo)
 
 
@@ -80,4 +87,6 @@ def test_v2_runner(llama_zoo, version):
     with Server(flags, rig_environment(version)) as server:
         assert server.http.get("/version").json()["version"].startswith(version)
         assert_core_cases(server, llama_zoo)
+        assert_activations(server, llama_zoo, ["wide+prefix", "table"])
+        assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
         assert_preemption(server, llama_zoo)

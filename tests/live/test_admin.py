@@ -17,6 +17,7 @@ ROUTES = [
     ("POST", "/v1/adapters/{name}/rollback"),
     ("POST", "/v1/load_lora_adapter"),
     ("POST", "/v1/unload_lora_adapter"),
+    ("POST", "/v1/activations"),
 ]
 
 

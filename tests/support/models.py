@@ -26,8 +26,8 @@ _CONFIGS = {
     "qwen2": {**_LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1},
     "mistral": {**_LLAMA_LIKE, "sliding_window": 64},
     "gemma": _LLAMA_LIKE,
-    # One sliding-window layer and one full one, in cache groups of their own, and a logit cap.
-    "gemma2": {**_LLAMA_LIKE, "sliding_window": 48, "attn_logit_softcapping": None},
+    # One sliding-window layer and one full one, in cache groups of their own, and soft caps.
+    "gemma2": {**_LLAMA_LIKE, "sliding_window": 48, "attn_logit_softcapping": 2.0},
     "qwen3": {**_LLAMA_LIKE, "tie_word_embeddings": True},
     "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
     "bloom": {"hidden_size": WIDTH, "n_layer": 2, "n_head": 2},
@@ -61,7 +61,9 @@ TINY_BASE = describe("tiny-llama-without-files")
 
 
 def load_model(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32").eval()
+    """With plain attention, since Transformers' default one leaves out Gemma 2's soft cap."""
+    options = {"dtype": "float32", "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(source, **options).eval()
 
 
 def _byte_tokenizer():

@@ -107,9 +107,11 @@ class Server:
     def show(self, name):
         return self.http.get(f"/v1/adapters/{name}").json()
 
-    def stores(self, digest):
-        """For a server with the default store."""
-        return any(Path(self._scratch.name).glob(f"adapter-server/*/adapters/{digest}"))
+    def stored(self):
+        """The digests in the default store."""
+        return {
+            entry.name for entry in Path(self._scratch.name).glob("adapter-server/*/adapters/*")
+        }
 
     @contextlib.contextmanager
     def paused(self):

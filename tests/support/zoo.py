@@ -66,6 +66,11 @@ class Zoo:
     def add_prefix(self, name, tokens, **options):
         return self.add(name, peft.PrefixTuningConfig(num_virtual_tokens=tokens, **options))
 
+    def add_table(self, name):
+        """A tuned input embedding, with a LoRA beside it."""
+        whole = {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}
+        return self.add(name, peft.LoraConfig(**whole))
+
     def add_prompt(self, name, tokens, **options):
         self.prompts[name] = self.save_prompt(name, tokens, **options)
 
@@ -74,6 +79,7 @@ class Zoo:
 
     def flags(self):
         flags = [self.model, "--served-model-name", "base"]
+        flags += ["--max-embedding-adapters", "2"] if "table" in self.loras else []
         for flag, adapters in (("--prompt-adapters", self.prompts), ("--lora-modules", self.loras)):
             if adapters:
                 flags += [flag, *(self._flag(name, folder) for name, folder in adapters.items())]
@@ -165,6 +171,7 @@ def standard_zoo(model, folder, *, lora=True, prefixes=True):
         )
         ends = ["embed_tokens", "v_proj", "lm_head"]
         zoo.add("ends", peft.LoraConfig(r=4, lora_alpha=2, target_modules=ends))
+        zoo.add_table("table")
     return zoo
 
 
@@ -172,5 +179,5 @@ def standard_zoo(model, folder, *, lora=True, prefixes=True):
 TIGHT_FLAGS = [
     *("--max-prompt-adapters", "2", "--max-loras", "2"),
     *("--max-num-batched-tokens", "72", "--max-num-seqs", "16", "--max-model-len", "512"),
-    "--enable-prompt-tokens-details",
+    *("--enable-prompt-tokens-details", "--enable-prompt-embeds"),
 ]

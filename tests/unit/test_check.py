@@ -32,6 +32,7 @@ def test_it_says_what_an_adapter_is_and_which_flags_it_needs(check, types_zoo, t
         (types_zoo.loras["loha"], "LOHA, served as a LoRA: rank 9\nIt fits, with no further flag"),
         (types_zoo.prompts["cartridge"], "with: --enable-prefix-adapters"),
         (zoo.save_prompt("long", 300), "with: --max-prompt-adapter-tokens 300"),
+        (zoo.add_table("table"), "with: --max-embedding-adapters 1"),
         (zoo.save_lora("wide", r=70), "with: --max-lora-rank 128"),
     ]:
         code, output = check(folder)

@@ -10,7 +10,7 @@ from tests.support.server import ROOT, run_cli
 PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["demo"], ["add"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["demo"], ["add"], ["bench"]])
 def test_help_imports_neither_torch_nor_vllm(command):
     result = run_cli(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 0

@@ -73,11 +73,11 @@ def damage_file(folder, pick):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
-def test_a_damaged_folder_gives_an_adapter_or_a_refusal(types_zoo, tiny_base, data):
+def test_a_damaged_folder_gives_an_adapter_or_a_refusal(types_zoo, llama_zoo, tiny_base, data):
     def pick(choices):
         return choices[data.draw(st.integers(0, len(choices) - 1))]
 
-    sources = types_zoo.prompts | types_zoo.loras
+    sources = types_zoo.prompts | types_zoo.loras | {"table": llama_zoo.loras["table"]}
     name = pick(sorted(sources))
     with TemporaryDirectory() as scratch:
         folder = shutil.copytree(sources[name], Path(scratch, name))
@@ -90,5 +90,5 @@ def test_a_damaged_folder_gives_an_adapter_or_a_refusal(types_zoo, tiny_base, da
             assert "; " in str(error), "a refusal gives a cause, then a remedy"
             assert scratch not in str(error)
         else:
-            assert adapter.rank or adapter.virtual_tokens
+            assert adapter.tensors
             assert all(t.numel() and t.isfinite().all() for t in adapter.tensors.values())

@@ -139,6 +139,10 @@ def test_bad_tensors_are_refused_by_name(copy_of, name, changes, words, refusal)
         (peft.LoraConfig(lora_bias=True), "lora_bias"),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
         (peft.LoraConfig(target_modules=["lm_head"], init_lora_weights="olora"), "changed lm_head"),
+        (
+            peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head"]),
+            "modules_to_save: 'lm_head'",
+        ),
         (peft.IA3Config(), "'IA3' is not served; merge it"),
         (peft.LoKrConfig(target_modules=["q_proj"]), "'LOKR' is not served"),
         (peft.LoHaConfig(r=32, target_modules=["q_proj"]), "rank 1024 is over vLLM's 512"),

@@ -1,0 +1,54 @@
+"""`POST /v1/activations`."""
+
+import asyncio
+from typing import Literal
+
+import msgspec
+import safetensors.torch
+import torch
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from adapter_server.activations.query import Query, tensor_key
+from adapter_server.activations.service import Activations, ActivationService
+from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.guarded import documented, guarded_router, parsed
+from adapter_server.http.request_scope import lease_for
+
+_BYTES_PER_VALUE = {"json": 24, "safetensors": 4}
+
+
+class ActivationsBody(Query):
+    model: str | None = None
+    format: Literal["json", "safetensors"] = Field(default="json", description="Of the reply.")
+
+
+def activation_router(service: ActivationService, access: AdminAccess) -> APIRouter:
+    router = guarded_router(access, "Activations")
+
+    @router.post("/activations", openapi_extra=documented(ActivationsBody))
+    async def activations(request: Request) -> Response:
+        """Run the first layers only. Generation waits meanwhile."""
+        body = await parsed(request, ActivationsBody)
+        found = await service.compute(lease_for(body.model), body, _BYTES_PER_VALUE[body.format])
+        encode = _as_json if body.format == "json" else _as_safetensors
+        return await asyncio.to_thread(encode, found)
+
+    return router
+
+
+def _as_json(found: Activations) -> Response:
+    reply = {"token_ids": found.token_ids, "layers": found.layers}
+    # A head or a token at a time, since a Python float takes eight times the room.
+    content = msgspec.json.encode(reply, enc_hook=lambda t: list(t) if t.ndim > 2 else t.tolist())
+    return Response(content, media_type="application/json")
+
+
+def _as_safetensors(found: Activations) -> Response:
+    tensors = {
+        tensor_key(layer, output): tensor
+        for layer, outputs in found.layers.items()
+        for output, tensor in outputs.items()
+    }
+    content = safetensors.torch.save({"token_ids": torch.tensor(found.token_ids), **tensors})
+    return Response(content, media_type="application/octet-stream")

@@ -1,0 +1,69 @@
+"""Renders the Python API's prompts and chats, as vLLM's own `LLM` does."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.renderers import ChatParams
+from vllm.renderers.hf import HfRenderer
+from vllm.renderers.inputs.preprocess import parse_model_prompt
+
+from adapter_commons.adapter import Selection
+from adapter_commons.chat_template import choose
+from adapter_commons.errors import RequestError
+from adapter_server.startup.vllm_engine import Running
+from prompt_adapter.inline import PROMPT_EMBEDS, checked_rows
+from prompt_adapter.vllm_request import EngineInput
+
+Render = Callable[[Any, Selection], Awaitable[EngineInput]]
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    # The call's template wins over an adapter's, and that over the engine's.
+    chosen_template: str | None
+    engine_template: str | None
+    content_format: str
+    variables: dict[str, Any]
+
+
+async def completion(
+    running: Running, tokenization: dict[str, Any], prompt: Any, _: Selection
+) -> EngineInput:
+    renderer, config = running.client.renderer, running.client.model_config
+    if isinstance(prompt, dict) and PROMPT_EMBEDS in prompt:
+        if not config.enable_prompt_embeds:
+            raise RequestError(f"{PROMPT_EMBEDS} is closed; pass enable_prompt_embeds=True to LLM")
+        rows = checked_rows(PROMPT_EMBEDS, prompt[PROMPT_EMBEDS], running.manager.base)
+        prompt = {**prompt, PROMPT_EMBEDS: rows}
+    params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization)
+    rendered: list[EngineInput] = await renderer.render_cmpl_async(
+        [parse_model_prompt(config, prompt)], params
+    )
+    return rendered[0]
+
+
+async def chat(
+    running: Running, style: ChatStyle, messages: Any, selection: Selection
+) -> EngineInput:
+    renderer, template = running.client.renderer, style.chosen_template
+    is_hf = isinstance(renderer, HfRenderer)
+    if template is None and selection.has_chat_template:
+        if not is_hf:
+            raise RequestError(
+                "this tokenizer cannot use the adapter's chat template; pass tokenizer_mode='hf'"
+            )
+        own = await asyncio.to_thread(running.manager.templates.of, selection)
+        template = choose(own, has_tools=style.variables["tools"] is not None)
+    tokenize = not is_hf or running.client.model_config.enable_prompt_embeds
+    params = ChatParams(
+        chat_template=template or style.engine_template,
+        chat_template_content_format=style.content_format,
+        chat_template_kwargs={**style.variables, "tokenize": tokenize},
+    )
+    tokenization = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
+    rendered: list[EngineInput] = (
+        await renderer.render_chat_async([messages], params, tokenization)
+    )[1]
+    return rendered[0]

@@ -1,0 +1,78 @@
+"""An adapter as the admin routes and the Python API describe it."""
+
+from pydantic import BaseModel, Field
+
+from adapter_commons.adapter import Kind
+from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_server.lifecycle.manager import AdapterManager
+
+
+class VersionInfo(BaseModel):
+    version: int
+    kind: Kind
+    digest: str
+    size_bytes: int
+    origin: Origin
+    created_at: int
+
+
+class UseInfo(BaseModel):
+    requests: int
+    active: int
+    last_used_at: int | None
+
+
+class AdapterInfo(BaseModel):
+    """A watched folder that was never accepted has only a name, its use and an error."""
+
+    name: str
+    version: int | None = None
+    kind: Kind | None = None
+    peft_type: str | None = None
+    digest: str | None = None
+    size_bytes: int | None = None
+    rank: int | None = None
+    virtual_tokens: int | None = None
+    has_chat_template: bool = False
+    made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
+    residency: str | None = Field(default=None, description="device, host or disk")
+    versions: list[VersionInfo] = []
+    use: UseInfo
+    warnings: list[str] = []
+    error: str | None = None
+
+
+def describe(manager: AdapterManager, name: str, entry: Entry | None) -> AdapterInfo:
+    use = UseInfo.model_validate(manager.usage.of(name), from_attributes=True)
+    error = manager.source_errors.get(name)
+    if entry is None:
+        return AdapterInfo(name=name, use=use, error=error)
+    adapter = entry.current.adapter
+    return AdapterInfo(
+        name=name,
+        version=entry.current.number,
+        kind=adapter.kind,
+        peft_type=adapter.peft_type,
+        digest=adapter.digest,
+        size_bytes=adapter.size_bytes,
+        rank=adapter.rank or None,
+        virtual_tokens=adapter.virtual_tokens or None,
+        has_chat_template=adapter.has_chat_template,
+        made_from=adapter.made_from,
+        residency=manager.residency.place(adapter).name.lower(),
+        versions=[_describe_version(version) for version in entry.versions],
+        use=use,
+        warnings=list(adapter.warnings),
+        error=manager.problem(entry.current) or error,
+    )
+
+
+def _describe_version(version: Version) -> VersionInfo:
+    return VersionInfo(
+        version=version.number,
+        kind=version.adapter.kind,
+        digest=version.adapter.digest,
+        size_bytes=version.adapter.size_bytes,
+        origin=version.origin,
+        created_at=version.created_at,
+    )

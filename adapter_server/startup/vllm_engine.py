@@ -1,0 +1,89 @@
+"""The steps from flags to a checked engine with its adapters, for the server and for Python."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
+
+from adapter_commons.errors import StartupError
+from adapter_commons.store_folder import StoreFolder, open_store
+from adapter_server.activations.service import ActivationService
+from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.engine.vllm_rpc import Workers
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.usage import Usage
+from adapter_server.limits import Limits
+from adapter_server.startup import preflight, vllm_defaults
+from adapter_server.startup.declared import declared_adapters, forget_abandoned
+from prompt_adapter.vllm_self_check import check_prefixes, check_soft_prompts
+
+
+@dataclass(frozen=True)
+class Running:
+    # As vLLM sees them.
+    flags: Namespace
+    client: AdapterEngineClient
+    manager: AdapterManager
+    activations: ActivationService
+
+
+async def start(
+    args: Namespace,
+    stack: AsyncExitStack,
+    metrics: CollectorRegistry,
+    step: Callable[[str], AbstractContextManager[None]],
+    before_engine: Callable[[Namespace], None] = lambda _: None,
+) -> Running:
+    """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early."""
+    with step(f"Reading {args.model} and its adapters"):
+        config = vllm_defaults.load_model_config(args)
+        folder = stack.enter_context(open_store(args.store, args.model, args.keep_versions))
+        downloads = stack.enter_context(ExitStack())
+        given, limits = _plan(args, config, folder, downloads.enter_context(folder.store.scratch()))
+        flags = vllm_defaults.engine_flags(args, config, limits)
+    before_engine(flags)
+    with step("Starting the engine"):
+        engine = await _start_engine(flags, stack)
+    with step("Running the self-check"):
+        await check_soft_prompts(engine, limits.slot_tokens)
+        if limits.prefixes_off is None:
+            await check_prefixes(engine)
+    with step(f"Storing adapters in {folder.path}"):
+        workers = Workers(engine, folder.store)
+        # The engine may have shortened the context to fit its memory.
+        base = vllm_defaults.describe_base_model(args, engine.model_config)
+        checker = Checker(base, limits, workers)
+        residency = Residency(checker, folder.store, workers)
+        manager = AdapterManager(folder, checker, residency, Usage(metrics))
+        await stack.enter_async_context(manager.running())
+        await stack.enter_async_context(declared_adapters(manager, given, args))
+        downloads.close()
+    client = AdapterEngineClient(engine, workers, base)
+    return Running(flags, client, manager, ActivationService(engine, workers, limits))
+
+
+def _plan(
+    args: Namespace, config: Any, folder: StoreFolder, scratch: Path
+) -> tuple[list[preflight.Measured], Limits]:
+    base = vllm_defaults.describe_base_model(args, config)
+    sources = [*args.prompt_adapters, *args.lora_modules]
+    given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20)
+    stored = forget_abandoned(folder, given, args)
+    kept = [part for entry in stored for v in entry.versions for part in v.adapter.stored]
+    limits = vllm_defaults.choose_limits(args, config, [*given, *kept])
+    preflight.check_room(given, limits)
+    return given, limits
+
+
+async def _start_engine(flags: Namespace, stack: AsyncExitStack) -> Any:
+    try:
+        return await stack.enter_async_context(build_async_engine_client(flags))
+    except (RuntimeError, ValueError) as error:
+        raise StartupError(f"vLLM's engine did not start: {error}") from error

@@ -1,0 +1,159 @@
+"""`adapter_server.LLM`, and models without a tokenizer."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
+from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
+from tests.support.server import ROOT, Server, as_prompt_embeds
+from tests.support.tensors import OUTPUTS, embeds_of, expected_activations, rows_of
+
+pytestmark = pytest.mark.slow
+EXACT = TOLERANCES["float32"]
+PROMPT = random_tokens("python", 40)
+GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture(scope="class")
+def llm(llama_zoo):
+    settings = {"enable_prompt_adapter": True, "max_prompt_adapter_token": 100, "max_loras": 1}
+    settings |= {"max_prompt_adapters": 1, "max_waiting_requests": 4, "dtype": torch.float32}
+    settings |= {"enable_prefix_adapters": True, "enable_prompt_embeds": True}
+    with LLM(llama_zoo.model, max_embedding_adapters=1, **settings) as llm:
+        for name, folder in (llama_zoo.prompts | llama_zoo.loras).items():
+            llm.add_adapter(name, folder)
+        yield llm
+    assert not [p for p in psutil.Process().children(recursive=True) if "VLLM" in p.name()]
+    with pytest.raises(RefusalError, match="is closed"):
+        llm.generate("a")
+
+
+def assert_answers(zoo, outputs, models):
+    for output, model in zip(outputs, models, strict=True):
+        (choice,) = output.outputs
+        scores = [
+            top[id].logprob for id, top in zip(choice.token_ids, choice.logprobs, strict=True)
+        ]
+        served = {"token_ids": list(choice.token_ids), "logprobs": {"token_logprobs": scores}}
+        assert len(output.prompt_token_ids) == len(PROMPT)
+        assert gap_to_peft(zoo, model or "base", PROMPT, served) <= EXACT, model
+
+
+class TestLLM:
+    def test_one_adapter_for_each_prompt(self, llm, llama_zoo, capsys):
+        models = ["wide", None, "long", "qv+prefix", "table", "ends", "twin-a+patterned"] * 3
+        outputs = llm.generate([PROMPT] * len(models), GREEDY, adapter=models)
+        assert_answers(llama_zoo, outputs, models)
+        assert "21/21" in capsys.readouterr().err
+
+    def test_it_works_within_a_running_event_loop(self, llm, llama_zoo):
+        async def notebook_cell():
+            return llm.generate(PROMPT, GREEDY, adapter="short", use_tqdm=False)
+
+        assert_answers(llama_zoo, asyncio.run(notebook_cell()), ["short"])
+
+    def test_the_request_objects_of_vllm_0_9(self, llm, llama_zoo):
+        lora = LoRARequest("my lora", 1, str(llama_zoo.loras["qv"]))
+        prompt = PromptAdapterRequest("my prompt", 1, str(llama_zoo.prompts["long"]), 100)
+        prompts = [{"prompt_token_ids": PROMPT}] * 2
+        outputs = llm.generate(
+            prompts, GREEDY, lora_request=[lora, None], prompt_adapter_request=prompt
+        )
+        assert_answers(llama_zoo, outputs, ["qv+long", "long"])
+        assert [output.lora_request for output in outputs] == [lora, None]
+        wrong = PromptAdapterRequest("short", 2, str(llama_zoo.prompts["short"]), 8)
+        with pytest.raises(RefusalError, match="has 3 virtual tokens, not 8"):
+            llm.generate("a", prompt_adapter_request=wrong)
+
+    def test_rows_in_and_activations_out(self, llm, llama_zoo):
+        rows, embeds = rows_of(llama_zoo, "short"), {"prompt_embeds": embeds_of(llama_zoo, PROMPT)}
+        outputs = llm.generate(
+            [PROMPT, embeds, embeds, PROMPT],
+            GREEDY,
+            adapter=[None, "wide", "qv", "qv"],
+            soft_prompt=[rows, None, rows.numpy(), rows.tolist()],
+        )
+        assert_answers(llama_zoo, outputs, ["short", "wide", "qv+short", "qv+short"])
+        assert_answers(
+            llama_zoo, llm.generate([PROMPT] * 2, GREEDY, soft_prompt=rows.tolist()), ["short"] * 2
+        )
+        found = llm.activations(PROMPT, [0, 1], OUTPUTS, adapter="wide", soft_prompt=rows)
+        actual = {f"{at}.{name}": t for at, by in found.layers.items() for name, t in by.items()}
+        expected = expected_activations(llama_zoo, "wide+short", PROMPT)
+        torch.testing.assert_close(actual, expected, atol=EXACT, rtol=0)
+
+    def test_a_chat_uses_the_adapters_template(self, llm, llama_zoo, tmp_path):
+        folder = shutil.copytree(llama_zoo.prompts["short"], tmp_path / "own")
+        (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+        assert llm.add_adapter("own", folder).has_chat_template
+        outputs = llm.chat([[{"role": "user", "content": "hi"}]] * 2, adapter=["own", "long"])
+        texts = [llm.get_tokenizer().decode(output.prompt_token_ids) for output in outputs]
+        assert texts == ["Q: hi", "<s>user: hi\nbot:"]
+
+    def test_the_lifecycle(self, llm, llama_zoo):
+        llm.compose_adapters("mine", "qv", "short")
+        assert llm.merge_adapters("mine", {"wide": 1}).version == 2
+        assert llm.rollback_adapter("mine").version == 1
+        outputs = llm.generate([PROMPT] * 2, GREEDY, adapter=["mine", "mine@2"])
+        assert_answers(llama_zoo, outputs, ["qv+short", "wide"])
+        llm.remove_adapter("mine")
+        assert "mine" not in [adapter.name for adapter in llm.list_adapters()]
+
+    def test_a_refusal_comes_before_any_work(self, llm):
+        def requests():
+            return sum(adapter.use.requests for adapter in llm.list_adapters())
+
+        before, negative = requests(), {"prompt_token_ids": [-100], "prompt_is_token_ids": [1]}
+        for prompt, adapter, words in [
+            ("a", ["wide", "lonk"], "did you mean 'long'"),
+            ("a", ["wide"], "1 entries for 2 prompts"),
+            ({"prompt_token_ids": [5] * 450}, ["wide", "long"], "shorten the prompt by 39"),
+            ({"prompt_embeds": torch.ones(2, 128).to_sparse()}, "wide", "sparse"),
+            ({"prompt_embeds": torch.ones(1, 128), **negative}, "wide", "token -100"),
+        ]:
+            with pytest.raises(RefusalError, match=words):
+                llm.generate(["a", prompt], adapter=adapter)
+        assert requests() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"max_lora": 2}, "did you mean 'max-loras'"), ({"max_prompt_adapters": 0}, "above 0")],
+)
+def test_a_bad_setting_is_a_refusal(tiny_llama, settings, words):
+    with pytest.raises(RefusalError, match=words):
+        LLM(tiny_llama, **settings)
+
+
+def test_the_example_which_has_no_main_guard():
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / "python_api.py"], text=True
+    )
+    both = repr('{"topic": "food", "mood": "negative"}')
+    assert output.splitlines()[-2:] == [f"topic+mood: {both}", f"by request objects: {both}"]
+
+
+def test_a_model_without_a_tokenizer_takes_tensors_or_ids_and_gives_ids(llama_zoo, tmp_path):
+    without = shutil.ignore_patterns("tokenizer*", "*.jinja")
+    model = shutil.copytree(llama_zoo.model, tmp_path / "tiny-llama", ignore=without)
+    flags = [model, *llama_zoo.flags()[1:], "--dtype", "float32", "--skip-tokenizer-init"]
+    ids = {"return_tokens_as_token_ids": True}
+    with Server([*flags, "--enable-prompt-embeds", "--max-embedding-adapters", 1]) as server:
+        embeds = as_prompt_embeds(embeds_of(llama_zoo, PROMPT))
+        rows = rows_of(llama_zoo, "short").tolist()
+        for reference, reply in [
+            ("qv+long", server.complete("qv+long", PROMPT, **ids)),
+            ("qv", server.complete("qv", None, prompt_embeds=embeds, **ids)),
+            ("short", server.complete("base", PROMPT, soft_prompt=rows, **ids)),
+        ]:
+            assert gap_to_peft(llama_zoo, reference, PROMPT, reply["choices"][0]) <= EXACT
+        assert server.post("/v1/activations", prompt=PROMPT, layers=[0])["token_ids"] == PROMPT
+        for route, body in [("/v1/activations", {"layers": [0]}), ("/v1/completions", {})]:
+            reply = server.http.post(route, json={"prompt": "text", **body})
+            assert (reply.status_code, "tokenizer" in reply.text) == (400, True)
