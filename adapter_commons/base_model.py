@@ -35,16 +35,21 @@ class BaseModel:
 
     def check_finite(self, name: str, tensor: torch.Tensor) -> None:
         """One NaN in a batch spreads to other requests, so test what the engine will hold."""
-        if not tensor.isfinite().all():
+        if not tensor.numel():
+            return
+        # One pass: the two extremes overflow first, and a NaN anywhere makes them NaN.
+        extremes = torch.stack(tensor.aminmax())
+        if extremes.to(self.dtype).isfinite().all():
+            return
+        if not extremes.isfinite().all():
             raise AdapterError(
                 f"{quote(name)} holds NaN or infinite values; use a checkpoint from before the "
                 "training diverged"
             )
-        if not tensor.to(self.dtype).isfinite().all():
-            raise AdapterError(
-                f"{quote(name)} holds values too large for {self.dtype}; restart with "
-                "--dtype bfloat16 or --dtype float32"
-            )
+        raise AdapterError(
+            f"{quote(name)} holds values too large for {self.dtype}; restart with "
+            "--dtype bfloat16 or --dtype float32"
+        )
 
     def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
         """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""

@@ -42,4 +42,5 @@ class TargetsConfig(PeftConfig, frozen=True):
 def _matches(given: str | list[str] | None, module: str) -> bool:
     if isinstance(given, str):
         return bool(re.fullmatch(given, module))
-    return f".{module}".endswith(tuple(f".{end}" for end in given or ()))
+    names = module.split(".")
+    return any(".".join(names[at:]) in (given or ()) for at in range(len(names)))

@@ -37,7 +37,7 @@ class FirstLayers:
         """
         with ExitStack() as hooks:
             self._attach(hooks)
-            for chunk in embeds.split(self._config.scheduler_config.max_num_batched_tokens):
+            for chunk in torch.split(embeds, self._config.scheduler_config.max_num_batched_tokens):
                 set_lora(len(chunk))
                 positions = torch.arange(len(chunk), device=chunk.device) + self._position
                 context = set_forward_context(None, self._config, skip_compiled=True)

@@ -20,12 +20,16 @@ class Workers:
         self._store = store
         self._loras: dict[str, LoRARequest] = {}
         self._lora_ids = count(1)
+        self._shapes: dict[str, LinearShape] = {}
         # The digests of the loaded LoRAs that adapt the input embedding.
         self.on_embedding: set[str] = set()
 
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
-        replies = await self._engine.collective_rpc("adaptable_lora_shapes", args=(modules,))
-        return {module: LinearShape(*shape) for module, shape in replies[0].items()}
+        """The last answer is kept: most LoRAs adapt the same modules, and a call awaits a step."""
+        if modules != list(self._shapes):
+            replies = await self._engine.collective_rpc("adaptable_lora_shapes", args=(modules,))
+            self._shapes = {module: LinearShape(*shape) for module, shape in replies[0].items()}
+        return self._shapes
 
     async def load(self, adapter: Adapter) -> None:
         """Bring a stored adapter into every worker's host memory.

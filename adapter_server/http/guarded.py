@@ -51,9 +51,10 @@ async def parsed(request: Request, schema: type[BodyT]) -> BodyT:
     try:
         return schema.model_validate_json(await request.body() or b"{}")
     except ValidationError as error:
+        fields = schema.model_fields
         raise RequestError(
             f"the body is not valid ({first_complaint(error)}); send JSON with the fields "
-            f"{', '.join(schema.model_fields)}"
+            f"{', '.join(sorted(fields, key=lambda name: not fields[name].is_required()))}"
         ) from error
 
 

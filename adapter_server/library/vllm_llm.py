@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from prometheus_client import CollectorRegistry
 from pydantic import ValidationError
@@ -35,7 +35,7 @@ from adapter_server.terminal import error_console
 
 __all__ = ["LLM", "LoRARequest", "SamplingParams"]
 Names = str | Sequence[str | None] | None
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:

@@ -16,8 +16,10 @@ from tests.support.parity import (
     random_tokens,
 )
 from tests.support.server import Server, read_choice, wait_until
+from tests.support.tensors import rows_of
 from tests.support.zoo import TIGHT_FLAGS
 
+CHAT = [{"role": "user", "content": "hello"}]
 EXACT = TOLERANCES["float32"]
 
 
@@ -153,3 +155,29 @@ def test_token_route_applies_adapters_and_render_refuses_them(server, llama_zoo)
     message = server.refusal("/v1/completions/render", 400, model="short", prompt="abc")
     assert "cannot apply 'short'" in message
     assert server.post("/v1/completions/render", model="base", prompt="abc")[0]["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "answer"),
+    [
+        ("/v1/chat/completions", {"messages": CHAT, "max_tokens": 8}, "choices"),
+        ("/invocations", {"prompt": "a", "max_tokens": 8}, "choices"),
+        (
+            "/v1/completions",
+            {"prompt": "a", "max_tokens": 4, "use_beam_search": True, "n": 2},
+            "choices",
+        ),
+        ("/v1/messages", {"messages": CHAT, "max_tokens": 8}, "content"),
+        (
+            "/inference/v1/generate",
+            {"token_ids": [5], "sampling_params": {"temperature": 0}},
+            "choices",
+        ),
+    ],
+)
+def test_every_route_applies_the_soft_prompt_field(server, llama_zoo, route, body, answer):
+    def ask(**more):
+        return server.post(route, temperature=0, **body, **more)[answer]
+
+    sent = ask(model="base", soft_prompt=rows_of(llama_zoo, "long").tolist())
+    assert sent == ask(model="long") != ask(model="base", soft_prompt=None)

@@ -17,6 +17,7 @@ def refusal(*flags):
     return result.stderr.rpartition("adapter-server: ")[2]
 
 
+@pytest.mark.slow
 def test_the_self_check_stops_a_server_whose_overlay_is_broken(tiny_llama):
     broken = ["--worker-cls", "tests.support.workers.MisplacingWorker"]
     assert "self-check failed" in refusal(tiny_llama, "--port", 0, "--dtype", "bfloat16", *broken)

@@ -30,7 +30,6 @@ from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXACT = TOLERANCES["float32"]
 PROMPT = random_tokens("tensors", 70)
-CHAT = [{"role": "user", "content": "hello"}]
 COMPLETIONS = "/v1/completions"
 
 
@@ -115,28 +114,6 @@ def test_a_soft_prompt_is_cached_by_content(server, zoo):
         reply = server.complete("base", PROMPT, soft_prompt=rows, cache_salt="content")
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
         assert gap_to_peft(zoo, name, PROMPT, reply["choices"][0]) <= EXACT
-
-
-@pytest.mark.parametrize(
-    ("route", "body", "answer"),
-    [
-        ("/v1/chat/completions", {"messages": CHAT, "max_tokens": 8}, "choices"),
-        ("/invocations", {"prompt": "a", "max_tokens": 8}, "choices"),
-        (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "use_beam_search": True, "n": 2}, "choices"),
-        ("/v1/messages", {"messages": CHAT, "max_tokens": 8}, "content"),
-        (
-            "/inference/v1/generate",
-            {"token_ids": [5], "sampling_params": {"temperature": 0}},
-            "choices",
-        ),
-    ],
-)
-def test_every_route_applies_a_soft_prompt(server, zoo, route, body, answer):
-    def ask(**more):
-        return server.post(route, temperature=0, **body, **more)[answer]
-
-    sent = ask(model="base", soft_prompt=rows_of(zoo, "long").tolist())
-    assert sent == ask(model="long") != ask(model="base", soft_prompt=None)
 
 
 def test_bad_soft_prompts(server):

@@ -69,8 +69,13 @@ def assert_core_cases(server, zoo, dtype="float32"):
     models = every_model(zoo)
     assert_parity(server, zoo, models, dtype=dtype)
     # The same prompts again, so that steps start behind cached blocks.
-    hits = server.metric("vllm:prefix_cache_hits_total")
     assert_parity(server, zoo, models, dtype=dtype)
+    # A small cache may have evicted all of those. It keeps the blocks of a request that ran alone.
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    model, prompt = models[-2], random_tokens("cached", 70)
+    for _ in range(2):
+        choice = server.complete(model, prompt)["choices"][0]
+        assert gap_to_peft(zoo, model, prompt, choice) <= TOLERANCES[dtype]
     wait_until(lambda: server.metric("vllm:prefix_cache_hits_total") > hits)
     assert_parity(server, zoo, models, dtype=dtype, seed=1, echo=True, max_tokens=2)
 
