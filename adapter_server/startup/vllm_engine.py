@@ -24,6 +24,8 @@ from adapter_server.startup import preflight, vllm_defaults
 from adapter_server.startup.declared import declared_adapters, forget_abandoned
 from prompt_adapter.vllm_self_check import check_prefixes, check_soft_prompts
 
+_EXIT_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Running:
@@ -83,7 +85,13 @@ def _plan(
 
 
 async def _start_engine(flags: Namespace, stack: AsyncExitStack) -> Any:
+    # vLLM kills its processes without waiting, so the next engine might find their memory taken.
+    after_shutdown = stack.enter_context(ExitStack())
     try:
-        return await stack.enter_async_context(build_async_engine_client(flags))
+        engine: Any = await stack.enter_async_context(build_async_engine_client(flags))
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"vLLM's engine did not start: {error}") from error
+    # Engines that are Ray actors have no processes here.
+    for process in getattr(engine.engine_core.resources.engine_manager, "processes", ()):
+        after_shutdown.callback(process.join, _EXIT_SECONDS)
+    return engine
