@@ -3,6 +3,7 @@
 The public methods that vLLM's worker lacks are called by RPC, between steps.
 """
 
+import logging
 from contextlib import nullcontext
 from dataclasses import asdict, astuple
 from functools import partial
@@ -45,6 +46,8 @@ if current_platform.is_cpu():
     from lora_bridge.vllm_cpu_punica import FusedPunicaWrapper, empty_slots
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
+
+logger = logging.getLogger(__name__)
 
 
 class AdapterWorker(PlatformWorker):
@@ -150,10 +153,17 @@ class AdapterWorker(PlatformWorker):
             Kind.LORA.value: asdict(loras),
         }
 
+    def activations(self, fields: dict[str, Any]) -> bytes | None:
+        """None if it fails. After an error vLLM leaves other ranks' replies for the next call."""
+        try:
+            return self._activations(Job(**fields))
+        except Exception:
+            logger.exception("Could not compute activations")
+            return None
+
     @torch.inference_mode()
-    def activations(self, fields: dict[str, Any]) -> bytes:
+    def _activations(self, job: Job) -> bytes:
         """Safetensors. Every rank has heads of its own, and the same hidden states."""
-        job = Job(**fields)
         prefix = self._prefixes.entries(job.prefix) if job.prefix and self._prefixes else None
         lora = LoRARequest(*job.lora) if job.lora else None
         set_lora = partial(vllm_layers.map_all_tokens, self.model_runner, lora)

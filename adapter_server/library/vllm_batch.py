@@ -13,7 +13,7 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_commons.adapter import InlinePrompt, Kind
-from adapter_commons.errors import RequestError, naming_adapter, quote
+from adapter_commons.errors import RequestError, UnavailableError, naming_adapter, quote
 from adapter_commons.sources import parse_source
 from adapter_server.engine.ticket import Ticket
 from adapter_server.library.requests import PromptAdapterRequest
@@ -74,6 +74,8 @@ async def _generate(running: Running, item: Item) -> RequestOutput:
             item.prompt, params, uuid.uuid4().hex, lora_request=ticket
         )
         last = [output async for output in outputs][-1]
+    if any(choice.finish_reason == "error" for choice in last.outputs):
+        raise UnavailableError("the engine could not run a prompt; see its log for the cause")
     last.lora_request, last.prompt = item.lora_request, item.prompt.get("prompt")
     return last
 

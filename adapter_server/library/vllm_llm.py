@@ -57,6 +57,8 @@ class LLM:
                     start(args, stack, CollectorRegistry(), progress)
                 )
             self._chat_template = load_chat_template(args.chat_template)
+            self._chat_format = args.chat_template_content_format
+            self._chat_variables = args.default_chat_template_kwargs or {}
         except BaseException:
             self.close()
             raise
@@ -108,7 +110,7 @@ class LLM:
         prompt_adapter_request: PromptAdapterRequest
         | Sequence[PromptAdapterRequest | None]
         | None = None,
-        chat_template_content_format: str = "auto",
+        chat_template_content_format: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -118,8 +120,9 @@ class LLM:
         style = vllm_prompts.ChatStyle(
             chat_template,
             self._chat_template,
-            chat_template_content_format,
+            chat_template_content_format or self._chat_format,
             {
+                **self._chat_variables,
                 **(chat_template_kwargs or {}),
                 "add_generation_prompt": add_generation_prompt,
                 "continue_final_message": continue_final_message,

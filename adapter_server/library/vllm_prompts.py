@@ -1,6 +1,11 @@
-"""Renders the Python API's prompts and chats, as vLLM's own `LLM` does."""
+"""Renders the Python API's prompts and chats, as vLLM's own `LLM` does.
+
+vLLM's multimodal cache is skipped. It sends an image with the first prompt that has it only, and
+here a later prompt may reach the engine first.
+"""
 
 import asyncio
+import operator
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +22,7 @@ from prompt_adapter.inline import PROMPT_EMBEDS, checked_rows
 from prompt_adapter.vllm_request import EngineInput
 
 Render = Callable[[Any, Selection], Awaitable[EngineInput]]
+_IDS = "prompt_token_ids"
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ async def completion(
     running: Running, tokenization: dict[str, Any], prompt: Any, _: Selection
 ) -> EngineInput:
     renderer, config = running.client.renderer, running.client.model_config
+    if isinstance(prompt, list):
+        prompt = _plain_ids(prompt)
+    if isinstance(prompt, dict) and prompt.get(_IDS) is not None:
+        prompt = {**prompt, _IDS: _plain_ids(prompt[_IDS])}
     if isinstance(prompt, dict) and PROMPT_EMBEDS in prompt:
         if not config.enable_prompt_embeds:
             raise RequestError(f"{PROMPT_EMBEDS} is closed; pass enable_prompt_embeds=True to LLM")
@@ -39,9 +49,19 @@ async def completion(
         prompt = {**prompt, PROMPT_EMBEDS: rows}
     params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization)
     rendered: list[EngineInput] = await renderer.render_cmpl_async(
-        [parse_model_prompt(config, prompt)], params
+        [parse_model_prompt(config, prompt)], params, skip_mm_cache=True
     )
     return rendered[0]
+
+
+def _plain_ids(ids: Any) -> list[int]:
+    """The engine stops reading requests for good if an id is anything but an `int`."""
+    try:
+        return [operator.index(id) for id in ids]
+    except TypeError as error:
+        raise RequestError(
+            "token ids must be whole numbers; give one flat list, array or tensor for each prompt"
+        ) from error
 
 
 async def chat(
@@ -64,6 +84,6 @@ async def chat(
     )
     tokenization = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
     rendered: list[EngineInput] = (
-        await renderer.render_chat_async([messages], params, tokenization)
+        await renderer.render_chat_async([messages], params, tokenization, skip_mm_cache=True)
     )[1]
     return rendered[0]

@@ -25,6 +25,7 @@ def llm(llama_zoo):
     settings = {"enable_prompt_adapter": True, "max_prompt_adapter_token": 100, "max_loras": 1}
     settings |= {"max_prompt_adapters": 1, "max_waiting_requests": 4, "dtype": torch.float32}
     settings |= {"enable_prefix_adapters": True, "enable_prompt_embeds": True}
+    settings |= {"default_chat_template_kwargs": {"mark": "Q"}}
     with LLM(llama_zoo.model, max_embedding_adapters=1, **settings) as llm:
         for name, folder in (llama_zoo.prompts | llama_zoo.loras).items():
             llm.add_adapter(name, folder)
@@ -58,6 +59,12 @@ class TestLLM:
 
         assert_answers(llama_zoo, asyncio.run(notebook_cell()), ["short"])
 
+    def test_token_ids_may_be_a_tensor_or_an_array(self, llm, llama_zoo):
+        ids = torch.tensor(PROMPT)
+        prompts = [{"prompt_token_ids": given} for given in (ids, ids.numpy(), list(ids))]
+        models = ["short", None, "qv"]
+        assert_answers(llama_zoo, llm.generate(prompts, GREEDY, adapter=models), models)
+
     def test_the_request_objects_of_vllm_0_9(self, llm, llama_zoo):
         lora = LoRARequest("my lora", 1, str(llama_zoo.loras["qv"]))
         prompt = PromptAdapterRequest("my prompt", 1, str(llama_zoo.prompts["long"]), 100)
@@ -90,7 +97,7 @@ class TestLLM:
 
     def test_a_chat_uses_the_adapters_template(self, llm, llama_zoo, tmp_path):
         folder = shutil.copytree(llama_zoo.prompts["short"], tmp_path / "own")
-        (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+        (folder / "chat_template.jinja").write_text("{{ mark }}: {{ messages[0].content }}")
         assert llm.add_adapter("own", folder).has_chat_template
         outputs = llm.chat([[{"role": "user", "content": "hi"}]] * 2, adapter=["own", "long"])
         texts = [llm.get_tokenizer().decode(output.prompt_token_ids) for output in outputs]
@@ -114,6 +121,8 @@ class TestLLM:
             ("a", ["wide", "lonk"], "did you mean 'long'"),
             ("a", ["wide"], "1 entries for 2 prompts"),
             ({"prompt_token_ids": [5] * 450}, ["wide", "long"], "shorten the prompt by 39"),
+            ({"prompt_token_ids": [5, 6.0]}, "long", "whole numbers"),
+            ({"prompt_token_ids": torch.tensor([PROMPT])}, "long", "one flat list"),
             ({"prompt_embeds": torch.ones(2, 128).to_sparse()}, "wide", "sparse"),
             ({"prompt_embeds": torch.ones(1, 128), **negative}, "wide", "token -100"),
         ]:

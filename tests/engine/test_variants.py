@@ -67,7 +67,11 @@ def test_ngram_speculation(llama_zoo):
 @cpu_build_only
 def test_tensor_parallel(llama_zoo):
     flags = [*llama_zoo.flags(), *FLOAT32, "--tensor-parallel-size", "2"]
+    flags += ["--worker-cls", "tests.support.workers.CrampedWorker"]
     with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
+        failed = server.http.post("/v1/activations", json={"prompt": [5] * 101, "layers": [0]})
+        assert (failed.status_code, "fewer tokens" in failed.text) == (503, True)
+        wait_until(lambda: "MemoryError" in server.log)
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_core_cases(server, llama_zoo)
 

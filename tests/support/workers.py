@@ -30,3 +30,12 @@ class SwappingWorker(AdapterWorker):
         load = self._prefixes._writer.load
         self._prefixes._writer.load = lambda digest, entries: load(digest, entries.flip(2))
         return problem
+
+
+class CrampedWorker(AdapterWorker):
+    """Has no memory for the activations of more than 100 tokens."""
+
+    def _embed(self, job):
+        if len(job.token_ids) > 100:
+            raise MemoryError
+        return super()._embed(job)
