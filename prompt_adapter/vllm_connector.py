@@ -54,7 +54,8 @@ class PrefixConnector(KVConnectorBase_V1, SupportsHMA):
                 prefix.length - new_tokens,
                 prefix.length,
                 [None if block.is_null else block.block_id for block in group_blocks],
-                group.kv_cache_spec.block_size,
+                # 0.32 keeps it on the group's spec, and 0.35 on the group.
+                getattr(group, "kv_cache_spec", group).block_size,
             )
             for group, group_blocks in zip(self.groups, blocks.blocks, strict=True)
         ]
