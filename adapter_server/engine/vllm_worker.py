@@ -23,6 +23,7 @@ from adapter_commons.lru import SlotReport
 from adapter_commons.peft_layout import WEIGHTS_FILE
 from adapter_server.activations.query import Job, Output
 from adapter_server.activations.vllm_pass import FirstLayers
+from adapter_server.engine.vllm_base_layers import match_transformers
 from adapter_server.engine.vllm_cpu_layers import speed_up_layers
 from adapter_server.engine.vllm_runner import (
     after_embedding,
@@ -70,6 +71,7 @@ class AdapterWorker(PlatformWorker):
             super().load_model(*args, **kwargs)
         count, tokens, tables = self.vllm_config.additional_config[CONFIG_KEY]
         width, dtype = self.model_config.get_inputs_embeds_size(), self.model_config.dtype
+        match_transformers(self.get_model())
         if current_platform.is_cpu():
             speed_up_layers(self.get_model(), self.vllm_config)
         with set_current_vllm_config(self.vllm_config):
