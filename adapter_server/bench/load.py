@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -73,8 +73,7 @@ def _send(http: httpx.Client, body: Json) -> _Timing | str:
         with http.stream("POST", "/v1/completions", json=body) as reply:
             if not reply.is_success:
                 return f"{reply.status_code}: {json.loads(reply.read())['error']['message']}"
-            for line in reply.iter_lines():
-                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+            for event in _events(reply):
                 if "error" in event:
                     return str(event["error"]["message"])
                 if event.get("choices"):
@@ -86,3 +85,11 @@ def _send(http: httpx.Client, body: Json) -> _Timing | str:
     if tokens != body["max_tokens"] or not arrivals:
         return f"{tokens} of {body['max_tokens']} tokens came; is the context too short?"
     return _Timing(arrivals[0], arrivals[-1], tokens)
+
+
+def _events(reply: httpx.Response) -> Iterator[Json]:
+    """`iter_lines` would also split at U+2028 and U+0085, which a model may write."""
+    rest = b""
+    for chunk in reply.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))

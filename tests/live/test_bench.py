@@ -3,8 +3,9 @@
 import json
 from collections import Counter
 
-from adapter_server.bench.load import Spread
+from adapter_server.bench.load import Spread, run_load
 from adapter_server.bench.workload import Workload
+from adapter_server.client.api import Connection
 from tests.live.conftest import API_KEY
 from tests.support.server import run_cli
 
@@ -31,6 +32,13 @@ def test_failed_requests_are_reported_and_not_timed(server):
     assert "3 of 6 requests answered" in result.stdout
     assert "3 failed: 404: no model is named 'missing'" in result.stdout
     assert "no model matches 'x*'" in bench(server, "x*").stderr
+
+
+def test_a_unicode_line_separator_in_an_answer_does_not_end_its_event(server):
+    (body,) = Workload(["base"], requests=1, new_tokens=6).bodies()
+    body["structured_outputs"] = {"choice": ["\u2028" * 4]}
+    result = run_load(Connection(server.url, API_KEY, ""), [body], 1)
+    assert (result.answered, result.failures) == (1, {})
 
 
 def test_zipf_traffic_and_percentiles():
