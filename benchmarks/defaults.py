@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import adapters, page
 from benchmarks.peers import WORKLOADS
-from benchmarks.rounds import alternate
+from benchmarks.rounds import Medians, alternate
 from benchmarks.servers import Ours, Stock
 
 _FLOAT32 = ("--dtype", "float32")
@@ -43,9 +43,9 @@ def run() -> list[str]:
             for workload in (replace(WORKLOADS[title], models=["base"]) for title in titles)
         ]
 
-    def cell(rate: dict[str, float], row: str) -> str:
+    def cell(rate: Medians[str], row: str) -> str:
         other = _ROWS[row][0]
-        return f"{rate[row]:.2f}" + (f" ({rate[row] / rate[other]:.2f})" if other else "")
+        return f"{rate[row]:.2f}" + (f" ({rate.ratio(row, other):.2f})" if other else "")
 
     rows = [
         [row, *(cell(rate, row) for rate in rates), f"{server.start_seconds:.0f}"]

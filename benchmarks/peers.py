@@ -8,7 +8,7 @@ from functools import partial
 from adapter_server.bench.workload import Workload
 from benchmarks import adapters, page
 from benchmarks.peft_peer import Peft
-from benchmarks.rounds import alternate
+from benchmarks.rounds import Medians, alternate
 from benchmarks.servers import Ours, Stock
 
 WORKLOADS = {
@@ -39,8 +39,12 @@ def run() -> list[str]:
         for title, workload in WORKLOADS.items():
             runs = {side: partial(measure, _of(side, workload)) for side, measure in sides.items()}
             rates[title] = alternate(runs)
+    return _report(rates)
+
+
+def _report(rates: dict[str, Medians[Side]]) -> list[str]:
     shares = {
-        title: {side: rate / by_side["base", _OURS] for side, rate in by_side.items()}
+        title: {side: by_side.ratio(side, ("base", _OURS)) for side in by_side}
         for title, by_side in rates.items()
     }
     rows = [
@@ -49,7 +53,7 @@ def run() -> list[str]:
             side[1],
             *(f"{rates[t][side]:.2f} ({shares[t][side]:.2f})" for t in rates),
         ]
-        for side in sides
+        for side in rates[_MAIN[0]]
     ]
     panels = {
         title: {
@@ -101,9 +105,9 @@ def _of(side: Side, workload: Workload) -> Workload:
     return replace(workload, models=["base"] if side[0] == "base" else adapters.names(side[0]))
 
 
-def _targets(rates: list[dict[Side, float]]) -> list[list[str]]:
+def _targets(rates: list[Medians[Side]]) -> list[list[str]]:
     def row(family: str, least: float, what: str, *others: Side) -> list[str]:
-        ratios = [rate[family, _OURS] / max(rate[other] for other in others) for rate in rates]
+        ratios = [min(rate.ratio((family, _OURS), other) for other in others) for rate in rates]
         target = f"{_FAMILIES[family]}: at least {least:g} times {what}"
         return [target, *(f"{ratio:.2f}" for ratio in ratios), page.verdict(min(ratios) >= least)]
 

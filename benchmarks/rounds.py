@@ -11,11 +11,22 @@ ROUNDS = 5
 SECONDS_PER_SIDE = 15
 
 
+class Medians(dict[KeyT, float]):
+    def __init__(self, samples: Mapping[KeyT, list[float]]) -> None:
+        super().__init__({side: median(values) for side, values in samples.items()})
+        self._samples = samples
+
+    def ratio(self, side: KeyT, other: KeyT) -> float:
+        """The median over the rounds that both ran. Drift between rounds cancels out."""
+        pairs = zip(self._samples[side], self._samples[other], strict=False)
+        return median(ours / theirs for ours, theirs in pairs)
+
+
 def alternate(
     sides: Mapping[KeyT, Callable[[], float]],
     rounds: int = ROUNDS,
     seconds_per_side: float = SECONDS_PER_SIDE,
-) -> dict[KeyT, float]:
+) -> Medians[KeyT]:
     """Each side's median. Every other round runs in reverse order."""
     samples: dict[KeyT, list[float]] = {side: [] for side in sides}
     spent = dict.fromkeys(sides, 0.0)
@@ -27,4 +38,4 @@ def alternate(
                 spent[side] += time.monotonic() - started
     for side, values in samples.items():
         print(side, *(f"{value:.4g}" for value in values), flush=True)
-    return {side: median(values) for side, values in samples.items()}
+    return Medians(samples)

@@ -72,7 +72,7 @@ def _traffic(few: Ours, many: Ours) -> list[list[str]]:
             return partial(server.rate, Workload(names, "zipf", requests, new_tokens=new_tokens))
 
         rates = alternate({FEW: side(few, FEW), count: side(many, count)}, seconds_per_side=35)
-        return rates[count] / rates[FEW]
+        return rates.ratio(count, FEW)
 
     def row(target: str, least: float, family: str, count: int) -> list[str]:
         ratios = [zipf(family, count, new_tokens) for new_tokens in (4, 32)]
