@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-all lint bench
+.PHONY: setup tools demo test test-slow test-all lint bench
 
 setup:
 	@scripts/setup.sh
@@ -11,7 +11,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: setup
+tools: setup
+	@scripts/tools.sh
+
+test-slow: tools
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-all: test test-slow
@@ -22,6 +25,6 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
+bench: tools
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/bench.txt
 	$(BIN)/python -m benchmarks $(ARGS)

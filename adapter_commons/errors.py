@@ -68,6 +68,16 @@ class StorageError(RefusalError):
     status = HTTPStatus.INSUFFICIENT_STORAGE
 
 
+class OutageError(StorageError):
+    """A shared store's database or bucket cannot be used. The cause is for the log alone."""
+
+    status = HTTPStatus.SERVICE_UNAVAILABLE
+
+    @classmethod
+    def of(cls, what: str) -> "OutageError":
+        return cls(f"{what} is unavailable, and only loaded adapters serve; try again shortly")
+
+
 class StartupError(RefusalError):
     """The server cannot start with these settings or on this machine."""
 

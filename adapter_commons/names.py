@@ -12,8 +12,12 @@ _PART = r"[A-Za-z0-9][A-Za-z0-9._:-]*"
 _NAME = re.compile(rf"{_PART}(/{_PART})*")
 
 
+def is_name(text: str) -> bool:
+    return len(text) <= MAX_NAME_LENGTH and bool(_NAME.fullmatch(text))
+
+
 def check_name(name: str) -> None:
-    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+    if not is_name(name):
         raise AdapterError(
             f"{quote(name)} cannot name an adapter; use at most {MAX_NAME_LENGTH} ASCII letters, "
             "digits and . _ : - /, with a letter or digit first and after each /"

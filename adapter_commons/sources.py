@@ -1,4 +1,4 @@
-"""Where an adapter comes from: a folder, or a repository on the Hugging Face Hub."""
+"""Where an adapter comes from: a folder, a repository on the Hugging Face Hub, or a bucket."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapter_commons.bucket import SCHEME
 from adapter_commons.errors import AdapterError, ForbiddenError, quote
 from adapter_commons.peft_layout import ADAPTER_FILES, WEIGHTS_FILE, locate
 
@@ -15,6 +16,7 @@ _HUB_ID = re.compile(
     rf"(@(?P<revision>{_PART}(/{_PART})*))?",
     re.ASCII,
 )
+_BUCKET = re.compile(_PART, re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,17 @@ class HubSource:
     revision: str | None = None
 
 
-def parse_source(
-    text: str, subfolder: str | None = None, revision: str | None = None
-) -> Path | HubSource:
-    """A folder, or `org/repo[/subfolder][@revision]` if no folder is named `org`."""
+@dataclass(frozen=True)
+class BucketSource:
+    # Without a slash at the end.
+    url: str
+
+
+Source = Path | HubSource | BucketSource
+
+
+def parse_source(text: str, subfolder: str | None = None, revision: str | None = None) -> Source:
+    """A folder, a bucket URL, or `org/repo[/subfolder][@revision]` if `org` is no folder."""
     if "\0" in text + (subfolder or ""):
         raise AdapterError("its source holds a NUL character; give a folder or a Hub id")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)
@@ -42,12 +51,39 @@ def parse_source(
         raise AdapterError(f"{quote(full)} is no Hub id; write org/repo[/subfolder][@revision]")
     if revision:
         raise AdapterError("a folder has no revision; leave it out, or give a Hub id")
+    if text.startswith(SCHEME):
+        return parse_bucket_url(f"{text.rstrip('/')}/{(subfolder or '').strip('/')}")
     return path / (subfolder or "")
 
 
-def confine(folder: Path, roots: Sequence[Path]) -> None:
+def parse_bucket_url(text: str) -> BucketSource:
+    """Servers differ in what they make of `..` and the like, so those could lead out of a root."""
+    url = text.rstrip("/")
+    bucket, *folders = url.removeprefix(SCHEME).split("/")
+    if not _BUCKET.fullmatch(bucket) or not all(map(_is_plain, folders)):
+        raise AdapterError(
+            f"{quote(text)} is no plain bucket URL; write s3://BUCKET/FOLDER, with no empty or "
+            "dots-only part, and none of \\ ? %"
+        )
+    return BucketSource(url)
+
+
+def _is_plain(part: str) -> bool:
+    return bool(part.strip(".")) and part.isprintable() and not set(part) & set("\\?%")
+
+
+def confine(folder: Source, roots: Sequence[Path | BucketSource]) -> None:
     """Refuse unless the folder and the adapter's files lie under `roots`, symlinks resolved."""
-    real_roots = [os.path.realpath(root) for root in roots]
+    if isinstance(folder, BucketSource):
+        allowed = tuple(f"{root.url}/" for root in roots if isinstance(root, BucketSource))
+        if not f"{folder.url}/".startswith(allowed):
+            raise ForbiddenError(
+                "the server reads buckets only under its --adapter-roots; check the URL, or upload "
+                "the adapter"
+            )
+    if not isinstance(folder, Path):
+        return
+    real_roots = [os.path.realpath(root) for root in roots if isinstance(root, Path)]
 
     def check(path: Path) -> None:
         real = Path(os.path.realpath(path))

@@ -23,7 +23,7 @@ from adapter_commons.errors import UnavailableError, writing_to_disk
 from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE, hash_files
 
 _SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
-_FILES = (CONFIG_FILE, WEIGHTS_FILE)
+FILES = (CONFIG_FILE, WEIGHTS_FILE)
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
@@ -39,6 +39,10 @@ class Store:
     def digests(self) -> set[str]:
         return {entry.name for entry in self._entries.iterdir() if _DIGEST.fullmatch(entry.name)}
 
+    def is_here(self, digest: str) -> bool:
+        """False if `verify` would have to download it."""
+        return True
+
     @contextmanager
     def put(
         self, canonical: CanonicalAdapter, on_created: Callable[[str], None] = lambda _: None
@@ -49,18 +53,13 @@ class Store:
         """
         with self.scratch() as staged:
             _write(canonical, staged)
-            entry = self.path(hash_files(staged))
-            with self._claim(entry):
-                on_created(entry.name)
-                # An entry that exists is written again, which mends a damaged one.
-                for name in _FILES:
-                    move_durably(staged / name, entry / name)
-                sync(self._entries)
+            digest, size = hash_files(staged), size_of(staged)
+            with self._place(digest, staged, on_created):
                 yield Adapter(
-                    digest=entry.name,
+                    digest=digest,
                     kind=canonical.kind,
                     peft_type=canonical.peft_type,
-                    size_bytes=sum((entry / name).stat().st_size for name in _FILES),
+                    size_bytes=size,
                     virtual_tokens=canonical.virtual_tokens,
                     rank=canonical.rank,
                     warnings=canonical.warnings,
@@ -109,6 +108,19 @@ class Store:
                     shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
+    def _place(
+        self, digest: str, staged: Path, on_created: Callable[[str], None]
+    ) -> Iterator[None]:
+        entry = self.path(digest)
+        with self._claim(entry):
+            on_created(digest)
+            # An entry that exists is written again, which mends a damaged one.
+            for name in FILES:
+                move_durably(staged / name, entry / name)
+            sync(self._entries)
+            yield
+
+    @contextmanager
     def _claim(self, folder: Path) -> Iterator[None]:
         """Create and hold `folder`, again if a collector got in between."""
         while True:
@@ -117,6 +129,10 @@ class Store:
                 if ours:
                     yield
                     return
+
+
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def _write(canonical: CanonicalAdapter, folder: Path) -> None:

@@ -17,7 +17,7 @@ from adapter_commons.errors import StartupError
 from adapter_commons.store import Store
 
 FORMAT = 1
-_MARKER = "store.json"
+MARKER = "store.json"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StoreFolder:
 @contextmanager
 def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[StoreFolder]:
     """`chosen` may be shared with other servers. The default folder is never shared by accident."""
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    model = model_identity(model)
     path = (chosen or _default_path(model)).expanduser().resolve()
     with ExitStack() as stack:
         try:
@@ -61,6 +61,19 @@ def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[
         yield StoreFolder(path, store, catalog, alone)
 
 
+def model_identity(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def base_model_of(path: Path) -> str:
+    try:
+        return str(read_marker((path / MARKER).read_bytes(), str(path), None)["base_model"])
+    except OSError as error:
+        raise StartupError(
+            f"{path} is no store ({error.strerror}); give the folder that `serve` names at start-up"
+        ) from error
+
+
 def _default_path(model: str) -> Path:
     readable = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
     unique = hashlib.sha256(model.encode()).hexdigest()[:12]
@@ -68,25 +81,31 @@ def _default_path(model: str) -> Path:
 
 
 def _check_marker(path: Path, model: str) -> None:
-    marker = path / _MARKER
+    marker = path / MARKER
     if not marker.exists():
         # Collection deletes what it does not know, so never move into somebody's folder.
         if any(not file.name.startswith((".", "lost+found")) for file in path.iterdir()):
             raise StartupError(f"{path} is neither empty nor a store; give --store a new folder")
-        staged = path / f".{_MARKER}"
+        staged = path / f".{MARKER}"
         staged.write_text(json.dumps({"format": FORMAT, "base_model": model}))
         move_durably(staged, marker)
+    read_marker(marker.read_bytes(), str(path), model)
+
+
+def read_marker(content: bytes, store: str, model: str | None) -> dict[str, object]:
+    """Refuses a store of another format, or of another base model than `model`."""
     try:
-        recorded = json.loads(marker.read_bytes())
+        recorded: dict[str, object] = json.loads(content)
         version, made_for = recorded["format"], recorded["base_model"]
     except (ValueError, KeyError, TypeError) as error:
-        raise StartupError(f"{marker} is damaged; restore it from a backup") from error
+        raise StartupError(f"{store}/{MARKER} is damaged; restore it from a backup") from error
     if version != FORMAT:
         raise StartupError(
-            f"{path} has store format {version} but this release reads {FORMAT}; upgrade it"
+            f"{store} has store format {version} but this release reads {FORMAT}; upgrade it"
         )
-    if made_for != model:
+    if model and made_for != model:
         raise StartupError(
-            f"{path} holds adapters for {made_for!r}, not {model!r}; give another --store or, if "
-            f"the weights are the same, change base_model in {marker}"
+            f"{store} holds adapters for {made_for!r}, not {model!r}; give another --store or, if "
+            f"the weights are the same, change base_model in {store}/{MARKER}"
         )
+    return recorded

@@ -3,15 +3,20 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
+
+from rich.progress import track
 
 from adapter_commons.errors import RefusalError
 from adapter_server.bench.commands import add_bench_command
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
-from adapter_server.startup.flags import add_adapter_flags
+from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
 from adapter_server.startup.progress import step
 from adapter_server.startup.vllm_import import import_vllm
+from adapter_server.terminal import console, error_console
 from adapter_server.trust.commands import add_trust_commands
 
 _UNREACHABLE_EXIT = 3
@@ -82,4 +87,24 @@ def _parser() -> argparse.ArgumentParser:
     add_client_commands(commands)
     add_trust_commands(commands)
     add_bench_command(commands)
+
+    move = commands.add_parser("move-store", help="copy a local store into a shared one")
+    move.add_argument("folder", type=Path, metavar="DIR", help="the local store")
+    move.add_argument(
+        "--store", type=bucket_url, required=True, metavar="URL", help="s3://BUCKET/PREFIX"
+    )
+    add_catalog_flag(move, required=True)
+    move.set_defaults(run=_move_store)
     return parser
+
+
+def _move_store(args: argparse.Namespace) -> None:
+    from adapter_commons.shared.move import move_store
+
+    progress = partial(track, description="Copying", console=error_console, transient=True)
+    count = move_store(args.folder.expanduser(), args.store.url, args.catalog, progress)
+    console.print(
+        f"Copied {count} adapters to {args.store.url}. {args.folder} still has them; delete it "
+        "once the replicas serve.",
+        soft_wrap=True,
+    )

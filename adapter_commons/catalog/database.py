@@ -1,9 +1,8 @@
-"""The catalog in SQLite. Each change is one transaction, on disk when its method returns."""
+"""Reads and changes the catalog. A change is one transaction, on disk when it returns."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,35 +11,31 @@ from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Row, String, cast, create_engine, func, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, Row, func, select
 
 from adapter_commons.adapter import Adapter, Kind
-from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.catalog import copies
+from adapter_commons.catalog.connections import Database, Postgres, Sqlite
+from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.schema import names, versions
-from adapter_commons.errors import (
-    NotFoundError,
-    RequestError,
-    StartupError,
-    StorageError,
-    quote,
-)
+from adapter_commons.errors import NotFoundError, RequestError, StartupError, quote
+from adapter_commons.names import is_name
 
 
 class Catalog:
     """Its methods block, and may be called from any thread or process."""
 
-    def __init__(self, file: Path, keep_versions: int) -> None:
+    def __init__(self, file: Path | Postgres, keep_versions: int) -> None:
         self._keep_versions = keep_versions
-        url = URL.create("sqlite", database=str(file))
-        self._database = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+        self._database: Database = file if isinstance(file, Postgres) else Sqlite(file)
+        self._has_bucket = isinstance(file, Postgres)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
         config = Config()
         config.set_main_option("script_location", "adapter_commons.catalog:migrations")
         known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             found = MigrationContext.configure(db).get_current_revision()
             if found is None and not may_create:
                 raise StartupError(
@@ -49,7 +44,7 @@ class Catalog:
                 )
             if found not in (None, *known):
                 raise StartupError("the store's catalog was written by a newer release; upgrade")
-            if found != known[0] and not may_upgrade:
+            if found not in (None, known[0]) and not may_upgrade:
                 raise StartupError(
                     "the store's catalog needs an upgrade; first stop the servers that share it"
                 )
@@ -57,29 +52,22 @@ class Catalog:
             command.upgrade(config, "head")
 
     def close(self) -> None:
-        self._database.dispose()
+        self._database.engine.dispose()
 
     def changes(self, since: int = 0) -> tuple[int, dict[str, Entry | None]]:
         """The newest revision, and the names changed after `since`: None for a removed one."""
-        is_new = names.c.revision > since
-        with self._transaction(writes=False) as db:
-            rows = db.execute(select(names).where(is_new)).all()
-            kept: dict[str, dict[int, Version]] = defaultdict(dict)
-            for row in db.execute(
-                select(versions).join(names).where(is_new).order_by(versions.c.number)
-            ):
-                kept[row.name][row.number] = _version(row)
-        revision = max((row.revision for row in rows), default=since)
-        return revision, {row.name: _entry(row, kept[row.name]) for row in rows}
+        with self._database.transaction(writes=False) as db:
+            revision = _newest_revision(db)
+            changed = _histories(db, since) if revision > since else {}
+        return revision, {name: history.entry for name, history in changed.items()}
+
+    def histories(self) -> dict[str, History]:
+        with self._database.transaction(writes=False) as db:
+            return _histories(db, 0)
 
     def is_referenced(self, digest: str) -> bool:
-        has_parts = versions.c.kind.in_([Kind.PAIR, Kind.EMBEDDING])
-        as_a_part = has_parts & cast(versions.c.parts, String).contains(digest)
-        with self._transaction(writes=False) as db:
-            return any(
-                db.scalar(select(func.count()).select_from(versions).where(found))
-                for found in (versions.c.digest == digest, as_a_part)
-            )
+        with self._database.transaction(writes=False) as db:
+            return copies.is_referenced(db, digest)
 
     def add(
         self,
@@ -95,7 +83,7 @@ class Catalog:
         A flag or a watched folder gives a `fingerprint`. If that is the one it gave last time,
         nothing changes, so that later changes through the API stand.
         """
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             row, kept = _read(db, name)
             if row is None:
                 db.execute(names.insert().values(name=name, last_version=0, owner="", revision=0))
@@ -113,46 +101,73 @@ class Catalog:
             return _existing(db, name)
 
     def rollback(self, name: str, number: int | None) -> Entry:
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             target = _existing(db, name).rollback_target(number)
             _change(db, name, current_version=target.number, owner=Origin.API)
             return _existing(db, name)
 
     def remove(self, name: str, origin: Origin) -> None:
         """Remove all versions. A flag or a watched folder removes only a name that it owns."""
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             entry = _existing(db, name) if origin is Origin.API else _entry(*_read(db, name))
             if entry and origin in (Origin.API, entry.owner):
-                db.execute(versions.delete().where(versions.c.name == name))
+                self._delete(db, entry.versions)
                 _change(db, name, current_version=None, fingerprint=None)
 
+    def adopt(self, name: str, history: History) -> None:
+        """Take over a name that is new here from another catalog."""
+        entry = history.entry
+        with self._database.transaction() as db:
+            if _read(db, name)[0]:
+                raise RequestError(f"{quote(name)} was added here meanwhile; try again")
+            db.execute(names.insert().values(name=name, last_version=0, owner="", revision=0))
+            for version in entry.versions if entry else ():
+                self._insert(db, version)
+            current = (
+                {"current_version": entry.current.number, "owner": entry.owner} if entry else {}
+            )
+            kept = {"last_version": history.last_version, "fingerprint": history.fingerprint}
+            _change(db, name, **current, **kept)
+
     def _append(self, db: Connection, version: Version) -> None:
-        fields = asdict(version)
-        db.execute(versions.insert().values(**fields.pop("adapter"), **fields))
+        self._insert(db, version)
         # The version being replaced counts as the next newest, so that a replace can be undone.
         row, kept = _read(db, version.name)
         first = (version.number, row and row.current_version)
         by_worth = sorted(kept, key=lambda number: (number in first, number), reverse=True)
-        surplus = versions.c.number.in_(by_worth[self._keep_versions :])
-        db.execute(versions.delete().where(versions.c.name == version.name, surplus))
+        self._delete(db, (kept[number] for number in by_worth[self._keep_versions :]))
 
-    @contextmanager
-    def _transaction(self, *, writes: bool = True) -> Iterator[Connection]:
-        try:
-            with self._database.begin() as db:
-                # The default, FULL, does not make the commit itself safe from a power cut.
-                db.exec_driver_sql("PRAGMA synchronous = EXTRA")
-                # Taking the write lock first gives racing writers one order.
-                db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                yield db
-        except DBAPIError as error:
-            raise StorageError(
-                f"the catalog cannot be used ({error.orig}), and nothing was changed; check the "
-                "store's disk and try again"
-            ) from error
+    def _insert(self, db: Connection, version: Version) -> None:
+        if self._has_bucket:
+            copies.require(db, (part.digest for part in version.adapter.stored))
+        fields = asdict(version)
+        db.execute(versions.insert().values(**fields.pop("adapter"), **fields))
+
+    def _delete(self, db: Connection, dropped: Iterable[Version]) -> None:
+        for version in dropped:
+            db.execute(versions.delete().filter_by(name=version.name, number=version.number))
+            if self._has_bucket:
+                copies.release(db, [part.digest for part in version.adapter.stored])
+
+
+def _newest_revision(db: Connection) -> int:
+    return db.scalar(select(func.max(names.c.revision))) or 0
+
+
+def _histories(db: Connection, since: int) -> dict[str, History]:
+    is_new = names.c.revision > since
+    kept: dict[str, dict[int, Version]] = defaultdict(dict)
+    for row in db.execute(select(versions).join(names).where(is_new).order_by(versions.c.number)):
+        kept[row.name][row.number] = _version(row)
+    return {
+        row.name: History(_entry(row, kept[row.name]), row.last_version, row.fingerprint)
+        for row in db.execute(select(names).where(is_new))
+    }
 
 
 def _read(db: Connection, name: str) -> tuple[Row[Any] | None, dict[int, Version]]:
+    if not is_name(name):  # A database may choke on it.
+        return None, {}
     rows = db.execute(select(versions).where(versions.c.name == name).order_by(versions.c.number))
     kept = {row.number: _version(row) for row in rows}
     return db.execute(select(names).where(names.c.name == name)).first(), kept
@@ -165,7 +180,7 @@ def _existing(db: Connection, name: str) -> Entry:
 
 
 def _change(db: Connection, name: str, **values: object) -> None:
-    revision = (db.scalar(select(func.max(names.c.revision))) or 0) + 1
+    revision = _newest_revision(db) + 1
     db.execute(names.update().where(names.c.name == name).values(revision=revision, **values))
 
 

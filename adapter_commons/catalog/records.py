@@ -35,6 +35,11 @@ class Entry:
     # changes that name.
     owner: Origin
 
+    @property
+    def digests(self) -> list[str]:
+        """Of the stored adapters that it needs, once for each use."""
+        return [part.digest for version in self.versions for part in version.adapter.stored]
+
     def version(self, number: str) -> Version:
         for version in self.versions:
             if str(version.number) == number:
@@ -57,3 +62,12 @@ class Entry:
     @property
     def _kept(self) -> list[int]:
         return [version.number for version in self.versions]
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """All that the catalog knows of a name, which may have been removed."""
+
+    entry: Entry | None
+    last_version: int
+    fingerprint: str | None

@@ -35,7 +35,7 @@ versions = Table(
     Column("name", String, ForeignKey("names.name"), primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("digest", String, nullable=False, index=True),
-    Column("kind", String, nullable=False),
+    Column("kind", String, nullable=False, index=True),
     Column("peft_type", String, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
     Column("virtual_tokens", Integer, nullable=False),
@@ -47,4 +47,18 @@ versions = Table(
     Column("made_from", String),
     # Its adapters, if several, each with the fields of a row. They outlive their own names.
     Column("parts", JSON, nullable=False),
+)
+
+# One row: the id in the marker file of the bucket that has this catalog's files.
+bucket = Table("bucket", metadata, Column("store_id", String, primary_key=True))
+
+# The adapters in that bucket; see `copies.py`.
+copies = Table(
+    "copies",
+    metadata,
+    Column("key", String, primary_key=True),
+    Column("digest", String, nullable=False, index=True),
+    Column("state", String, nullable=False),
+    # When to look whether it is still needed, by the database's clock. Null if a version has it.
+    Column("keep_until", BigInteger, index=True),
 )

@@ -43,11 +43,12 @@ class ActivationService:
         self._check_size(len(token_ids), len(layers), outputs, bytes_per_value)
         async with lease.running(), self._turn:
             job = self._job(lease.selection, token_ids, layers, outputs)
-            replies = await self._engine.collective_rpc("activations", args=(asdict(job),))
-            if None in replies:
+            try:
+                replies = await self._engine.collective_rpc("activations", args=(asdict(job),))
+            except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
                 raise UnavailableError(
                     "a worker could not compute them; try fewer tokens, and see the server's log"
-                )
+                ) from error
         lease.record(len(token_ids), 0, None)
         ranks = await asyncio.to_thread(lambda: [safetensors.torch.load(r) for r in replies])
 

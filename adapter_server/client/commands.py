@@ -35,7 +35,7 @@ def add_client_commands(commands: Any) -> None:
 
     add = command("add", "add or replace an adapter", _add, tables.show_current)
     add.add_argument(
-        "source", metavar="SOURCE", help="a folder, here or on the server, or a Hub id"
+        "source", metavar="SOURCE", help="a folder, here or on the server, a Hub id or an s3:// URL"
     )
     add_source_flags(add)
     command("list", "list the adapters", lambda api, _: list(api.adapters()), tables.show_list)

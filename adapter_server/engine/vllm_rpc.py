@@ -37,6 +37,13 @@ class Workers:
         The caller stays within `--max-cpu-loras`. Otherwise vLLM would evict a LoRA by itself,
         and read it again inside a step, where an error kills the engine.
         """
+        try:
+            await self._load(adapter)
+        except Exception:
+            await self.unload(adapter)  # Some ranks may have it, or a part of it.
+            raise
+
+    async def _load(self, adapter: Adapter) -> None:
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
         if isinstance(adapter, InlinePrompt):
@@ -49,19 +56,15 @@ class Workers:
             self.on_embedding.add(digest)
         # vLLM keys its prefix cache by name and path, so both carry the digest.
         self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
-        try:
-            await self._engine.add_lora(self._loras[digest])
-        except Exception:
-            await self.unload(adapter)  # vLLM may have registered it before it failed.
-            raise
+        await self._engine.add_lora(self._loras[digest])
 
     async def unload(self, adapter: Adapter) -> None:
         """The caller makes sure that no request uses it."""
         if adapter.kind is not Kind.LORA:
             await self._engine.collective_rpc("drop_rows", args=(adapter.digest,))
-        else:
+        elif lora := self._loras.pop(adapter.digest, None):
             self.on_embedding.discard(adapter.digest)
-            await self._engine.remove_lora(self._loras.pop(adapter.digest).lora_int_id)
+            await self._engine.remove_lora(lora.lora_int_id)
 
     def lora_request(self, adapter: Adapter) -> LoRARequest:
         return self._loras[adapter.digest]

@@ -3,7 +3,6 @@
 The public methods that vLLM's worker lacks are called by RPC, between steps.
 """
 
-import logging
 from contextlib import nullcontext
 from dataclasses import asdict, astuple
 from functools import partial
@@ -25,6 +24,7 @@ from adapter_server.activations.query import Job, Output
 from adapter_server.activations.vllm_pass import FirstLayers
 from adapter_server.engine.vllm_base_layers import match_transformers
 from adapter_server.engine.vllm_cpu_layers import speed_up_layers
+from adapter_server.engine.vllm_ranks import last_rank_raises
 from adapter_server.engine.vllm_runner import (
     after_embedding,
     around_scoring,
@@ -47,8 +47,6 @@ if current_platform.is_cpu():
     from lora_bridge.vllm_cpu_punica import FusedPunicaWrapper, empty_slots
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
-
-logger = logging.getLogger(__name__)
 
 
 class AdapterWorker(PlatformWorker):
@@ -99,6 +97,7 @@ class AdapterWorker(PlatformWorker):
             self._vocabulary.track(scheduler_output)
         return super().execute_model(scheduler_output)
 
+    @last_rank_raises
     def add_lora(self, lora_request: Any) -> Any:
         self._lora_slots.note_load(lora_request)
         file = Path(lora_request.lora_path, WEIGHTS_FILE)
@@ -108,12 +107,14 @@ class AdapterWorker(PlatformWorker):
             self._cpu_kernel.pack(lora_request.lora_int_id)
         return added
 
+    @last_rank_raises
     def remove_lora(self, lora_id: int) -> Any:
         self._vocabulary.drop(self._lora_slots.note_unload(lora_id))
         if self._cpu_kernel:
             self._cpu_kernel.drop(lora_id)
         return super().remove_lora(lora_id)
 
+    @last_rank_raises
     def load_rows(self, kind: str, digest: str, file: str) -> None:
         """A soft prompt, a prefix or an embedding table."""
         (rows,) = load_file(file).values()
@@ -121,9 +122,11 @@ class AdapterWorker(PlatformWorker):
         assert holder
         holder.load(digest, rows)
 
+    @last_rank_raises
     def load_inline_prompt(self, digest: str, content: bytes) -> None:
         self._overlay.load(digest, load(content)[ROWS_KEY], takes_slot=False)
 
+    @last_rank_raises
     def drop_rows(self, digest: str) -> None:
         for holder in filter(None, self._holders.values()):
             holder.drop(digest)
@@ -155,17 +158,11 @@ class AdapterWorker(PlatformWorker):
             Kind.LORA.value: asdict(loras),
         }
 
-    def activations(self, fields: dict[str, Any]) -> bytes | None:
-        """None if it fails. After an error vLLM leaves other ranks' replies for the next call."""
-        try:
-            return self._activations(Job(**fields))
-        except Exception:
-            logger.exception("Could not compute activations")
-            return None
-
+    @last_rank_raises
     @torch.inference_mode()
-    def _activations(self, job: Job) -> bytes:
+    def activations(self, fields: dict[str, Any]) -> bytes:
         """Safetensors. Every rank has heads of its own, and the same hidden states."""
+        job = Job(**fields)
         prefix = self._prefixes.entries(job.prefix) if job.prefix and self._prefixes else None
         lora = LoRARequest(*job.lora) if job.lora else None
         set_lora = partial(vllm_layers.map_all_tokens, self.model_runner, lora)

@@ -15,7 +15,7 @@ class SourceBody(Options, extra="forbid", frozen=True):
     source: str = Field(
         min_length=1,
         max_length=_MAX_SOURCE_LENGTH,
-        description="A folder under --adapter-roots, or a Hugging Face Hub id.",
+        description="A folder or an s3:// URL under --adapter-roots, or a Hugging Face Hub id.",
     )
     subfolder: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
     revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)

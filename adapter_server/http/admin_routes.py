@@ -10,12 +10,9 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from adapter_commons.catalog.records import Entry
-from adapter_commons.errors import (
-    naming_adapter,
-    reading_source,
-)
+from adapter_commons.errors import naming_adapter, reading_source
 from adapter_commons.options import Options
-from adapter_commons.sources import HubSource, confine, parse_source
+from adapter_commons.sources import BucketSource, Source, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     AdapterPage,
@@ -49,14 +46,15 @@ class _AnyAddBody(BaseModel):
     compose: Any = None
 
 
-def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[Path]) -> APIRouter:
+def admin_router(
+    manager: AdapterManager, access: AdminAccess, roots: Sequence[Path | BucketSource]
+) -> APIRouter:
     router = guarded_router(access, "Adapters")
 
-    def permitted_source(name: str, body: SourceBody) -> Path | HubSource:
+    def permitted_source(name: str, body: SourceBody) -> Source:
         with naming_adapter(name), reading_source():
             source = parse_source(body.source, body.subfolder, body.revision)
-            if isinstance(source, Path):
-                confine(source, roots)
+            confine(source, roots)
             return source
 
     async def add_upload(name: str, request: Request) -> Entry:
@@ -81,6 +79,7 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
         after: Annotated[str, Query(description="The last name of the previous page.")] = "",
     ) -> AdapterPage:
         """List adapters in the order of their names."""
+        await manager.follower.try_sync()
         await manager.residency.refresh_slots()
         entries = manager.registry.entries
         names = entries.keys() | manager.source_errors.keys()
@@ -91,7 +90,10 @@ def admin_router(manager: AdapterManager, access: AdminAccess, roots: Sequence[P
     @router.get("/adapters/{name:path}")
     async def show_adapter(name: str) -> AdapterInfo:
         """Describe an adapter and its kept versions."""
+        await manager.follower.try_sync()
         await manager.residency.refresh_slots()
+        if name not in manager.registry.entries:
+            manager.follower.check_in_touch()
         if name in manager.source_errors:
             return describe(manager, name, manager.registry.entries.get(name))
         return describe(manager, name, manager.registry.entry(name))

@@ -1,7 +1,17 @@
 """Lets a middleware read a request's body, and hand it on."""
 
+import json
+
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
+
+# On SageMaker's `/invocations` route, it takes the place of `model`.
+ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes | None:
@@ -19,3 +29,15 @@ def replay(body: bytes, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return receive_again
+
+
+def model_in(body: bytes) -> str:
+    """Empty if the body names none, or is malformed, which its route will report."""
+    try:
+        return msgspec.json.decode(body, type=_Named).model or ""
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass  # The routes' parser is slower, but takes more.
+    try:
+        return str(json.loads(body).get("model") or "")
+    except (ValueError, AttributeError, RecursionError):
+        return ""

@@ -1,16 +1,23 @@
 """Refuses a request body that is over the limit, before it is in memory."""
 
+from dataclasses import dataclass
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adapter_commons.errors import TooLargeError
 from adapter_commons.peft_layout import MAX_CONFIG_BYTES
 from adapter_server.http.errors import error_response
-from adapter_server.limits import Limits
+
+
+@dataclass(frozen=True)
+class BodySizes:
+    max_request_bytes: int
+    max_adapter_bytes: int
 
 
 class BodyLimit:
-    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+    def __init__(self, app: ASGIApp, limits: BodySizes) -> None:
         self._app = app
         self._limits = limits
 

@@ -1,5 +1,6 @@
 """What the routes behind the admin key share."""
 
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -9,10 +10,11 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from adapter_commons.errors import RefusalError, RequestError, first_complaint
+from adapter_commons.errors import OutageError, RefusalError, RequestError, first_complaint
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.errors import error_response
 
+logger = logging.getLogger(__name__)
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
@@ -37,6 +39,8 @@ def _guarded_by(access: AdminAccess) -> type[APIRoute]:
                     access.check(request)
                     return await handle(request)
                 except RefusalError as error:
+                    if isinstance(error, OutageError):
+                        logger.warning("An admin request failed: %r", error.__cause__ or error)
                     return error_response(error)
                 except ClientDisconnect:
                     return error_response(RequestError("the body was cut short; send it again"))

@@ -4,15 +4,12 @@ In vLLM 0.32 to 0.35 that route overwrites the body's `model` with a header, eve
 so the base model would answer in an adapter's place.
 """
 
-import json
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from adapter_server.http.bodies import read_body, replay
-
-_ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
+from adapter_server.http.bodies import ADAPTER_HEADER, model_in, read_body, replay
 
 
 class InvocationsModel:
@@ -28,15 +25,8 @@ class InvocationsModel:
         body = await read_body(scope, receive)
         if body is None:
             return None
-        model = _model_in(body)
-        if model and model not in self._base_names and _ADAPTER_HEADER not in Headers(scope=scope):
-            header = (_ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
+        model = model_in(body)
+        if model and model not in self._base_names and ADAPTER_HEADER not in Headers(scope=scope):
+            header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope = {**scope, "headers": [*scope["headers"], header]}
         return await self._app(scope, replay(body, receive), send)
-
-
-def _model_in(body: bytes) -> str:
-    try:
-        return str(json.loads(body).get("model") or "")
-    except (ValueError, AttributeError, RecursionError):
-        return ""  # The route reports a malformed body.

@@ -14,6 +14,7 @@ from prompt_adapter.inline import decode_soft_prompt
 
 VERSIONS_HEADER = "X-Adapter-Versions"
 _RETRY_AFTER_SECONDS = "1"
+_WORTH_RETRYING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class _Leases:
@@ -58,7 +59,7 @@ class RequestScope:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                if message["status"] == HTTPStatus.TOO_MANY_REQUESTS:
+                if message["status"] in _WORTH_RETRYING:
                     headers.setdefault("Retry-After", _RETRY_AFTER_SECONDS)
                 if message["status"] >= HTTPStatus.BAD_REQUEST:
                     leases.fail()

@@ -56,6 +56,7 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
     state.serving_render.models = base_only
 
     async def list_models() -> Any:
+        await manager.follower.try_sync()
         listing = await base_only.show_available_models()
         for card in listing.data:
             card.root = card.id  # vLLM's is a path on the server.

@@ -49,7 +49,7 @@ def prepare_while_rendering(state: Any, tickets: Tickets, manager: AdapterManage
                         "this server's tokenizer cannot use the adapter's chat template; restart "
                         "with --tokenizer-mode hf"
                     )
-                own = await asyncio.to_thread(manager.templates.of, selection)
+                own = await manager.templates.of(selection)
             kwargs["default_template"] = choose(own, has_tools=kwargs.get("tool_dicts") is not None)
         return await type(renderer).preprocess_chat(renderer, request, *args, **kwargs)
 

@@ -148,6 +148,7 @@ class LLM:
         inline = None if soft_prompt is None else self._manager.inline_prompt(soft_prompt)
 
         async def compute() -> Activations:
+            await self._manager.catch_up(adapter)
             with self._manager.lease(adapter, inline) as lease:
                 return await self._running.activations.compute(lease, query)
 
@@ -163,7 +164,7 @@ class LLM:
         task: int | None = None,
         scale: float | None = None,
     ) -> AdapterInfo:
-        """Adds or replaces, from a folder or a Hub id."""
+        """Adds or replaces, from a folder, a Hub id or an `s3://` URL."""
         options = _validated(Options, task=task, scale=scale)
         with naming_adapter(name):
             found = parse_source(str(source), subfolder, revision)
@@ -186,6 +187,7 @@ class LLM:
 
     def list_adapters(self) -> list[AdapterInfo]:
         async def listing() -> list[AdapterInfo]:
+            await self._manager.follower.try_sync()
             await self._manager.residency.refresh_slots()
             entries = self._manager.registry.entries
             return [describe(self._manager, name, entries[name]) for name in sorted(entries)]
@@ -224,6 +226,7 @@ class LLM:
                 inlines[id(rows)] = manager.inline_prompt(rows)
             parts = [] if manager.is_base(name) else [name]
             model = "+".join([*parts, *(names[id(request)] for request in requests)])
+            await manager.catch_up(model)
             with manager.lease(model, inlines[id(rows)], counted=False) as lease:
                 rendered = await render(prompt, lease.selection)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))

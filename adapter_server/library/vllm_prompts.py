@@ -4,7 +4,6 @@ vLLM's multimodal cache is skipped. It sends an image with the first prompt that
 here a later prompt may reach the engine first.
 """
 
-import asyncio
 import operator
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -74,7 +73,7 @@ async def chat(
             raise RequestError(
                 "this tokenizer cannot use the adapter's chat template; pass tokenizer_mode='hf'"
             )
-        own = await asyncio.to_thread(running.manager.templates.of, selection)
+        own = await running.manager.templates.of(selection)
         template = choose(own, has_tools=style.variables["tools"] is not None)
     tokenize = not is_hf or running.client.model_config.enable_prompt_embeds
     params = ChatParams(

@@ -1,6 +1,5 @@
 """Makes a new adapter from stored ones. Later changes to their names do not reach it."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -45,7 +44,7 @@ async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> 
             raise AdapterError(
                 "its parts are no pair; compose one LoRA and one soft prompt or prefix"
             )
-        await asyncio.to_thread(manager.templates.of, selection)
+        await manager.templates.of(selection)
         return await manager.add_stored(name, selection.as_one("+".join(map(str, versions))))
 
 

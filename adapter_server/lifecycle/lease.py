@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from adapter_commons.adapter import InlinePrompt, Selection
+from adapter_commons.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import RequestError, naming_adapter, quote
 from adapter_commons.store import Store
@@ -80,6 +80,10 @@ class Lease:
             self._reserved = None
 
     async def _admit(self) -> ExitStack:
+        for adapter in self.selection.adapters:
+            if not self._residency.is_here(adapter):
+                with naming_adapter(self._name_of(adapter) or "soft_prompt"):
+                    await self._residency.download(adapter)
         # A request that has started is never turned away.
         if not self._was_admitted:
             self._residency.check_queue(self.selection)
@@ -87,10 +91,13 @@ class Lease:
         with ExitStack() as stack:
             # Always in the same order of kinds, or two pairs could wait for each other.
             for adapter in self.selection.adapters:
-                name = next((v.name for v in self.versions if adapter in v.adapter.stored), None)
+                name = self._name_of(adapter)
                 with naming_adapter(name or "soft_prompt"):
                     use = await self._residency.use(adapter)
                 stack.enter_context(use.place)
                 if name and use.load_seconds is not None:
                     self._usage.record_load(name, use.load_seconds)
             return stack.pop_all()
+
+    def _name_of(self, adapter: Adapter) -> str | None:
+        return next((v.name for v in self.versions if adapter in v.adapter.stored), None)

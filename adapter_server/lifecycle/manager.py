@@ -3,29 +3,35 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from adapter_commons import hub
 from adapter_commons.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Entry, Origin, Version
-from adapter_commons.errors import AdapterError, RefusalError, naming_adapter, reading_source
+from adapter_commons.downloads import as_folder
+from adapter_commons.errors import (
+    AdapterError,
+    NotFoundError,
+    RefusalError,
+    naming_adapter,
+    reading_source,
+)
 from adapter_commons.names import check_name
 from adapter_commons.options import NO_OPTIONS, Options
 from adapter_commons.peft_layout import hash_files, locate
-from adapter_commons.sources import HubSource
+from adapter_commons.sources import Source
 from adapter_commons.store_folder import StoreFolder
 from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.follower import POLL_SECONDS, Follower
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.templates import Templates
 from adapter_server.lifecycle.usage import Usage
 from prompt_adapter.inline import inline_prompt
 
@@ -34,7 +40,7 @@ ResultT = TypeVar("ResultT")
 
 _TICK_SECONDS = 0.5
 # Other servers on the store hear of a change before its files go.
-_GRACE_SECONDS = 3 * _TICK_SECONDS
+_GRACE_SECONDS = 3 * POLL_SECONDS
 _PARALLEL_ADDS = 4
 
 
@@ -45,37 +51,58 @@ class AdapterManager:
         self.base, self.limits = checker.base, checker.limits
         self.store, self.residency, self.usage = folder.store, residency, usage
         self.registry = Registry(self.base.served_names)
-        self.templates = Templates(self.store)
+        self.templates = residency.templates
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
         self._catalog, self._checker = folder.catalog, checker
-        self._revision = 0
-        self._syncing = asyncio.Lock()
+        self.follower = Follower(folder.catalog, self._apply)
         # Digests that may have no version left, and when to look. A kill may have left any.
         self._orphans = dict.fromkeys(self.store.digests(), 0.0)
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self._source_threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
+        # Likewise a catalog that hangs. Writers take turns there anyway.
+        self._catalog_thread = ThreadPoolExecutor(1, "adapter-change")
         self._adding = asyncio.Semaphore(_PARALLEL_ADDS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Follows other servers' changes and collects what is unreferenced, until it is left."""
         await self.sync()
-        housekeeping = asyncio.create_task(self._keep_house())
+        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self._keep_house())]
         try:
             yield
         finally:
-            housekeeping.cancel()
-            self._source_threads.shutdown(wait=False, cancel_futures=True)
+            for task in tasks:
+                task.cancel()
+            for threads in (self._source_threads, self._catalog_thread):
+                threads.shutdown(wait=False, cancel_futures=True)
 
     def lease(
         self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
     ) -> AbstractContextManager[Lease]:
-        versions = self.registry.resolve(model) if model and not self.is_base(model) else ()
+        try:
+            versions = self._resolve(model)
+        except NotFoundError:
+            self.follower.check_in_touch()
+            raise
         for version in versions:
+            if not all(map(self.residency.is_here, version.adapter.stored)):
+                self.follower.check_in_touch()
             with naming_adapter(version.name):
                 self._check_room(version)
         return Lease(versions, inline, self.residency, self.usage).held(self.store, counted)
+
+    async def catch_up(self, *models: str | None) -> None:
+        """Before a `lease`: another replica may just have added what is unknown here."""
+        if not all(map(self.knows, models)):
+            await self.follower.try_sync()
+
+    def knows(self, model: str | None) -> bool:
+        try:
+            self._resolve(model)
+        except RefusalError:
+            return False
+        return True
 
     def is_base(self, model: str | None) -> bool:
         return not model or model in self.base.served_names
@@ -105,7 +132,7 @@ class AdapterManager:
     async def add(
         self,
         name: str,
-        source: Path | HubSource,
+        source: Source,
         origin: Origin = Origin.API,
         *,
         options: Options = NO_OPTIONS,
@@ -145,7 +172,7 @@ class AdapterManager:
 
     async def add_stored(self, name: str, adapter: Adapter) -> Entry:
         """Like `add`, for an adapter whose files the caller holds in the store."""
-        entry = await asyncio.to_thread(self._catalog.add, name, adapter, Origin.API)
+        entry = await self._in_catalog_thread(partial(self._catalog.add, name, adapter, Origin.API))
         await self.sync()
         return entry
 
@@ -155,24 +182,18 @@ class AdapterManager:
         target = self.registry.entry(name).rollback_target(number)
         with naming_adapter(str(target)):
             await self.check_servable(target)
-        entry = await asyncio.to_thread(self._catalog.rollback, name, target.number)
+        entry = await self._in_catalog_thread(partial(self._catalog.rollback, name, target.number))
         await self.sync()
         return entry
 
     async def remove(self, name: str, origin: Origin = Origin.API) -> None:
         """The name is gone on return. Running requests end on their version."""
-        await asyncio.to_thread(self._catalog.remove, name, origin)
+        await self._in_catalog_thread(partial(self._catalog.remove, name, origin))
         await self.sync()
 
     async def sync(self) -> None:
         """Bring the registry up to the catalog."""
-        async with self._syncing:
-            self._revision, changes = await asyncio.to_thread(self._catalog.changes, self._revision)
-            for digest in self.registry.apply(changes):
-                self._orphan(digest)
-        for name, entry in changes.items():
-            if entry is None:
-                self.usage.forget(name)
+        await self.follower.sync()
 
     async def collect(self) -> None:
         """Free the files and the worker memory of versions that are gone and no longer used."""
@@ -191,23 +212,32 @@ class AdapterManager:
                 if not done:
                     self._orphans.setdefault(digest, due)
 
+    def _resolve(self, model: str | None) -> tuple[Version, ...]:
+        return self.registry.resolve(model) if model and not self.is_base(model) else ()
+
+    def _apply(self, changes: Mapping[str, Entry | None]) -> None:
+        for digest in self.registry.apply(changes):
+            self._orphan(digest)
+        for name, entry in changes.items():
+            if entry is None:
+                self.usage.forget(name)
+
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                await self.sync()
                 await self.collect()
             except Exception:  # Loaded adapters keep serving while the disk is in trouble.
                 logger.exception("Housekeeping failed, and will be tried again")
                 await asyncio.sleep(20 * _TICK_SECONDS)
 
-    async def _read(self, source: Path | HubSource, options: Options) -> CanonicalAdapter:
+    async def _read(self, source: Source, options: Options) -> CanonicalAdapter:
         max_bytes = self.limits.max_adapter_bytes
         if isinstance(source, Path):
             read = partial(read_adapter, source, self.base, max_bytes, options)
             return await self._checker.check(read, self._source_threads)
         with self.store.scratch() as scratch:
-            folder = await self._in_source_thread(partial(hub.download, source, scratch, max_bytes))
+            folder = await self._in_source_thread(partial(as_folder, source, scratch, max_bytes))
             return await self._read(folder, options)
 
     def _commit(
@@ -231,6 +261,9 @@ class AdapterManager:
 
     async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
+
+    async def _in_catalog_thread(self, work: Callable[[], ResultT]) -> ResultT:
+        return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work)
 
 
 def _fingerprint(source: Path, options: Options) -> str:

@@ -38,11 +38,11 @@ class Registry:
         for name, entry in changes.items():
             vars(self).pop("names", None)
             if old := self._entries.pop(name, None):
-                released |= set(_digests(old))
-                self._references.subtract(_digests(old))
+                released |= set(old.digests)
+                self._references.subtract(old.digests)
             if entry:
                 self._entries[name] = entry
-                self._references.update(_digests(entry))
+                self._references.update(entry.digests)
         unreferenced = {digest for digest in released if not self._references[digest]}
         for digest in unreferenced:
             del self._references[digest]
@@ -79,7 +79,3 @@ class Registry:
         return get_close_matches(
             name, [*self._base_names, *self.names[first : first + _NEIGHBOURS]]
         )
-
-
-def _digests(entry: Entry) -> list[str]:
-    return [adapter.digest for version in entry.versions for adapter in version.adapter.stored]

@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING
 
 from adapter_commons.adapter import Adapter, InlinePrompt, Kind, Selection
-from adapter_commons.errors import BusyError, RefusalError, UnavailableError
+from adapter_commons.errors import BusyError, RefusalError, StorageError, UnavailableError
 from adapter_commons.host_cache import Admission, HostCache
 from adapter_commons.lru import SlotReport
 from adapter_commons.store import Store
 from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.templates import Templates
 
 if TYPE_CHECKING:
     from adapter_server.engine.vllm_rpc import Workers
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2
 _INLINE_PROMPTS = 256
+_PARALLEL_DOWNLOADS = 8
 
 
 class Place(IntEnum):
@@ -48,6 +51,11 @@ class Residency:
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
         self.failures: dict[str, str] = {}
+        # Of their own, so that a bucket that hangs holds up nothing that is here.
+        self._download_threads = ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "adapter-download")
+        self._downloads: dict[str, asyncio.Task[None]] = {}
+        most_loaded = limits.host_prompts + limits.host_prefixes + limits.host_loras + limits.tables
+        self.templates = Templates(store, self._download_threads, most_loaded)
 
     def place(self, adapter: Adapter) -> Place:
         """As of the last `refresh_slots`. A prefix takes no slot, and a table no host memory."""
@@ -67,6 +75,20 @@ class Residency:
         # Nor does a dead engine take the metrics with it.
         with suppress(Exception):
             self.slots = await asyncio.wait_for(asyncio.shield(self._reporting), _REPORT_TIMEOUT)
+
+    def is_here(self, adapter: Adapter) -> bool:
+        """Whether it can serve without a download."""
+        if isinstance(adapter, InlinePrompt) or adapter.digest in self._cache(adapter):
+            return True
+        return self._store.is_here(adapter.digest)
+
+    async def download(self, adapter: Adapter) -> None:
+        """Comes before `use`, so that no slot is taken meanwhile. Concurrent callers share it."""
+        digest = adapter.digest
+        if digest not in self._downloads:
+            task = self._downloads[digest] = asyncio.create_task(self.verify(adapter))
+            task.add_done_callback(lambda _: self._downloads.pop(digest))
+        await asyncio.shield(self._downloads[digest])
 
     def check_queue(self, selection: Selection) -> None:
         for adapter in selection.adapters:
@@ -96,15 +118,24 @@ class Residency:
         """An earlier run may have stored it for another dtype or other flags."""
         if isinstance(adapter, InlinePrompt):
             return
+        digest, store = adapter.digest, self._store
+        threads = None if store.is_here(digest) else self._download_threads
         try:
-            await asyncio.to_thread(self._store.verify, adapter.digest)
-            if adapter.digest not in self._checked:
-                folder = self._store.path(adapter.digest)
-                await self._checker.check(partial(read_adapter, folder, self._checker.base))
-        except RefusalError as error:
-            self.failures[adapter.digest] = str(error)
+            with store.hold(digest):
+                await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
+                if digest not in self._checked:
+                    read = partial(read_adapter, store.path(digest), self._checker.base)
+                    await self._checker.check(read)
+                # Once it is loaded, it must serve chats too without its files.
+                if adapter.has_chat_template:
+                    await self.templates.get(digest)
+        except StorageError as error:
+            logger.warning("%s cannot be fetched: %r", digest, error.__cause__)
             raise
-        self.passed_checks(adapter.digest)
+        except RefusalError as error:
+            self.failures[digest] = str(error)
+            raise
+        self.passed_checks(digest)
 
     async def load(self, adapter: Adapter) -> None:
         try:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from adapter_commons.errors import RequestError, first_complaint, quote
+from adapter_commons.bucket import SCHEME
+from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
 from adapter_commons.options import NO_OPTIONS, Options
+from adapter_commons.sources import BucketSource, parse_bucket_url
 
 DEFAULT_SLOTS = 16
 DEFAULT_ADAPTER_MIB = 2048
@@ -19,6 +21,7 @@ _LIMITS = (
     ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
     ("--max-waiting-requests", 1024, "requests that may wait for room for their adapter"),
     ("--keep-versions", 5, "versions kept of each name"),
+    ("--max-cache-mib", 10240, "local copies of the files of an s3:// store"),
     ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
     ("--max-request-mib", 32, "the size of a request body other than an upload"),
     ("--max-activation-tokens", 4096, "the prompt of a request for activations"),
@@ -46,7 +49,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
             type=_named_source,
             default=[],
             metavar="NAME=SOURCE",
-            help=f"{what} to serve; SOURCE is a folder that PEFT saved, or a Hub id",
+            help=f"{what} to serve; SOURCE is a folder that PEFT saved, a Hub id or an s3:// URL",
         )
     group.add_argument(
         "--max-prompt-adapters",
@@ -83,9 +86,17 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--store",
+        type=lambda text: bucket_url(text).url if "://" in text else Path(text),
+        metavar="DIR|URL",
+        help="where adapters are kept: a folder (one per base model in your data folder), or "
+        "s3://BUCKET/PREFIX with --catalog",
+    )
+    add_catalog_flag(group)
+    group.add_argument(
+        "--cache-dir",
         type=Path,
         metavar="DIR",
-        help="where adapters are kept (in your data folder, apart for each base model)",
+        help="for local copies of the files of an s3:// store (in your cache folder)",
     )
     group.add_argument(
         "--watch", type=_folder, metavar="DIR", help="serve each subfolder, and follow changes"
@@ -94,10 +105,10 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         "--adapter-roots",
         nargs="+",
         action="extend",
-        type=_folder,
+        type=lambda text: bucket_url(text) if "://" in text else _folder(text),
         default=[],
-        metavar="DIR",
-        help="folders that admin requests may name as sources (none)",
+        metavar="DIR|URL",
+        help="folders and s3:// URLs that admin requests may name as sources (none)",
     )
     add_admin_key_flag(group)
 
@@ -109,6 +120,16 @@ def add_admin_key_flag(parser: argparse._ActionsContainer) -> None:
         default=os.environ.get("ADAPTER_SERVER_ADMIN_KEY"),
         metavar="KEY",
         help="the key of the admin routes (ADAPTER_SERVER_ADMIN_KEY)",
+    )
+
+
+def add_catalog_flag(parser: argparse._ActionsContainer, *, required: bool = False) -> None:
+    parser.add_argument(
+        "--catalog",
+        type=_database_url,
+        required=required,
+        metavar="URL",
+        help="postgresql://USER@HOST/DATABASE, the catalog of an s3:// store",
     )
 
 
@@ -125,6 +146,22 @@ def source_options(args: argparse.Namespace) -> Options:
         return Options(task=args.task, scale=args.scale)
     except ValidationError as error:
         raise RequestError(f"{first_complaint(error)}; correct that flag") from error
+
+
+def bucket_url(text: str) -> BucketSource:
+    if not text.startswith(SCHEME):
+        raise argparse.ArgumentTypeError(f"{quote(text)} does not start with {SCHEME}")
+    try:
+        return parse_bucket_url(text)
+    except AdapterError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _database_url(text: str) -> str:
+    # It may hold a password, so the message does not repeat it.
+    if not text.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
+        raise argparse.ArgumentTypeError("the URL does not start with postgresql://")
+    return text
 
 
 def _key(text: str) -> str:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapter_commons import hub
 from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
+from adapter_commons.downloads import as_folder
 from adapter_commons.errors import AdapterError, naming_adapter
 from adapter_commons.names import check_name
 from adapter_commons.options import Options
-from adapter_commons.sources import HubSource, parse_source
+from adapter_commons.sources import parse_source
 from adapter_server.families import read_adapter
 from adapter_server.limits import Limits
 from adapter_server.startup.flags import NamedSource
@@ -30,7 +30,7 @@ class Measured:
 def measure(
     sources: Sequence[NamedSource], base: BaseModel, scratch: Path, max_bytes: int
 ) -> list[Measured]:
-    """Hub sources go into `scratch`. A folder's config decides its kind, whichever flag gave it."""
+    """Downloads go into `scratch`. A folder's config decides its kind, whichever flag gave it."""
     measured: dict[str, Measured] = {}
     for given in sources:
         name = given.name
@@ -38,9 +38,7 @@ def measure(
         with naming_adapter(name):
             if name in measured or name in base.served_names:
                 raise AdapterError("another adapter or the base model has that name; rename it")
-            folder = parse_source(given.source)
-            if isinstance(folder, HubSource):
-                folder = hub.download(folder, scratch / str(len(measured)), max_bytes)
+            folder = as_folder(parse_source(given.source), scratch / str(len(measured)), max_bytes)
             found = read_adapter(folder, base, max_bytes, given.options)
         measured[name] = Measured(
             name,

@@ -118,7 +118,8 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     """`args` as vLLM is to see them. Adapters never reach it by flag."""
     flags = Namespace(**vars(args))
     flags.lora_modules = None
-    del flags.admin_key  # vLLM logs its flags.
+    del flags.admin_key, flags.catalog  # vLLM logs its flags.
+    flags.shutdown_timeout = args.shutdown_timeout or 0
     flags.enable_lora = limits.lora_off is None
     flags.max_loras = limits.lora_slots
     flags.max_lora_rank = limits.lora_rank

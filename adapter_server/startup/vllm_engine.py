@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client
 
 from adapter_commons.errors import StartupError
+from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store_folder import StoreFolder, open_store
 from adapter_server.activations.service import ActivationService
 from adapter_server.engine.vllm_client import AdapterEngineClient
@@ -46,7 +47,7 @@ async def start(
     """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early."""
     with step(f"Reading {args.model} and its adapters"):
         config = vllm_defaults.load_model_config(args)
-        folder = stack.enter_context(open_store(args.store, args.model, args.keep_versions))
+        folder = stack.enter_context(_open(args))
         downloads = stack.enter_context(ExitStack())
         given, limits = _plan(args, config, folder, downloads.enter_context(folder.store.scratch()))
         flags = vllm_defaults.engine_flags(args, config, limits)
@@ -57,7 +58,7 @@ async def start(
         await check_soft_prompts(engine, limits.slot_tokens)
         if limits.prefixes_off is None:
             await check_prefixes(engine)
-    with step(f"Storing adapters in {folder.path}"):
+    with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         workers = Workers(engine, folder.store)
         # The engine may have shortened the context to fit its memory.
         base = vllm_defaults.describe_base_model(args, engine.model_config)
@@ -69,6 +70,13 @@ async def start(
         downloads.close()
     client = AdapterEngineClient(engine, workers, base)
     return Running(flags, client, manager, ActivationService(engine, workers, limits))
+
+
+def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:
+    if not args.catalog:
+        return open_store(args.store, args.model, args.keep_versions)
+    cache = (args.cache_dir, args.max_cache_mib * 2**20)
+    return open_shared_store(args.store, args.catalog, args.model, args.keep_versions, *cache)
 
 
 def _plan(

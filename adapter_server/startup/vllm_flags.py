@@ -14,6 +14,8 @@ from adapter_commons.errors import StartupError
 from adapter_server.startup.config_file import as_flags, expand_config
 from adapter_server.startup.flags import add_adapter_flags
 
+# These are None unless the user set them.
+_OURS_TO_CHOOSE = ("enable_lora", "max_loras", "max_lora_rank", "shutdown_timeout")
 _ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
 _ALWAYS_ADAPTED = "the embedding and lm_head take a LoRA without it; list other modules only"
 _CONTEXT_PARALLEL = "it splits a request's tokens over ranks; use --tensor-parallel-size"
@@ -27,7 +29,6 @@ _UNSALTED_CONNECTORS = {
 
 
 def parse_serve_flags(arguments: list[str]) -> Namespace:
-    """`enable_lora`, `max_loras` and `max_lora_rank` are None unless the user set them."""
     parser = _parser()
     return _checked(parser.parse_args(expand_config(arguments, parser._option_string_actions)))
 
@@ -54,9 +55,7 @@ def _parser() -> Any:
     )
     parser.conflict_handler = "resolve"
     add_adapter_flags(parser)
-    parser.set_defaults(
-        model=None, host="127.0.0.1", enable_lora=None, max_loras=None, max_lora_rank=None
-    )
+    parser.set_defaults(model=None, host="127.0.0.1", **dict.fromkeys(_OURS_TO_CHOOSE))
     return parser
 
 
@@ -68,6 +67,11 @@ def _checked(args: Namespace) -> Namespace:
         raise StartupError(f"{option} is not supported: {reason}")
     if args.admin_key in inference_keys(args):
         raise StartupError("--admin-key equals an --api-key, which every client has; use another")
+    if isinstance(args.store, str) != bool(args.catalog):
+        raise StartupError(
+            "--catalog postgresql://... and --store s3://... work only together, since replicas "
+            "need both names and files; give both, or neither"
+        )
     if args.max_cpu_loras and args.max_cpu_loras < (args.max_loras or 0):
         raise StartupError("--max-cpu-loras is below --max-loras; raise it")
     try:

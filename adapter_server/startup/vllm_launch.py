@@ -1,21 +1,24 @@
-"""`adapter-server serve`: the steps from flags to a listening server, in order."""
+"""The steps from flags to a server, in order: one that listens, or one behind Ray's proxy."""
 
 import signal
 import socket
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 
 import uvloop
+from fastapi import FastAPI
 from prometheus_client import REGISTRY
 from vllm.entrypoints.launchers.launcher import setup_server
 from vllm.logger import configure_logging_from_args
 
 from adapter_commons.errors import StartupError
-from adapter_server.http.vllm_app import create_app, serve_app
+from adapter_server.http.vllm_app import create_app
+from adapter_server.http.vllm_serving import DRAIN_SECONDS, serve_app
+from adapter_server.library.background import main_module_hidden
 from adapter_server.startup.progress import show_ready, step
-from adapter_server.startup.vllm_engine import start
-from adapter_server.startup.vllm_flags import parse_serve_flags
+from adapter_server.startup.vllm_engine import Running, start
+from adapter_server.startup.vllm_flags import parse_serve_flags, parse_settings
 
 # Gets the server's URL once it listens, and says whether to keep serving.
 OnReady = Callable[[str], Awaitable[bool]]
@@ -52,7 +55,26 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             return on_ready is None or await on_ready(url)
 
         assert sock
-        await serve_app(app, sock, running.flags, announce)
+        drain_seconds = DRAIN_SECONDS if args.shutdown_timeout is None else args.shutdown_timeout
+        await serve_app(app, sock, running.flags, announce, drain_seconds)
+
+
+async def start_behind_proxy(
+    model: str, settings: Mapping[str, object], stack: AsyncExitStack
+) -> tuple[Running, FastAPI]:
+    """For a process that is not ours, and that passes requests to the application itself."""
+    args = parse_settings(model, {**settings, "port": 0})
+    configure_logging_from_args(args)
+    with main_module_hidden():
+        # Binding also loads vLLM's parser plugins, and checks their flags.
+        running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())
+    # Who can reach the proxy is unknown here, so the admin routes need their key.
+    running.flags.host = ""
+    app = await create_app(running, args.admin_key)
+    # vLLM's handler for a dead engine asks its HTTP server to exit.
+    app.state.server = Namespace(should_exit=False)
+    await stack.enter_async_context(app.router.lifespan_context(app))
+    return running, app
 
 
 def _bind(flags: Namespace) -> tuple[str, socket.socket]:

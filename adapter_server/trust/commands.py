@@ -76,9 +76,9 @@ def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
         for at, text in enumerate(sources):
             source = parse_source(text, args.subfolder, args.revision)
             if not isinstance(source, Path):
-                from adapter_commons.hub import download
+                from adapter_commons.downloads import as_folder
 
-                source = download(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
+                source = as_folder(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
             with reading_source():
                 folders.append(locate(source))
         yield folders

@@ -126,7 +126,7 @@ def test_a_full_disk_under_the_catalog_keeps_the_old_state(old_store):
         connection.execute("PRAGMA max_page_count = 1")
 
     with open_store(old_store, "m", 5) as folder:
-        sqlalchemy.event.listen(folder.catalog._database, "checkout", forbid_growth)
+        sqlalchemy.event.listen(folder.catalog._database.engine, "checkout", forbid_growth)
         with pytest.raises(StorageError, match="disk is full"):
             add(folder, "a", canonical(2, warnings=("w" * 50_000,)))
     assert served_value(old_store) == 1
@@ -148,6 +148,17 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         assert (lora.kind, lora.rank) == (Kind.LORA, 1)
         assert add(folder, "removed", canonical(1)).current.number == 2
     assert served_value(path) == 1
+
+
+def test_a_store_with_catalog_003_opens_whole(tmp_path):
+    path = shutil.copytree(ROOT / "tests" / "stores" / "format-1-catalog-003", tmp_path / "store")
+    with open_store(path, "m", 5) as folder:
+        folder.catalog.remove("flagged", Origin.API)
+        pair = folder.catalog.changes()[1]["pair"]
+        assert pair.current.adapter.made_from == "flagged@1+a@1"
+        for digest in pair.digests:
+            folder.store.collect(digest, folder.catalog.is_referenced)
+            folder.store.verify(digest)
 
 
 def test_a_store_that_must_not_be_used_is_refused(old_store, tmp_path):

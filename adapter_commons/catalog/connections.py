@@ -1,0 +1,87 @@
+"""Transactions on SQLite and on PostgreSQL. In both, writers take turns, and so have one order."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, make_url
+
+from adapter_commons.errors import OutageError, StartupError, StorageError
+
+# libpq's settings, unless the URL has its own. By default it waits minutes for a lost host.
+_POSTGRES_DEFAULTS = {
+    "application_name": "adapter-server",
+    "connect_timeout": "3",
+    "keepalives_idle": "5",
+    "keepalives_interval": "1",
+    "tcp_user_timeout": "5000",
+}
+# The lock's number is arbitrary. A replica that freezes while it has the turn loses it.
+_TAKE_TURN = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '30s'; "
+    "SET LOCAL idle_in_transaction_session_timeout = '20s'; "
+    "SELECT pg_advisory_xact_lock(7017280452245743464)"
+)
+_TAKE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+
+
+class Database(Protocol):
+    engine: Engine
+
+    def transaction(self, *, writes: bool = True) -> AbstractContextManager[Connection]:
+        """A reader sees one moment. A writer sees all earlier writers, and commits durably."""
+
+
+class Sqlite:
+    def __init__(self, file: Path) -> None:
+        url = URL.create("sqlite", database=str(file))
+        self.engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[Connection]:
+        try:
+            with self.engine.begin() as db:
+                # The default, FULL, does not make the commit itself safe from a power cut.
+                db.exec_driver_sql("PRAGMA synchronous = EXTRA")
+                db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield db
+        except exc.DBAPIError as error:
+            raise StorageError(
+                f"the catalog cannot be used ({error.orig}), and nothing was changed; check the "
+                "store's disk and try again"
+            ) from error
+
+
+class Postgres:
+    def __init__(self, address: str) -> None:
+        try:
+            url = make_url(address).set(drivername="postgresql+psycopg")
+            if "@" in (url.host or ""):
+                raise ValueError
+            # Prepared statements would not survive a pooler such as PgBouncer.
+            self.engine = create_engine(
+                url.set(query={**_POSTGRES_DEFAULTS, **url.query}),
+                connect_args={"prepare_threshold": None},
+                pool_pre_ping=True,
+                pool_size=2,
+            )
+        except ImportError as error:
+            raise StartupError(
+                "--catalog needs psycopg; run: pip install 'psycopg[binary]'"
+            ) from error
+        except (exc.ArgumentError, ValueError):
+            # The cause would show the password.
+            raise StartupError(
+                "--catalog is no valid URL; write postgresql://USER@HOST:PORT/DATABASE, and put "
+                "the password in PGPASSWORD"
+            ) from None
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[Connection]:
+        try:
+            with self.engine.begin() as db:
+                db.exec_driver_sql(_TAKE_TURN if writes else _TAKE_SNAPSHOT)
+                yield db
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            raise OutageError.of("the catalog's database") from getattr(error, "orig", error)

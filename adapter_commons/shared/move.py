@@ -1,0 +1,58 @@
+"""Copies a local store into a shared one, with every version under its number."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from adapter_commons.catalog.records import History
+from adapter_commons.errors import StartupError, naming_adapter, quote_some
+from adapter_commons.shared.opening import open_shared_store
+from adapter_commons.store_folder import base_model_of, open_store
+
+
+def move_store(
+    folder: Path, url: str, catalog_url: str, track: Callable[[list[str]], Iterable[str]] = iter
+) -> int:
+    """Returns how many adapters it copied. A run that was cut short can be repeated."""
+    model = base_model_of(folder)
+    with ExitStack() as stack:
+        local = stack.enter_context(open_store(folder, model, 1))
+        if not local.alone:
+            raise StartupError(f"a server still uses {folder}; stop it, so that no change is lost")
+        cache = Path(stack.enter_context(TemporaryDirectory()))
+        shared = stack.enter_context(open_shared_store(url, catalog_url, model, 1, cache, 0))
+        ours, theirs = local.catalog.histories(), shared.catalog.histories()
+        if clashes := [n for n in ours.keys() & theirs.keys() if _clash(ours[n], theirs[n])]:
+            raise StartupError(
+                f"the shared store has other versions of {quote_some(clashes)}, and nothing was "
+                "moved; remove those names from the local store, and add them afterwards"
+            )
+        new = sorted(ours.keys() - theirs.keys())
+        for name in new:
+            with naming_adapter(name):
+                for digest in _digests(ours[name]):
+                    local.store.verify(digest)
+        for name in track(new):
+            with ExitStack() as holds:
+                for digest in _digests(ours[name]):
+                    holds.enter_context(shared.store.hold(digest))
+                    shared.remote.upload(digest, local.store.path(digest))
+                shared.catalog.adopt(name, ours[name])
+        return sum(ours[name].entry is not None for name in new)
+
+
+def _digests(history: History) -> set[str]:
+    return set(history.entry.digests if history.entry else ())
+
+
+def _clash(ours: History, theirs: History) -> bool:
+    """Whether `name` or some `name@3` of ours would come to mean something else."""
+    if not ours.entry or not theirs.entry:
+        return ours.entry is not None
+    meanings = [
+        {version.number: version.adapter.digest for version in entry.versions}
+        | {0: entry.current.adapter.digest}
+        for entry in (ours.entry, theirs.entry)
+    ]
+    return not meanings[0].items() <= meanings[1].items()

@@ -1,0 +1,113 @@
+"""Opens a shared store: checks that catalog, bucket and base model belong together."""
+
+import fcntl
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from platformdirs import user_cache_path
+from sqlalchemy import Connection, select
+
+from adapter_commons.bucket import Bucket
+from adapter_commons.catalog import schema
+from adapter_commons.catalog.connections import Postgres
+from adapter_commons.catalog.copies import Copies
+from adapter_commons.catalog.database import Catalog
+from adapter_commons.disk import locked
+from adapter_commons.errors import OutageError, StartupError
+from adapter_commons.shared.cache import CachedStore
+from adapter_commons.shared.remote import FOLDER, Remote
+from adapter_commons.store_folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
+
+
+@dataclass(frozen=True)
+class SharedStore(StoreFolder):
+    """`path` is this replica's cache."""
+
+    remote: Remote
+
+
+@contextmanager
+def open_shared_store(
+    url: str,
+    catalog_url: str,
+    model: str,
+    keep_versions: int,
+    cache_dir: Path | None,
+    max_cache_bytes: int,
+) -> Iterator[SharedStore]:
+    database, bucket = Postgres(catalog_url), Bucket(url)
+    catalog, remote = Catalog(database, keep_versions), Remote(bucket, Copies(database))
+    caches = (cache_dir or user_cache_path("adapter-server")).expanduser().resolve()
+    with ExitStack() as stack:
+        stack.callback(catalog.close)
+        try:
+            catalog.migrate(may_create=True, may_upgrade=False)
+            with database.transaction() as db:
+                store_id = _pair(db, bucket, url, model_identity(model))
+        except OutageError as error:
+            cause = " ".join(str(error.__cause__).split())
+            raise StartupError(
+                f"the shared store cannot be opened ({cause}); check --catalog, --store, and the "
+                "PG* and AWS_* variables"
+            ) from error
+        try:
+            path = stack.enter_context(_free_folder(caches / store_id))
+            store = CachedStore(path, remote, max_cache_bytes)
+            store.clear_scratch()
+        except OSError as error:
+            raise StartupError(
+                f"the cache {caches} cannot be opened ({error.strerror}); give another --cache-dir"
+            ) from error
+
+        def in_use() -> list[str]:
+            store.trim()
+            return store.held()
+
+        stack.enter_context(remote.sweeping(in_use))
+        yield SharedStore(path, store, catalog, alone=False, remote=remote)
+
+
+def _pair(db: Connection, bucket: Bucket, url: str, model: str) -> str:
+    """The store's id. Replicas that start together come here one at a time."""
+    paired: str | None = db.scalar(select(schema.bucket.c.store_id))
+    found = bucket.entries()
+    if MARKER not in found and not paired:
+        if found:
+            raise StartupError(f"{url} is neither empty nor a store; give --store a new prefix")
+        marker = {"format": FORMAT, "base_model": model, "id": uuid.uuid4().hex}
+        try:
+            bucket.write(MARKER, json.dumps(marker).encode())
+        except FileNotFoundError as error:
+            raise StartupError(f"the bucket of {url} does not exist; create it") from error
+    elif MARKER not in found:
+        raise StartupError(f"this catalog's files are not at {url}; give the --store that has them")
+    store_id = str(read_marker(bucket.read(MARKER), url, model).get("id"))
+    if not store_id.isalnum() or store_id == "None":
+        raise StartupError(
+            f"{url} is a plain copy of a local store; use `adapter-server move-store` and a new "
+            "prefix"
+        )
+    if paired != store_id and (paired or FOLDER in found):
+        raise StartupError(
+            f"{url} belongs to another catalog; give that --catalog, or restore it from a backup"
+        )
+    if not paired:
+        db.execute(schema.bucket.insert().values(store_id=store_id))
+    return store_id
+
+
+@contextmanager
+def _free_folder(parent: Path) -> Iterator[Path]:
+    """Each replica on a machine takes the first that no other has, and finds it warm."""
+    for number in count():
+        folder = parent / str(number)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as ours:
+            if ours:
+                yield folder
+                return

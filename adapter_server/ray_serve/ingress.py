@@ -1,0 +1,76 @@
+"""Passes each request to a replica, and tells Ray's router which adapter it is for."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adapter_commons.errors import BusyError, RefusalError, UnavailableError
+from adapter_commons.names import MAX_NAME_LENGTH
+from adapter_server.http.bodies import model_in, read_body
+from adapter_server.http.body_limit import BodyLimit, BodySizes
+from adapter_server.http.errors import error_response
+from adapter_server.ray_serve.metrics import merged_metrics
+
+logger = logging.getLogger(__name__)
+
+_SCOPE_KEYS = (
+    *("type", "http_version", "method", "scheme", "server", "client"),
+    *("root_path", "path", "raw_path", "query_string", "headers"),
+)
+_METRICS_SECONDS = 5
+
+
+class Ingress:
+    def __init__(self, replicas: Any, base_names: Collection[str], sizes: BodySizes) -> None:
+        self._replicas, self._base_names, self._sizes = replicas, base_names, sizes
+        self._streams = replicas.options(method_name="answer", stream=True)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        forward = BodyLimit(self._forward, self._sizes)
+        return Router([Route("/metrics", self._metrics)], default=forward)
+
+    async def _metrics(self, _request: Any) -> Any:
+        replies = await self._replicas.broadcast("metrics").results_async(
+            timeout_s=_METRICS_SECONDS, return_exceptions=True
+        )
+        pages = dict(reply for reply in replies if not isinstance(reply, BaseException))
+        return await asyncio.to_thread(merged_metrics, pages)
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (body := await read_body(scope, receive)) is None:
+            return
+        model = self._model_id(model_in(body)) if scope["method"] == "POST" else ""
+        replies = self._streams.options(multiplexed_model_id=model).remote(
+            {key: scope[key] for key in _SCOPE_KEYS if key in scope}, body
+        )
+        started = False
+        try:
+            async for messages in replies:
+                started = True
+                for message in messages:
+                    await send(message)
+        except (RayError, RayServeException) as error:
+            # A reply that has started must break off, so that the client sees that it is not whole.
+            if started:
+                raise
+            logger.warning("A replica did not answer: %s", error)
+            refusal: RefusalError = (
+                BusyError("every replica is busy; try again shortly")
+                if isinstance(error, BackPressureError)
+                else UnavailableError("its replica stopped before it answered; send it again")
+            )
+            await error_response(refusal)(scope, receive, send)
+        finally:
+            replies.cancel()
+
+    def _model_id(self, model: str) -> str:
+        """Empty for what any replica serves, or refuses, equally well."""
+        if model in self._base_names or not model.isascii() or len(model) > 3 * MAX_NAME_LENGTH:
+            return ""
+        return "+".join(sorted(model.split("+")))

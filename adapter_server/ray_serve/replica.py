@@ -1,0 +1,84 @@
+"""One engine with the server's own application, which gets its requests from the ingress."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from ray import serve
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Scope
+
+from adapter_server.http.bodies import replay
+from adapter_server.startup.vllm_import import import_vllm
+
+REPLICA_HEADER = "X-Adapter-Replica"
+# With a later version, Starlette would not listen for a client that has left.
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+
+
+class Replica:
+    # Ray awaits it.
+    async def __init__(self, model: str, settings: Mapping[str, Any]) -> None:  # type: ignore[misc]
+        self._stack = AsyncExitStack()
+        self._id: str = serve.get_replica_context().replica_id.unique_id
+        self._requests: set[asyncio.Task[None]] = set()
+        import_vllm()
+        from adapter_server.startup.vllm_launch import start_behind_proxy
+
+        self._running, self._app = await start_behind_proxy(model, settings, self._stack)
+        limits = self._running.manager.limits
+        room = limits.host_prompts if limits.lora_off else limits.host_loras
+
+        # Ray only keeps the list of what is warm here. The manager loads and evicts.
+        async def note_warm(model: str) -> None:
+            pass
+
+        self._note_warm = serve.multiplexed(note_warm, max_num_models_per_replica=room)
+
+    async def __del__(self) -> None:
+        await self._stack.aclose()
+
+    async def check_health(self) -> None:
+        await self._running.client.check_health()
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The reply's ASGI messages, as many at a time as are ready."""
+        if model := serve.get_multiplexed_model_id():
+            await self._running.manager.catch_up(model)
+            if self._running.manager.knows(model):
+                await self._note_warm(model)
+        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+        client_left = asyncio.Event()
+
+        async def disconnect() -> Message:
+            await client_left.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[REPLICA_HEADER] = self._id
+            sent.put_nowait(message)
+
+        # A task of its own: vLLM aborts a request on a disconnect, and not when it is cancelled.
+        task = asyncio.create_task(
+            self._app({**scope, "asgi": _ASGI}, replay(body, disconnect), send)
+        )
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+        task.add_done_callback(lambda _: sent.put_nowait(None))
+        try:
+            ready: list[Message | None] = []
+            while None not in ready:
+                ready = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+                if messages := list(filter(None, ready)):
+                    yield messages
+            task.result()
+        finally:
+            client_left.set()
+
+    async def metrics(self) -> tuple[str, str]:
+        scope = {"type": "http", "method": "GET", "path": "/metrics", "root_path": ""}
+        replies = self.answer({**scope, "query_string": b"", "headers": []}, b"")
+        parts = [message.get("body", b"") async for messages in replies for message in messages]
+        return self._id, b"".join(parts).decode()

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs what the slow tests need beyond .venv, each into a folder of its own under .rigs/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+pip=(.venv/bin/python -m pip --quiet --disable-pip-version-check)
+
+# once FOLDER STAMP COMMAND...: runs the command unless it has filled the folder for this stamp.
+once() {
+  local folder=.rigs/$1 stamp="$PWD $2"
+  [ "$(cat "$folder/.complete" 2>/dev/null)" != "$stamp" ] || return 0
+  echo "Installing $folder"
+  rm -rf "$folder"
+  "${@:3}"
+  echo "$stamp" >"$folder/.complete"
+}
+
+program() {
+  command -v micromamba >/dev/null || {
+    echo "The slow tests get $1 from conda-forge; install micromamba first" >&2
+    exit 2
+  }
+  micromamba create --quiet --yes --prefix "$PWD/.rigs/$1" --channel conda-forge "$1=$2"
+}
+
+packages() {
+  "${pip[@]}" install --no-deps --target ".rigs/$1" --requirement "requirements/$1.txt"
+}
+
+mkdir -p .rigs
+once postgresql 18 program postgresql 18
+once seaweedfs 4 program seaweedfs 4
+once ray "$(cksum <requirements/ray.txt)" packages ray

@@ -1,0 +1,221 @@
+"""Two Ray replicas on one PostgreSQL catalog and one bucket."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.parity import TOLERANCES, assert_parity, every_model, gap_to_peft, random_tokens
+from tests.support.ray_cluster import ADMIN_KEY, REPLICA, RayCluster
+from tests.support.server import read_choice, run_cli, wait_until
+from tests.support.zoo import Zoo
+
+pytestmark = pytest.mark.slow
+PROMPT = random_tokens("fleet", 30)
+RUNNING_PER_REPLICA, CLIENTS = 4, 6
+ROOT_URL = "s3://adapters/runs"
+
+
+@pytest.fixture(scope="module")
+def fleet(llama_zoo, postgres, s3):
+    settings = {
+        "model": llama_zoo.model,
+        "served-model-name": "base",
+        "dtype": "float32",
+        "catalog": postgres.new_database(),
+        "store": s3.new_prefix(),
+        "adapter-roots": [ROOT_URL],
+        "max-embedding-adapters": 1,
+        "max-request-mib": 1,
+        "kv-cache-memory-bytes": "64M",
+    }
+    with RayCluster(settings, s3.env, max_ongoing_requests=RUNNING_PER_REPLICA) as fleet:
+        for name, folder in (llama_zoo.prompts | llama_zoo.loras).items():
+            fleet.add(name, folder)
+        yield fleet
+        assert "hunter2" not in fleet.log
+
+
+def ask(fleet, model, **options):
+    body = {"model": model, "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    body |= {"return_token_ids": True, "ignore_eos": True, **options}
+    return fleet.http.post("/v1/completions", json=body)
+
+
+def is_right(zoo, model, reply):
+    assert reply.status_code == 200, reply.text
+    return gap_to_peft(zoo, model, PROMPT, reply.json()["choices"][0]) <= TOLERANCES["float32"]
+
+
+def at_both_replicas(fleet, model):
+    """One reply from each. More requests than one replica takes must spill over."""
+    replies = {}
+
+    def burst():
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            for reply in pool.map(lambda _: ask(fleet, model, max_tokens=40), range(CLIENTS)):
+                replies[reply.headers[REPLICA]] = reply
+        return len(replies) == 2
+
+    wait_until(burst)
+    return replies.values()
+
+
+@dataclass
+class Load:
+    replies: list
+
+    def wait_for(self, number):
+        wanted = len(self.replies) + number
+        wait_until(lambda: len(self.replies) >= wanted)
+
+    def failures(self, zoo):
+        """After checking that every other reply is right."""
+        right = {(m, str(r.json()["choices"])): r for m, r in self.replies if r.is_success}
+        assert all(is_right(zoo, model, reply) for (model, _), reply in right.items())
+        return [reply for _, reply in self.replies if not reply.is_success]
+
+
+@contextmanager
+def load(fleet, models):
+    done, found = threading.Event(), Load([])
+
+    def client(first):
+        for model in islice(cycle(models), first, 2000):
+            if done.wait(0.05):
+                return
+            found.replies.append((model, ask(fleet, model, max_tokens=24)))
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(client, first) for first in range(CLIENTS)]
+        try:
+            found.wait_for(CLIENTS)
+            yield found
+        finally:
+            done.set()
+    for finished in clients:
+        finished.result()
+
+
+def test_what_one_replica_adds_the_other_serves_at_once(fleet, llama_zoo, folders):
+    crossings = Counter()
+    for at, source in enumerate(islice(cycle(["wide", "long", "prefix"]), 90)):
+        added = fleet.upload(f"new-{at}", folders[source])
+        reply = ask(fleet, f"new-{at}")
+        assert is_right(llama_zoo, source, reply)
+        crossings[source] += added.headers[REPLICA] != reply.headers[REPLICA]
+        if len(+crossings) == 3:
+            break
+    assert len(+crossings) == 3
+    assert_parity(fleet, llama_zoo, every_model(llama_zoo))
+
+
+def test_a_replace_a_rollback_and_a_remove_reach_both(fleet, llama_zoo, folders):
+    def wait_for(header, source):
+        wait_until(
+            lambda: (
+                {r.headers["X-Adapter-Versions"] for r in at_both_replicas(fleet, "live")}
+                == {header}
+            )
+        )
+        assert all(is_right(llama_zoo, source, r) for r in at_both_replicas(fleet, "live"))
+
+    fleet.add("live", folders["qv"])
+    wait_for("live@1", "qv")
+    fleet.add("live", folders["twin-a"])
+    wait_for("live@2", "twin-a")
+    cli = run_cli("rollback", "live", "--url", fleet.url, "--admin-key", ADMIN_KEY)
+    assert cli.returncode == 0, cli.stderr
+    wait_for("live@1", "qv")
+    fleet.http.delete("/v1/adapters/live").raise_for_status()
+    wait_until(lambda: {ask(fleet, "live").status_code for _ in range(12)} == {404})
+
+
+def test_requests_stay_where_their_adapter_is_warm(fleet, folders):
+    homes = {}
+    for name in "abcd":
+        fleet.add(name, folders["short"])
+        homes[name] = ask(fleet, name).headers[REPLICA]
+    # Ray's routers hear of it a moment later.
+    fleet.complete("base", PROMPT, max_tokens=300)
+    for name in "dbcaacdbbadc" * 2:
+        assert ask(fleet, name).headers[REPLICA] == homes[name]
+
+
+def test_streams_limits_keys_and_bucket_sources_pass_the_ingress(fleet, llama_zoo, folders, s3):
+    with fleet.stream("wide+long", PROMPT) as reply:
+        choice = read_choice(reply.iter_lines())
+    assert gap_to_peft(llama_zoo, "wide+long", PROMPT, choice) <= TOLERANCES["float32"]
+
+    # Its first token comes before its last is made, and leaving aborts it.
+    before = fleet.metric("vllm:generation_tokens_total")
+    with fleet.stream("wide", PROMPT, max_tokens=480, n=16, temperature=1) as reply:
+        assert next(reply.iter_lines()).startswith("data: {")
+    wait_until(lambda: fleet.metric("vllm:num_requests_running") == 0)
+    assert fleet.metric("vllm:generation_tokens_total") - before < 480 * 16
+
+    assert httpx.get(f"{fleet.url}/v1/adapters", trust_env=False).status_code == 401
+    assert "--max-request-mib" in fleet.refusal("/v1/completions", 413, prompt="a" * 2**20)
+    assert "did you mean 'wide'" in fleet.refusal("/v1/completions", 404, model="wid", prompt="a")
+
+    s3.files.put(str(folders["patterned"]), f"{ROOT_URL}/a", recursive=True)
+    for source, status in (("/a", 200), ("-other/a", 403), ("/../runs/a", 400), ("/none", 400)):
+        reply = fleet.http.put("/v1/adapters/fetched", json={"source": ROOT_URL + source})
+        assert reply.status_code == status, reply.text
+    assert is_right(llama_zoo, "patterned", ask(fleet, "fetched"))
+
+
+@pytest.mark.parametrize(
+    ("service", "trouble"), [("postgres", "stopped"), ("postgres", "frozen"), ("s3", "frozen")]
+)
+def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trouble, request):
+    loaded, cold = ["qv", "long", "wide+prefix", "base"], f"{service}-{trouble}"
+    for model in loaded:
+        at_both_replicas(fleet, model)
+    own = Zoo(llama_zoo.model, llama_zoo.folder)
+    own.add_lora(cold)
+    added_at = fleet.upload(cold, own.loras[cold]).headers[REPLICA]
+    wait_until(lambda: fleet.http.get(f"/v1/adapters/{cold}").headers[REPLICA] != added_at)
+
+    with load(fleet, loaded) as running:
+        with getattr(request.getfixturevalue(service), trouble)():
+            if service == "postgres":
+                assert ask(fleet, "unknown").status_code == 503
+            if trouble == "stopped":
+                assert fleet.http.delete("/v1/adapters/qv").status_code == 503
+            # The replica that took the upload still has the files.
+            for reply in at_both_replicas(fleet, cold):
+                if reply.headers[REPLICA] != added_at:
+                    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+                    assert "only loaded adapters serve" in reply.text
+            running.wait_for(2 * CLIENTS)
+        running.wait_for(CLIENTS)
+    assert running.failures(llama_zoo) == []
+    wait_until(lambda: all(reply.is_success for reply in at_both_replicas(fleet, cold)))
+    assert is_right(own, cold, ask(fleet, cold))
+    assert ask(fleet, "unknown").status_code == 404
+
+
+def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, llama_zoo):
+    models, (victim, survivor) = every_model(llama_zoo), fleet.replicas()
+    process = fleet.replica_process(victim)
+    engine = process.children(recursive=True)
+    with load(fleet, models) as running:
+        running.wait_for(len(models))
+        process.kill()
+        running.wait_for(2 * len(models))
+    failures = running.failures(llama_zoo)
+    assert len(failures) <= RUNNING_PER_REPLICA
+    assert all(reply.status_code == 503 and "send it again" in reply.text for reply in failures)
+
+    wait_until(lambda: len(fleet.replicas() - {victim, survivor}) == 1, 300)
+    # Or it would keep the device's memory from its successor.
+    assert not [p for p in engine if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    for model in (*llama_zoo.prompts, *llama_zoo.loras):
+        assert all(is_right(llama_zoo, model, reply) for reply in at_both_replicas(fleet, model))

@@ -1,0 +1,229 @@
+"""The shared store without an engine: replicas here are openings of one catalog and bucket."""
+
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psycopg
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from adapter_commons.adapter import Selection
+from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.schema import metadata
+from adapter_commons.downloads import as_folder
+from adapter_commons.errors import (
+    AdapterError,
+    NotFoundError,
+    OutageError,
+    StartupError,
+    TooLargeError,
+    UnavailableError,
+)
+from adapter_commons.peft_layout import WEIGHTS_FILE, hash_files
+from adapter_commons.shared.opening import open_shared_store
+from adapter_commons.sources import parse_source
+from adapter_commons.store_folder import open_store
+from adapter_server.lifecycle.follower import Follower
+from adapter_server.lifecycle.registry import Registry
+from tests.support.server import ROOT, run_cli
+from tests.unit.test_store import add, canonical
+
+pytestmark = pytest.mark.slow
+
+
+class Fleet:
+    def __init__(self, postgres, s3, stack):
+        self.url, self.catalog = s3.new_prefix(), postgres.new_database()
+        self._files, self._stack = s3.files, stack
+
+    def replica(self, *, url=None, catalog=None, model="m", keep=5, cache_bytes=2**20):
+        where = (url or self.url, catalog or self.catalog)
+        return self._stack.enter_context(open_shared_store(*where, model, keep, None, cache_bytes))
+
+    def sql(self, statement):
+        with psycopg.connect(self.catalog) as db:
+            db.execute(statement)
+
+    def let_the_grace_time_pass(self):
+        self.sql("UPDATE copies SET keep_until = keep_until - 100")
+
+    def weights(self):
+        return [file for file in self._files.find(self.url) if file.endswith(WEIGHTS_FILE)]
+
+
+@pytest.fixture
+def fleet(postgres, s3):
+    with ExitStack() as stack:
+        yield Fleet(postgres, s3, stack)
+
+
+def digest_of(entry):
+    return entry.current.adapter.digest
+
+
+def test_replicas_that_start_and_write_together_get_one_order(fleet):
+    with ThreadPoolExecutor(4) as pool:
+        replicas = list(pool.map(lambda _: fleet.replica(keep=99), range(4)))
+        racing = pool.map(lambda at: add(replicas[at % 4], "a", canonical(at)), range(24))
+        acknowledged = {entry.current.number: digest_of(entry) for entry in racing}
+    assert sorted(acknowledged) == list(range(1, 25))
+    assert len({replica.path for replica in replicas}) == 4
+    for replica in replicas:
+        revision, entries = replica.catalog.changes()
+        assert (revision, entries["a"].current.number) == (24, 24)
+        assert {v.number: v.adapter.digest for v in entries["a"].versions} == acknowledged
+        replica.store.verify(acknowledged[7])
+    with replicas[0].catalog._database.engine.connect() as db:
+        assert compare_metadata(MigrationContext.configure(db), metadata) == []
+    with pytest.raises(NotFoundError):
+        replicas[0].catalog.remove("a\0", Origin.API)
+
+
+def test_the_cache_is_bounded_and_checked_by_digest(fleet, s3):
+    writer = fleet.replica()
+    entries = [add(writer, f"a{at}", canonical(at)) for at in range(5)]
+    digests = list(map(digest_of, entries))
+    store = fleet.replica(cache_bytes=2 * entries[0].current.adapter.size_bytes).store
+    with store.hold(digests[0]):
+        for digest in digests:
+            store.verify(digest)
+            assert len(store.digests()) <= 2
+        assert store.digests() == {digests[0], digests[4]}
+
+    (store.path(digests[4]) / WEIGHTS_FILE).write_bytes(b"rot")
+    store.verify(digests[4])
+    assert hash_files(store.path(digests[4])) == digests[4]
+
+    s3.files.pipe_file(next(file for file in fleet.weights() if digests[1] in file), b"rot")
+    with pytest.raises(UnavailableError, match="add it again"):
+        store.verify(digests[1])
+    assert not store.is_here(digests[1])
+    add(writer, "a1", canonical(1))
+    store.verify(digests[1])
+
+
+def test_collection_spares_what_has_a_version_or_is_held_at_any_replica(fleet):
+    ours, theirs = fleet.replica(keep=1), fleet.replica()
+
+    def collect():
+        fleet.let_the_grace_time_pass()
+        theirs.remote.sweep(theirs.store.held(), may_delete=False)
+        ours.remote.sweep(())
+        return len(fleet.weights())
+
+    first = digest_of(add(ours, "a", canonical(1)))
+    add(ours, "twin", canonical(1))
+    part = add(ours, "part", canonical(2)).current.adapter
+    ours.catalog.add("pair", Selection(part).as_one(), Origin.API)
+    ours.catalog.remove("part", Origin.API)
+    add(ours, "a", canonical(3))
+    assert collect() == 3
+    with theirs.store.hold(first):
+        ours.catalog.remove("twin", Origin.API)
+        assert [collect(), collect()] == [3, 3]
+        theirs.store.verify(first)
+    ours.remote.sweep(())
+    assert len(fleet.weights()) == 3
+    assert collect() == 2
+    ours.catalog.remove("pair", Origin.API)
+    assert collect() == 1
+
+
+def test_an_add_and_a_collection_that_race_never_leave_a_version_without_files(fleet):
+    slow, other = fleet.replica(), fleet.replica()
+    with slow.store.put(canonical(1)) as stored:
+        fleet.let_the_grace_time_pass()
+        (doomed,) = other.remote._copies.sweep((), may_doom=True)
+        with pytest.raises(OutageError, match="try again"):
+            slow.catalog.add("a", stored, Origin.API)
+    assert slow.catalog.changes() == (0, {})
+    add(slow, "a", canonical(1))
+    # The collector was held up, and deletes only now.
+    other.remote._delete(doomed)
+    other.store.verify(stored.digest)
+    assert len(fleet.weights()) == 1
+
+
+def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
+    replica, registry = fleet.replica(), Registry([])
+
+    async def follow():
+        follower = Follower(replica.catalog, registry.apply)
+        add(replica, "old", canonical(1))
+        add(replica, "lost", canonical(2))
+        await follower.sync()
+        fleet.sql("DELETE FROM versions WHERE name = 'lost'; DELETE FROM names WHERE name = 'lost'")
+        await follower.sync()
+        add(replica, "new", canonical(3))
+        await follower.sync()
+
+    asyncio.run(follow())
+    assert registry.names == ["new", "old"]
+
+
+def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):
+    def refusal(**changes):
+        with pytest.raises(StartupError) as error:
+            fleet.replica(**changes)
+        assert "hunter2" not in str(error.value)
+        return str(error.value)
+
+    assert "cannot be opened (Access Denied" in refusal(url="s3://no-such-bucket/a")
+    s3.files.pipe_file(f"{(taken := s3.new_prefix())}/notes.txt", b"mine")
+    assert "neither empty nor a store" in refusal(url=taken)
+    s3.files.put(str(ROOT / "tests/stores/format-1/store.json"), f"{taken}/store.json")
+    assert "move-store" in refusal(url=taken)
+    add(fleet.replica(), "a", canonical(1))
+    assert "holds adapters for 'm', not 'other'" in refusal(model="other")
+    assert "give the --store that has them" in refusal(url=s3.new_prefix())
+    assert "belongs to another catalog" in refusal(catalog=postgres.new_database())
+    assert "does not exist" in refusal(catalog=f"{fleet.catalog}x")
+    assert "no valid URL" in refusal(catalog="postgresql://me:hunter2@x@127.0.0.1:port/a")
+    fleet.sql("UPDATE alembic_version SET version_num = '999'")
+    assert "newer release" in refusal()
+
+
+def test_one_command_moves_a_local_store(fleet, tmp_path):
+    path = shutil.copytree(ROOT / "tests/stores/format-1-catalog-003", tmp_path / "store")
+    command = ["move-store", path, "--store", fleet.url, "--catalog", fleet.catalog]
+    with open_store(path, "m", 5) as local:
+        histories = local.catalog.histories()
+        assert "a server still uses" in run_cli(*command).stderr
+    assert "Copied 3 adapters" in run_cli(*command).stdout
+    shared = fleet.replica()
+    assert shared.catalog.histories() == histories
+    fleet.let_the_grace_time_pass()
+    shared.remote.sweep(())
+    for digest in (
+        d for history in histories.values() if history.entry for d in history.entry.digests
+    ):
+        shared.store.verify(digest)
+    assert add(shared, "removed", canonical(1)).current.number == 2
+    assert "Copied 0 adapters" in run_cli(*command).stdout
+    add(shared, "a", canonical(8))
+    assert "other versions of 'a'" in run_cli(*command).stderr
+
+
+def test_a_bucket_is_a_source(s3, folders, tmp_path):
+    def download(url, limit=2**20, **where):
+        scratch = tmp_path / str(len(list(tmp_path.iterdir())))
+        return hash_files(as_folder(parse_source(url, **where), scratch, limit))
+
+    runs = s3.new_prefix()
+    s3.files.put(str(folders["qv"]), f"{runs}/one run/checkpoint-[1]", recursive=True)
+    s3.files.pipe_file(f"{runs}/one run/checkpoint-[1]/optimizer.pt", b"0" * 2**21)
+    s3.files.pipe_file(f"{runs}/one run/logs/a.txt", b"0")
+    expected = hash_files(folders["qv"])
+    assert download(f"{runs}/one run/checkpoint-[1]/") == download(f"{runs}/one run") == expected
+    s3.files.put(str(folders["short"]), f"{runs}/one run/other", recursive=True)
+    assert download(f"{runs}/one run", subfolder="other") == hash_files(folders["short"])
+    with pytest.raises(AdapterError, match="several adapters"):
+        download(f"{runs}/one run")
+    for missing in (f"{runs}/one", f"{runs}/one run/logs/a.txt", "s3://no-such-bucket"):
+        with pytest.raises(AdapterError, match="has no adapter_config"):
+            download(missing)
+    with pytest.raises(TooLargeError):
+        download(f"{runs}/one run/other", limit=100)
