@@ -1,4 +1,4 @@
-"""Runs benchmarks, and writes their results into docs/performance.md.
+"""Runs benchmarks, and writes their results into the docs.
 
     python -m benchmarks [SECTION ...]
 
@@ -8,7 +8,7 @@ They start their own servers on loopback. Adapters and stores are kept under .be
 import argparse
 import signal
 
-from benchmarks import activations, defaults, page, peers, prefix, scale
+from benchmarks import activations, catalog, defaults, fleet, page, peers, prefix, scale
 
 SECTIONS = {
     "peers": peers.run,
@@ -16,6 +16,8 @@ SECTIONS = {
     "scale": scale.run,
     "activations": activations.run,
     "defaults": defaults.run,
+    "fleet": fleet.run,
+    "catalog": catalog.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -1,4 +1,4 @@
-"""Writes results into docs/performance.md, each between the two comments that bear its name."""
+"""Writes results into the docs, each between the two comments that bear its name."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,7 +45,7 @@ def bars(name: str, panels: Mapping[str, Mapping[str, float]], axis: str) -> str
 def write(name: str, parts: Sequence[str]) -> None:
     text = "\n\n".join([*parts, f"Measured on {_machine()}."])
     print(text, flush=True)
-    page = _DOCS / "performance.md"
+    (page,) = (page for page in _DOCS.glob("*.md") if f"<!-- {name} -->" in page.read_text())
     between = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
     written, count = between.subn(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text())
     assert count == 1, f"{page} has no place for {name}"

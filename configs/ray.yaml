@@ -16,6 +16,10 @@ applications:
       enable-prefix-adapters: true
       max-lora-rank: 64
       max-prompt-adapter-tokens: 256
+    runtime_env:
+      env_vars:
+        # How long a request waits for a busy replica that has its adapter. Ray's default is 1.
+        RAY_SERVE_MULTIPLEXED_MODEL_ID_MATCHING_TIMEOUT_S: "0.05"
     deployments:
       - name: Replica
         num_replicas: 2

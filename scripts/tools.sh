@@ -27,7 +27,13 @@ packages() {
   "${pip[@]}" install --no-deps --target ".rigs/$1" --requirement "requirements/$1.txt"
 }
 
+# Ray Serve opens a port on every interface for each replica, and has no setting for it.
+ray_on_loopback() {
+  packages ray
+  sed -i 's/"\[::\]:0"/"127.0.0.1:0"/' .rigs/ray/ray/serve/_private/replica.py
+}
+
 mkdir -p .rigs
 once postgresql 18 program postgresql 18
 once seaweedfs 4 program seaweedfs 4
-once ray "$(cksum <requirements/ray.txt)" packages ray
+once ray "$(cksum <requirements/ray.txt)" ray_on_loopback

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from ray.exceptions import RayError
@@ -36,9 +37,11 @@ class Ingress:
         return Router([Route("/metrics", self._metrics)], default=forward)
 
     async def _metrics(self, _request: Any) -> Any:
-        replies = await self._replicas.broadcast("metrics").results_async(
-            timeout_s=_METRICS_SECONDS, return_exceptions=True
-        )
+        replies = []
+        with suppress(RayServeException, TimeoutError):  # No replica runs yet.
+            replies = await self._replicas.broadcast("metrics").results_async(
+                timeout_s=_METRICS_SECONDS, return_exceptions=True
+            )
         pages = dict(reply for reply in replies if not isinstance(reply, BaseException))
         return await asyncio.to_thread(merged_metrics, pages)
 

@@ -1,5 +1,9 @@
-"""What a restart and a second replica find in the store."""
+"""What a restart and a second replica find in the store, and how a server stops."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
 
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
@@ -7,6 +11,8 @@ from tests.support.server import Server, run_cli, wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT = random_tokens("restart", 20)
+# It has the routes that pause the engine.
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 def versions(server):
@@ -55,9 +61,38 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         )
 
         assert f"--store {store} to share" in run_cli("serve", *base, env=env).stderr
-        with Server([*base, "--store", store]) as replica:
+        with Server([*base, "--store", store, "--max-loras", 1], DEV_MODE) as replica:
             assert versions(replica) == versions(second)
             assert_answers(replica, long="long")
             assert replica.add("removed", folders["patterned"])["version"] == 2
-            wait_until(lambda: "removed" in versions(second))
             assert_answers(second, removed="patterned")
+            assert_drains(replica, llama_zoo)
+
+        for child in psutil.Process(second.process.pid).children(recursive=True):
+            child.kill()
+        assert second.process.wait(60) == 1
+        assert "the engine died" in second.log
+
+
+def assert_drains(server, zoo):
+    """On SIGTERM it takes nothing new, and finishes what runs or waits for the one LoRA slot."""
+
+    def refuses_connections():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.http.base_url.port)) != 0
+
+    with ThreadPoolExecutor() as pool:
+        server.complete("live", PROMPT)
+        server.post("/pause?mode=keep&clear_cache=false")
+        replies = [pool.submit(server.complete, "live", PROMPT, max_tokens=480)]
+        wait_until(lambda: server.show("live")["use"]["active"])
+        replies.append(pool.submit(server.complete, "removed", PROMPT, max_tokens=480))
+        wait_until(lambda: server.metric("adapter_server_waiting_requests") == 1)
+        server.post("/resume")
+        server.process.terminate()
+        wait_until(refuses_connections)
+    for reference, reply in zip(("qv", "patterned"), replies, strict=True):
+        choice = reply.result()["choices"][0]
+        assert len(choice["token_ids"]) == 480
+        assert gap_to_peft(zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
+    assert server.process.wait(60) == 0

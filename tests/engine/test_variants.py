@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
+from tests.support.quantised import quantise
 from tests.support.rigs import rig_environment
 from tests.support.server import Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
@@ -64,23 +65,12 @@ def test_ngram_speculation(llama_zoo):
         wait_until(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0)
 
 
-@cpu_build_only
-def test_tensor_parallel(llama_zoo):
-    flags = [*llama_zoo.flags(), *FLOAT32, "--tensor-parallel-size", "2"]
-    flags += ["--worker-cls", "tests.support.workers.CrampedWorker"]
-    with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
-        failed = server.http.post("/v1/activations", json={"prompt": [5] * 101, "layers": [0]})
-        assert (failed.status_code, "fewer tokens" in failed.text) == (503, True)
-        wait_until(lambda: "MemoryError" in server.log)
-        assert_activations(server, llama_zoo, ["wide+prefix", "table"])
-        assert_core_cases(server, llama_zoo)
-
-
-@cpu_build_only
-def test_data_parallel(llama_zoo):
-    flags = [*llama_zoo.flags(), *FLOAT32, "--data-parallel-size", "2"]
-    with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
-        assert_core_cases(server, llama_zoo)
+def test_a_quantised_base_model(tiny_llama, tmp_path):
+    packed, plain = quantise(tiny_llama, tmp_path)
+    zoo = standard_zoo(plain, tmp_path)
+    with Server([packed, *zoo.flags()[1:], *TIGHT_FLAGS, "--dtype", "float16"]) as server:
+        assert server.http.get("/v1/models").json()["data"][0]["quantization"]
+        assert_core_cases(server, zoo, "float16")
 
 
 @cpu_build_only

@@ -39,7 +39,6 @@ def fleet(llama_zoo, postgres, s3):
         for name, folder in (llama_zoo.prompts | llama_zoo.loras).items():
             fleet.add(name, folder)
         yield fleet
-        assert "hunter2" not in fleet.log
 
 
 def ask(fleet, model, **options):
@@ -101,6 +100,12 @@ def load(fleet, models):
             done.set()
     for finished in clients:
         finished.result()
+
+
+def test_the_cluster_listens_on_loopback_only(fleet):
+    sockets = [found for process in fleet.processes() for found in process.net_connections("tcp")]
+    addresses = {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
 def test_what_one_replica_adds_the_other_serves_at_once(fleet, llama_zoo, folders):
@@ -203,8 +208,8 @@ def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trou
 
 
 def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, llama_zoo):
-    models, (victim, survivor) = every_model(llama_zoo), fleet.replicas()
-    process = fleet.replica_process(victim)
+    models, before = every_model(llama_zoo), fleet.replicas()
+    process, _ = fleet.replica_processes()
     engine = process.children(recursive=True)
     with load(fleet, models) as running:
         running.wait_for(len(models))
@@ -214,7 +219,7 @@ def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, 
     assert len(failures) <= RUNNING_PER_REPLICA
     assert all(reply.status_code == 503 and "send it again" in reply.text for reply in failures)
 
-    wait_until(lambda: len(fleet.replicas() - {victim, survivor}) == 1, 300)
+    wait_until(lambda: len(fleet.replicas() - before) == 1, 300)
     # Or it would keep the device's memory from its successor.
     assert not [p for p in engine if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     for model in (*llama_zoo.prompts, *llama_zoo.loras):

@@ -39,9 +39,12 @@ class RayCluster(Server):
         self._config.write_text(yaml.safe_dump(config))
         env = {
             **env,
-            "PYTHONPATH": str(RIGS / "ray"),
+            "PYTHONPATH": f"{ROOT}:{RIGS / 'ray'}",
             "ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "HOME": self._home.name,
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             # Both engines share this machine's cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -54,7 +57,7 @@ class RayCluster(Server):
     def _ready_url(self):
         url = f"http://127.0.0.1:{self._port}"
         with suppress(httpx.HTTPError):
-            return len(self.replicas(url)) == 2 and url
+            return "Storing adapters" in self.log and len(self.replicas(url)) == 2 and url
 
     def replicas(self, url=""):
         """The ids of those that serve."""
@@ -65,15 +68,9 @@ class RayCluster(Server):
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def replica_process(self, replica):
-        """Ray names a replica's log after its id, and the replica keeps it open."""
-        for process in self.processes():
-            with suppress(psutil.Error):
-                if "ServeReplica" in process.cmdline()[0] and any(
-                    replica in file.path for file in process.open_files()
-                ):
-                    return process
-        raise AssertionError(f"no process runs {replica}")
+    def replica_processes(self):
+        title = "ray::ServeReplica:adapter-server:Replica"
+        return [found for found in self.processes() if title in " ".join(found.cmdline())]
 
     def __exit__(self, *_):
         # Ray's processes leave the process group.

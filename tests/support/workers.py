@@ -1,6 +1,8 @@
 """Variations of the real worker, for --worker-cls."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
 from adapter_server.engine.vllm_worker import AdapterWorker
 
@@ -39,3 +41,40 @@ class CrampedWorker(AdapterWorker):
         if len(job.token_ids) > 100:
             raise MemoryError
         return super()._embed(job)
+
+
+class ReportingWorker(CrampedWorker):
+    """Keeps the digests that its rank holds in a file. The first rank cannot load 7 rows."""
+
+    def load_rows(self, *args):
+        super().load_rows(*args)
+        self._report()
+
+    def drop_rows(self, *args):
+        super().drop_rows(*args)
+        self._report()
+
+    def add_lora(self, *args):
+        super().add_lora(*args)
+        self._report()
+
+    def remove_lora(self, *args):
+        super().remove_lora(*args)
+        self._report()
+
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        load = self._overlay.load
+
+        def load_unless_cursed(digest, rows, **options):
+            if len(rows) == 7 and self.rank == 0:
+                raise MemoryError
+            load(digest, rows, **options)
+
+        self._overlay.load = load_unless_cursed
+
+    def _report(self):
+        loras = self._lora_manager.list_adapters()
+        held = [*self._overlay._host, *self._prefixes._writer._host, *self._tables._loaded]
+        held += [self._lora_slots._digests.get(lora_id, "") for lora_id in loras]
+        Path(os.environ["RANK_REPORTS"], str(os.getpid())).write_text(" ".join(held))
