@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
@@ -47,7 +48,10 @@ class HostCache:
     def __len__(self) -> int:
         return len(self._loaded)
 
-    def __contains__(self, digest: str) -> bool:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded)
+
+    def __contains__(self, digest: object) -> bool:
         return digest in self._loaded
 
     async def use(self, adapter: Adapter) -> Admission:

@@ -24,7 +24,7 @@ program() {
 }
 
 packages() {
-  "${pip[@]}" install --no-deps --target ".rigs/$1" --requirement "requirements/$1.txt"
+  "${pip[@]}" install --no-deps --no-compile --target ".rigs/$1" --requirement "requirements/$1.txt"
 }
 
 # Ray Serve opens a port on every interface for each replica, and has no setting for it.
@@ -37,3 +37,4 @@ mkdir -p .rigs
 once postgresql 18 program postgresql 18
 once seaweedfs 4 program seaweedfs 4
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
+once clients "$(cksum <requirements/clients.txt)" packages clients

@@ -39,17 +39,24 @@ class AdminAccess:
 
 
 class AdminKey:
-    """Marks a request that bears the admin key, and gets it past vLLM's `--api-key` check."""
+    """Marks a request that bears the admin key, and gets it past vLLM's `--api-key` check.
+
+    That check knows only `Authorization`, and Anthropic's clients send `X-Api-Key`.
+    """
 
     def __init__(self, app: ASGIApp, access: AdminAccess) -> None:
         self._app = app
         self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and self._bears_key(Headers(scope=scope)):
-            scope = {**scope, _HAS_KEY: True}
-            if keys := self._access.inference_keys:
-                MutableHeaders(scope=scope)["authorization"] = f"Bearer {keys[0]}"
+        if scope["type"] == "http":
+            scope = dict(scope)
+            headers = MutableHeaders(scope=scope)
+            if "x-api-key" in headers:
+                headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
+            scope[_HAS_KEY] = self._bears_key(headers)
+            if scope[_HAS_KEY] and (keys := self._access.inference_keys):
+                headers["authorization"] = f"Bearer {keys[0]}"
         await self._app(scope, receive, send)
 
     def _bears_key(self, headers: Headers) -> bool:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from adapter_commons.options import Options
 from adapter_server.lifecycle.description import AdapterInfo
+from adapter_server.lifecycle.slots import KindSlots
 
 _MAX_SOURCE_LENGTH = 4096
 _MAX_MERGED = 32
@@ -49,6 +50,12 @@ class AdapterPage(BaseModel):
     data: list[AdapterInfo]
     total: int
     has_more: bool
+
+
+class SlotList(BaseModel):
+    object: Literal["list"] = "list"
+    base_model: str
+    data: list[KindSlots]
 
 
 class Removal(BaseModel):

@@ -1,6 +1,7 @@
 """The routes that list, add, replace, roll back and remove adapters."""
 
 import asyncio
+from bisect import bisect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ from adapter_server.http.admin_bodies import (
     MergeBody,
     Removal,
     RollbackBody,
+    SlotList,
     SourceBody,
     UnloadLoraBody,
 )
@@ -30,6 +32,7 @@ from adapter_server.http.uploads import receive_upload
 from adapter_server.lifecycle.combine import add_merge, add_pair
 from adapter_server.lifecycle.description import AdapterInfo, describe
 from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.slots import describe_slots
 
 MAX_PAGE = 1000
 
@@ -77,15 +80,28 @@ def admin_router(
     async def list_adapters(
         limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
         after: Annotated[str, Query(description="The last name of the previous page.")] = "",
+        search: Annotated[str, Query(description="A part of the name, in any case.")] = "",
+        loaded: Annotated[bool, Query(description="Only those in host or device memory.")] = False,
     ) -> AdapterPage:
         """List adapters in the order of their names."""
         await manager.follower.try_sync()
         await manager.residency.refresh_slots()
         entries = manager.registry.entries
-        names = entries.keys() | manager.source_errors.keys()
-        later = sorted(name for name in names if name > after)
-        page = [describe(manager, name, entries.get(name)) for name in later[:limit]]
-        return AdapterPage(data=page, total=len(names), has_more=len(later) > limit)
+        names = sorted([*manager.registry.names, *(manager.source_errors.keys() - entries.keys())])
+        if part := search.lower():
+            names = [name for name in names if part in name.lower()]
+        if loaded:
+            place = manager.residency.place
+            names = [n for n in names if n in entries and place(entries[n].current.adapter)]
+        first = bisect(names, after)
+        page = [describe(manager, name, entries.get(name)) for name in names[first : first + limit]]
+        return AdapterPage(data=page, total=len(names), has_more=first + limit < len(names))
+
+    @router.get("/slots")
+    async def list_slots() -> SlotList:
+        """Say which adapters hold the device slots of each kind."""
+        await manager.residency.refresh_slots()
+        return SlotList(base_model=manager.base.served_names[0], data=describe_slots(manager))
 
     @router.get("/adapters/{name:path}")
     async def show_adapter(name: str) -> AdapterInfo:

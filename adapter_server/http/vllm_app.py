@@ -11,10 +11,12 @@ from adapter_server.http.admin_access import AdminAccess, AdminKey
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.catch_up import CatchUp
+from adapter_server.http.console_routes import console_router
 from adapter_server.http.invocations import InvocationsModel
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.request_scope import RequestScope
 from adapter_server.http.soft_prompt_field import SoftPromptField
+from adapter_server.http.vllm_cards import describe_models_with
 from adapter_server.http.vllm_models import resolve_models_with
 from adapter_server.http.vllm_render import prepare_while_rendering
 from adapter_server.startup.vllm_engine import Running
@@ -29,10 +31,12 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     app: FastAPI = build_app(args, tasks, client.model_config)
     await init_app_state(client, app.state, args, tasks)
     prepare_while_rendering(app.state, resolve_models_with(manager, app.state), manager)
+    describe_models_with(manager, app)
 
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     app.include_router(admin_router(manager, access, args.adapter_roots))
     app.include_router(activation_router(running.activations, access))
+    app.include_router(console_router())
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack = app.middleware_stack or app.build_middleware_stack()
     stack = metrics = ResidencyMetrics(stack, manager)

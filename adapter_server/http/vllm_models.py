@@ -1,10 +1,8 @@
-"""Makes vLLM's routes resolve `model` through the manager, and list its adapters."""
+"""Makes vLLM's routes resolve `model` through the manager."""
 
 from collections.abc import Iterator, Mapping
 from copy import copy
 from typing import Any
-
-from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_commons.errors import RequestError, quote
 from adapter_server.engine.ticket import Ticket
@@ -55,29 +53,5 @@ def resolve_models_with(manager: AdapterManager, state: Any) -> Tickets:
     base_only.lora_requests = _NoTickets(manager)
     state.serving_render.models = base_only
 
-    async def list_models() -> Any:
-        await manager.follower.try_sync()
-        listing = await base_only.show_available_models()
-        for card in listing.data:
-            card.root = card.id  # vLLM's is a path on the server.
-            # `adapter-server verify` judges differences by these.
-            card.dtype = str(manager.base.dtype).removeprefix("torch.")
-            card.quantization = models.model_config.quantization
-            card.embedding_width = manager.base.embedding_width
-        permission, created = [ModelPermission()], listing.data[0].created
-        listing.data.extend(
-            ModelCard.model_construct(
-                id=name,
-                root=name,
-                parent=manager.base.served_names[0],
-                max_model_len=manager.base.max_model_len - entry.current.adapter.virtual_tokens,
-                permission=permission,
-                created=created,
-            )
-            for name, entry in sorted(manager.registry.entries.items())
-        )
-        return listing
-
     tickets = models.lora_requests = Tickets(manager)
-    models.show_available_models = list_models
     return tickets

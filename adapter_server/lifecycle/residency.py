@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import IntEnum
@@ -63,10 +64,12 @@ class Residency:
             return min(map(self.place, adapter.parts))
         if adapter.digest not in self.caches[adapter.kind]:
             return Place.DISK
-        if adapter.kind is Kind.EMBEDDING:
-            return Place.DEVICE
-        slots = self.slots.get(adapter.kind)
-        return Place.DEVICE if slots and adapter.digest in slots.digests else Place.HOST
+        return Place.DEVICE if adapter.digest in self.on_device(adapter.kind) else Place.HOST
+
+    def on_device(self, kind: Kind) -> Collection[str]:
+        if kind is Kind.EMBEDDING:
+            return self.caches[kind]
+        return self.slots[kind].digests if kind in self.slots else ()
 
     async def refresh_slots(self) -> None:
         """Ask the workers what their slots hold. During a long step the last answer stands."""

@@ -1,7 +1,7 @@
 """Counts each name's traffic, for listings and for Prometheus."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -39,6 +39,11 @@ class Usage:
         self._load = histogram("load", "From the store into the workers' memory.")
         self._uses: dict[str, Use] = {}
         self.labelled: set[str] = set()
+
+    @property
+    def names(self) -> KeysView[str]:
+        """Those that have had a request."""
+        return self._uses.keys()
 
     def of(self, name: str) -> Use:
         return self._uses.get(name) or Use()

@@ -41,4 +41,5 @@ def show_ready(
         show_notes(version.name, version.adapter.warnings, None)
     for name, problem in sorted(problems.items())[:_ROWS_SHOWN]:
         show_notes(name, (), problem)
+    console.print(f"The console is at {url}/ui", soft_wrap=True)
     console.print(f"Serving at {url}/v1", style="bold green", soft_wrap=True)

@@ -1,0 +1,88 @@
+// One page of adapters. The server searches and pages, so the catalog's size does not matter here.
+
+import * as api from "./api.js";
+import { element, find, formatCount, isUsable, kindLabel, setText, setUsable } from "./dom.js";
+
+const PAGE_SIZE = 50;
+const NUMBER_COLUMNS = [2, 4, 5, 6];
+const body = find("#rows");
+// The name that each page up to the visible one starts after.
+let starts = [""];
+let newestRequest = 0;
+let rows = new Map();
+let onOpen;
+
+export function setUpTable(refresh, showDetails) {
+  onOpen = showDetails;
+  const go = (pages) => {
+    starts = pages;
+    refresh();
+  };
+  find("#search").oninput = find("#loaded-only").onchange = () => go([""]);
+  find("#previous").onclick = ({ target }) => isUsable(target) && go(starts.length > 1 ? starts.slice(0, -1) : starts);
+  find("#next").onclick = ({ target }) => {
+    const last = [...rows.keys()].at(-1);
+    if (isUsable(target) && last !== starts.at(-1)) go([...starts, last]);
+  };
+}
+
+export async function refreshTable() {
+  const thisRequest = ++newestRequest;
+  const search = find("#search").value.trim();
+  const loaded = find("#loaded-only").checked;
+  const query = new URLSearchParams({ limit: PAGE_SIZE, after: starts.at(-1), search, loaded });
+  const reply = await api.request(`adapters?${query}`);
+  const page = await reply.json();
+  if (thisRequest !== newestRequest) return;
+  if (!page.data.length && starts.length > 1) {
+    starts.pop();
+    return refreshTable();
+  }
+  // Behind Ray Serve, each reply has the counts of one replica.
+  const replica = reply.headers.get("X-Adapter-Replica");
+  show(page.data, replica);
+  const first = (starts.length - 1) * PAGE_SIZE;
+  const range = `${formatCount(first + 1)} to ${formatCount(first + page.data.length)} of ${formatCount(page.total)}`;
+  const nothing = search || loaded ? "No adapter matches." : "No adapters yet. Drop a folder here to add one.";
+  setText(find("#count"), (page.total ? range : nothing) + (replica ? ` · traffic of replica ${replica}` : ""));
+  setUsable(find("#previous"), starts.length > 1);
+  setUsable(find("#next"), page.has_more);
+}
+
+// Rows that stay are not made again or moved, so that they keep the focus.
+function show(adapters, replica) {
+  const earlier = rows;
+  rows = new Map(adapters.map(({ name }) => [name, earlier.get(name) ?? newRow(name)]));
+  for (const [name, row] of earlier) if (!rows.has(name)) row.line.remove();
+  adapters.forEach((adapter, at) => {
+    const row = rows.get(adapter.name);
+    if (body.children[at] !== row.line) body.insertBefore(row.line, body.children[at] ?? null);
+    const { requests, active } = adapter.use;
+    const place = adapter.residency ?? "refused";
+    const texts = [
+      kindLabel(adapter.kind),
+      adapter.version ?? "",
+      adapter.error && adapter.version ? `${place}, has an error` : place,
+      formatCount(requests),
+      rate(row.samples, replica, requests),
+      active || "",
+    ];
+    texts.forEach((text, column) => setText(row.line.cells[column + 1], text));
+    row.line.cells[3].dataset.place = adapter.error ? "refused" : place;
+  });
+}
+
+function newRow(name) {
+  const cells = Array.from({ length: 7 }, (_, at) => element("td", { className: NUMBER_COLUMNS.includes(at) ? "number" : "" }));
+  cells[0].append(element("button", { className: "link", onclick: () => onOpen(name) }, name));
+  return { line: element("tr", {}, ...cells), samples: new Map() };
+}
+
+// Over the replica's last few replies.
+function rate(samples, replica, requests) {
+  const now = performance.now();
+  const recent = [...(samples.get(replica) ?? []).slice(-3), { requests, now }];
+  samples.set(replica, recent);
+  const perSecond = (1000 * (requests - recent[0].requests)) / (now - recent[0].now);
+  return perSecond > 0 ? perSecond.toFixed(1) : "";
+}

@@ -1,0 +1,222 @@
+"""The console in real Chromium. CONSOLE_SCREENSHOTS=DIR keeps a picture of each test's end."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.clients.conftest import ADMIN_KEY, API_KEY
+
+pytestmark = pytest.mark.slow
+MARKUP = "<img src=x onerror=alert(1)>"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "the console's tests need chromium on the PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def locked_page(browser, server, request):
+    """Also checks that the page raises nothing, and fetches from nowhere else."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page, problems, fetched = context.new_page(), [], []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda alert: problems.append(alert.message))
+    page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
+    page.on("request", lambda sent: fetched.append(sent.url))
+    page.goto(f"{server.url}/ui/")
+    yield page
+    if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{request.node.name}.png")
+    context.close()
+    assert problems == []
+    assert all(url.startswith((f"{server.url}/ui", f"{server.url}/v1/")) for url in fetched)
+
+
+@pytest.fixture
+def page(locked_page):
+    enter_key(locked_page, ADMIN_KEY)
+    expect(locked_page.locator("#rows tr")).to_have_count(50)
+    return locked_page
+
+
+def enter_key(page, key):
+    expect(page.get_by_label("Key", exact=True)).to_be_focused()
+    page.keyboard.type(f"{key}\n")
+
+
+def row(page, name):
+    return page.get_by_role("row").filter(has=page.get_by_role("button", name=name, exact=True))
+
+
+def drop(page, folder):
+    """As the desktop does it."""
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 300, "data": data})
+
+
+def tab_to(page, control):
+    for _ in range(20):
+        if control.and_(page.locator(":focus")).count():
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError(f"the keyboard does not reach {control}")
+
+
+def press(page, name):
+    tab_to(page, page.get_by_role("button", name=name, exact=True))
+    page.keyboard.press("Enter")
+
+
+def test_it_asks_for_the_admin_key(locked_page):
+    page = locked_page
+    enter_key(page, API_KEY)
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("not this server's")
+    expect(page.locator("#rows tr")).to_have_count(0)
+    enter_key(page, ADMIN_KEY)
+    expect(page.locator("#count")).to_contain_text("1 to 50 of 10,0")
+    page.reload()
+    expect(page.locator("#rows tr")).to_have_count(50)
+
+
+def test_search_pages_traffic_and_slots(page, server):
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#count")).to_contain_text("51 to 100 of")
+    page.get_by_label("Search names").fill("ZOO/987")
+    expect(page.locator("#count")).to_have_text("1 to 10 of 10")
+    expect(row(page, "zoo/9876")).to_contain_text("Soft prompt1disk0")
+
+    page.get_by_label("Search names").fill("")
+    page.get_by_label("Loaded only").check()
+    server.complete("patterned+twin-a", [5, 6])
+    expect(row(page, "patterned")).to_contain_text("LoRA1device1")
+    expect(row(page, "twin-b")).to_have_count(0)
+    expect(page.get_by_label("LoRA slots").locator("li")).to_have_text(["patterned@1", "", "", ""])
+    expect(page.get_by_label("Soft prompt slots")).to_contain_text("twin-a@1")
+    row(page, "patterned").get_by_role("button").focus()
+    server.complete("patterned", [5, 6])
+    expect(row(page, "patterned").get_by_role("cell").nth(5)).to_have_text(re.compile(r"\d\.\d"))
+    expect(row(page, "patterned").get_by_role("button")).to_be_focused()
+
+
+def test_a_dropped_or_chosen_folder_is_added(page, server, llama_zoo, tmp_path):
+    run = tmp_path / "dropped"
+    shutil.copytree(llama_zoo.loras["qv"], run / "checkpoint-1")
+    (run / "checkpoint-1" / "optimizer.pt").write_bytes(bytes(40 * 2**20))
+    drop(page, run)
+    expect(page.get_by_label("Name", exact=True).last).to_have_value("dropped")
+    page.get_by_role("button", name="Add", exact=True).click()
+    expect(page.locator("#notice")).to_have_text("dropped is now at version 1.")
+    assert server.show("dropped")["digest"] == server.show("qv")["digest"]
+
+    shutil.copytree(llama_zoo.prompts["short"], run / "checkpoint-2")
+    drop(page, run)
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("dropped/checkpoint-2")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Choose a folder").click()
+    chooser.value.set_files(run / "checkpoint-2")
+    expect(page.locator("#chosen")).to_contain_text("adapter_model.safetensors")
+    page.get_by_role("dialog").get_by_label("Name").fill("dropped")
+    page.get_by_role("button", name="Add", exact=True).click()
+    expect(page.locator("#notice")).to_have_text("dropped is now at version 2.")
+    assert server.show("dropped")["digest"] == server.show("short")["digest"]
+
+
+def test_add_replace_roll_back_and_remove_by_keyboard(page, server, llama_zoo):
+    def add(source):
+        page.get_by_label("Search names").focus()
+        press(page, "Add adapter")
+        page.keyboard.type("team/typed")
+        tab_to(page, page.get_by_label("Or a source"))
+        page.keyboard.type(f"{source}\n")
+
+    add("/etc")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("--adapter-roots;")
+    page.keyboard.press("Escape")
+    for version, source in enumerate((llama_zoo.loras["qv"], llama_zoo.loras["wide"]), 1):
+        add(source)
+        expect(page.locator("#notice")).to_have_text(f"team/typed is now at version {version}.")
+
+    page.get_by_label("Search names").focus()
+    page.keyboard.type("typed")
+    expect(page.locator("#rows tr")).to_have_count(1)
+    press(page, "team/typed")
+    expect(page.locator("#versions tr")).to_have_count(2)
+    press(page, "Roll back to version 1")
+    expect(page.locator("#versions tr").last).to_contain_text("current")
+    assert server.show("team/typed")["version"] == 1
+    press(page, "Remove")
+    assert server.show("team/typed")["version"] == 1
+    press(page, "Confirm: remove every version")
+    expect(page.locator("#count")).to_have_text("No adapter matches.")
+    assert server.http.get("/v1/adapters/team/typed").status_code == 404
+
+
+def test_a_name_stays_text_and_its_refusal_shows_in_the_dark(page, watched):
+    def background():
+        return page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+
+    light = background()
+    page.emulate_media(color_scheme="dark")
+    assert background() != light
+    (watched / MARKUP).mkdir()
+    expect(row(page, MARKUP)).to_contain_text("refused")
+    row(page, MARKUP).get_by_role("button").click()
+    expect(page.get_by_role("dialog", name=MARKUP)).to_contain_text("use at most 128 ASCII letters")
+    assert page.locator("img").count() == 0
+    (watched / MARKUP).rmdir()
+
+
+def test_the_playground_streams_side_by_side_and_copies_curl(page, server, llama_zoo, tmp_path):
+    prompt = f'it\'s "$HOME" `id` \\ é\n{MARKUP}'
+    page.get_by_role("link", name="Playground").click()
+    for model in ("wide", "qv + long", "wid"):
+        page.get_by_label("Compare with").fill(model)
+        page.keyboard.press("Enter")
+    page.get_by_label("Route").select_option("Completion")
+    page.get_by_label("New tokens").fill("20")
+    page.get_by_label("Prompt", exact=True).fill(prompt)
+    page.keyboard.press("Control+Enter")
+
+    answers = {}
+    for model in ("base", "wide", "qv+long"):
+        column = page.get_by_role("article", name=model, exact=True)
+        expect(column.locator(".timings")).to_contain_text(re.compile(r"first token \d+ ms"))
+        answers[model] = server.complete(model, prompt, max_tokens=20, ignore_eos=False)
+        answers[model] = answers[model]["choices"][0]["text"]
+        assert column.locator(".answer").text_content() == answers[model]
+    assert len(set(answers.values())) == 3
+    expect(column.locator(".timings")).to_contain_text("qv@1+long@1")
+    expect(page.get_by_role("article", name="wid", exact=True)).to_contain_text("did you mean")
+
+    column.get_by_role("button", name="Copy curl").click()
+    expect(column).to_contain_text("Copied")
+    line = page.evaluate("navigator.clipboard.readText()")
+    assert ADMIN_KEY not in line
+    env = {"PATH": os.environ["PATH"], "VLLM_API_KEY": API_KEY}
+    reply = subprocess.run(["sh", "-c", line], env=env, capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["text"] == answers["qv+long"]
+
+
+def test_model_output_stays_text(page):
+    def force_markup(route):
+        forced = {**route.request.post_data_json, "structured_outputs": {"choice": [MARKUP]}}
+        route.continue_(post_data=json.dumps(forced))
+
+    page.route("**/v1/chat/completions", force_markup)
+    page.get_by_role("link", name="Playground").click()
+    page.get_by_label("Prompt", exact=True).fill("Write some HTML")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator(".answer")).to_have_text(MARKUP)
+    assert page.locator("img").count() == 0
