@@ -18,8 +18,8 @@ applications:
       max-prompt-adapter-tokens: 256
     runtime_env:
       env_vars:
-        # How long a request waits for a busy replica that has its adapter. Ray's default is 1.
-        RAY_SERVE_MULTIPLEXED_MODEL_ID_MATCHING_TIMEOUT_S: "0.05"
+        # At Ray's default of 1, a request may wait seconds for a full replica beside an idle one.
+        RAY_SERVE_MULTIPLEXED_MODEL_ID_MATCHING_TIMEOUT_S: "0.005"
     deployments:
       - name: Replica
         num_replicas: 2

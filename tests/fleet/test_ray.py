@@ -57,8 +57,8 @@ def at_both_replicas(fleet, model):
     replies = {}
 
     def burst():
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            for reply in pool.map(lambda _: ask(fleet, model, max_tokens=40), range(CLIENTS)):
+        with ThreadPoolExecutor(size := 3 * RUNNING_PER_REPLICA) as pool:
+            for reply in pool.map(lambda _: ask(fleet, model, max_tokens=40), range(size)):
                 replies[reply.headers[REPLICA]] = reply
         return len(replies) == 2
 
