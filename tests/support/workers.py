@@ -75,6 +75,7 @@ class ReportingWorker(CrampedWorker):
 
     def _report(self):
         loras = self._lora_manager.list_adapters()
-        held = [*self._overlay._host, *self._prefixes._writer._host, *self._tables._loaded]
+        held = [*self._overlay._host, *self._tables._loaded]
+        held += self._prefixes._writer._host if self._prefixes else []
         held += [self._lora_slots._digests.get(lora_id, "") for lora_id in loras]
         Path(os.environ["RANK_REPORTS"], str(os.getpid())).write_text(" ".join(held))

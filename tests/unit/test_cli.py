@@ -44,7 +44,7 @@ def test_a_missing_vllm_gives_the_fix():
 
 
 def test_modules_that_import_vllm_say_so_and_are_on_the_upgrade_checklist():
-    checklist = (ROOT / "docs" / "architecture.md").read_text()
+    checklist = (ROOT / "docs" / "contributing.md").read_text()
     for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         imports = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
