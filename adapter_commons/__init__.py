@@ -1,1 +1,1 @@
-"""What every adapter family shares: identity, PEFT folders, the store, LRU slots and errors."""
+"""What every adapter family shares: identity, sources, PEFT folders, the store and its catalog."""

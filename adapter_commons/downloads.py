@@ -5,7 +5,7 @@ from pathlib import Path
 from adapter_commons import hub
 from adapter_commons import peft_layout as layout
 from adapter_commons.bucket import Bucket
-from adapter_commons.errors import AdapterError, OutageError, quote, quote_some
+from adapter_commons.errors import AdapterError, OutageError, quote
 from adapter_commons.sources import BucketSource, HubSource, Source
 
 _MAX_SUBFOLDERS = 32
@@ -32,7 +32,7 @@ def as_folder(source: Source, scratch: Path, max_adapter_bytes: int) -> Path:
 
 def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:
     bucket = Bucket(source.url)
-    folder = _locate(bucket, source)
+    folder = _locate(bucket)
     sizes = bucket.entries(folder)
     if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in sizes:
         inner = bucket.entries(folder + templates)
@@ -47,7 +47,7 @@ def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> No
         bucket.download(folder + name, scratch / name)
 
 
-def _locate(bucket: Bucket, source: BucketSource) -> str:
+def _locate(bucket: Bucket) -> str:
     """As for a folder here: the top, or the only subfolder with an adapter."""
     top = bucket.entries()
     if top.keys() & layout.MARKER_FILES:
@@ -55,13 +55,4 @@ def _locate(bucket: Bucket, source: BucketSource) -> str:
     choices = [name for name, size in top.items() if size is None and name.strip(".")]
     if len(choices) <= _MAX_SUBFOLDERS:
         choices = [name for name in choices if bucket.entries(name).keys() & layout.MARKER_FILES]
-    if not choices:
-        raise AdapterError(
-            f"{quote(source.url)} has no {layout.CONFIG_FILE}; give the folder that PEFT's "
-            "save_pretrained wrote"
-        )
-    if len(choices) > 1:
-        raise AdapterError(
-            f"its folder holds several adapters; give one of the subfolders {quote_some(choices)}"
-        )
-    return f"{choices[0]}/"
+    return f"{layout.only_subfolder(choices)}/"

@@ -1,6 +1,7 @@
 """Where PEFT puts an adapter's files. The CLI uses it too, so it imports no torch."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_some
@@ -41,15 +42,20 @@ def locate(source: Path) -> Path:
     if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
     found = [file for marker in MARKER_FILES for file in source.glob(f"*/{marker}")]
-    choices = sorted({file.parent for file in found if file.is_file()})
+    return source / only_subfolder({file.parent.name for file in found if file.is_file()})
+
+
+def only_subfolder(choices: Collection[str]) -> str:
+    """`choices` are those that hold an adapter."""
     if not choices:
         raise AdapterError(
             f"its folder has no {CONFIG_FILE}; give the folder that PEFT's save_pretrained wrote"
         )
     if len(choices) > 1:
-        names = quote_some(choice.name for choice in choices)
-        raise AdapterError(f"its folder holds several adapters; give one of the subfolders {names}")
-    return choices[0]
+        raise AdapterError(
+            f"its folder holds several adapters; give one of the subfolders {quote_some(choices)}"
+        )
+    return next(iter(choices))
 
 
 def check_size(file_name: str, size: int, max_adapter_bytes: int) -> None:

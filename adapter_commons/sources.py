@@ -60,6 +60,8 @@ def parse_bucket_url(text: str) -> BucketSource:
     """Servers differ in what they make of `..` and the like, so those could lead out of a root."""
     url = text.rstrip("/")
     bucket, *folders = url.removeprefix(SCHEME).split("/")
+    if ":" in bucket or "@" in bucket:
+        raise AdapterError("a bucket URL takes no credentials or port; use the AWS_* variables")
     if not _BUCKET.fullmatch(bucket) or not all(map(_is_plain, folders)):
         raise AdapterError(
             f"{quote(text)} is no plain bucket URL; write s3://BUCKET/FOLDER, with no empty or "

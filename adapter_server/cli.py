@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> None:
     if command == ["serve"] and flags and not {"-h", "--help"} & set(flags):
         with step("Loading vLLM"):
             import_vllm()
-        from adapter_server.startup.vllm_launch import serve
+        from adapter_server.http.vllm_launch import serve
 
         serve(flags)
     elif command == ["demo"]:

@@ -41,18 +41,14 @@ def run() -> list[str]:
         stored = registry.entry("team/adapter-1").current.adapter.digest
         adapter, numbers = Adapter(stored, Kind.LORA, "LORA", 1), count()
 
-        def sort_again() -> None:
-            registry.apply({"team/adapter-2": None})
-            assert registry.names
-
         row = [
             f"{read:.0f} s",
             f"{memory / 2**30:.1f} GiB",
-            _median_ms(lambda: catalog.changes(2 * _NAMES)),
+            _median_ms(lambda: catalog.changes(_NAMES)),
             _median_ms(lambda: catalog.add(f"new-{next(numbers)}", adapter, Origin.API)),
-            _median_ms(sort_again),
+            _median_ms(lambda: [name for name in registry.names if "77" in name.lower()]),
         ]
-    headings = ["First read", "Memory", "A poll", "A change", "Sorting the names after a change"]
+    headings = ["First read", "Memory", "A poll", "A change", "A search"]
     return [page.table(headings, [row])]
 
 

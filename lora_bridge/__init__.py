@@ -1,1 +1,1 @@
-"""LoRA: checks files before vLLM sees them, and supplies the CPU kernel."""
+"""LoRA and embedding tables: checks, conversions and merges, and the CPU kernel."""

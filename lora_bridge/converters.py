@@ -17,7 +17,7 @@ from lora_bridge.config import (
     VeraConfig,
 )
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, Term, factor_names, last_name
-from lora_bridge.fit import slot_rank_for
+from lora_bridge.fit import check_largest_rank
 from lora_bridge.saved import SavedTensors
 
 _LORA_FACTORS = (*factor_names(EMBEDDING), *factor_names(HEAD))
@@ -70,7 +70,7 @@ def loha(saved: SavedTensors, config: LohaConfig) -> Iterator[Term]:
     """The elementwise product of two products of rank r has one component for each pair."""
     for module in saved.modules_with("hada_w1_a"):
         rank = config.rank(module)
-        slot_rank_for(rank * rank)
+        check_largest_rank(rank * rank)
         b1 = saved.take(module, "hada_w1_a", None, rank)
         a1 = saved.take(module, "hada_w1_b", rank, None)
         b2 = saved.take(module, "hada_w2_a", *b1.shape)
@@ -81,7 +81,7 @@ def loha(saved: SavedTensors, config: LohaConfig) -> Iterator[Term]:
 
 def vera(saved: SavedTensors, config: VeraConfig) -> Iterator[Term]:
     """Two vectors for each module scale its corner of two shared matrices."""
-    slot_rank_for(config.r)
+    check_largest_rank(config.r)
     shapes = {module: saved.shape(module) for module in saved.modules_with("vera_lambda_b")}
     inputs = max((shape.inputs for shape in shapes.values()), default=1)
     outputs = max((shape.outputs for shape in shapes.values()), default=1)
@@ -140,7 +140,7 @@ def _with_base_weights(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """One at a time. PEFT leaves an embedding's weight as it is."""
     for module in saved.modules_with(*factor_names(HEAD)):
-        slot_rank_for(2 * config.rank(module))
+        check_largest_rank(2 * config.rank(module))
         if (target := saved.target(module)) in saved.base.tied:
             raise AdapterError(
                 f"its initialisation changed {quote(module)} and with it the tied embeddings; "
@@ -172,4 +172,4 @@ def _check_indices(indices: list[int], count: int) -> None:
             f"it trained token {max(indices)} of a resized vocabulary, and the base model has "
             f"{count}; serve it on a base model of that size, or {MERGE_REMEDY}"
         )
-    slot_rank_for(len(indices))
+    check_largest_rank(len(indices))

@@ -39,6 +39,7 @@ class PackedLora:
     ) -> None:
         self.table = np.zeros(parts, PART)
         self.first_parts: set[int] = set()
+        # Keeps alive what `table` points to.
         self._tensors: list[torch.Tensor] = []
         for layer, given in factors.items():
             for at, (part, width) in enumerate(zip(given, layer.widths, strict=True)):

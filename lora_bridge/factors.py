@@ -13,7 +13,7 @@ from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.checkpoint import LinearShape
 from adapter_commons.errors import AdapterError
 from adapter_commons.peft_layout import check_size
-from lora_bridge.fit import slot_rank_for
+from lora_bridge.fit import check_largest_rank
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:A\.weight|embedding_A)")
@@ -88,7 +88,7 @@ def sum_terms(
             raise AdapterError("its tensors disagree on a module's shape; save it again with PEFT")
         earlier.append(factors)
         ranks[module] = ranks.get(module, 0) + len(factors.a)
-        slot_rank_for(ranks[module])
+        check_largest_rank(ranks[module])
         size += factors.a.nbytes + factors.b.nbytes
         check_size("its form as a 16-bit LoRA", size // 2, max_bytes)
     if not ranks:

@@ -13,10 +13,14 @@ from lora_bridge.config import MERGE_REMEDY
 _SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def slot_rank_for(rank: int) -> int:
-    """The smallest --max-lora-rank that holds `rank`."""
+def check_largest_rank(rank: int) -> None:
     if rank > _SLOT_RANKS[-1]:
         raise AdapterError(f"its rank {rank} is over vLLM's {_SLOT_RANKS[-1]}; {MERGE_REMEDY}")
+
+
+def slot_rank_for(rank: int) -> int:
+    """The smallest --max-lora-rank that holds `rank`."""
+    check_largest_rank(rank)
     return next(slot_rank for slot_rank in _SLOT_RANKS if slot_rank >= rank)
 
 

@@ -17,7 +17,6 @@ from prompt_adapter.prefix_writer import CacheLayer, PrefixWriter
 class Prefixes:
     def __init__(self, config: Any, runner: Any, device: torch.device) -> None:
         """Make it once the KV cache exists. `problem` says why it cannot be used, if so."""
-        self._model_config = config.model_config
         self._writer = PrefixWriter(config.model_config.dtype, device)
         self._recorded: dict[Any, torch.Tensor] = {}
         connector = get_kv_transfer_group()

@@ -1,7 +1,10 @@
 """Transactions on SQLite and on PostgreSQL. In both, writers take turns, and so have one order."""
 
+import os
+import socket
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -19,18 +22,24 @@ _POSTGRES_DEFAULTS = {
 }
 # The lock's number is arbitrary. A replica that freezes while it has the turn loses it.
 _TAKE_TURN = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '30s'; "
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '25s'; "
     "SET LOCAL idle_in_transaction_session_timeout = '20s'; "
     "SELECT pg_advisory_xact_lock(7017280452245743464)"
 )
 _TAKE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+_DEADLINE_SECONDS = 10
 
 
 class Database(Protocol):
     engine: Engine
 
-    def transaction(self, *, writes: bool = True) -> AbstractContextManager[Connection]:
-        """A reader sees one moment. A writer sees all earlier writers, and commits durably."""
+    def transaction(
+        self, *, writes: bool = True, long: bool = False
+    ) -> AbstractContextManager[Connection]:
+        """A reader sees one moment. A writer sees all earlier writers, and commits durably.
+
+        Unless it is `long`, one that takes more than a few seconds may count as an outage.
+        """
 
 
 class Sqlite:
@@ -39,7 +48,7 @@ class Sqlite:
         self.engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
 
     @contextmanager
-    def transaction(self, *, writes: bool = True) -> Iterator[Connection]:
+    def transaction(self, *, writes: bool = True, long: bool = False) -> Iterator[Connection]:
         try:
             with self.engine.begin() as db:
                 # The default, FULL, does not make the commit itself safe from a power cut.
@@ -63,7 +72,6 @@ class Postgres:
             self.engine = create_engine(
                 url.set(query={**_POSTGRES_DEFAULTS, **url.query}),
                 connect_args={"prepare_threshold": None},
-                pool_pre_ping=True,
                 pool_size=2,
             )
         except ImportError as error:
@@ -78,10 +86,27 @@ class Postgres:
             ) from None
 
     @contextmanager
-    def transaction(self, *, writes: bool = True) -> Iterator[Connection]:
+    def transaction(self, *, writes: bool = True, long: bool = False) -> Iterator[Connection]:
         try:
-            with self.engine.begin() as db:
+            with self.engine.connect() as db, nullcontext() if long else _deadline(db), db.begin():
                 db.exec_driver_sql(_TAKE_TURN if writes else _TAKE_SNAPSHOT)
                 yield db
         except (exc.DBAPIError, exc.TimeoutError) as error:
             raise OutageError.of("the catalog's database") from getattr(error, "orig", error)
+
+
+@contextmanager
+def _deadline(db: Connection) -> Iterator[None]:
+    """libpq would wait for ever for a server that has frozen, and Python's exit for that thread."""
+    with socket.socket(fileno=os.dup(db.connection.fileno())) as line:
+
+        def hang_up() -> None:
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(_DEADLINE_SECONDS, hang_up)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()

@@ -35,7 +35,7 @@ class Catalog:
         config = Config()
         config.set_main_option("script_location", "adapter_commons.catalog:migrations")
         known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-        with self._database.transaction() as db:
+        with self._database.transaction(long=True) as db:
             found = MigrationContext.configure(db).get_current_revision()
             if found is None and not may_create:
                 raise StartupError(
@@ -57,12 +57,14 @@ class Catalog:
     def changes(self, since: int = 0) -> tuple[int, dict[str, Entry | None]]:
         """The newest revision, and the names changed after `since`: None for a removed one."""
         with self._database.transaction(writes=False) as db:
-            revision = _newest_revision(db)
-            changed = _histories(db, since) if revision > since else {}
+            if (revision := _newest_revision(db)) <= since:
+                return revision, {}
+        with self._database.transaction(writes=False, long=True) as db:
+            revision, changed = _newest_revision(db), _histories(db, since)
         return revision, {name: history.entry for name, history in changed.items()}
 
     def histories(self) -> dict[str, History]:
-        with self._database.transaction(writes=False) as db:
+        with self._database.transaction(writes=False, long=True) as db:
             return _histories(db, 0)
 
     def is_referenced(self, digest: str) -> bool:

@@ -54,7 +54,8 @@ class CachedStore(Store):
         """Downloads the entry if it is missing or damaged here."""
         with self.hold(digest):
             with suppress(UnavailableError):
-                return super().verify(digest)
+                if self.is_here(digest):
+                    return super().verify(digest)
             with self.scratch() as staged:
                 self._remote.download(digest, staged)
                 if hash_files(staged) != digest:

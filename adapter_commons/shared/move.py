@@ -12,7 +12,7 @@ from adapter_commons.store_folder import base_model_of, open_store
 
 
 def move_store(
-    folder: Path, url: str, catalog_url: str, track: Callable[[list[str]], Iterable[str]] = iter
+    folder: Path, url: str, catalog_url: str, track: Callable[[list[str]], Iterable[str]]
 ) -> int:
     """Returns how many adapters it copied. A run that was cut short can be repeated."""
     model = base_model_of(folder)

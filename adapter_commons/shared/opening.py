@@ -20,7 +20,7 @@ from adapter_commons.catalog.database import Catalog
 from adapter_commons.disk import locked
 from adapter_commons.errors import OutageError, StartupError
 from adapter_commons.shared.cache import CachedStore
-from adapter_commons.shared.remote import FOLDER, Remote
+from adapter_commons.shared.remote import Remote
 from adapter_commons.store_folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
 
 
@@ -47,7 +47,7 @@ def open_shared_store(
         stack.callback(catalog.close)
         try:
             catalog.migrate(may_create=True, may_upgrade=False)
-            with database.transaction() as db:
+            with database.transaction(long=True) as db:
                 store_id = _pair(db, bucket, url, model_identity(model))
         except OutageError as error:
             cause = " ".join(str(error.__cause__).split())
@@ -79,26 +79,26 @@ def _pair(db: Connection, bucket: Bucket, url: str, model: str) -> str:
     if MARKER not in found and not paired:
         if found:
             raise StartupError(f"{url} is neither empty nor a store; give --store a new prefix")
-        marker = {"format": FORMAT, "base_model": model, "id": uuid.uuid4().hex}
+        paired = uuid.uuid4().hex
+        db.execute(schema.bucket.insert().values(store_id=paired))
+        marker = {"format": FORMAT, "base_model": model, "id": paired}
         try:
             bucket.write(MARKER, json.dumps(marker).encode())
         except FileNotFoundError as error:
             raise StartupError(f"the bucket of {url} does not exist; create it") from error
     elif MARKER not in found:
         raise StartupError(f"this catalog's files are not at {url}; give the --store that has them")
-    store_id = str(read_marker(bucket.read(MARKER), url, model).get("id"))
-    if not store_id.isalnum() or store_id == "None":
+    store_id = read_marker(bucket.read(MARKER), url, model).get("id")
+    if not store_id:
         raise StartupError(
             f"{url} is a plain copy of a local store; use `adapter-server move-store` and a new "
             "prefix"
         )
-    if paired != store_id and (paired or FOLDER in found):
+    if not paired or store_id != paired:
         raise StartupError(
-            f"{url} belongs to another catalog; give that --catalog, or restore it from a backup"
+            f"{url} belongs to another catalog; give that --catalog, or a new prefix"
         )
-    if not paired:
-        db.execute(schema.bucket.insert().values(store_id=store_id))
-    return store_id
+    return paired
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from adapter_commons.errors import OutageError
 from adapter_commons.store import FILES
 
 logger = logging.getLogger(__name__)
-FOLDER = "adapters"
+_FOLDER = "adapters"
 _SWEEP_SECONDS = GRACE_SECONDS / 6
 
 
@@ -26,7 +26,7 @@ class Remote:
         key = self._copies.claim(digest)
         try:
             for name in FILES:
-                self._bucket.upload(folder / name, f"{FOLDER}/{key}/{name}")
+                self._bucket.upload(folder / name, f"{_FOLDER}/{key}/{name}")
         except FileNotFoundError as error:
             raise OutageError.of("the bucket") from error
         if not self._copies.mark_stored(key):
@@ -38,7 +38,7 @@ class Remote:
         if key := self._copies.key(digest):
             with suppress(FileNotFoundError):
                 for name in FILES:
-                    self._bucket.download(f"{FOLDER}/{key}/{name}", folder / name)
+                    self._bucket.download(f"{_FOLDER}/{key}/{name}", folder / name)
 
     def sweep(self, in_use: Collection[str], *, may_delete: bool = True) -> None:
         """Keep `in_use` for another grace time, and delete what nobody has kept."""
@@ -74,4 +74,4 @@ class Remote:
 
     def _delete(self, key: str) -> None:
         for name in FILES:
-            self._bucket.delete(f"{FOLDER}/{key}/{name}")
+            self._bucket.delete(f"{_FOLDER}/{key}/{name}")

@@ -14,7 +14,7 @@ from adapter_server.lifecycle.lease import Lease
 from adapter_server.limits import Limits
 
 if TYPE_CHECKING:
-    from adapter_server.engine.vllm_rpc import Workers
+    from adapter_server.lifecycle.vllm_rpc import Workers
 
 # What a decoder layer returns differs between vLLM's models. These are tested.
 MODEL_TYPES = ("bloom", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from adapter_commons.errors import naming_adapter, reading_source
@@ -16,6 +15,7 @@ from adapter_commons.sources import parse_source
 from adapter_server.client import tables
 from adapter_server.client.api import AdminClient, Json
 from adapter_server.startup.flags import add_admin_key_flag, add_source_flags, source_options
+from adapter_server.terminal import error_console
 
 Call = Callable[[AdminClient, Namespace], Any]
 
@@ -84,7 +84,8 @@ def _add(api: AdminClient, args: Namespace) -> Json:
     if not (folder / WEIGHTS_FILE).exists():
         # The server reads pickled files only from under its --adapter-roots.
         return api.add(args.name, {"source": str(folder.resolve()), **options})
-    errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=errors, disable=not errors.is_terminal) as progress:
+    with Progress(
+        *columns, console=error_console, disable=not error_console.is_terminal
+    ) as progress:
         return api.upload(args.name, folder, options, progress)

@@ -1,7 +1,7 @@
 // Adds an adapter from a folder that is dropped or chosen, or from a source that is typed.
 
 import * as api from "./api.js";
-import { attempt, find, setText } from "./dom.js";
+import { attempt, find, isUsable, setText } from "./dom.js";
 
 const CONFIG = "adapter_config.json";
 // What the server reads of an upload. A checkpoint's optimiser state stays here.
@@ -11,7 +11,9 @@ const MAX_DEPTH = 3;
 const dialog = find("#add-dialog");
 const form = find("form", dialog);
 const refusal = find(".refusal", dialog);
+const submit = find(".primary", form);
 let files = [];
+let suggestedName = "";
 
 export function setUpAdding(reportChange, showDetails) {
   find("#open-add").onclick = open;
@@ -32,19 +34,35 @@ export function setUpAdding(reportChange, showDetails) {
   });
   form.onsubmit = (event) => {
     event.preventDefault();
-    attempt(find(".primary", form), refusal, async () => {
-      const added = await api.call(api.adapterRoute(form.adapter.value.trim()), { method: "PUT", body: body() });
+    attempt(submit, refusal, async () => {
+      const added = await send();
       dialog.close();
-      await reportChange(`${added.name} is now at version ${added.version}.`);
-      if (added.warnings.length) await showDetails(added.name);
+      reportChange(`${added.name} is now at version ${added.version}.`);
+      if (added.warnings.length) showDetails(added.name);
     });
   };
 }
 
+// Closing the dialog does not stop the server, so a refusal brings the dialog back.
+async function send() {
+  setText(submit, "Adding…");
+  try {
+    return await api.call(api.adapterRoute(form.adapter.value.trim()), { method: "PUT", body: body() });
+  } catch (error) {
+    dialog.showModal();
+    // A browser will not upload a file that has changed since it was chosen.
+    throw files.length && !error.status ? new Error(`${error.message}, or give the folder again`) : error;
+  } finally {
+    setText(submit, "Add");
+  }
+}
+
 function open() {
-  form.reset();
-  forgetFolder();
-  setText(refusal, "");
+  if (isUsable(submit)) {
+    form.reset();
+    forgetFolder();
+    setText(refusal, "");
+  }
   dialog.showModal();
 }
 
@@ -65,7 +83,7 @@ function choose(found) {
   }
   const [folder] = topmost;
   files = found.filter(([path]) => UPLOADED.some((name) => path === folder + name)).map(([, file]) => file);
-  form.adapter.value ||= folder.split("/")[0];
+  if (["", suggestedName].includes(form.adapter.value)) form.adapter.value = suggestedName = folder.split("/")[0];
   form.source.value = "";
   setText(refusal, "");
   setText(find("#chosen"), `${folder} ${files.map((file) => file.name).sort().join(", ")}`);

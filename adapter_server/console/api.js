@@ -4,7 +4,12 @@ const KEY = "adapter-server-key";
 
 export const url = (route) => new URL(`../v1/${route}`, import.meta.url).href;
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
-export const setKey = (key) => sessionStorage.setItem(KEY, key);
+
+// Keeps the key only if the admin routes take it.
+export async function useKey(key) {
+  await request("slots", { key });
+  sessionStorage.setItem(KEY, key);
+}
 
 export function adapterRoute(name) {
   // A browser would resolve these, and so send the request to another name.
@@ -15,12 +20,9 @@ export function adapterRoute(name) {
 }
 
 // `body` is a form, or is sent as JSON. A refusal is thrown, with its `status`.
-export async function request(route, { method = "GET", body, signal } = {}) {
+export async function request(route, { method = "GET", body, signal, key = sessionStorage.getItem(KEY) } = {}) {
   const headers = {};
-  if (hasKey()) {
-    const bytes = new TextEncoder().encode(sessionStorage.getItem(KEY));
-    headers.Authorization = `Bearer ${String.fromCharCode(...bytes)}`;
-  }
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   if (body && !(body instanceof FormData)) {
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);

@@ -6,11 +6,16 @@ import { attempt, element, find, formatCount, kindLabel, setText } from "./dom.j
 const dialog = find("#details-dialog");
 const refusal = find("#details-refusal");
 const remove = find("#remove");
+// Of two quick clicks, the later one counts.
+let wanted;
+// A key that is held down is no confirmation.
+remove.onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
 
 // Returns the function that opens the dialog for a name.
 export function setUpDetails(reportChange) {
   function show(adapter) {
     const { name, warnings, error } = adapter;
+    setText(find("#details-title"), name);
     setText(find("#facts"), facts(adapter));
     find("#notes").replaceChildren(
       ...warnings.map((text) => element("p", { className: "warning" }, text)),
@@ -49,13 +54,16 @@ export function setUpDetails(reportChange) {
   }
 
   return async (name) => {
-    setText(find("#details-title"), name);
-    setText(refusal, "");
+    wanted = name;
+    let adapter;
     try {
-      show(await api.call(api.adapterRoute(name)));
+      adapter = await api.call(api.adapterRoute(name));
     } catch (error) {
-      show({ name, warnings: [], versions: [], error: error.message });
+      adapter = { name, warnings: [], versions: [], error: error.message };
     }
+    if (name !== wanted) return;
+    setText(refusal, "");
+    show(adapter);
     dialog.showModal();
   };
 }

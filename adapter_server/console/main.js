@@ -17,8 +17,7 @@ async function refresh() {
   try {
     if (page() === "adapters" || !find("#base-model").textContent) {
       const [baseModel] = await Promise.all([refreshSlots(), refreshTable()]);
-      setText(find("#base-model"), baseModel);
-      setBaseModel(baseModel);
+      showBaseModel(baseModel);
     }
     setText(find("#trouble"), "");
   } catch (error) {
@@ -26,7 +25,16 @@ async function refresh() {
     setText(find("#trouble"), needsKey ? "This server needs its admin key; press Admin key." : error.message);
     if (needsKey && !askedForKey) keyDialog.showModal();
     askedForKey ||= needsKey;
+    // The playground also works where the admin routes are closed.
+    if (error.status === 403 && !find("#base-model").textContent) {
+      await api.call("models").then(({ data }) => showBaseModel(data[0].id), () => {});
+    }
   }
+}
+
+function showBaseModel(name) {
+  setText(find("#base-model"), name);
+  setBaseModel(name);
 }
 
 function showPage() {
@@ -45,9 +53,9 @@ find("#change-key").onclick = () => keyDialog.showModal();
 find("form", keyDialog).onsubmit = (event) => {
   event.preventDefault();
   attempt(find(".primary", keyDialog), find(".refusal", keyDialog), async () => {
-    api.setKey(event.target.key.value.trim());
+    const key = event.target.key.value.trim();
     event.target.reset();
-    await api.call("slots").catch((error) => {
+    await api.useKey(key).catch((error) => {
       throw error.status === 401 ? new Error("that is not this server's admin key") : error;
     });
     keyDialog.close();
@@ -58,6 +66,7 @@ for (const button of document.querySelectorAll("[data-closes]")) {
   button.onclick = () => button.closest("dialog").close();
 }
 addEventListener("hashchange", () => {
+  setText(find("#notice"), "");
   showPage();
   refresh();
 });

@@ -43,7 +43,7 @@ chooser.model.onfocus = chooser.model.oninput = async () => {
   chooser.model.setCustomValidity("");
   const typed = chooser.model.value;
   const first = typed.slice(0, typed.lastIndexOf("+") + 1);
-  const query = new URLSearchParams({ limit: 20, search: typed.slice(first.length) });
+  const query = new URLSearchParams({ limit: 20, search: typed.slice(first.length).trim() });
   const page = await api.call(`adapters?${query}`).catch(() => ({ data: [] }));
   if (typed !== chooser.model.value) return;
   find("#suggestions").replaceChildren(...page.data.map(({ name }) => element("option", { value: first + name })));

@@ -4,6 +4,7 @@ import * as api from "./api.js";
 import { element, find, formatCount, isUsable, kindLabel, setText, setUsable } from "./dom.js";
 
 const PAGE_SIZE = 50;
+const TYPING_MS = 120;
 const NUMBER_COLUMNS = [2, 4, 5, 6];
 const body = find("#rows");
 // The name that each page up to the visible one starts after.
@@ -16,14 +17,18 @@ export function setUpTable(refresh, showDetails) {
   onOpen = showDetails;
   const go = (pages) => {
     starts = pages;
+    // Until the page has come, which `refreshTable` says.
+    for (const button of ["#previous", "#next"]) setUsable(find(button), false);
     refresh();
   };
-  find("#search").oninput = find("#loaded-only").onchange = () => go([""]);
-  find("#previous").onclick = ({ target }) => isUsable(target) && go(starts.length > 1 ? starts.slice(0, -1) : starts);
-  find("#next").onclick = ({ target }) => {
-    const last = [...rows.keys()].at(-1);
-    if (isUsable(target) && last !== starts.at(-1)) go([...starts, last]);
+  let typing;
+  find("#search").oninput = find("#loaded-only").onchange = () => {
+    starts = [""];
+    clearTimeout(typing);
+    typing = setTimeout(go, TYPING_MS, starts);
   };
+  find("#previous").onclick = ({ target }) => isUsable(target) && starts.length > 1 && go(starts.slice(0, -1));
+  find("#next").onclick = ({ target }) => isUsable(target) && go([...starts, [...rows.keys()].at(-1) ?? ""]);
 }
 
 export async function refreshTable() {

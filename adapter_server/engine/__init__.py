@@ -1,1 +1,1 @@
-"""The two ends of vLLM's engine: the client in the API process, and the worker."""
+"""What runs inside the engine: our worker, and its hooks into the runner and the layers."""

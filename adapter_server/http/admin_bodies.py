@@ -29,7 +29,7 @@ class MergeBody(BaseModel, extra="forbid"):
 
 
 class ComposeBody(BaseModel, extra="forbid"):
-    compose: tuple[str, str] = Field(description="A LoRA, and a soft prompt or prefix.")
+    compose: tuple[str, str] = Field(description="A LoRA or table, and a soft prompt or prefix.")
 
 
 class RollbackBody(BaseModel, extra="forbid"):

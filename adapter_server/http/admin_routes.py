@@ -30,7 +30,7 @@ from adapter_server.http.body_limit import is_upload
 from adapter_server.http.guarded import documented, guarded_router, parsed
 from adapter_server.http.uploads import receive_upload
 from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import AdapterInfo, describe
+from adapter_server.lifecycle.description import AdapterInfo, describe, listed_names
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.slots import describe_slots
 
@@ -84,15 +84,7 @@ def admin_router(
         loaded: Annotated[bool, Query(description="Only those in host or device memory.")] = False,
     ) -> AdapterPage:
         """List adapters in the order of their names."""
-        await manager.follower.try_sync()
-        await manager.residency.refresh_slots()
-        entries = manager.registry.entries
-        names = sorted([*manager.registry.names, *(manager.source_errors.keys() - entries.keys())])
-        if part := search.lower():
-            names = [name for name in names if part in name.lower()]
-        if loaded:
-            place = manager.residency.place
-            names = [n for n in names if n in entries and place(entries[n].current.adapter)]
+        names, entries = await listed_names(manager, search, loaded), manager.registry.entries
         first = bisect(names, after)
         page = [describe(manager, name, entries.get(name)) for name in names[first : first + limit]]
         return AdapterPage(data=page, total=len(names), has_more=first + limit < len(names))

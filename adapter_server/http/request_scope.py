@@ -7,12 +7,12 @@ from http import HTTPStatus
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.soft_prompt_field import SCOPE_KEY
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.inline import decode_soft_prompt
 
-VERSIONS_HEADER = "X-Adapter-Versions"
 _RETRY_AFTER_SECONDS = "1"
 _WORTH_RETRYING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 

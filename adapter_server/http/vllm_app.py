@@ -5,7 +5,7 @@ from prometheus_client import REGISTRY
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 
-from adapter_server.engine.vllm_client import AdapterEngineClient
+from adapter_server.generation.vllm_client import AdapterEngineClient
 from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.admin_access import AdminAccess, AdminKey
 from adapter_server.http.admin_routes import admin_router

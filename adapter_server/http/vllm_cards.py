@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
-from adapter_server.engine.vllm_errors import as_vllm_errors
+from adapter_server.generation.vllm_errors import as_vllm_errors
 from adapter_server.lifecycle.manager import AdapterManager
 
 

@@ -5,8 +5,8 @@ from copy import copy
 from typing import Any
 
 from adapter_commons.errors import RequestError, quote
-from adapter_server.engine.ticket import Ticket
-from adapter_server.engine.vllm_errors import as_vllm_errors
+from adapter_server.generation.ticket import Ticket
+from adapter_server.generation.vllm_errors import as_vllm_errors
 from adapter_server.http.request_scope import has_soft_prompt, lease_for
 from adapter_server.lifecycle.manager import AdapterManager
 

@@ -17,8 +17,8 @@ from vllm.renderers.hf import HfRenderer
 from adapter_commons.adapter import Selection
 from adapter_commons.chat_template import choose
 from adapter_commons.errors import RequestError, quote
-from adapter_server.engine.ticket import Ticket
-from adapter_server.engine.vllm_errors import as_vllm_errors
+from adapter_server.generation.ticket import Ticket
+from adapter_server.generation.vllm_errors import as_vllm_errors
 from adapter_server.http.vllm_models import Tickets
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.inline import PROMPT_EMBEDS, check_pickled_rows

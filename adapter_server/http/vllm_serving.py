@@ -14,7 +14,6 @@ from vllm.entrypoints.launchers.utils.server_utils import get_uvicorn_log_config
 
 from adapter_commons.errors import UnavailableError
 
-DRAIN_SECONDS = 30
 _UVICORN_FLAGS = (
     "host",
     "port",
@@ -34,7 +33,7 @@ async def serve_app(
     sock: socket.socket,
     args: Namespace,
     on_ready: Callable[[], Awaitable[bool]],
-    drain_seconds: int = DRAIN_SECONDS,
+    drain_seconds: int,
 ) -> None:
     """Serve until a signal comes or `on_ready` returns False. Raises if the engine dies."""
     options: dict[str, Any] = {name: getattr(args, name) for name in _UVICORN_FLAGS}

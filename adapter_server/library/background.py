@@ -1,11 +1,9 @@
 """An event loop in a thread of its own, so that callers need none, and a notebook may have one."""
 
 import asyncio
-import sys
 import threading
-from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager
-from types import ModuleType
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from adapter_commons.errors import RefusalError, RequestError
@@ -55,16 +53,3 @@ class Background:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-
-
-@contextmanager
-def main_module_hidden() -> Iterator[None]:
-    """A process that is spawned meanwhile does not run the user's script again.
-
-    vLLM 0.9 forked its workers, so scripts written for it have no `__main__` guard.
-    """
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main

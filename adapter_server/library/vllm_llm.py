@@ -23,12 +23,14 @@ from adapter_commons.sources import parse_source
 from adapter_server.activations.query import Query
 from adapter_server.activations.service import Activations
 from adapter_server.library import vllm_prompts
-from adapter_server.library.background import Background, main_module_hidden
+from adapter_server.library.background import Background
+from adapter_server.library.porting import add_requested
 from adapter_server.library.requests import PromptAdapterRequest
-from adapter_server.library.vllm_batch import Item, add_requested, run_batch
+from adapter_server.library.vllm_batch import Item, run_batch
 from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import AdapterInfo, describe
+from adapter_server.lifecycle.description import AdapterInfo, describe, listed_names
 from adapter_server.startup.progress import step
+from adapter_server.startup.spawning import main_module_hidden
 from adapter_server.startup.vllm_engine import start
 from adapter_server.startup.vllm_flags import parse_settings
 from adapter_server.terminal import error_console
@@ -187,10 +189,10 @@ class LLM:
 
     def list_adapters(self) -> list[AdapterInfo]:
         async def listing() -> list[AdapterInfo]:
-            await self._manager.follower.try_sync()
-            await self._manager.residency.refresh_slots()
-            entries = self._manager.registry.entries
-            return [describe(self._manager, name, entries[name]) for name in sorted(entries)]
+            names, entries = await listed_names(self._manager), self._manager.registry.entries
+            return [
+                describe(self._manager, name, entries[name]) for name in names if name in entries
+            ]
 
         return self._call(listing())
 

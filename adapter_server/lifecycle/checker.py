@@ -13,7 +13,7 @@ from lora_bridge.factors import module_shapes
 from lora_bridge.fit import check_modules
 
 if TYPE_CHECKING:
-    from adapter_server.engine.vllm_rpc import Workers
+    from adapter_server.lifecycle.vllm_rpc import Workers
 
 
 class Checker:

@@ -42,6 +42,23 @@ class AdapterInfo(BaseModel):
     error: str | None = None
 
 
+async def listed_names(
+    manager: AdapterManager, search: str = "", loaded: bool = False
+) -> list[str]:
+    """Sorted, and with those of the watched folder that were refused."""
+    await manager.follower.try_sync()
+    await manager.residency.refresh_slots()
+    entries = manager.registry.entries
+    refused = [name for name in manager.source_errors if name not in entries]
+    names = sorted([*manager.registry.names, *refused])
+    if part := search.lower():
+        names = [name for name in names if part in name.lower()]
+    if loaded:
+        place = manager.residency.place
+        names = [name for name in names if name in entries and place(entries[name].current.adapter)]
+    return names
+
+
 def describe(manager: AdapterManager, name: str, entry: Entry | None) -> AdapterInfo:
     use = UseInfo.model_validate(manager.usage.of(name), from_attributes=True)
     error = manager.source_errors.get(name)

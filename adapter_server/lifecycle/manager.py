@@ -94,15 +94,11 @@ class AdapterManager:
 
     async def catch_up(self, *models: str | None) -> None:
         """Before a `lease`: another replica may just have added what is unknown here."""
-        if not all(map(self.knows, models)):
-            await self.follower.try_sync()
-
-    def knows(self, model: str | None) -> bool:
         try:
-            self._resolve(model)
+            for model in models:
+                self._resolve(model)
         except RefusalError:
-            return False
-        return True
+            await self.follower.try_sync()
 
     def is_base(self, model: str | None) -> bool:
         return not model or model in self.base.served_names
@@ -263,6 +259,7 @@ class AdapterManager:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
 
     async def _in_catalog_thread(self, work: Callable[[], ResultT]) -> ResultT:
+        await self.sync()  # A change does not queue up for a catalog that is down.
         return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work)
 
 

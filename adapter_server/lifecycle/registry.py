@@ -1,10 +1,9 @@
 """The catalog's copy in memory, so that serving a request needs no query."""
 
-from bisect import bisect
+from bisect import bisect, insort
 from collections import Counter
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from functools import cached_property
 
 from adapter_commons.adapter import Selection
 from adapter_commons.catalog.records import Entry, Version
@@ -13,6 +12,8 @@ from adapter_commons.names import MAX_NAME_LENGTH
 
 # Comparing a typo with every name would hold up the event loop on a large catalog.
 _NEIGHBOURS = 16
+# So would sorting them again after each change.
+_SORTED_AT_ONCE = 1000
 
 
 class Registry:
@@ -20,29 +21,32 @@ class Registry:
         self._base_names = base_names
         self._entries: dict[str, Entry] = {}
         self._references: Counter[str] = Counter()
+        # Sorted.
+        self.names: list[str] = []
 
     @property
     def entries(self) -> Mapping[str, Entry]:
         return self._entries
-
-    @cached_property
-    def names(self) -> list[str]:
-        return sorted(self._entries)
 
     def references(self, digest: str) -> bool:
         return digest in self._references
 
     def apply(self, changes: Mapping[str, Entry | None]) -> set[str]:
         """Returns the digests that lost their last version."""
-        released = set()
+        released, few = set(), len(changes) < _SORTED_AT_ONCE
         for name, entry in changes.items():
-            vars(self).pop("names", None)
+            if few and entry and name not in self._entries:
+                insort(self.names, name)
+            elif few and not entry and name in self._entries:
+                del self.names[bisect(self.names, name) - 1]
             if old := self._entries.pop(name, None):
                 released |= set(old.digests)
                 self._references.subtract(old.digests)
             if entry:
                 self._entries[name] = entry
                 self._references.update(entry.digests)
+        if not few:
+            self.names = sorted(self._entries)
         unreferenced = {digest for digest in released if not self._references[digest]}
         for digest in unreferenced:
             del self._references[digest]

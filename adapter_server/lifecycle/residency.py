@@ -19,7 +19,7 @@ from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.templates import Templates
 
 if TYPE_CHECKING:
-    from adapter_server.engine.vllm_rpc import Workers
+    from adapter_server.lifecycle.vllm_rpc import Workers
 
 logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2
@@ -56,7 +56,7 @@ class Residency:
         self._download_threads = ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "adapter-download")
         self._downloads: dict[str, asyncio.Task[None]] = {}
         most_loaded = limits.host_prompts + limits.host_prefixes + limits.host_loras + limits.tables
-        self.templates = Templates(store, self._download_threads, most_loaded)
+        self.templates = Templates(store, self.download, most_loaded)
 
     def place(self, adapter: Adapter) -> Place:
         """As of the last `refresh_slots`. A prefix takes no slot, and a table no host memory."""
@@ -131,7 +131,7 @@ class Residency:
                     await self._checker.check(read)
                 # Once it is loaded, it must serve chats too without its files.
                 if adapter.has_chat_template:
-                    await self.templates.get(digest)
+                    await self.templates.get(adapter)
         except StorageError as error:
             logger.warning("%s cannot be fetched: %r", digest, error.__cause__)
             raise

@@ -1,16 +1,16 @@
 """Which slots hold what, as the admin routes describe it."""
 
-from collections import defaultdict
-
 from pydantic import BaseModel, Field
 
 from adapter_commons.adapter import Kind
 from adapter_server.lifecycle.manager import AdapterManager
 
+_VERSIONS_SHOWN = 3
+
 
 class HeldSlot(BaseModel):
     digest: str
-    versions: list[str] = Field(description="Those with this content, among the names in use.")
+    versions: list[str] = Field(description="Up to three with this content, of names in use.")
     running: bool
 
 
@@ -25,14 +25,14 @@ class KindSlots(BaseModel):
 
 def describe_slots(manager: AdapterManager) -> list[KindSlots]:
     """For each kind that this engine serves, as of the last `refresh_slots`."""
-    limits, residency, versions = manager.limits, manager.residency, _versions_in_use(manager)
+    limits, residency = manager.limits, manager.residency
     room = {
         Kind.LORA: (limits.lora_slots, 0 if limits.lora_off else limits.host_loras),
         Kind.SOFT_PROMPT: (limits.slots, limits.host_prompts),
         Kind.EMBEDDING: (limits.tables, limits.tables),
         Kind.PREFIX: (0, 0 if limits.prefixes_off else limits.host_prefixes),
     }
-    kinds = []
+    kinds, versions = [], _versions_of(manager, {d for k in room for d in residency.on_device(k)})
     for kind, (slots, max_loaded) in room.items():
         cache = residency.caches[kind]
         held = [
@@ -44,11 +44,12 @@ def describe_slots(manager: AdapterManager) -> list[KindSlots]:
     return [kind for kind in kinds if kind.max_loaded]
 
 
-def _versions_in_use(manager: AdapterManager) -> dict[str, list[str]]:
-    """By digest. Only a request loads an adapter, so the rest of the catalog need not be read."""
-    versions, entries = defaultdict(list), manager.registry.entries
-    for name in sorted(manager.usage.names & entries.keys()):
-        for version in entries[name].versions:
+def _versions_of(manager: AdapterManager, digests: set[str]) -> dict[str, list[str]]:
+    """Only a request loads an adapter, so the rest of the catalog need not be read."""
+    found: dict[str, list[str]] = {digest: [] for digest in digests}
+    for entry in filter(None, map(manager.registry.entries.get, manager.usage.names)):
+        for version in entry.versions:
             for part in version.adapter.stored:
-                versions[part.digest].append(str(version))
-    return versions
+                if part.digest in found and len(found[part.digest]) < _VERSIONS_SHOWN:
+                    found[part.digest].append(str(version))
+    return found

@@ -10,9 +10,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
 
 from adapter_server.http.bodies import replay
+from adapter_server.http.headers import REPLICA_HEADER, VERSIONS_HEADER
 from adapter_server.startup.vllm_import import import_vllm
 
-REPLICA_HEADER = "X-Adapter-Replica"
 # With a later version, Starlette would not listen for a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
@@ -24,7 +24,7 @@ class Replica:
         self._id: str = serve.get_replica_context().replica_id.unique_id
         self._requests: set[asyncio.Task[None]] = set()
         import_vllm()
-        from adapter_server.startup.vllm_launch import start_behind_proxy
+        from adapter_server.http.vllm_launch import start_behind_proxy
 
         self._running, self._app = await start_behind_proxy(model, settings, self._stack)
         limits = self._running.manager.limits
@@ -44,10 +44,7 @@ class Replica:
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages, as many at a time as are ready."""
-        if model := serve.get_multiplexed_model_id():
-            await self._running.manager.catch_up(model)
-            if self._running.manager.knows(model):
-                await self._note_warm(model)
+        model = serve.get_multiplexed_model_id()
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         client_left = asyncio.Event()
 
@@ -57,7 +54,11 @@ class Replica:
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[REPLICA_HEADER] = self._id
+                headers = MutableHeaders(scope=message)
+                headers[REPLICA_HEADER] = self._id
+                # Not sooner: a replica that had to refuse the adapter must not attract it.
+                if model and VERSIONS_HEADER in headers:
+                    await self._note_warm(model)
             sent.put_nowait(message)
 
         # A task of its own: vLLM aborts a request on a disconnect, and not when it is cancelled.

@@ -1,6 +1,6 @@
 """Turns `--config FILE.yaml` into flags.
 
-vLLM's own reader silently drops `--config=FILE` and `enable_lora: false`.
+vLLM 0.32's own reader silently drops `--config=FILE` and `enable_lora: false`.
 """
 
 import argparse

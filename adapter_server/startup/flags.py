@@ -150,7 +150,7 @@ def source_options(args: argparse.Namespace) -> Options:
 
 def bucket_url(text: str) -> BucketSource:
     if not text.startswith(SCHEME):
-        raise argparse.ArgumentTypeError(f"{quote(text)} does not start with {SCHEME}")
+        raise argparse.ArgumentTypeError(f"the URL does not start with {SCHEME}")
     try:
         return parse_bucket_url(text)
     except AdapterError as error:

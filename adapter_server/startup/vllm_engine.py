@@ -14,12 +14,12 @@ from adapter_commons.errors import StartupError
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store_folder import StoreFolder, open_store
 from adapter_server.activations.service import ActivationService
-from adapter_server.engine.vllm_client import AdapterEngineClient
-from adapter_server.engine.vllm_rpc import Workers
+from adapter_server.generation.vllm_client import AdapterEngineClient
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
+from adapter_server.lifecycle.vllm_rpc import Workers
 from adapter_server.limits import Limits
 from adapter_server.startup import preflight, vllm_defaults
 from adapter_server.startup.declared import declared_adapters, forget_abandoned

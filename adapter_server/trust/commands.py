@@ -26,7 +26,7 @@ def add_trust_commands(commands: Any) -> None:
         epilog="The flags of `serve`, such as --dtype, are taken too.",
         allow_abbrev=False,
     )
-    check.add_argument("source", metavar="SOURCE", help="a folder or a Hub id")
+    check.add_argument("source", metavar="SOURCE", help="a folder, a Hub id or an s3:// URL")
     check.add_argument("--model", required=True, help="the base model")
     check.set_defaults(run=_check)
 
@@ -37,7 +37,7 @@ def add_trust_commands(commands: Any) -> None:
         "--source",
         required=True,
         action="append",
-        help="the folder or Hub id that NAME was added from; twice for a pair",
+        help="the source that NAME was added from; twice for a pair",
     )
     verify.add_argument("--model", help="the base model (the one that the adapter's config names)")
     verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")

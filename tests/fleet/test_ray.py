@@ -192,7 +192,6 @@ def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trou
         with getattr(request.getfixturevalue(service), trouble)():
             if service == "postgres":
                 assert ask(fleet, "unknown").status_code == 503
-            if trouble == "stopped":
                 assert fleet.http.delete("/v1/adapters/qv").status_code == 503
             # The replica that took the upload still has the files.
             for reply in at_both_replicas(fleet, cold):

@@ -176,7 +176,7 @@ def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):
     assert "neither empty nor a store" in refusal(url=taken)
     s3.files.put(str(ROOT / "tests/stores/format-1/store.json"), f"{taken}/store.json")
     assert "move-store" in refusal(url=taken)
-    add(fleet.replica(), "a", canonical(1))
+    fleet.replica()
     assert "holds adapters for 'm', not 'other'" in refusal(model="other")
     assert "give the --store that has them" in refusal(url=s3.new_prefix())
     assert "belongs to another catalog" in refusal(catalog=postgres.new_database())

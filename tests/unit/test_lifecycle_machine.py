@@ -122,6 +122,7 @@ class Lifecycle(RuleBasedStateMachine):
     @invariant()
     def names_mean_what_the_model_says(self):
         entries = self.registry.entries
+        assert self.registry.names == sorted(self.current)
         assert {name: entry.current.number for name, entry in entries.items()} == self.current
         assert self.kept == {
             name: {version.number: version.adapter.digest for version in entry.versions}

@@ -7,7 +7,7 @@ from adapter_commons.adapter import Adapter, Kind
 from adapter_commons.errors import AdapterError, StartupError
 from adapter_server.startup import preflight, vllm_defaults
 from adapter_server.startup.flags import NamedSource
-from adapter_server.startup.vllm_flags import parse_serve_flags
+from adapter_server.startup.vllm_flags import parse_serve_flags, parse_settings
 from tests.support.models import TINY_BASE
 from tests.support.server import ROOT
 
@@ -95,6 +95,23 @@ def test_example_configs_name_adapters_that_exist(file):
 def test_what_cannot_be_honoured_is_refused_by_name(flags):
     with pytest.raises(StartupError, match=f"^{flags.split()[0]}.* is not supported"):
         parse_serve_flags(["m", *flags.split()])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"store": "s3://bucket/a"}, "only together"),
+        ({"store": "folder", "catalog": "postgresql://me:hunter2@db/a"}, "only together"),
+        ({"store": "postgresql://me:hunter2@db/a"}, "does not start with s3://"),
+        ({"store": "s3://me:hunter2@bucket"}, "AWS_"),
+        ({"catalog": "mysql://me:hunter2@db/a"}, "does not start with postgresql://"),
+        ({"adapter_roots": ["s3://bucket/a/../b"]}, "no plain bucket URL"),
+    ],
+)
+def test_a_wrong_shared_store_is_refused_without_showing_its_password(settings, words):
+    with pytest.raises(StartupError, match=words) as error:
+        parse_settings("m", settings)
+    assert "hunter2" not in str(error.value)
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ from vllm.logger import configure_logging_from_args
 
 from adapter_commons.errors import StartupError
 from adapter_server.http.vllm_app import create_app
-from adapter_server.http.vllm_serving import DRAIN_SECONDS, serve_app
-from adapter_server.library.background import main_module_hidden
+from adapter_server.http.vllm_serving import serve_app
 from adapter_server.startup.progress import show_ready, step
+from adapter_server.startup.spawning import main_module_hidden
 from adapter_server.startup.vllm_engine import Running, start
 from adapter_server.startup.vllm_flags import parse_serve_flags, parse_settings
 
+_DRAIN_SECONDS = 30
 # Gets the server's URL once it listens, and says whether to keep serving.
 OnReady = Callable[[str], Awaitable[bool]]
 
@@ -55,7 +56,7 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             return on_ready is None or await on_ready(url)
 
         assert sock
-        drain_seconds = DRAIN_SECONDS if args.shutdown_timeout is None else args.shutdown_timeout
+        drain_seconds = _DRAIN_SECONDS if args.shutdown_timeout is None else args.shutdown_timeout
         await serve_app(app, sock, running.flags, announce, drain_seconds)
 
 

@@ -13,10 +13,10 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from adapter_commons.adapter import Adapter, Selection
 from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import RequestError
-from adapter_server.engine.ticket import Ticket
-from adapter_server.engine.vllm_errors import as_vllm_errors
-from adapter_server.engine.vllm_rpc import Workers
+from adapter_server.generation.ticket import Ticket
+from adapter_server.generation.vllm_errors import as_vllm_errors
 from adapter_server.lifecycle.lease import Lease
+from adapter_server.lifecycle.vllm_rpc import Workers
 from lora_bridge.tables import TABLE_KEY
 from prompt_adapter.placeholders import VirtualTokens, cache_salt
 from prompt_adapter.vllm_request import (
