@@ -25,6 +25,8 @@ applications:
         num_replicas: 2
         # With this many running, a replica's adapters spill over to the others.
         max_ongoing_requests: 64
+        # Without this key, Ray's controller builds the router, and ignores the variable above.
+        request_router_config: {max_backoff_s: 0.1}
         # As many GPUs as tensor-parallel-size, or none for vLLM's CPU build.
         ray_actor_options: {num_cpus: 1, num_gpus: 1}
         logging_config: {enable_access_log: false}

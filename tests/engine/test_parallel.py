@@ -45,7 +45,7 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
 
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_core_cases(server, llama_zoo)
-        assert_rows_in(server, llama_zoo, ["ends", "short"])
+        assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
         for rank in range(2) if kind == "data" else ():
             server.http.headers["X-data-parallel-rank"] = str(rank)
             counter = f'vllm:generation_tokens_total{{engine="{rank}",model_name="base"}}'

@@ -1,7 +1,5 @@
 """A Ray cluster on loopback that runs `configs/ray.yaml`, with other settings."""
 
-import os
-import signal
 import sys
 import tempfile
 from contextlib import suppress
@@ -78,7 +76,7 @@ class RayCluster(Server):
         self.kill()
         for process in started:
             with suppress(psutil.Error):
-                os.kill(process.pid, signal.SIGKILL)
+                process.kill()
         psutil.wait_procs(started, 10)
         super().__exit__()
         self._home.cleanup()
