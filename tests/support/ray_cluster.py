@@ -1,5 +1,6 @@
 """A Ray cluster on loopback that runs `configs/ray.yaml`, with other settings."""
 
+import os
 import sys
 import tempfile
 from contextlib import suppress
@@ -40,7 +41,9 @@ class RayCluster(Server):
             "PYTHONPATH": f"{ROOT}:{RIGS / 'ray'}",
             "ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY,
             "RAY_USAGE_STATS_ENABLED": "0",
+            # Ray keeps a token there.
             "HOME": self._home.name,
+            "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm")),
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
