@@ -32,7 +32,7 @@ def run() -> list[str]:
         database = connections.Postgres(postgres.new_database())
         catalog, registry = Catalog(database, 5), Registry([])
         catalog.migrate(may_create=True, may_upgrade=False)
-        with database.transaction() as db:
+        with database.transaction(long=True) as db:
             db.exec_driver_sql(_FILL)
         memory, started = psutil.Process().memory_info().rss, time.monotonic()
         registry.apply(catalog.changes()[1])

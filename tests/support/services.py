@@ -114,7 +114,8 @@ class Postgres(Service):
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
         initdb = [programs / "bin/initdb", "--no-sync", "--auth=trust", "--username=test", "-EUTF8"]
-        subprocess.run([*initdb, data], check=True, cwd=self.folder, **self._as_user)
+        quiet = {"stdout": subprocess.DEVNULL, "cwd": self.folder}
+        subprocess.run([*initdb, data], check=True, **quiet, **self._as_user)
         self._command = [programs / "bin/postgres", "-D", data, "-h", "127.0.0.1", "-k", ""]
         self._command += ["-p", self._port]
 
