@@ -9,7 +9,9 @@ const remove = find("#remove");
 // Of two quick clicks, the later one counts.
 let wanted;
 // A key that is held down is no confirmation.
-remove.onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
+remove.onkeydown = (event) => {
+  if (event.repeat && event.key === "Enter") event.preventDefault();
+};
 
 // Returns the function that opens the dialog for a name.
 export function setUpDetails(reportChange) {

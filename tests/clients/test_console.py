@@ -156,7 +156,10 @@ def test_add_replace_roll_back_and_remove_by_keyboard(page, server, llama_zoo):
     press(page, "Roll back to version 1")
     expect(page.locator("#versions tr").last).to_contain_text("current")
     assert server.show("team/typed")["version"] == 1
-    press(page, "Remove")
+    tab_to(page, page.get_by_role("button", name="Remove"))
+    for _ in range(3):  # Held down, it confirms nothing.
+        page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
     assert server.show("team/typed")["version"] == 1
     press(page, "Confirm: remove every version")
     expect(page.locator("#count")).to_have_text("No adapter matches.")
