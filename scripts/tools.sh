@@ -20,7 +20,20 @@ program() {
     echo "The slow tests get $1 from conda-forge; install micromamba first" >&2
     exit 2
   }
-  micromamba create --quiet --yes --prefix "$PWD/.rigs/$1" --channel conda-forge "$1=$2"
+  micromamba create --quiet --yes --prefix "${3:-$PWD/.rigs/$1}" --channel conda-forge "$1=$2"
+}
+
+# PostgreSQL will not run as root, and another user may have no way into root's checkout.
+postgresql() {
+  if [ "$EUID" != 0 ]; then
+    program postgresql 18
+    return
+  fi
+  local outside
+  outside=$(mktemp --directory /var/tmp/adapter-server-tests.XXXXXX)
+  chmod a+rx "$outside"
+  (umask 022 && program postgresql 18 "$outside/postgresql")
+  ln -s "$outside/postgresql" .rigs/postgresql
 }
 
 packages() {
@@ -34,7 +47,7 @@ ray_on_loopback() {
 }
 
 mkdir -p .rigs
-once postgresql 18 program postgresql 18
+once postgresql 18.x postgresql
 once seaweedfs 4 program seaweedfs 4
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients

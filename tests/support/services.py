@@ -3,7 +3,6 @@
 import json
 import os
 import pwd
-import shutil
 import signal
 import socket
 import subprocess
@@ -105,11 +104,10 @@ class Postgres(Service):
 
     def __init__(self):
         super().__init__()
-        programs, data = RIGS / "postgresql", self.folder / "data"
+        programs, data = (RIGS / "postgresql").resolve(), self.folder / "data"
         (self._port,), self._numbers = free_ports(1), count()
         if os.geteuid() == 0:
-            # It refuses to run as root, and another user may have no way into the checkout.
-            programs = shutil.copytree(programs, self.folder / "programs", symlinks=True)
+            # It refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
             self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid}
