@@ -37,7 +37,7 @@ postgresql() {
 }
 
 packages() {
-  "${pip[@]}" install --no-deps --no-compile --target ".rigs/$1" --requirement "requirements/$1.txt"
+  "${pip[@]}" install --no-deps --target ".rigs/$1" --requirement "requirements/$1.txt"
 }
 
 # Ray Serve opens a port on every interface for each replica, and has no setting for it.

@@ -9,7 +9,7 @@ from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.quantised import quantise
 from tests.support.rigs import rig_environment
-from tests.support.server import Server, wait_until
+from tests.support.server import ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
@@ -24,14 +24,14 @@ cpu_build_only = pytest.mark.skipif(not current_platform.is_cpu(), reason="needs
 def test_architecture(architecture, tmp_path):
     model = save_tiny_model(architecture, tmp_path / architecture)
     zoo = standard_zoo(model, tmp_path, lora=architecture not in ("gpt2", "bloom"))
-    with Server([*zoo.flags(), *FLOAT32, "--enforce-eager"]) as server:
+    with Server([*zoo.flags(), *FLOAT32, "--enforce-eager"], ONE_PROCESS) as server:
         assert_core_cases(server, zoo)
         assert_activations(server, zoo, ["base", "prefix", "table+long" if zoo.loras else "long"])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_dtype(llama_zoo, dtype):
-    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype]) as server:
+    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo, dtype)
 
 
@@ -52,14 +52,14 @@ def test_prefixes_beside_another_kv_connector(llama_zoo):
         "kv_connector_module_path": "tests.support.connector",
     }
     flags = ["--kv-transfer-config", json.dumps({**theirs, "kv_role": "kv_both"})]
-    with Server([*llama_zoo.flags(), *FLOAT32, *flags]) as server:
+    with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo)
 
 
 def test_ngram_speculation(llama_zoo):
     speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     flags = ["--speculative-config", json.dumps({**speculation, "prompt_lookup_max": 3})]
-    with Server([*llama_zoo.flags(), *FLOAT32, *flags]) as server:
+    with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo)
         assert_parity(server, llama_zoo, every_model(llama_zoo), seed=2, max_tokens=60)
         wait_until(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0)
@@ -68,7 +68,8 @@ def test_ngram_speculation(llama_zoo):
 def test_a_quantised_base_model(tiny_llama, tmp_path):
     packed, plain = quantise(tiny_llama, tmp_path)
     zoo = standard_zoo(plain, tmp_path)
-    with Server([packed, *zoo.flags()[1:], *TIGHT_FLAGS, "--dtype", "float16"]) as server:
+    flags = [packed, *zoo.flags()[1:], *TIGHT_FLAGS, "--dtype", "float16"]
+    with Server(flags, ONE_PROCESS) as server:
         assert server.http.get("/v1/models").json()["data"][0]["quantization"]
         assert_core_cases(server, zoo, "float16")
 

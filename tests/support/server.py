@@ -19,6 +19,8 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "adapter_server"]
+# The worker runs inside the engine's process, as on one GPU. That saves an import of vLLM.
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _START_TIMEOUT = 600
 _GREEDY = {
     "temperature": 0,
