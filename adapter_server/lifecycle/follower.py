@@ -10,6 +10,7 @@ from contextlib import suppress
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import OutageError, StorageError
+from adapter_server.lifecycle.registry import Registry
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +21,14 @@ _PATIENCE_SECONDS = 3
 
 class Follower:
     def __init__(
-        self, catalog: Catalog, apply: Callable[[Mapping[str, Entry | None]], None]
+        self,
+        catalog: Catalog,
+        registry: Registry,
+        apply: Callable[[Mapping[str, Entry | None]], None],
     ) -> None:
-        self._catalog, self._apply = catalog, apply
+        """`apply` brings changes into `registry`."""
+        self._catalog, self._registry, self._apply = catalog, registry, apply
         self._revision = 0
-        self._names: set[str] = set()
         # Its own, so that neither a hung catalog nor a busy pool holds up the other.
         self._thread = ThreadPoolExecutor(1, "adapter-catalog")
         self._turn = asyncio.Lock()
@@ -71,7 +75,7 @@ class Follower:
                 if revision < self._revision:
                     logger.warning("The catalog has gone back in time, and is read again")
                     revision, changes = await self._changes(0)
-                    changes = dict.fromkeys(self._names) | changes
+                    changes = dict.fromkeys(self._registry.entries) | changes
             except Exception as error:
                 if not self._failed:
                     logger.error("The catalog cannot be read: %r", error.__cause__ or error)
@@ -82,7 +86,6 @@ class Follower:
             if self._failed:
                 logger.warning("The catalog can be read again")
             self._revision, self._failed = revision, False
-            self._names.update(changes)
             self._apply(changes)
 
     async def _changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:

@@ -55,7 +55,7 @@ class AdapterManager:
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
         self._catalog, self._checker = folder.catalog, checker
-        self.follower = Follower(folder.catalog, self._apply)
+        self.follower = Follower(folder.catalog, self.registry, self._apply)
         # Digests that may have no version left, and when to look. A kill may have left any.
         self._orphans = dict.fromkeys(self.store.digests(), 0.0)
         # Slow sources get threads of their own, so that they never hold up a request's load.
@@ -184,6 +184,7 @@ class AdapterManager:
 
     async def remove(self, name: str, origin: Origin = Origin.API) -> None:
         """The name is gone on return. Running requests end on their version."""
+        await self.sync()  # So that it does not queue up for a catalog that is down.
         await self._in_catalog_thread(partial(self._catalog.remove, name, origin))
         await self.sync()
 
@@ -259,7 +260,6 @@ class AdapterManager:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
 
     async def _in_catalog_thread(self, work: Callable[[], ResultT]) -> ResultT:
-        await self.sync()  # A change does not queue up for a catalog that is down.
         return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work)
 
 

@@ -43,24 +43,21 @@ class CrampedWorker(AdapterWorker):
         return super()._embed(job)
 
 
+def _reporting(method):
+    def call_and_report(self, *args):
+        method(self, *args)
+        self._report()
+
+    return call_and_report
+
+
 class ReportingWorker(CrampedWorker):
     """Keeps the digests that its rank holds in a file. The first rank cannot load 7 rows."""
 
-    def load_rows(self, *args):
-        super().load_rows(*args)
-        self._report()
-
-    def drop_rows(self, *args):
-        super().drop_rows(*args)
-        self._report()
-
-    def add_lora(self, *args):
-        super().add_lora(*args)
-        self._report()
-
-    def remove_lora(self, *args):
-        super().remove_lora(*args)
-        self._report()
+    load_rows = _reporting(AdapterWorker.load_rows)
+    drop_rows = _reporting(AdapterWorker.drop_rows)
+    add_lora = _reporting(AdapterWorker.add_lora)
+    remove_lora = _reporting(AdapterWorker.remove_lora)
 
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
