@@ -28,7 +28,7 @@ from adapter_commons.sources import parse_source
 from adapter_commons.store_folder import open_store
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.registry import Registry
-from tests.support.server import ROOT, run_cli
+from tests.support.server import ROOT, run_cli, wait_until
 from tests.unit.test_store import add, canonical
 
 pytestmark = pytest.mark.slow
@@ -132,6 +132,17 @@ def test_collection_spares_what_has_a_version_or_is_held_at_any_replica(fleet):
     assert collect() == 1
 
 
+def test_an_open_replica_collects_by_itself(fleet, monkeypatch):
+    monkeypatch.setattr("adapter_commons.shared.remote._SWEEP_SECONDS", 0.5)
+    monkeypatch.setattr("adapter_commons.shared.remote.GRACE_SECONDS", 0)
+    replica = fleet.replica()
+    kept = digest_of(add(replica, "kept", canonical(1)))
+    add(replica, "gone", canonical(2))
+    replica.catalog.remove("gone", Origin.API)
+    fleet.let_the_grace_time_pass()
+    wait_until(lambda: [kept in file for file in fleet.weights()] == [True])
+
+
 def test_an_add_and_a_collection_that_race_never_leave_a_version_without_files(fleet):
     slow, other = fleet.replica(), fleet.replica()
     with slow.store.put(canonical(1)) as stored:
@@ -151,7 +162,7 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
     replica, registry = fleet.replica(), Registry([])
 
     async def follow():
-        follower = Follower(replica.catalog, registry.apply)
+        follower = Follower(replica.catalog, registry, registry.apply)
         add(replica, "old", canonical(1))
         add(replica, "lost", canonical(2))
         await follower.sync()
