@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.clients.conftest import ADMIN_KEY, API_KEY
+from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -64,6 +65,15 @@ def drop(page, folder):
     data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
     for kind in ("dragEnter", "dragOver", "drop"):
         session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 300, "data": data})
+
+
+def add_to_chats(page, **fields):
+    """Fields that the playground has no control for."""
+
+    def add(route):
+        route.continue_(post_data=json.dumps({**route.request.post_data_json, **fields}))
+
+    page.route("**/v1/chat/completions", add)
 
 
 def tab_to(page, control):
@@ -212,12 +222,27 @@ def test_the_playground_streams_side_by_side_and_copies_curl(page, server, llama
     assert json.loads(reply)["choices"][0]["text"] == answers["qv+long"]
 
 
-def test_model_output_stays_text(page):
-    def force_markup(route):
-        forced = {**route.request.post_data_json, "structured_outputs": {"choice": [MARKUP]}}
-        route.continue_(post_data=json.dumps(forced))
+def test_an_answer_shows_while_it_is_made_and_stop_aborts_it(page, server):
+    letter = server.post("/tokenize", prompt="a")["tokens"][-1]
+    # Many choices make each step slow, so that the answer is far from done when the engine pauses.
+    add_to_chats(page, ignore_eos=True, allowed_token_ids=[letter], n=64)
+    page.get_by_role("link", name="Playground").click()
+    page.get_by_label("New tokens").fill("400")
+    page.get_by_label("Temperature").fill("1")
+    page.get_by_label("Prompt", exact=True).fill("Go on")
+    before = server.metric("vllm:generation_tokens_total")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator(".answer")).to_contain_text("aaa")
+    with server.paused():
+        assert server.metric("vllm:num_requests_running") > 0
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".timings")).to_have_text("stopped")
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    assert server.metric("vllm:generation_tokens_total") - before < 400 * 64
 
-    page.route("**/v1/chat/completions", force_markup)
+
+def test_model_output_stays_text(page):
+    add_to_chats(page, structured_outputs={"choice": [MARKUP]})
     page.get_by_role("link", name="Playground").click()
     page.get_by_label("Prompt", exact=True).fill("Write some HTML")
     page.get_by_role("button", name="Run").click()

@@ -2,10 +2,11 @@
 
 import json
 
+import psutil
 import pytest
 
 from tests.support.parity import assert_parity
-from tests.support.server import Server
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, wait_until
 
 pytestmark = pytest.mark.slow
 HUGE = 10**30
@@ -43,7 +44,9 @@ ODD_FIELDS = [
 
 def test_odd_requests_leave_the_engine_alive_and_right(llama_zoo):
     headers = {"Content-Type": "application/json"}
-    with Server([*llama_zoo.flags(), "--dtype", "float32"]) as server:
+    # Or it might exit before `/health` can be asked.
+    env = {"VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "1", **ONE_PROCESS}
+    with Server([*llama_zoo.flags(), "--dtype", "float32", *SMALL_CACHE], env) as server:
         for fields in ODD_FIELDS:
             for model in ("base", "wide+twin-a", "ends+prefix"):
                 body = json.dumps({"model": model, "prompt": "abc", "max_tokens": 4, **fields})
@@ -52,3 +55,9 @@ def test_odd_requests_leave_the_engine_alive_and_right(llama_zoo):
                 assert probe.status_code == 200, body[:200]
         assert server.show("wide")["use"]["active"] == 0
         assert_parity(server, llama_zoo, ["base", "wide+twin-a", "ends+prefix", "long"])
+
+        # Had one killed it, a load balancer would have seen that.
+        assert server.http.get("/health").status_code == 200
+        for child in psutil.Process(server.process.pid).children(recursive=True):
+            child.kill()
+        wait_until(lambda: server.http.get("/health").status_code == 503)

@@ -3,16 +3,23 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
-from tests.support.server import Server, run_cli, wait_until
+from tests.support.server import (
+    CAN_PAUSE,
+    ONE_PROCESS,
+    SMALL_CACHE,
+    Server,
+    run_cli,
+    still_running,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 PROMPT = random_tokens("restart", 20)
-# It has the routes that pause the engine.
-DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 def versions(server):
@@ -22,7 +29,7 @@ def versions(server):
 
 def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, tmp_path):
     folders, env = llama_zoo.prompts | llama_zoo.loras, {"XDG_DATA_HOME": str(tmp_path)}
-    base = [llama_zoo.model, "--served-model-name", "base", "--dtype", "float32"]
+    base = [llama_zoo.model, "--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
 
     def given(**sources):
         return ["--prompt-adapters", *(f"{name}={folders[s]}" for name, s in sources.items())]
@@ -33,7 +40,7 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
             assert gap_to_peft(llama_zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
 
     flags = given(same="short", edited="short", dropped="short")
-    with Server([*base, *flags, "--enable-prefix-adapters"], env) as first:
+    with Server([*base, *flags, "--enable-prefix-adapters"], env | ONE_PROCESS) as first:
         first.add("same", folders["twin-a"])
         first.add("live", folders["qv"])
         first.add("live", folders["wide"])
@@ -61,7 +68,8 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         )
 
         assert f"--store {store} to share" in run_cli("serve", *base, env=env).stderr
-        with Server([*base, "--store", store, "--max-loras", 1], DEV_MODE) as replica:
+        flags = [*base, "--store", store, "--max-loras", 1]
+        with Server(flags, CAN_PAUSE | ONE_PROCESS) as replica:
             assert versions(replica) == versions(second)
             assert_answers(replica, long="long")
             assert replica.add("removed", folders["patterned"])["version"] == 2
@@ -96,3 +104,16 @@ def assert_drains(server, zoo):
         assert len(choice["token_ids"]) == 480
         assert gap_to_peft(zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
     assert server.process.wait(60) == 0
+
+
+def test_a_stream_that_outlasts_the_drain_breaks_off(llama_zoo):
+    flags = [*llama_zoo.flags(), "--dtype", "float32", "--shutdown-timeout", 1, *SMALL_CACHE]
+    with Server(flags, CAN_PAUSE | ONE_PROCESS) as server:
+        engine = psutil.Process(server.process.pid).children(recursive=True)
+        server.post("/pause?mode=keep&clear_cache=false")
+        with server.stream("qv+short", PROMPT) as reply:
+            server.process.terminate()
+            with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+                reply.read()
+        assert server.process.wait(60) == 0
+        wait_until(lambda: not still_running(engine))

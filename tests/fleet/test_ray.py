@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.parity import TOLERANCES, assert_parity, every_model, gap_to_peft, random_tokens
 from tests.support.ray_cluster import ADMIN_KEY, REPLICA, RayCluster
-from tests.support.server import read_choice, run_cli, wait_until
+from tests.support.server import read_choice, run_cli, still_running, wait_until
 from tests.support.zoo import Zoo
 
 pytestmark = pytest.mark.slow
@@ -208,7 +208,7 @@ def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trou
 
 def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, llama_zoo):
     models, before = every_model(llama_zoo), fleet.replicas()
-    process, _ = fleet.replica_processes()
+    process, other = fleet.replica_processes()
     engine = process.children(recursive=True)
     with load(fleet, models) as running:
         running.wait_for(len(models))
@@ -218,8 +218,11 @@ def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, 
     assert len(failures) <= RUNNING_PER_REPLICA
     assert all(reply.status_code == 503 and "send it again" in reply.text for reply in failures)
 
-    wait_until(lambda: len(fleet.replicas() - before) == 1, 300)
-    # Or it would keep the device's memory from its successor.
-    assert not [p for p in engine if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    # The other loses only its engine, which Ray must notice by itself.
+    for child in other.children(recursive=True):
+        child.kill()
+    wait_until(lambda: len(fleet.replicas() - before) == 2, 300)
+    # Or they would keep the device's memory from their successors.
+    assert still_running([*engine, other]) == []
     for model in (*llama_zoo.prompts, *llama_zoo.loras):
         assert all(is_right(llama_zoo, model, reply) for reply in at_both_replicas(fleet, model))

@@ -15,12 +15,17 @@ from pathlib import Path
 from types import MappingProxyType
 
 import httpx
+import psutil
 import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "adapter_server"]
 # The worker runs inside the engine's process, as on one GPU. That saves an import of vLLM.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# It has the routes that pause the engine.
+CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
+# Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
+SMALL_CACHE = ("--kv-cache-memory-bytes", "128M")
 _START_TIMEOUT = 600
 _GREEDY = {
     "temperature": 0,
@@ -117,7 +122,7 @@ class Server:
 
     @contextlib.contextmanager
     def paused(self):
-        """The engine takes requests but runs no step. Needs VLLM_SERVER_DEV_MODE."""
+        """The engine takes requests but runs no step. Needs `CAN_PAUSE`."""
         self.post("/pause?mode=keep&clear_cache=false")
         try:
             yield
@@ -170,6 +175,16 @@ def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
             env={**os.environ, "XDG_DATA_HOME": data_home, **(env or {})},
             timeout=timeout,
         )
+
+
+def still_running(processes):
+    """A container may have nobody to reap an orphan."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
 
 
 def wait_until(condition, seconds=60):
