@@ -7,7 +7,7 @@ import pytest
 
 from adapter_commons.store_folder import open_store
 from tests.support.hub import Hub
-from tests.support.server import Server
+from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
 from tests.unit.test_store import add, canonical
 
 ADMIN_KEY, API_KEY = "admin-secret", "client-secret"
@@ -36,8 +36,8 @@ def server(llama_zoo, watched, tmp_path_factory):
         catalog.executescript(_COPIES)
     flags = [*llama_zoo.flags(), "--dtype", "float32", "--max-loras", 4, "--store", store]
     flags += ["--admin-key", ADMIN_KEY, "--api-key", API_KEY, "--watch", watched]
-    flags += ["--adapter-roots", llama_zoo.folder]
+    flags += ["--adapter-roots", llama_zoo.folder, *SMALL_CACHE]
     # Generated sources that look like Hub ids go no further than this.
-    with Hub() as hub, Server(flags, {"HF_ENDPOINT": hub.url}, ADMIN_KEY) as server:
+    with Hub() as hub, Server(flags, {"HF_ENDPOINT": hub.url, **CAN_PAUSE}, ADMIN_KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log

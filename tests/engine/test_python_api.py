@@ -11,7 +11,7 @@ import torch
 
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
-from tests.support.server import ROOT, Server, as_prompt_embeds
+from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds
 from tests.support.tensors import OUTPUTS, embeds_of, expected_activations, rows_of
 
 pytestmark = pytest.mark.slow
@@ -152,8 +152,9 @@ def test_a_model_without_a_tokenizer_takes_tensors_or_ids_and_gives_ids(llama_zo
     without = shutil.ignore_patterns("tokenizer*", "*.jinja")
     model = shutil.copytree(llama_zoo.model, tmp_path / "tiny-llama", ignore=without)
     flags = [model, *llama_zoo.flags()[1:], "--dtype", "float32", "--skip-tokenizer-init"]
+    flags += ["--enable-prompt-embeds", "--max-embedding-adapters", 1, *SMALL_CACHE]
     ids = {"return_tokens_as_token_ids": True}
-    with Server([*flags, "--enable-prompt-embeds", "--max-embedding-adapters", 1]) as server:
+    with Server(flags, ONE_PROCESS) as server:
         embeds = as_prompt_embeds(embeds_of(llama_zoo, PROMPT))
         rows = rows_of(llama_zoo, "short").tolist()
         for reference, reply in [

@@ -15,7 +15,7 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
-from tests.support.server import Server, read_choice, wait_until
+from tests.support.server import CAN_PAUSE, Server, read_choice, wait_until
 from tests.support.tensors import rows_of
 from tests.support.zoo import TIGHT_FLAGS
 
@@ -28,8 +28,7 @@ def server(llama_zoo):
     # 640 tokens of KV cache: too few for the requests of a mixed batch to finish together.
     flags = ["--dtype", "float32", "--block-size", "32", "--num-gpu-blocks-override", "20"]
     flags += ["--enable-prompt-embeds", "--enable-scale-out"]
-    can_pause = {"VLLM_SERVER_DEV_MODE": "1"}
-    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, *flags], can_pause) as server:
+    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, *flags], CAN_PAUSE) as server:
         yield server
 
 

@@ -5,12 +5,12 @@ import socket
 import pytest
 
 from tests.support.models import save_tiny_model
-from tests.support.server import ONE_PROCESS, run_cli
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, run_cli
 from tests.support.zoo import Zoo
 
 
 def refusal(*flags):
-    result = run_cli("serve", *flags, env=ONE_PROCESS)
+    result = run_cli("serve", *flags, *SMALL_CACHE, env=ONE_PROCESS)
     assert result.returncode == 1
     assert "Serving at" not in result.stdout
     assert "Traceback" not in result.stderr

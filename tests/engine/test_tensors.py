@@ -16,7 +16,7 @@ from safetensors.torch import save
 from tests.support.folders import edit_tensors, tensors_of
 from tests.support.models import save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, gap_to_peft, random_tokens
-from tests.support.server import ROOT, Server, as_prompt_embeds, wait_until
+from tests.support.server import ONE_PROCESS, ROOT, Server, as_prompt_embeds, wait_until
 from tests.support.tensors import (
     assert_activations,
     assert_rows_in,
@@ -48,7 +48,7 @@ def zoo(tmp_path_factory):
 def server(zoo):
     flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", "float32", "--enable-scale-out"]
     flags += ["--max-activation-tokens", 400, "--max-activation-mib", 4]
-    with Server(flags) as server:
+    with Server(flags, ONE_PROCESS) as server:
         yield server
 
 

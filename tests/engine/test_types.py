@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from adapter_server.cli import main
 from tests.support.models import load_model, save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
-from tests.support.server import Server, run_cli, wait_until
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, run_cli, wait_until
 from tests.support.types import zoo_of_every_type
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -39,7 +39,7 @@ def zoo(tmp_path_factory):
 def server(zoo):
     flags = [*zoo.flags(), "--dtype", "float32", "--max-num-batched-tokens", 256]
     flags += ["--adapter-roots", zoo.folder, "--max-cpu-prefix-adapters", 3]
-    with Server([*flags, "--enable-prompt-tokens-details"]) as server:
+    with Server([*flags, "--enable-prompt-tokens-details", *SMALL_CACHE], ONE_PROCESS) as server:
         yield server
 
 

@@ -39,7 +39,7 @@ def test_compiled(tiny_llama, tmp_path):
     # On a CPU, vLLM compiles only a model without LoRA.
     zoo = standard_zoo(tiny_llama, tmp_path, lora=False)
     flags = [*zoo.flags(), *FLOAT32, "--no-enable-lora", "--log-level", "INFO"]
-    with Server(flags) as server:
+    with Server(flags, ONE_PROCESS) as server:
         assert_core_cases(server, zoo)
         assert_activations(server, zoo, ["base", "long"])
         assert_parity(server, zoo, ["base", "long"], seed="after")
@@ -79,7 +79,7 @@ def test_a_quantised_base_model(tiny_llama, tmp_path):
 def test_v2_runner(llama_zoo, version):
     flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]
     flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
-    with Server(flags, rig_environment(version)) as server:
+    with Server(flags, rig_environment(version) | ONE_PROCESS) as server:
         assert server.http.get("/version").json()["version"].startswith(version)
         assert_core_cases(server, llama_zoo)
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])

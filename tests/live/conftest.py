@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.hub import Hub
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
-from tests.support.server import Server
+from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
 
 ADMIN_KEY, API_KEY = "admin-secret", "client-secret"
 PROMPT = random_tokens("live", 70)
@@ -26,15 +26,14 @@ def hub():
 
 @pytest.fixture(scope="package")
 def server(tiny_llama, home, hub):
-    flags = [tiny_llama, "--served-model-name", "base", "--dtype", "float32"]
+    flags = [tiny_llama, "--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
     flags += ["--store", home / "store", "--watch", home / "watched"]
     flags += ["--adapter-roots", home / "root", "--admin-key", ADMIN_KEY, "--api-key", API_KEY]
     flags += ["--max-loras", 1, "--max-cpu-loras", 2, "--max-lora-rank", 32]
     flags += ["--max-prompt-adapters", 1, "--max-cpu-prompt-adapters", 2]
     flags += ["--max-prompt-adapter-tokens", 64, "--keep-versions", 3]
     flags += ["--max-waiting-requests", 4, "--max-adapter-mib", 1, "--max-request-mib", 16]
-    # Development mode has the routes that pause the engine.
-    env = {"HF_ENDPOINT": hub.url, "VLLM_SERVER_DEV_MODE": "1"}
+    env = {"HF_ENDPOINT": hub.url, **CAN_PAUSE}
     with Server(flags, env | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}, ADMIN_KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log

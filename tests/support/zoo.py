@@ -10,6 +10,7 @@ import peft
 import torch
 
 from tests.support.models import load_model
+from tests.support.server import SMALL_CACHE
 
 _KEPT_REFERENCES = 32
 
@@ -177,6 +178,7 @@ def standard_zoo(model, folder, *, lora=True, prefixes=True):
 
 # Two slots of each kind, and steps that end inside the virtual tokens.
 TIGHT_FLAGS = [
+    *SMALL_CACHE,
     *("--max-prompt-adapters", "2", "--max-loras", "2"),
     *("--max-num-batched-tokens", "72", "--max-num-seqs", "16", "--max-model-len", "512"),
     *("--enable-prompt-tokens-details", "--enable-prompt-embeds"),
