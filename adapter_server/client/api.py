@@ -28,7 +28,9 @@ class Connection:
 
     def session(self) -> httpx.Client:
         """For many requests at once, which may wait long for their turn."""
-        limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(1800, connect=5)
+        # The server closes an idle connection after five seconds, losing a request sent just then.
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        timeout = httpx.Timeout(1800, connect=5)
         return httpx.Client(
             base_url=self._url, headers=self._headers, limits=limits, timeout=timeout
         )

@@ -26,6 +26,8 @@ ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
 SMALL_CACHE = ("--kv-cache-memory-bytes", "128M")
+# httpx reuses an idle connection for five seconds. By default, vLLM closes it just then.
+_PATIENT = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "60"}
 _START_TIMEOUT = 600
 _GREEDY = {
     "temperature": 0,
@@ -44,13 +46,14 @@ class Server:
         self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
+        ours = {"XDG_DATA_HOME": self._scratch.name, **_PATIENT, **self._ENV}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 self._command(flags),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**os.environ, "XDG_DATA_HOME": self._scratch.name, **self._ENV, **(env or {})},
+                env={**os.environ, **ours, **(env or {})},
                 start_new_session=True,
             )
         headers = {"Authorization": f"Bearer {key}"} if key else None
