@@ -36,7 +36,8 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(zoo):
+def server(zoo, tokenizer):
+    """`tokenizer` comes first: vLLM cannot fetch it from a hub mirror that lists no files."""
     flags = ["--dtype", "float32", "--max-model-len", CONTEXT]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with Server([*zoo.flags(), *flags]) as server:
