@@ -69,7 +69,7 @@ class Checkpoint:
                 trust_remote_code=False,
             )
         except Exception:  # Each tokenizer class fails in its own way.
-            logger.info("Transformers has no tokenizer for %s", self.source, exc_info=True)
+            logger.debug("Transformers has no tokenizer for %s", self.source, exc_info=True)
             return None
 
     def weight(self, module: str, parameter: str = "weight") -> torch.Tensor:
@@ -96,7 +96,7 @@ class Checkpoint:
                 model: torch.nn.Module = getattr(transformers, config.architectures[0])(config)
                 return model
         except Exception:  # vLLM serves models that Transformers does not have.
-            logger.info("Transformers cannot build %s", self.source, exc_info=True)
+            logger.debug("Transformers cannot build %s", self.source, exc_info=True)
             return torch.nn.Module()
 
     @cached_property

@@ -30,6 +30,7 @@ class Limits:
     # Why this engine has no LoRA, or no prefixes, with the remedy; None if it has.
     lora_off: str | None = None
     prefixes_off: str | None = None
+    max_request_sequences: int = 16384
 
     def check(self, kind: Kind, virtual_tokens: int, rank: int) -> None:
         if kind is Kind.SOFT_PROMPT:

@@ -11,9 +11,9 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from adapter_commons.catalog.records import Entry
-from adapter_commons.errors import naming_adapter, reading_source
+from adapter_commons.errors import ForbiddenError, naming_adapter, reading_source
 from adapter_commons.options import Options
-from adapter_commons.sources import BucketSource, Source, confine, parse_source
+from adapter_commons.sources import BucketSource, HubSource, Source, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     AdapterPage,
@@ -50,13 +50,21 @@ class _AnyAddBody(BaseModel):
 
 
 def admin_router(
-    manager: AdapterManager, access: AdminAccess, roots: Sequence[Path | BucketSource]
+    manager: AdapterManager,
+    access: AdminAccess,
+    roots: Sequence[Path | BucketSource],
+    hub_sources: bool = True,
 ) -> APIRouter:
     router = guarded_router(access, "Adapters")
 
     def permitted_source(name: str, body: SourceBody) -> Source:
         with naming_adapter(name), reading_source():
             source = parse_source(body.source, body.subfolder, body.revision)
+            if isinstance(source, HubSource) and not hub_sources:
+                raise ForbiddenError(
+                    "the server was started with --no-hub-sources; download the adapter and "
+                    "upload it"
+                )
             confine(source, roots)
             return source
 

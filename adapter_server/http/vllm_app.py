@@ -34,7 +34,7 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     describe_models_with(manager, app)
 
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
-    app.include_router(admin_router(manager, access, args.adapter_roots))
+    app.include_router(admin_router(manager, access, args.adapter_roots, args.hub_sources))
     app.include_router(activation_router(running.activations, access))
     app.include_router(console_router())
     # `build_app` has built the stack already, so `add_middleware` would raise.

@@ -15,6 +15,7 @@ from vllm.logger import configure_logging_from_args
 from adapter_commons.errors import StartupError
 from adapter_server.http.vllm_app import create_app
 from adapter_server.http.vllm_serving import serve_app
+from adapter_server.log import log_events
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.spawning import main_module_hidden
 from adapter_server.startup.vllm_engine import Running, start
@@ -28,6 +29,7 @@ OnReady = Callable[[str], Awaitable[bool]]
 def serve(arguments: list[str], on_ready: OnReady | None = None) -> None:
     args = parse_serve_flags(arguments)
     configure_logging_from_args(args)
+    log_events()
     # Until the HTTP server takes the signal over, unwind so that the workers stop too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     uvloop.run(_serve(args, on_ready))
@@ -66,6 +68,7 @@ async def start_behind_proxy(
     """For a process that is not ours, and that passes requests to the application itself."""
     args = parse_settings(model, {**settings, "port": 0})
     configure_logging_from_args(args)
+    log_events()
     with main_module_hidden():
         # Binding also loads vLLM's parser plugins, and checks their flags.
         running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())

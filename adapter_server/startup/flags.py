@@ -24,6 +24,7 @@ _LIMITS = (
     ("--max-cache-mib", 10240, "local copies of the files of an s3:// store"),
     ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
     ("--max-request-mib", 32, "the size of a request body other than an upload"),
+    ("--max-request-sequences", 16384, "prompts times `n` in one request"),
     ("--max-activation-tokens", 4096, "the prompt of a request for activations"),
     ("--max-activation-mib", 256, "the size of a reply with activations"),
 )
@@ -109,6 +110,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="DIR|URL",
         help="folders and s3:// URLs that admin requests may name as sources (none)",
+    )
+    group.add_argument(
+        "--hub-sources",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="let admin requests name sources on the Hugging Face Hub (on)",
     )
     add_admin_key_flag(group)
 

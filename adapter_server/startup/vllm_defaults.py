@@ -109,6 +109,7 @@ def choose_limits(args: Namespace, config: Any, adapters: Sequence[Sized]) -> Li
         max_waiting=args.max_waiting_requests,
         max_adapter_bytes=args.max_adapter_mib * 2**20,
         max_request_bytes=args.max_request_mib * 2**20,
+        max_request_sequences=args.max_request_sequences,
         lora_off=_why_lora_is_off(args, config, wanted=bool(args.enable_lora or ranks)),
         prefixes_off=_why_prefixes_are_off(args, config, wanted=has_prefix),
     )
