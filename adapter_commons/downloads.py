@@ -33,7 +33,7 @@ def as_folder(source: Source, scratch: Path, max_adapter_bytes: int) -> Path:
 def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:
     bucket = Bucket(source.url)
     folder = _locate(bucket)
-    sizes = bucket.entries(folder)
+    tags, sizes = bucket.tags(folder), bucket.entries(folder)
     if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in sizes:
         inner = bucket.entries(folder + templates)
         sizes |= {f"{templates}/{name}": size for name, size in inner.items()}
@@ -45,6 +45,10 @@ def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> No
     for name in wanted:
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         bucket.download(folder + name, scratch / name)
+    # Or the files, or the parts of one, might come from two saves.
+    now = bucket.tags(folder)
+    if any(now.get(name) != tags.get(name) for name in wanted):
+        raise FileNotFoundError
 
 
 def _locate(bucket: Bucket) -> str:
