@@ -1,7 +1,6 @@
 """The `adapter_config.json` of each type that becomes a LoRA, and the options that are refused."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Annotated, TypeVar
 
@@ -74,7 +73,15 @@ class PatternConfig(UpdateConfig, frozen=True):
     alpha_pattern: dict[str, FiniteFloat] | None = None
 
     def rank(self, module: str) -> int:
-        return _match(self.rank_pattern, module, self.r)
+        return self._match(self.rank_pattern, module, self.r)
+
+    def _match(self, pattern: Mapping[str, ValueT] | None, module: str, default: ValueT) -> ValueT:
+        """As in PEFT, the first key that matches the end of the module's name wins."""
+        match = self._patterns.match
+        for key, value in (pattern or {}).items():
+            if match("match", key, module, r"(.*\.)?({})$"):
+                return value
+        return default
 
 
 class LoraConfig(PatternConfig, frozen=True):
@@ -84,7 +91,7 @@ class LoraConfig(PatternConfig, frozen=True):
 
     def scale(self, module: str) -> float:
         rank = self.rank(module)
-        alpha = _match(self.alpha_pattern, module, self.lora_alpha)
+        alpha = self._match(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -92,7 +99,7 @@ class LohaConfig(PatternConfig, frozen=True):
     alpha: FiniteFloat = 8
 
     def scale(self, module: str) -> float:
-        return _match(self.alpha_pattern, module, self.alpha) / self.rank(module)
+        return self._match(self.alpha_pattern, module, self.alpha) / self.rank(module)
 
 
 class AdaloraConfig(UpdateConfig, frozen=True):
@@ -110,16 +117,3 @@ class VeraConfig(UpdateConfig, frozen=True):
     r: Rank = 256
     save_projection: bool = True
     projection_prng_key: Annotated[int, Field(ge=0, lt=2**64)] = 0
-
-
-def _match(pattern: Mapping[str, ValueT] | None, module: str, default: ValueT) -> ValueT:
-    """As in PEFT, the first key that matches the end of the module's name wins."""
-    for key, value in (pattern or {}).items():
-        try:
-            if re.match(rf"(.*\.)?({key})$", module):
-                return value
-        except (re.error, OverflowError, RecursionError) as error:
-            raise AdapterError(
-                f"the pattern {quote(key)} is not a regular expression ({error}); correct it"
-            ) from error
-    return default

@@ -1,9 +1,11 @@
 """Which modules a config has PEFT adapt. PEFT ignores the saved tensors of any other."""
 
-import re
+from pydantic import PrivateAttr
 
-from adapter_commons.errors import AdapterError, quote
 from adapter_commons.peft_folder import PeftConfig
+from lora_bridge.patterns import Patterns
+
+_LAYER = r"(?:^|\.){}\.(?P<layer>\d+)\."
 
 
 class TargetsConfig(PeftConfig, frozen=True):
@@ -13,34 +15,29 @@ class TargetsConfig(PeftConfig, frozen=True):
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
 
+    _patterns: Patterns = PrivateAttr(default_factory=Patterns)
+
     def targets(self, module: str) -> bool:
-        try:
-            return not _matches(self.exclude_modules, module) and self._includes(module)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise AdapterError(
-                f"a pattern for its modules is no regular expression ({quote(str(error))}); "
-                "correct it"
-            ) from error
+        return not self._matches(self.exclude_modules, module) and self._includes(module)
 
     def _includes(self, module: str) -> bool:
         wanted, layers = self.target_modules, self.layers_to_transform
         if wanted is None or wanted == "all-linear":
             return True
         if isinstance(wanted, str) or module in wanted or layers in (None, []):
-            return _matches(wanted, module)
+            return self._matches(wanted, module)
         kept = layers if isinstance(layers, list) else [layers]
-        return _matches(wanted, module) and self._layer_of(module) in kept
+        return self._matches(wanted, module) and self._layer_of(module) in kept
 
     def _layer_of(self, module: str) -> int | None:
         names = self.layers_pattern or [r"(?<=\.)[^.]*"]
         for name in [names] if isinstance(names, str) else names:
-            if found := re.search(rf"(?:^|\.){name}\.(?P<layer>\d+)\.", module):
-                return int(found["layer"])
+            if found := self._patterns.match("search", name, module, _LAYER):
+                return int(found["layer"]) if found["layer"] else None
         return None
 
-
-def _matches(given: str | list[str] | None, module: str) -> bool:
-    if isinstance(given, str):
-        return bool(re.fullmatch(given, module))
-    names = module.split(".")
-    return any(".".join(names[at:]) in (given or ()) for at in range(len(names)))
+    def _matches(self, given: str | list[str] | None, module: str) -> bool:
+        if isinstance(given, str):
+            return bool(self._patterns.match("fullmatch", given, module))
+        names = module.split(".")
+        return any(".".join(names[at:]) in (given or ()) for at in range(len(names)))
