@@ -28,6 +28,10 @@ _TAKE_TURN = (
 )
 _TAKE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _DEADLINE_SECONDS = 10
+_UNSURE = (
+    "the catalog's database went away as it saved the change, which may or may not have been "
+    "made; look at the adapter before you try again"
+)
 
 
 class Database(Protocol):
@@ -87,12 +91,15 @@ class Postgres:
 
     @contextmanager
     def transaction(self, *, writes: bool = True, long: bool = False) -> Iterator[Connection]:
+        commits = False
         try:
             with self.engine.connect() as db, nullcontext() if long else _deadline(db), db.begin():
                 db.exec_driver_sql(_TAKE_TURN if writes else _TAKE_SNAPSHOT)
                 yield db
+                commits = writes
         except (exc.DBAPIError, exc.TimeoutError) as error:
-            raise OutageError.of("the catalog's database") from getattr(error, "orig", error)
+            outage = OutageError(_UNSURE) if commits else OutageError.of("the catalog's database")
+            raise outage from getattr(error, "orig", error)
 
 
 @contextmanager

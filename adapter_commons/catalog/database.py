@@ -2,23 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, Row, func, select, true
 
 from adapter_commons.adapter import Adapter, Kind
-from adapter_commons.catalog import copies
+from adapter_commons.catalog import copies, upgrades
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.schema import names, versions
-from adapter_commons.errors import NotFoundError, RequestError, StartupError, quote
+from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.names import is_name
 
 
@@ -32,24 +29,8 @@ class Catalog:
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
-        config = Config()
-        config.set_main_option("script_location", "adapter_commons.catalog:migrations")
-        known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
         with self._database.transaction(long=True) as db:
-            found = MigrationContext.configure(db).get_current_revision()
-            if found is None and not may_create:
-                raise StartupError(
-                    "the store holds adapters but its catalog is missing or empty; restore it "
-                    "from a backup, or give another --store"
-                )
-            if found not in (None, *known):
-                raise StartupError("the store's catalog was written by a newer release; upgrade")
-            if found not in (None, known[0]) and not may_upgrade:
-                raise StartupError(
-                    "the store's catalog needs an upgrade; first stop the servers that share it"
-                )
-            config.attributes["connection"] = db
-            command.upgrade(config, "head")
+            upgrades.upgrade(db, may_create=may_create, may_upgrade=may_upgrade)
 
     def close(self) -> None:
         self._database.engine.dispose()
@@ -60,12 +41,17 @@ class Catalog:
             if (revision := _newest_revision(db)) <= since:
                 return revision, {}
         with self._database.transaction(writes=False, long=True) as db:
-            revision, changed = _newest_revision(db), _histories(db, since)
+            revision, changed = _newest_revision(db), _histories(db, names.c.revision > since)
         return revision, {name: history.entry for name, history in changed.items()}
 
     def histories(self) -> dict[str, History]:
         with self._database.transaction(writes=False, long=True) as db:
-            return _histories(db, 0)
+            return _histories(db, true())
+
+    def hidden(self) -> dict[str, Entry]:
+        with self._database.transaction(writes=False, long=True) as db:
+            found = _histories(db, names.c.hidden_version.is_not(None))
+        return {name: history.hidden for name, history in found.items() if history.hidden}
 
     def is_referenced(self, digest: str) -> bool:
         with self._database.transaction(writes=False) as db:
@@ -83,61 +69,90 @@ class Catalog:
         """Make `adapter` the name's current version. Adding the current content adds no version.
 
         A flag or a watched folder gives a `fingerprint`. If that is the one it gave last time,
-        nothing changes, so that later changes through the API stand.
+        nothing changes, so that later changes through the API stand. A hidden name comes back with
+        its versions.
         """
-        with self._database.transaction() as db:
-            row, kept = _read(db, name)
-            if row is None:
+        with self._changing() as db:
+            history = _read(db, name)
+            if history is None:
+                history = History(None, 0, None)
                 db.execute(names.insert().values(name=name, last_version=0, owner="", revision=0))
-            entry = _entry(row, kept)
-            if entry and not replace:
+            if history.entry and not replace:
                 raise RequestError(f"{quote(name)} exists; set load_inplace to replace it")
+            entry = history.kept
+            current = entry.current.number if entry else 0
             changes: dict[str, object] = {"fingerprint": fingerprint} if fingerprint else {}
-            given_before = fingerprint and row and row.fingerprint == fingerprint
+            given_before = fingerprint and history.fingerprint == fingerprint
             if not entry or not (given_before or entry.current.adapter.digest == adapter.digest):
-                number = (row.last_version if row else 0) + 1
-                self._append(db, Version(name, number, adapter, origin, int(time.time())))
-                changes |= {"current_version": number, "last_version": number}
+                number = changes["last_version"] = history.last_version + 1
+                self._insert(db, Version(name, number, adapter, origin, int(time.time()), current))
+                self._thin_out(db, name, entry)
+                current = number
             owner = Origin.API if entry and entry.owner is Origin.API else origin
-            _change(db, name, owner=owner, **changes)
+            _change(db, name, current_version=current, owner=owner, **changes)
             return _existing(db, name)
 
     def rollback(self, name: str, number: int | None) -> Entry:
-        with self._database.transaction() as db:
-            target = _existing(db, name).rollback_target(number)
+        with self._changing() as db:
+            entry = _existing(db, name)
+            target = entry.rollback_target(number)
+            if target.number > entry.current.number:
+                rolled_forward = versions.update().filter_by(name=name, number=target.number)
+                db.execute(rolled_forward.values(replaced=entry.current.number))
             _change(db, name, current_version=target.number, owner=Origin.API)
             return _existing(db, name)
 
     def remove(self, name: str, origin: Origin) -> None:
-        """Remove all versions. A flag or a watched folder removes only a name that it owns."""
-        with self._database.transaction() as db:
-            entry = _existing(db, name) if origin is Origin.API else _entry(*_read(db, name))
+        """Remove all versions, hidden or not. Only the API removes a name that it does not own."""
+        with self._changing() as db:
+            history = _read(db, name)
+            entry = history.kept if history else None
+            if origin is Origin.API and not entry:
+                raise _unknown(name)
             if entry and origin in (Origin.API, entry.owner):
                 self._delete(db, entry.versions)
                 _change(db, name, current_version=None, fingerprint=None)
 
+    def hide(self, name: str, owner: Origin) -> bool:
+        """Stop serving a name, if `owner` owns it. Its versions and their files stay."""
+        with self._changing() as db:
+            history = _read(db, name)
+            if not history or not history.entry or history.entry.owner is not owner:
+                return False
+            _change(db, name, current_version=None, hidden_version=history.entry.current.number)
+            return True
+
     def adopt(self, name: str, history: History) -> None:
         """Take over a name that is new here from another catalog."""
-        entry = history.entry
-        with self._database.transaction() as db:
-            if _read(db, name)[0]:
+        with self._changing() as db:
+            if _read(db, name):
                 raise RequestError(f"{quote(name)} was added here meanwhile; try again")
             db.execute(names.insert().values(name=name, last_version=0, owner="", revision=0))
-            for version in entry.versions if entry else ():
-                self._insert(db, version)
-            current = (
-                {"current_version": entry.current.number, "owner": entry.owner} if entry else {}
-            )
-            kept = {"last_version": history.last_version, "fingerprint": history.fingerprint}
-            _change(db, name, **current, **kept)
+            values = {"last_version": history.last_version, "fingerprint": history.fingerprint}
+            if entry := history.kept:
+                for version in entry.versions:
+                    self._insert(db, version)
+                column = "current_version" if history.entry else "hidden_version"
+                values |= {column: entry.current.number, "owner": entry.owner}
+            _change(db, name, **values)
 
-    def _append(self, db: Connection, version: Version) -> None:
-        self._insert(db, version)
-        # The version being replaced counts as the next newest, so that a replace can be undone.
-        row, kept = _read(db, version.name)
-        first = (version.number, row and row.current_version)
-        by_worth = sorted(kept, key=lambda number: (number in first, number), reverse=True)
-        self._delete(db, (kept[number] for number in by_worth[self._keep_versions :]))
+    @contextmanager
+    def _changing(self) -> Iterator[Connection]:
+        with self._database.transaction() as db:
+            upgrades.check_not_newer(db)
+            yield db
+
+    def _thin_out(self, db: Connection, name: str, before: Entry | None) -> None:
+        """Makes room for one new version. The one that it replaces is the last to go."""
+        if before is None:
+            return
+        by_worth = sorted(before.versions, key=lambda v: (v == before.current, v.number))[::-1]
+        # The newest first, so that each link is passed on before its own target goes.
+        dropped = sorted(by_worth[self._keep_versions - 1 :], key=lambda v: -v.number)
+        for version in dropped:
+            successors = versions.update().filter_by(name=name, replaced=version.number)
+            db.execute(successors.values(replaced=version.replaced))
+        self._delete(db, dropped)
 
     def _insert(self, db: Connection, version: Version) -> None:
         if self._has_bucket:
@@ -156,44 +171,46 @@ def _newest_revision(db: Connection) -> int:
     return db.scalar(select(func.max(names.c.revision))) or 0
 
 
-def _histories(db: Connection, since: int) -> dict[str, History]:
-    is_new = names.c.revision > since
+def _histories(db: Connection, chosen: ColumnElement[bool]) -> dict[str, History]:
     kept: dict[str, dict[int, Version]] = defaultdict(dict)
-    for row in db.execute(select(versions).join(names).where(is_new).order_by(versions.c.number)):
+    for row in db.execute(select(versions).join(names).where(chosen).order_by(versions.c.number)):
         kept[row.name][row.number] = _version(row)
     return {
-        row.name: History(_entry(row, kept[row.name]), row.last_version, row.fingerprint)
-        for row in db.execute(select(names).where(is_new))
+        row.name: _history(row, kept[row.name]) for row in db.execute(select(names).where(chosen))
     }
 
 
-def _read(db: Connection, name: str) -> tuple[Row[Any] | None, dict[int, Version]]:
-    if not is_name(name):  # A database may choke on it.
-        return None, {}
-    rows = db.execute(select(versions).where(versions.c.name == name).order_by(versions.c.number))
-    kept = {row.number: _version(row) for row in rows}
-    return db.execute(select(names).where(names.c.name == name)).first(), kept
+def _read(db: Connection, name: str) -> History | None:
+    # A database may choke on what is no name.
+    return _histories(db, names.c.name == name).get(name) if is_name(name) else None
 
 
 def _existing(db: Connection, name: str) -> Entry:
-    if entry := _entry(*_read(db, name)):
-        return entry
-    raise NotFoundError(f"no adapter is named {quote(name)}; GET /v1/adapters lists them")
+    if (history := _read(db, name)) and history.entry:
+        return history.entry
+    raise _unknown(name)
+
+
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(f"no adapter is named {quote(name)}; GET /v1/adapters lists them")
 
 
 def _change(db: Connection, name: str, **values: object) -> None:
-    revision = _newest_revision(db) + 1
-    db.execute(names.update().where(names.c.name == name).values(revision=revision, **values))
+    values = {"hidden_version": None, "revision": _newest_revision(db) + 1, **values}
+    db.execute(names.update().where(names.c.name == name).values(values))
 
 
-def _entry(row: Row[Any] | None, kept: dict[int, Version]) -> Entry | None:
-    if row is None or row.current_version is None:
-        return None
-    return Entry(kept[row.current_version], tuple(kept.values()), Origin(row.owner))
+def _history(row: Row[Any], kept: dict[int, Version]) -> History:
+    current = kept.get(row.current_version or row.hidden_version)
+    entry = Entry(current, tuple(kept.values()), Origin(row.owner)) if current else None
+    if row.current_version is None:
+        return History(None, row.last_version, row.fingerprint, hidden=entry)
+    return History(entry, row.last_version, row.fingerprint)
 
 
 def _version(row: Row[Any]) -> Version:
-    return Version(row.name, row.number, _adapter(row._mapping), Origin(row.origin), row.created_at)
+    adapter, origin = _adapter(row._mapping), Origin(row.origin)
+    return Version(row.name, row.number, adapter, origin, row.created_at, row.replaced)
 
 
 def _adapter(record: Mapping[Any, Any]) -> Adapter:

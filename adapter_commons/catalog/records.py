@@ -20,6 +20,9 @@ class Version:
     adapter: Adapter
     origin: Origin
     created_at: int
+    # The earlier version that a rollback from this one leads to: the one that was current before
+    # it. It is 0 if there is none, and None if an older release did not record it.
+    replaced: int | None = None
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -31,8 +34,8 @@ class Entry:
 
     current: Version
     versions: tuple[Version, ...]
-    # A flag or a watched folder owns a name, and takes it along when it goes, only until the API
-    # changes that name.
+    # A flag or a watched folder owns a name, and hides it when it goes, only until the API changes
+    # that name.
     owner: Origin
 
     @property
@@ -49,14 +52,15 @@ class Entry:
         )
 
     def rollback_target(self, number: int | None) -> Version:
-        """Version `number`, or else the newest one before the current."""
+        """Version `number`, or else the one that the current version replaced."""
         if number is not None:
             return self.version(str(number))
-        if earlier := self.versions[: self.versions.index(self.current)]:
-            return earlier[-1]
+        for version in reversed(self.versions[: self.versions.index(self.current)]):
+            if self.current.replaced in (None, version.number):
+                return version
         raise RequestError(
-            f"{quote(self.current.name)} has no version before {self.current.number}; name one of "
-            f"{self._kept}, or add the weights again"
+            f"{quote(self.current.name)} has no version before {self.current.number} that was "
+            f"current and is still kept; name one of {self._kept}, or add the weights again"
         )
 
     @property
@@ -71,3 +75,9 @@ class History:
     entry: Entry | None
     last_version: int
     fingerprint: str | None
+    # In place of `entry`, while the name's flag or watched subfolder is gone.
+    hidden: Entry | None = None
+
+    @property
+    def kept(self) -> Entry | None:
+        return self.entry or self.hidden

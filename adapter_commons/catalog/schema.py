@@ -27,6 +27,9 @@ names = Table(
     Column("fingerprint", String),
     # Orders all changes to the catalog, so that a server reads only what is new to it.
     Column("revision", BigInteger, nullable=False, index=True),
+    # The version that was current when the name's flag or watched subfolder went away. It counts
+    # only while `current_version` is null.
+    Column("hidden_version", Integer),
 )
 
 versions = Table(
@@ -47,6 +50,8 @@ versions = Table(
     Column("made_from", String),
     # Its adapters, if several, each with the fields of a row. They outlive their own names.
     Column("parts", JSON, nullable=False),
+    # See `Version.replaced`.
+    Column("replaced", Integer),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.

@@ -39,20 +39,20 @@ def move_store(
                     holds.enter_context(shared.store.hold(digest))
                     shared.remote.upload(digest, local.store.path(digest))
                 shared.catalog.adopt(name, ours[name])
-        return sum(ours[name].entry is not None for name in new)
+        return sum(ours[name].kept is not None for name in new)
 
 
 def _digests(history: History) -> set[str]:
-    return set(history.entry.digests if history.entry else ())
+    return set(history.kept.digests if history.kept else ())
 
 
 def _clash(ours: History, theirs: History) -> bool:
     """Whether `name` or some `name@3` of ours would come to mean something else."""
-    if not ours.entry or not theirs.entry:
-        return ours.entry is not None
+    if not ours.kept or not theirs.kept:
+        return ours.kept is not None
     meanings = [
         {version.number: version.adapter.digest for version in entry.versions}
         | {0: entry.current.adapter.digest}
-        for entry in (ours.entry, theirs.entry)
+        for entry in (ours.kept, theirs.kept)
     ]
     return not meanings[0].items() <= meanings[1].items()

@@ -46,7 +46,7 @@ def open_shared_store(
     with ExitStack() as stack:
         stack.callback(catalog.close)
         try:
-            catalog.migrate(may_create=True, may_upgrade=False)
+            catalog.migrate(may_create=True, may_upgrade=True)
             with database.transaction(long=True) as db:
                 store_id = _pair(db, bucket, url, model_identity(model))
         except OutageError as error:
