@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, ValidationError
 
+from adapter_commons import template_sandbox
 from adapter_commons.checkpoint import Checkpoint
-from adapter_commons.errors import AdapterError, TooLargeError, first_complaint, quote
+from adapter_commons.errors import AdapterError, TooLargeError, first_complaint
 from adapter_commons.peft_folder import read_text
 from adapter_commons.peft_layout import (
     CONFIG_FILE,
@@ -40,13 +40,14 @@ class _Stored(BaseModel):
 def own_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
     """Empty if it has none, or only a copy of the base model's."""
     if stored := stored_templates(folder):
-        return _checked(stored)
+        # It has no trial, so that an adapter with a costly template can still complete text.
+        return _checked(stored, with_trial=False)
     files = {_DEFAULT: folder / TEMPLATE_FILE, _TOOL_USE: folder / TOOL_TEMPLATE_FILE}
     found = {name: read_text(file) for name, file in files.items() if file.is_file()}
     found = found or _from_json(folder / TOKENIZER_CONFIG_FILE, _Holder)
     if not found or found == _by_name(getattr(base.tokenizer, "chat_template", None)):
         return {}
-    return _checked(found)
+    return _checked(found, with_trial=True)
 
 
 def stored_templates(folder: Path) -> dict[str, str]:
@@ -79,19 +80,12 @@ def _by_name(given: str | dict[str, str] | list[_Named] | None) -> dict[str, str
     return {name: named[name] for name in (_DEFAULT, _TOOL_USE) if named.get(name)}
 
 
-def _checked(templates: dict[str, str]) -> dict[str, str]:
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
+def _checked(templates: dict[str, str], *, with_trial: bool) -> dict[str, str]:
     if not templates.get(_DEFAULT, "").strip():
         raise AdapterError(f"its default chat template is empty; fill or remove {TEMPLATE_FILE}")
     # They go into the stored config, which has a limit of its own.
     if len(json.dumps(templates)) > MAX_CONFIG_BYTES // 4:
         raise TooLargeError(f"its chat template is over {MAX_CONFIG_BYTES // 4} bytes; shorten it")
     for template in templates.values():
-        try:
-            _compile_jinja_template(template)
-        except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
-            raise AdapterError(
-                f"its chat template is not valid Jinja ({quote(str(error))}); correct or remove it"
-            ) from error
+        template_sandbox.check(template, with_trial=with_trial)
     return templates
