@@ -26,6 +26,10 @@ class RequestError(RefusalError):
     """A request cannot be answered as it stands."""
 
 
+class OverflowedError(RequestError):
+    """A forward pass left the range of its dtype, so its answer would mean nothing."""
+
+
 class NotFoundError(RefusalError):
     """A name stands for nothing."""
 
@@ -110,6 +114,14 @@ def reading_source() -> Iterator[None]:
         raise AdapterError(
             f"its folder cannot be read ({error.strerror}); check the path and permissions"
         ) from error
+
+
+def with_cause(error: BaseException) -> str:
+    """For the log, which may show what a reply must not."""
+    cause = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    return str(error) if isinstance(cause, RefusalError) else f"{error} ({quote(cause)})"
 
 
 def first_complaint(error: "ValidationError") -> str:

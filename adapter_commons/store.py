@@ -10,8 +10,9 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -82,6 +83,13 @@ class Store:
         if not intact:
             raise UnavailableError("its files in the store are missing or damaged; add it again")
 
+    def stamp(self, digest: str) -> list[tuple[int, int]]:
+        """It changes whenever one of the entry's files does, and costs far less than `verify`."""
+        with suppress(OSError):
+            stats = [(self.path(digest) / name).stat() for name in FILES]
+            return [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
+        return []
+
     def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
         """Delete the entry unless it is referenced. False if it is held: try again later."""
         entry = self.path(digest)
@@ -129,6 +137,13 @@ class Store:
                 if ours:
                     yield
                     return
+
+
+def digest_of(canonical: CanonicalAdapter) -> str:
+    """The digest that a store would give it."""
+    with TemporaryDirectory() as scratch:
+        _write(canonical, Path(scratch))
+        return hash_files(Path(scratch))
 
 
 def size_of(folder: Path) -> int:

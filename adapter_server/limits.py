@@ -10,6 +10,8 @@ from prompt_adapter.soft_reader import check_fits_slot
 # The key under which workers find the soft prompt slots' count and size, and the number of
 # embedding tables, in vLLM's `additional_config`.
 CONFIG_KEY = "adapter_server"
+# The key under which our scheduler finds the class that it extends, or None for vLLM's default.
+SCHEDULER_KEY = "adapter_server_scheduler"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 import logging
 import time
+from collections import OrderedDict
 
 _PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
+_QUIET_SECONDS = 300
+_REMEMBERED = 10_000
 
 
 class _OneLine(logging.Formatter):
@@ -32,3 +35,19 @@ def log_events() -> None:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
             logger.propagate = False
+
+
+class Incidents:
+    """Logs a fault that every request meets anew, but the same line only once in five minutes."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._logged_at: OrderedDict[str, float] = OrderedDict()
+
+    def report(self, line: str) -> None:
+        now = time.monotonic()
+        if now - self._logged_at.get(line, -_QUIET_SECONDS) >= _QUIET_SECONDS:
+            self._logger.warning("%s", line)
+            self._logged_at[line] = now
+            if len(self._logged_at) > _REMEMBERED:
+                self._logged_at.popitem(last=False)

@@ -47,7 +47,8 @@ class PackedLora:
                     continue
                 rank = len(part.a)
                 assert (part.a.shape, part.b.shape) == ((rank, layer.inputs), (width, rank))
-                a, bt = (_whole_steps(factor.to(dtype)) for factor in (part.a, part.b.T))
+                # Copies, since vLLM's tensors may be a view of the file, which can change.
+                a, bt = (_whole_steps(factor.to(dtype, copy=True)) for factor in (part.a, part.b.T))
                 self._tensors += (a, bt)
                 entry = (a.data_ptr(), bt.data_ptr(), len(a), sum(layer.widths[:at]), width)
                 self.table[layer.first_part + at] = entry

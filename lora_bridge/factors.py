@@ -70,7 +70,7 @@ def module_shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, LinearShape]
 
 
 def adapts_embedding(stored_file: str) -> bool:
-    with safe_open(stored_file, "pt") as opened:
+    with safe_open(stored_file, "pt", backend="pread") as opened:
         return EMBEDDING in map(last_name, canonical_modules(opened.keys()))
 
 

@@ -50,7 +50,7 @@ class VocabularyLoras:
         self._scored: torch.Tensor | None = None
 
     def load(self, digest: str, file: str) -> None:
-        with safe_open(file, "pt") as opened:
+        with safe_open(file, "pt", backend="pread") as opened:
             for module in canonical_modules(opened.keys()):
                 if (name := last_name(module)) in (EMBEDDING, HEAD):
                     factors = Factors(*map(opened.get_tensor, factor_keys(module)))

@@ -4,9 +4,11 @@ import base64
 import hashlib
 import io
 import json
+import re
 import zipfile
 from typing import Any
 
+import msgspec
 import safetensors.torch
 import torch
 
@@ -20,6 +22,7 @@ from prompt_adapter.soft_reader import check_takes_soft_prompts
 SOFT_PROMPT, PROMPT_EMBEDS = "soft_prompt", "prompt_embeds"
 # A float in full, indented on a line of its own.
 _BYTES_PER_VALUE = 48
+_NESTED = re.compile(rb"\[\s*\[")
 _FORMS = "rows of numbers that are all of one length, or base64 safetensors with one tensor"
 
 
@@ -33,14 +36,30 @@ def decode_soft_prompt(field: bytes, base: BaseModel, max_tokens: int) -> Any:
         or brackets > max_tokens + 2
     ):
         raise _too_many_rows(base, max_tokens)
+    if not field.startswith(b'"'):
+        try:
+            return _row_by_row(field, base.embedding_width)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise _not_numbers() from error
     try:
-        given = json.loads(field)
-        if not isinstance(given, str):
-            return given
-        (rows,) = safetensors.torch.load(base64.b64decode(given)).values()
+        (rows,) = safetensors.torch.load(base64.b64decode(json.loads(field))).values()
     except Exception as error:  # safetensors raises its own errors, and a KeyError for a dtype.
         raise RequestError(f"{SOFT_PROMPT} cannot be read; send {_FORMS}") from error
     return rows
+
+
+def _row_by_row(field: bytes, width: int) -> torch.Tensor:
+    """In one call, the parser would hold the GIL for a long time, even in a thread."""
+    if _NESTED.match(field):
+        rows = msgspec.json.decode(field, type=list[msgspec.Raw])
+        return torch.stack([_row_by_row(bytes(row), width) for row in rows])
+    if (values := field.count(b",") + 1) > 16 * width:
+        raise RequestError(f"{SOFT_PROMPT} has a row of {values} values; send rows of {width}")
+    return torch.tensor(json.loads(field), dtype=torch.float32)
+
+
+def _not_numbers() -> RequestError:
+    return RequestError(f"{SOFT_PROMPT} is ragged or not numeric; send {_FORMS}")
 
 
 def inline_prompt(given: Any, base: BaseModel, max_tokens: int) -> InlinePrompt:
@@ -51,7 +70,7 @@ def inline_prompt(given: Any, base: BaseModel, max_tokens: int) -> InlinePrompt:
             given if isinstance(given, torch.Tensor) else torch.tensor(given, dtype=torch.float32)
         )
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise RequestError(f"{SOFT_PROMPT} is ragged or not numeric; send {_FORMS}") from error
+        raise _not_numbers() from error
     if rows.ndim in (2, 3) and not rows.is_nested and rows.shape[-2] > max_tokens:
         raise _too_many_rows(base, max_tokens)
     content = safetensors.torch.save({ROWS_KEY: checked_rows(SOFT_PROMPT, rows, base)})

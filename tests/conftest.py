@@ -3,6 +3,7 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.hostile import hostile_adapters  # noqa: E402
 from tests.support.models import describe, save_tiny_model  # noqa: E402
 from tests.support.types import zoo_of_every_type  # noqa: E402
 from tests.support.zoo import standard_zoo  # noqa: E402
@@ -31,3 +32,8 @@ def llama_zoo(tiny_llama, tmp_path_factory):
 @pytest.fixture(scope="session")
 def types_zoo(tiny_llama, tmp_path_factory):
     return zoo_of_every_type(tiny_llama, tmp_path_factory.mktemp("types"))
+
+
+@pytest.fixture(scope="session")
+def hostile(tiny_llama, tmp_path_factory):
+    return hostile_adapters(tiny_llama, tmp_path_factory.mktemp("hostile"))

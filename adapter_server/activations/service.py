@@ -41,7 +41,9 @@ class ActivationService:
         self._check_layers(layers)
         token_ids = await asyncio.to_thread(self._token_ids, query.prompt, lease.selection)
         self._check_size(len(token_ids), len(layers), outputs, bytes_per_value)
+        self._check_awake()
         async with lease.running(), self._turn:
+            self._check_awake()
             job = self._job(lease.selection, token_ids, layers, outputs)
             try:
                 replies = await self._engine.collective_rpc("activations", args=(asdict(job),))
@@ -52,6 +54,9 @@ class ActivationService:
         lease.record(len(token_ids), 0, None)
         ranks = await asyncio.to_thread(lambda: [safetensors.torch.load(r) for r in replies])
 
+        if not await asyncio.to_thread(_are_finite, ranks):
+            raise lease.overflow(has_own_rows=False)
+
         def whole(key: str) -> torch.Tensor:
             return torch.cat([tensors[key] for tensors in ranks if key in tensors])
 
@@ -59,6 +64,10 @@ class ActivationService:
             token_ids,
             {at: {str(name): whole(tensor_key(at, name)) for name in outputs} for at in layers},
         )
+
+    def _check_awake(self) -> None:
+        if not self._workers.awake.is_set():
+            raise UnavailableError("the engine is asleep; wake it with POST /wake_up")
 
     def _check_layers(self, layers: list[int]) -> None:
         if (model_type := self._config.hf_text_config.model_type) not in MODEL_TYPES:
@@ -124,3 +133,7 @@ class ActivationService:
             table=digests.get(Kind.EMBEDDING),
             lora=(lora.lora_name, lora.lora_int_id, lora.lora_path) if lora else None,
         )
+
+
+def _are_finite(ranks: list[dict[str, torch.Tensor]]) -> bool:
+    return all(tensor.isfinite().all() for tensors in ranks for tensor in tensors.values())

@@ -43,25 +43,35 @@ class Connection:
             reply = httpx.request(method, url, headers=self._headers, timeout=timeout, **options)
             if reply.status_code == httpx.codes.UNAUTHORIZED:
                 raise RefusalError(f"the server wants a key; pass the right {self._key_flag}")
-            body: Json = reply.json()
             if not reply.is_success:
-                raise RefusalError(body["error"]["message"])
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+                raise self._refusal(reply)
+            body: Json = reply.json()
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise UnreachableError(
                 f"no Adapter Server answered at {quote(self._url)} ({type(error).__name__}); "
                 "start one, or give --url"
             ) from error
         return body
 
+    def _refusal(self, reply: httpx.Response) -> Exception:
+        try:
+            return RefusalError(reply.json()["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            return UnreachableError(
+                f"{quote(self._url)} answered with status {reply.status_code} "
+                f"{quote(reply.reason_phrase)}, but not as an Adapter Server does; check --url, "
+                "and any proxy in between"
+            )
+
 
 class AdminClient:
     def __init__(self, url: str, admin_key: str | None) -> None:
         self._server = Connection(url, admin_key, "--admin-key")
 
-    def adapters(self) -> Iterator[Json]:
+    def adapters(self, *, hidden: bool = False) -> Iterator[Json]:
         after = ""
         while True:
-            page = self._call("GET", "", params={"limit": 1000, "after": after})
+            page = self._call("GET", "", params={"limit": 1000, "after": after, "hidden": hidden})
             yield from page["data"]
             if not page["has_more"]:
                 return

@@ -38,7 +38,15 @@ def add_client_commands(commands: Any) -> None:
         "source", metavar="SOURCE", help="a folder, here or on the server, a Hub id or an s3:// URL"
     )
     add_source_flags(add)
-    command("list", "list the adapters", lambda api, _: list(api.adapters()), tables.show_list)
+    listing = command(
+        "list",
+        "list the adapters",
+        lambda api, args: list(api.adapters(hidden=args.hidden)),
+        tables.show_list,
+    )
+    listing.add_argument(
+        "--hidden", action="store_true", help="list those whose flag or watched subfolder is gone"
+    )
     command("show", "describe an adapter", lambda api, a: api.show(a.name), tables.show_adapter)
     rollback = command(
         "rollback",

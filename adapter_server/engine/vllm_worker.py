@@ -23,14 +23,18 @@ from adapter_commons.peft_layout import WEIGHTS_FILE
 from adapter_server.activations.query import Job, Output
 from adapter_server.activations.vllm_pass import FirstLayers
 from adapter_server.engine.vllm_base_layers import match_transformers
+from adapter_server.engine.vllm_blocks import clear_every_layer, clear_new_blocks
 from adapter_server.engine.vllm_cpu_layers import speed_up_layers
-from adapter_server.engine.vllm_ranks import last_rank_raises
+from adapter_server.engine.vllm_logprobs import gather_row_by_row
+from adapter_server.engine.vllm_overflow import OverflowWatch
+from adapter_server.engine.vllm_ranks import in_lockstep, last_rank_raises
 from adapter_server.engine.vllm_runner import (
     after_embedding,
     around_scoring,
     spare_embeddings_from_penalties,
 )
 from adapter_server.limits import CONFIG_KEY
+from adapter_server.log import log_events
 from lora_bridge import vllm_layers
 from lora_bridge.tables import Tables
 from lora_bridge.vllm_slots import LoraSlots
@@ -60,6 +64,9 @@ class AdapterWorker(PlatformWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # Set here and not by flag, so that the API process keeps the `prompt_embeds` field closed.
         vllm_config.model_config.enable_prompt_embeds = True
+        log_events()
+        clear_new_blocks()
+        self._overflow = OverflowWatch()
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -86,6 +93,15 @@ class AdapterWorker(PlatformWorker):
         )
         spare_embeddings_from_penalties(self.model_runner)
         after_embedding(self.model_runner, self._edit_embeddings)
+        if not hasattr(self.model_runner, "req_states"):
+            gather_row_by_row(self.model_runner)
+            if current_platform.is_cpu():
+                clear_every_layer(self.model_runner)
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        self._overflow.attach(self.model_runner, self.get_model())
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._spans.track(scheduler_output)
@@ -117,7 +133,7 @@ class AdapterWorker(PlatformWorker):
     @last_rank_raises
     def load_rows(self, kind: str, digest: str, file: str) -> None:
         """A soft prompt, a prefix or an embedding table."""
-        (rows,) = load_file(file).values()
+        (rows,) = load_file(file, backend="pread").values()
         holder = self._holders[Kind(kind)]
         assert holder
         holder.load(digest, rows)
@@ -158,7 +174,7 @@ class AdapterWorker(PlatformWorker):
             Kind.LORA.value: asdict(loras),
         }
 
-    @last_rank_raises
+    @in_lockstep
     @torch.inference_mode()
     def activations(self, fields: dict[str, Any]) -> bytes:
         """Safetensors. Every rank has heads of its own, and the same hidden states."""
@@ -184,6 +200,7 @@ class AdapterWorker(PlatformWorker):
         return embeds
 
     def _edit_embeddings(self, batch: BatchLayout, ids: torch.Tensor, embeds: torch.Tensor) -> None:
+        self._overflow.embeds = embeds
         # In this order, since what changes the embedding must not reach a soft prompt's rows.
         if self._tables:
             self._tables.apply(batch, self._tokens, ids, embeds)

@@ -1,8 +1,10 @@
 """The one place that every generating route passes on its way to the engine."""
 
 import asyncio
+import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing
 from copy import copy
 from functools import partial
 from typing import Any
@@ -12,10 +14,14 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_commons.adapter import Adapter, Selection
 from adapter_commons.base_model import BaseModel
-from adapter_commons.errors import RequestError
+from adapter_commons.errors import OverflowedError, RequestError
 from adapter_server.generation.ticket import Ticket
 from adapter_server.generation.vllm_errors import as_vllm_errors
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.generation.vllm_fan_out import Outputs, fan_out
+from adapter_server.generation.vllm_outcomes import Outcomes
+from adapter_server.generation.vllm_params import ParamsCheck
+from adapter_server.generation.window import Window, current_window
+from adapter_server.lifecycle.lease import Lease, overflow_of
 from adapter_server.lifecycle.vllm_rpc import Workers
 from lora_bridge.tables import TABLE_KEY
 from prompt_adapter.placeholders import VirtualTokens, cache_salt
@@ -26,6 +32,7 @@ from prompt_adapter.vllm_request import (
     without_placeholders,
 )
 
+logger = logging.getLogger(__name__)
 Emit = Callable[[RequestOutput], None]
 _TEXT_INPUTS = ("token", "embeds")
 
@@ -33,10 +40,12 @@ _TEXT_INPUTS = ("token", "embeds")
 class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
-    def __init__(self, engine: Any, workers: Workers, base: BaseModel) -> None:
+    def __init__(self, engine: Any, workers: Workers, base: BaseModel, max_sequences: int) -> None:
         self._engine = engine
         self._workers = workers
         self._base = base
+        self._max_sequences = max_sequences
+        self._params = ParamsCheck(engine)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -49,22 +58,24 @@ class AdapterEngineClient:
         *,
         lora_request: Ticket | None = None,
         **options: Any,
-    ) -> AsyncGenerator[RequestOutput, None]:
+    ) -> Outputs:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
         selection = lora_request.lease.selection if lora_request else Selection()
         with as_vllm_errors():
-            prompt, params = self.prepare(prompt, sampling_params, selection)
-        submit = partial(self._engine.generate, prompt, params, request_id, **options)
+            prompt, params = self.prepare(prompt, sampling_params, selection, **options)
+            window = current_window.get() or self.new_window()
+            window.announce(params.n)
+        submit = partial(self._outputs, prompt, params, request_id, window, **options)
         if lora_request is None:
-            outputs: AsyncGenerator[RequestOutput, None] = submit()
-            return outputs
+            return _of_base(submit(), prompt["type"])
         deltas = params.output_kind == RequestOutputKind.DELTA
         return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
 
     def prepare(
-        self, prompt: EngineInput, params: SamplingParams, selection: Selection
+        self, prompt: EngineInput, params: SamplingParams, selection: Selection, **options: Any
     ) -> tuple[EngineInput, SamplingParams]:
         """The request as the engine gets it, or a refusal."""
+        self._params.check(params, options)
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
         _check_ids(prompt, self._engine.model_config.get_vocab_size())
@@ -77,6 +88,47 @@ class AdapterEngineClient:
             if lora_request:
                 raise RequestError("this route applies no adapters; name the base model")
         return self._engine.encode(*args, **options)
+
+    def new_window(self) -> Window:
+        """One request may fill the engine's batch, but not its queue."""
+        config = self._engine.vllm_config
+        engines = config.parallel_config.data_parallel_size
+        return Window(config.scheduler_config.max_num_seqs * engines, self._max_sequences)
+
+    async def sleep(self, level: int = 1, *args: Any, **options: Any) -> None:
+        was_awake = self._workers.awake.is_set()
+        if level:
+            self._workers.awake.clear()
+        try:
+            await self._engine.sleep(level, *args, **options)
+        except Exception:
+            if was_awake:
+                self._workers.awake.set()
+            raise
+
+    async def wake_up(self, *args: Any, **options: Any) -> bool:
+        is_awake: bool = await self._engine.wake_up(*args, **options)
+        if is_awake:
+            self._workers.awake.set()
+        return is_awake
+
+    async def _outputs(
+        self,
+        prompt: EngineInput,
+        params: SamplingParams,
+        request_id: str,
+        window: Window,
+        **options: Any,
+    ) -> Outputs:
+        def submit(piece: SamplingParams) -> Outputs:
+            outputs: Outputs = self._engine.generate(prompt, piece, request_id, **options)
+            return outputs
+
+        params, outcomes = await self._params.with_checked_grammar(params), Outcomes(params)
+        async with aclosing(fan_out(submit, params, window)) as outputs:
+            async for output in outputs:
+                outcomes.check(output)
+                yield output
 
     async def _run(
         self, lease: Lease, submit: Callable[..., Any], input_type: str, deltas: bool, emit: Emit
@@ -103,16 +155,30 @@ class AdapterEngineClient:
                     for choice in output.outputs:
                         earlier = new_tokens[choice.index] if deltas else 0
                         new_tokens[choice.index] = earlier + len(choice.token_ids)
-        except Exception:
+        except Exception as error:
             lease.failed = True
+            if isinstance(error, OverflowedError):
+                raise lease.overflow(has_own_rows=input_type == "embeds") from None
             raise
         finally:
             lease.record(prompt_tokens, new_tokens.total(), first_token_s)
 
 
+async def _of_base(outputs: Outputs, input_type: str) -> Outputs:
+    with as_vllm_errors():
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+        except OverflowedError:
+            error = overflow_of("", has_own_rows=input_type == "embeds")
+            logger.warning("A request failed: %s", error)
+            raise error from None
+
+
 async def _detached(
     run: Callable[[Emit], Coroutine[Any, Any, None]],
-) -> AsyncGenerator[RequestOutput, None]:
+) -> Outputs:
     """What `run` emits. It is a task of its own, so a client that stops reading holds no slot."""
     outputs: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
     task = asyncio.create_task(run(outputs.put_nowait))

@@ -39,9 +39,9 @@ class AdminAccess:
 
 
 class AdminKey:
-    """Marks a request that bears the admin key, and gets it past vLLM's `--api-key` check.
+    """Marks a request that bears the admin key.
 
-    That check knows only `Authorization`, and Anthropic's clients send `X-Api-Key`.
+    vLLM's `--api-key` check knows only `Authorization`, and Anthropic's clients send `X-Api-Key`.
     """
 
     def __init__(self, app: ASGIApp, access: AdminAccess) -> None:
@@ -55,8 +55,6 @@ class AdminKey:
             if "x-api-key" in headers:
                 headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
             scope[_HAS_KEY] = self._bears_key(headers)
-            if scope[_HAS_KEY] and (keys := self._access.inference_keys):
-                headers["authorization"] = f"Bearer {keys[0]}"
         await self._app(scope, receive, send)
 
     def _bears_key(self, headers: Headers) -> bool:

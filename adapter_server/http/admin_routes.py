@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from adapter_commons.catalog.records import Entry
-from adapter_commons.errors import ForbiddenError, naming_adapter, reading_source
+from adapter_commons.errors import ForbiddenError, naming_adapter, quote, reading_source
 from adapter_commons.options import Options
 from adapter_commons.sources import BucketSource, HubSource, Source, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
@@ -28,13 +28,19 @@ from adapter_server.http.admin_bodies import (
 )
 from adapter_server.http.body_limit import is_upload
 from adapter_server.http.guarded import documented, guarded_router, parsed
-from adapter_server.http.uploads import receive_upload
+from adapter_server.http.uploads import MAX_PARTS, receive_upload
 from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import AdapterInfo, describe, listed_names
+from adapter_server.lifecycle.description import (
+    AdapterInfo,
+    describe,
+    describe_hidden,
+    listed_names,
+)
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.slots import describe_slots
 
 MAX_PAGE = 1000
+_WHERE_OPTIONS_GO = f"the options are {' and '.join(Options.model_fields)}, and go into the body"
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FIELDS = {"files": _FILES, **Options.model_json_schema()["properties"]}
@@ -68,10 +74,12 @@ def admin_router(
             confine(source, roots)
             return source
 
-    async def add_upload(name: str, request: Request) -> Entry:
+    async def add_upload(name: str, request: Request, ignored: list[str]) -> Entry:
         with manager.store.scratch() as folder:
             with naming_adapter(name):
-                options = await receive_upload(request, folder, manager.limits.max_adapter_bytes)
+                limit = manager.limits.max_adapter_bytes
+                options, unknown = await receive_upload(request, folder, limit)
+            ignored += [f"the form field {quote(field)}" for field in unknown]
             return await manager.add(name, folder, options=options)
 
     async def add_described(name: str, request: Request) -> Entry:
@@ -90,11 +98,21 @@ def admin_router(
         after: Annotated[str, Query(description="The last name of the previous page.")] = "",
         search: Annotated[str, Query(description="A part of the name, in any case.")] = "",
         loaded: Annotated[bool, Query(description="Only those in host or device memory.")] = False,
+        hidden: Annotated[bool, Query(description="Instead, those whose source is gone.")] = False,
     ) -> AdapterPage:
         """List adapters in the order of their names."""
-        names, entries = await listed_names(manager, search, loaded), manager.registry.entries
+        if hidden:
+            entries: Mapping[str, Entry] = await manager.hidden()
+            names = sorted(name for name in entries if search.lower() in name.lower())
+        else:
+            names, entries = await listed_names(manager, search, loaded), manager.registry.entries
         first = bisect(names, after)
-        page = [describe(manager, name, entries.get(name)) for name in names[first : first + limit]]
+        page = [
+            describe_hidden(manager, entries[name])
+            if hidden
+            else describe(manager, name, entries.get(name))
+            for name in names[first : first + limit]
+        ]
         return AdapterPage(data=page, total=len(names), has_more=first + limit < len(names))
 
     @router.get("/slots")
@@ -120,8 +138,16 @@ def admin_router(
     async def add_adapter(name: str, request: Request) -> AdapterInfo:
         """Add or replace an adapter: from a source, an upload, a merge of LoRAs, or a pair."""
         manager.check_name(name)
-        add = add_upload if is_upload(request.headers) else add_described
-        return describe(manager, name, await add(name, request))
+        ignored = [
+            f"the query option {quote(key)}" for key in list(request.query_params)[:MAX_PARTS]
+        ]
+        if is_upload(request.headers):
+            entry = await add_upload(name, request, ignored)
+        else:
+            entry = await add_described(name, request)
+        info = describe(manager, name, entry)
+        info.warnings += [f"{what} was ignored; {_WHERE_OPTIONS_GO}" for what in ignored]
+        return info
 
     @router.post("/adapters/{name:path}/rollback", openapi_extra=documented(RollbackBody))
     async def roll_back_adapter(name: str, request: Request) -> AdapterInfo:

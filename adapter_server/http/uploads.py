@@ -17,8 +17,13 @@ MAX_PARTS = 32
 _NEEDED = (CONFIG_FILE, WEIGHTS_FILE)
 
 
-async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int) -> Options:
-    """Files are known by their name, whatever their field's. Other files are ignored."""
+async def receive_upload(
+    request: Request, folder: Path, max_adapter_bytes: int
+) -> tuple[Options, list[str]]:
+    """Returns the options, and the names of the fields that are none.
+
+    Files are known by their name, whatever their field's. Other files are ignored.
+    """
     try:
         async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS) as form:
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
@@ -26,7 +31,9 @@ async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int)
                 if part := _named(parts, name):
                     check_size(name, part.size or 0, max_adapter_bytes)
                     await asyncio.to_thread(_copy, part, folder / name)
-            return Options.model_validate({name: value or None for name, value in form.items()})
+            options = Options.model_validate({name: value or None for name, value in form.items()})
+            texts = {name for name, value in form.multi_items() if isinstance(value, str)}
+            return options, sorted(texts - Options.model_fields.keys())
     except HTTPException as error:
         raise RequestError(f"the upload is malformed ({error.detail}); send it again") from error
     except ValidationError as error:

@@ -1,16 +1,23 @@
 """`GET /v1/models`, and `GET /v1/models/{model}`, which OpenAI has and vLLM lacks."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
-from fastapi import FastAPI
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_server.generation.vllm_errors import as_vllm_errors
 from adapter_server.lifecycle.manager import AdapterManager
 
+_CARDS_AT_ONCE = 1000
+
 
 def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
-    """Change the handler that `init_app_state` left in the application's state."""
+    """The base model's cards come from the handler that `init_app_state` left in the state."""
     models, base = app.state.openai_serving_models, manager.base
     plain_listing, permission = models.show_available_models, [ModelPermission()]
 
@@ -34,16 +41,28 @@ def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
             created=created,
         )
 
-    async def list_models() -> Any:
+    async def list_models(_: Request | None = None) -> Response:
         await manager.follower.try_sync()
-        listing, entries = await base_listing(), manager.registry.entries
-        listing.data.extend(
-            adapter_card(
-                name, entries[name].current.adapter.virtual_tokens, listing.data[0].created
-            )
-            for name in manager.registry.names
-        )
-        return listing
+        cards = (await base_listing()).data
+        return StreamingResponse(listing_in_parts(cards), media_type="application/json")
+
+    async def listing_in_parts(base_cards: list[Any]) -> AsyncIterator[bytes]:
+        """A large catalog would hold the event loop for seconds."""
+        opening = {"object": "list", "data": [card.model_dump() for card in base_cards]}
+        yield msgspec.json.encode(opening).removesuffix(b"]}")
+        names, entries = list(manager.registry.names), manager.registry.entries
+        shared = adapter_card("", 0, base_cards[0].created).model_dump()
+
+        def card(name: str) -> dict[str, Any]:
+            context = base.max_model_len - entries[name].current.adapter.virtual_tokens
+            return {**shared, "id": name, "root": name, "max_model_len": context}
+
+        for first in range(0, len(names), _CARDS_AT_ONCE):
+            part = names[first : first + _CARDS_AT_ONCE]
+            if cards := [card(name) for name in part if name in entries]:
+                yield b"," + msgspec.json.encode(cards)[1:-1]
+            await asyncio.sleep(0)
+        yield b"]}"
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Any:
@@ -55,6 +74,11 @@ def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
         if manager.is_base(model):
             return next(card for card in cards if card.id == model)
         with as_vllm_errors(), manager.lease(model, counted=False) as lease:
-            return adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
+            card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
+            # For `adapter-server verify`. A merge has no source whose digest could match.
+            parts = lease.selection.adapters
+            card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
+            return card
 
-    models.show_available_models = list_models
+    # In front of vLLM's route, which stays for the OpenAPI schema.
+    app.router.routes.insert(0, Route("/v1/models", list_models))

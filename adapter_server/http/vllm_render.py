@@ -1,7 +1,8 @@
 """What must happen for an adapter before any stream starts, while vLLM renders the request.
 
-Chats get the adapter's own template. Length checks and truncation get a context that is shorter by
-the virtual tokens. And the request waits for its adapters, so that a refusal is still a status.
+Chats get the adapter's own template, which runs in a sandbox. Length checks and truncation get a
+context that is shorter by the virtual tokens. And the request waits for its adapters, so that a
+refusal is still a status.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from adapter_commons.chat_template import choose
 from adapter_commons.errors import RequestError, quote
 from adapter_server.generation.ticket import Ticket
 from adapter_server.generation.vllm_errors import as_vllm_errors
+from adapter_server.generation.vllm_templates import SandboxedTemplates
 from adapter_server.http.vllm_models import Tickets
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.inline import PROMPT_EMBEDS, check_pickled_rows
@@ -29,6 +31,7 @@ def prepare_while_rendering(state: Any, tickets: Tickets, manager: AdapterManage
     """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
     renderer = state.online_renderer
     plain, counting = copy(renderer), copy(renderer)
+    sandboxed = SandboxedTemplates()
 
     def ticket_for(request: Any) -> Ticket | None:
         return tickets.get(getattr(request, "model", None) or "")
@@ -42,15 +45,22 @@ def prepare_while_rendering(state: Any, tickets: Tickets, manager: AdapterManage
         await check_embeds(args[0])
         ticket = ticket_for(request)
         selection = ticket.lease.selection if ticket else Selection()
+        is_hf, own = isinstance(renderer.renderer, HfRenderer), None
         if selection.has_chat_template:
             with as_vllm_errors():
-                if not isinstance(renderer.renderer, HfRenderer):
+                if not is_hf:
                     raise RequestError(
                         "this server's tokenizer cannot use the adapter's chat template; restart "
                         "with --tokenizer-mode hf"
                     )
-                own = await manager.templates.of(selection)
-            kwargs["default_template"] = choose(own, has_tools=kwargs.get("tool_dicts") is not None)
+                templates = await manager.templates.of(selection)
+            own = choose(templates, has_tools=kwargs.get("tool_dicts") is not None)
+            kwargs["default_template"] = own
+        if is_hf:
+            model, renderer = ticket.lora_name if ticket else None, copy(renderer)
+            renderer.renderer = sandboxed.renderer(
+                renderer.renderer, model, own, plain.chat_template, as_vllm_errors
+            )
         return await type(renderer).preprocess_chat(renderer, request, *args, **kwargs)
 
     async def preprocess(render: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +101,8 @@ def _pickled_rows(inputs: Any) -> Iterator[Any]:
 
 def _beam_search(search: Any, config: Any, *, prompt: Any, params: Any, **options: Any) -> Any:
     """vLLM runs a step for each of `max_tokens`, which it has fitted to the full context."""
+    if prompt["type"] == "embeds":
+        raise VLLMValidationError(f"use_beam_search cannot take {PROMPT_EMBEDS}; send text or ids")
     ticket = options.get("lora_request")
     if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)

@@ -1,4 +1,4 @@
-"""Serves the request objects of vLLM 0.9 as ordinary adapters."""
+"""Serves the request objects of vLLM 0.9 as adapters that no listing shows."""
 
 import hashlib
 import uuid
@@ -10,7 +10,7 @@ from adapter_commons.sources import parse_source
 from adapter_server.library.requests import PromptAdapterRequest
 from adapter_server.lifecycle.manager import AdapterManager
 
-# A store may outlive the program, and the files at a path may change in between.
+# So that no stored adapter can have such a name.
 _RUN = uuid.uuid4().hex
 
 
@@ -24,8 +24,8 @@ async def add_requested(manager: AdapterManager, request: Any) -> str:
     identity = f"{_RUN} {request.adapter_id} {path}".encode(errors="replace")
     name = f"request-{hashlib.sha256(identity).hexdigest()[:16]}"
     with naming_adapter(request.name):
-        if name not in manager.registry.entries or getattr(request, "load_inplace", False):
-            await manager.add(name, parse_source(path))
+        if not manager.registry.is_unlisted(name) or getattr(request, "load_inplace", False):
+            await manager.add_unlisted(name, parse_source(path))
     adapter = manager.registry.entry(name).current.adapter
     if is_prompt != (adapter.kind in (Kind.SOFT_PROMPT, Kind.PREFIX)):
         raise RequestError(

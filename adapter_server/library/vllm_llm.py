@@ -56,7 +56,7 @@ class LLM:
             progress = partial(step, console=error_console)
             with main_module_hidden():
                 self._running = self._background.call(
-                    start(args, stack, CollectorRegistry(), progress)
+                    start(args, stack, CollectorRegistry(), progress, hides_abandoned=False)
                 )
             self._chat_template = load_chat_template(args.chat_template)
             self._chat_format = args.chat_template_content_format
@@ -230,7 +230,7 @@ class LLM:
             model = "+".join([*parts, *(names[id(request)] for request in requests)])
             await manager.catch_up(model)
             with manager.lease(model, inlines[id(rows)], counted=False) as lease:
-                rendered = await render(prompt, lease.selection)
+                rendered = await render(prompt, lease)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
         return await run_batch(self._running, items, use_tqdm)
 

@@ -8,20 +8,24 @@ import operator
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.renderers import ChatParams
 from vllm.renderers.hf import HfRenderer
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 
-from adapter_commons.adapter import Selection
 from adapter_commons.chat_template import choose
 from adapter_commons.errors import RequestError
+from adapter_server.generation.vllm_templates import SandboxedTemplates
+from adapter_server.lifecycle.lease import Lease
 from adapter_server.startup.vllm_engine import Running
 from prompt_adapter.inline import PROMPT_EMBEDS, checked_rows
 from prompt_adapter.vllm_request import EngineInput
 
-Render = Callable[[Any, Selection], Awaitable[EngineInput]]
+Render = Callable[[Any, Lease], Awaitable[EngineInput]]
 _IDS = "prompt_token_ids"
+# By engine's manager, since each `LLM` has an event loop of its own.
+_SANDBOXED: WeakKeyDictionary[object, SandboxedTemplates] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class ChatStyle:
 
 
 async def completion(
-    running: Running, tokenization: dict[str, Any], prompt: Any, _: Selection
+    running: Running, tokenization: dict[str, Any], prompt: Any, _: Lease
 ) -> EngineInput:
     renderer, config = running.client.renderer, running.client.model_config
     if isinstance(prompt, list):
@@ -63,9 +67,8 @@ def _plain_ids(ids: Any) -> list[int]:
         ) from error
 
 
-async def chat(
-    running: Running, style: ChatStyle, messages: Any, selection: Selection
-) -> EngineInput:
+async def chat(running: Running, style: ChatStyle, messages: Any, lease: Lease) -> EngineInput:
+    selection = lease.selection
     renderer, template = running.client.renderer, style.chosen_template
     is_hf = isinstance(renderer, HfRenderer)
     if template is None and selection.has_chat_template:
@@ -75,6 +78,9 @@ async def chat(
             )
         own = await running.manager.templates.of(selection)
         template = choose(own, has_tools=style.variables["tools"] is not None)
+        if running.manager not in _SANDBOXED:
+            _SANDBOXED[running.manager] = SandboxedTemplates()
+        renderer = _SANDBOXED[running.manager].renderer(renderer, str(lease), template)
     tokenize = not is_hf or running.client.model_config.enable_prompt_embeds
     params = ChatParams(
         chat_template=template or style.engine_template,

@@ -4,6 +4,7 @@ from pydantic import BaseModel, Field
 
 from adapter_commons.adapter import Kind
 from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
 from adapter_server.lifecycle.manager import AdapterManager
 
 
@@ -59,6 +60,12 @@ async def listed_names(
     return names
 
 
+def describe_hidden(manager: AdapterManager, entry: Entry) -> AdapterInfo:
+    info = describe(manager, entry.current.name, entry)
+    info.error = "it is not served, since its flag or watched subfolder is gone; add or remove it"
+    return info
+
+
 def describe(manager: AdapterManager, name: str, entry: Entry | None) -> AdapterInfo:
     use = UseInfo.model_validate(manager.usage.of(name), from_attributes=True)
     error = manager.source_errors.get(name)
@@ -79,9 +86,15 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         residency=manager.residency.place(adapter).name.lower(),
         versions=[_describe_version(version) for version in entry.versions],
         use=use,
-        warnings=list(adapter.warnings),
+        warnings=[*adapter.warnings, *_overflows(manager, entry.current)],
         error=manager.problem(entry.current) or error,
     )
+
+
+def _overflows(manager: AdapterManager, version: Version) -> list[str]:
+    count = manager.usage.of(version.name).overflows.get(version.adapter.digest)
+    requests = f"{count} request{'s' * (count != 1)}"
+    return [f"it overflowed in {requests} since the start; {OVERFLOW_REMEDY}"] if count else []
 
 
 def _describe_version(version: Version) -> VersionInfo:

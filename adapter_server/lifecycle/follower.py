@@ -58,6 +58,13 @@ class Follower:
             with suppress(StorageError, TimeoutError):
                 await asyncio.wait_for(self.sync(), _PATIENCE_SECONDS + 0.1)
 
+    async def take_in(self, name: str, entry: Entry | None) -> None:
+        """After a change of ours. It has been made, even if the catalog cannot be read now."""
+        with suppress(StorageError):
+            await self.sync()
+        if self._failed:
+            self._apply({name: entry})
+
     def check_in_touch(self) -> None:
         if self._failed or self._hangs:
             raise OutageError.of("the catalog's database")

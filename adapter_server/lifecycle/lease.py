@@ -1,16 +1,30 @@
 """One request's claim on the versions that its `model` stood for when it arrived."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from adapter_commons.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.catalog.records import Version
-from adapter_commons.errors import RequestError, naming_adapter, quote
+from adapter_commons.errors import (
+    OverflowedError,
+    RefusalError,
+    RequestError,
+    naming_adapter,
+    quote,
+    with_cause,
+)
 from adapter_commons.store import Store
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
 
+logger = logging.getLogger(__name__)
+
+OVERFLOW_REMEDY = (
+    "use a checkpoint from before the training diverged or, on a float16 server, restart with "
+    "--dtype bfloat16"
+)
 _RESERVATION_SECONDS = 1
 
 
@@ -35,7 +49,7 @@ class Lease:
         self.selection = selection
         self.failed = False
         self._residency, self._usage = residency, usage
-        self._was_admitted = False
+        self._was_admitted = self._has_overflowed = False
         self._reserved: ExitStack | None = None
 
     def __str__(self) -> str:
@@ -74,6 +88,33 @@ class Lease:
         for version in self.versions:
             self._usage.record_run(version.name, prompt_tokens, new_tokens, first_token_s)
 
+    def overflow(self, *, has_own_rows: bool) -> OverflowedError:
+        """Records that a run overflowed, and returns the refusal.
+
+        Rows that came with the request may be the cause, so then no adapter gets the blame.
+        """
+        has_own_rows |= isinstance(self.selection.prompt, InlinePrompt)
+        error = overflow_of(str(self), has_own_rows=has_own_rows)
+        if not self._has_overflowed:
+            self._has_overflowed = True
+            logger.warning("A request failed: %s", error)
+            for version in () if has_own_rows else self.versions:
+                self._usage.record_overflow(version.name, version.adapter.digest)
+        return error
+
+    @contextmanager
+    def loading(self, adapter: Adapter) -> Iterator[None]:
+        """Puts the adapter's name on a failure, for the caller and for the log."""
+        name = self._name_of(adapter) or "soft_prompt"
+        with naming_adapter(name):
+            try:
+                yield
+            except RefusalError as error:
+                self._residency.incidents.report(
+                    f"Adapter {quote(name)} could not be loaded: {with_cause(error)}"
+                )
+                raise
+
     def _cancel_reservation(self) -> None:
         if self._reserved:
             self._reserved.close()
@@ -82,7 +123,7 @@ class Lease:
     async def _admit(self) -> ExitStack:
         for adapter in self.selection.adapters:
             if not self._residency.is_here(adapter):
-                with naming_adapter(self._name_of(adapter) or "soft_prompt"):
+                with self.loading(adapter):
                     await self._residency.download(adapter)
         # A request that has started is never turned away.
         if not self._was_admitted:
@@ -92,7 +133,7 @@ class Lease:
             # Always in the same order of kinds, or two pairs could wait for each other.
             for adapter in self.selection.adapters:
                 name = self._name_of(adapter)
-                with naming_adapter(name or "soft_prompt"):
+                with self.loading(adapter):
                     use = await self._residency.use(adapter)
                 stack.enter_context(use.place)
                 if name and use.load_seconds is not None:
@@ -101,3 +142,12 @@ class Lease:
 
     def _name_of(self, adapter: Adapter) -> str | None:
         return next((v.name for v in self.versions if adapter in v.adapter.stored), None)
+
+
+def overflow_of(model: str, *, has_own_rows: bool) -> OverflowedError:
+    """`model` is empty for the base model."""
+    remedy = OVERFLOW_REMEDY if model else "restart with --dtype bfloat16 or --dtype float32"
+    if has_own_rows:
+        remedy = "send smaller values as soft_prompt or prompt_embeds"
+    who = quote(model) if model else "the base model"
+    return OverflowedError(f"{who} overflowed on this input, so it has no answer; {remedy}")

@@ -19,6 +19,7 @@ from adapter_commons.errors import (
     NotFoundError,
     RefusalError,
     naming_adapter,
+    quote,
     reading_source,
 )
 from adapter_commons.names import check_name
@@ -28,7 +29,8 @@ from adapter_commons.sources import Source
 from adapter_commons.store_folder import StoreFolder
 from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.follower import POLL_SECONDS, Follower
+from adapter_server.lifecycle.collector import Collector
+from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
@@ -38,9 +40,6 @@ from prompt_adapter.inline import inline_prompt
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
 
-_TICK_SECONDS = 0.5
-# Other servers on the store hear of a change before its files go.
-_GRACE_SECONDS = 3 * POLL_SECONDS
 _PARALLEL_ADDS = 4
 
 
@@ -56,8 +55,9 @@ class AdapterManager:
         self.source_errors: dict[str, str] = {}
         self._catalog, self._checker = folder.catalog, checker
         self.follower = Follower(folder.catalog, self.registry, self._apply)
-        # Digests that may have no version left, and when to look. A kill may have left any.
-        self._orphans = dict.fromkeys(self.store.digests(), 0.0)
+        self._collector = Collector(folder, self.registry, residency)
+        # They keep the files of unlisted adapters from other servers' collection.
+        self._holds: dict[str, ExitStack] = {}
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self._source_threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
         # Likewise a catalog that hangs. Writers take turns there anyway.
@@ -68,7 +68,7 @@ class AdapterManager:
     async def running(self) -> AsyncIterator[None]:
         """Follows other servers' changes and collects what is unreferenced, until it is left."""
         await self.sync()
-        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self._keep_house())]
+        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self._collector.run())]
         try:
             yield
         finally:
@@ -76,6 +76,8 @@ class AdapterManager:
                 task.cancel()
             for threads in (self._source_threads, self._catalog_thread):
                 threads.shutdown(wait=False, cancel_futures=True)
+            for holds in self._holds.values():
+                holds.close()
 
     def lease(
         self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
@@ -154,8 +156,25 @@ class AdapterManager:
                     self._catalog.add, origin=origin, fingerprint=fingerprint, replace=replace
                 )
                 entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
-        await self.sync()
-        return entry
+        return await self._added(entry, origin)
+
+    async def add_unlisted(self, name: str, source: Source) -> None:
+        """Like `add`, but the catalog never hears of it, so it ends with this process."""
+        holds = ExitStack()
+
+        def hold(name: str, adapter: Adapter) -> Entry:
+            for part in adapter.stored:
+                holds.enter_context(self.store.hold(part.digest))
+            version = Version(name, 1, adapter, Origin.API, int(time.time()))
+            return Entry(version, (version,), Origin.API)
+
+        async with self._adding:
+            canonical = await self._read(source, NO_OPTIONS)
+            entry = await self._in_source_thread(partial(self._commit, name, canonical, hold))
+        with self._holds.get(name, ExitStack()):
+            self._holds[name] = holds
+        for digest in self.registry.set_unlisted(name, entry):
+            self._collector.note(digest)
 
     async def add_made(self, name: str, make: Callable[[], CanonicalAdapter]) -> Entry:
         """Like `add`, for what `make` computes in a thread."""
@@ -163,14 +182,12 @@ class AdapterManager:
             canonical = await self._checker.check(make, self._source_threads)
             record = partial(self._catalog.add, origin=Origin.API)
             entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
-        await self.sync()
-        return entry
+        return await self._added(entry, Origin.API)
 
     async def add_stored(self, name: str, adapter: Adapter) -> Entry:
         """Like `add`, for an adapter whose files the caller holds in the store."""
         entry = await self._in_catalog_thread(partial(self._catalog.add, name, adapter, Origin.API))
-        await self.sync()
-        return entry
+        return await self._added(entry, Origin.API)
 
     async def rollback(self, name: str, number: int | None) -> Entry:
         """A version that this engine could not serve is refused, and the current one stays."""
@@ -179,54 +196,63 @@ class AdapterManager:
         with naming_adapter(str(target)):
             await self.check_servable(target)
         entry = await self._in_catalog_thread(partial(self._catalog.rollback, name, target.number))
-        await self.sync()
+        logger.info("Adapter %s was rolled back to version %d", quote(name), target.number)
+        await self.follower.take_in(name, entry)
         return entry
 
     async def remove(self, name: str, origin: Origin = Origin.API) -> None:
         """The name is gone on return. Running requests end on their version."""
         await self.sync()  # So that it does not queue up for a catalog that is down.
+        hidden = None if name in self.registry.entries else (await self.hidden()).get(name)
         await self._in_catalog_thread(partial(self._catalog.remove, name, origin))
+        logger.info("Adapter %s was removed with all its versions", quote(name))
+        for digest in hidden.digests if hidden else ():
+            self._collector.note(digest)
+        await self.follower.take_in(name, None)
+
+    async def hide(self, name: str, owner: Origin) -> None:
+        """For a name whose flag or watched subfolder is gone. One that the API changed stays."""
         await self.sync()
+        if await self._in_catalog_thread(partial(self._catalog.hide, name, owner)):
+            gone = "flag" if owner is Origin.FLAG else "watched subfolder"
+            logger.warning(
+                "Adapter %s is no longer served, since its %s is gone. Its versions are kept until "
+                "it is removed",
+                *(quote(name), gone),
+            )
+            await self.follower.take_in(name, None)
+
+    async def unhide(self, name: str) -> None:
+        """For a flag whose source cannot be reached."""
+        if entry := (await self.hidden()).get(name):
+            add = partial(self._catalog.add, name, entry.current.adapter, entry.owner)
+            await self._added(await self._in_catalog_thread(add), entry.owner)
+
+    async def hidden(self) -> dict[str, Entry]:
+        return await self._in_catalog_thread(self._catalog.hidden)
 
     async def sync(self) -> None:
         """Bring the registry up to the catalog."""
         await self.follower.sync()
 
-    async def collect(self) -> None:
-        """Free the files and the worker memory of versions that are gone and no longer used."""
-        for digest, due in self._orphans.copy().items():
-            if due > time.monotonic():
-                continue
-            del self._orphans[digest]
-            if self.registry.references(digest):
-                continue
-            done = False
-            try:
-                # Files first: once they are gone, nothing can load the adapter again.
-                delete = partial(self.store.collect, digest, self._catalog.is_referenced)
-                done = await asyncio.to_thread(delete) and await self.residency.forget(digest)
-            finally:
-                if not done:
-                    self._orphans.setdefault(digest, due)
+    async def _added(self, entry: Entry, origin: Origin) -> Entry:
+        now = entry.current
+        what = (quote(now.name), now.number, now.adapter.kind.label, now.adapter.digest, origin)
+        logger.info("Adapter %s is at version %d (%s %.12s, added by %s)", *what)
+        await self.follower.take_in(now.name, entry)
+        return entry
 
     def _resolve(self, model: str | None) -> tuple[Version, ...]:
         return self.registry.resolve(model) if model and not self.is_base(model) else ()
 
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
         for digest in self.registry.apply(changes):
-            self._orphan(digest)
+            self._collector.note(digest)
         for name, entry in changes.items():
             if entry is None:
                 self.usage.forget(name)
-
-    async def _keep_house(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            try:
-                await self.collect()
-            except Exception:  # Loaded adapters keep serving while the disk is in trouble.
-                logger.exception("Housekeeping failed, and will be tried again")
-                await asyncio.sleep(20 * _TICK_SECONDS)
+            for digest in entry.digests if entry else ():
+                self.residency.look_again(digest)
 
     async def _read(self, source: Source, options: Options) -> CanonicalAdapter:
         max_bytes = self.limits.max_adapter_bytes
@@ -243,14 +269,12 @@ class AdapterManager:
         # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
         with ExitStack() as holds:
             parts = [
-                holds.enter_context(self.store.put(part, self._orphan)) for part in canonical.stored
+                holds.enter_context(self.store.put(part, self._collector.note))
+                for part in canonical.stored
             ]
             for part in parts:
                 self.residency.passed_checks(part.digest)
             return record(name, Selection(None, *parts).as_one() if canonical.table else parts[0])
-
-    def _orphan(self, digest: str) -> None:
-        self._orphans[digest] = time.monotonic() + _GRACE_SECONDS
 
     def _check_room(self, version: Version) -> None:
         for adapter in version.adapter.stored:

@@ -20,6 +20,8 @@ class Registry:
     def __init__(self, base_names: Collection[str]) -> None:
         self._base_names = base_names
         self._entries: dict[str, Entry] = {}
+        # This process's own, which the catalog does not have.
+        self._unlisted: dict[str, Entry] = {}
         self._references: Counter[str] = Counter()
         # Sorted.
         self.names: list[str] = []
@@ -47,6 +49,20 @@ class Registry:
                 self._references.update(entry.digests)
         if not few:
             self.names = sorted(self._entries)
+        return self._forget_unreferenced(released)
+
+    def set_unlisted(self, name: str, entry: Entry) -> set[str]:
+        """It resolves like any other. Returns the digests that lost their last version."""
+        released = self._unlisted[name].digests if name in self._unlisted else []
+        self._unlisted[name] = entry
+        self._references.update(entry.digests)
+        self._references.subtract(released)
+        return self._forget_unreferenced(set(released))
+
+    def is_unlisted(self, name: str) -> bool:
+        return name in self._unlisted
+
+    def _forget_unreferenced(self, released: set[str]) -> set[str]:
         unreferenced = {digest for digest in released if not self._references[digest]}
         for digest in unreferenced:
             del self._references[digest]
@@ -65,8 +81,8 @@ class Registry:
     def entry(self, name: str) -> Entry:
         if name in self._base_names:
             raise RequestError(f"{quote(name)} is the base model; name an adapter")
-        if name in self._entries:
-            return self._entries[name]
+        if entry := self._entries.get(name) or self._unlisted.get(name):
+            return entry
         near = self._near(name[:MAX_NAME_LENGTH])
         hint = f"did you mean {' or '.join(map(quote, near))}? " if near else ""
         raise NotFoundError(f"no model is named {quote(name)}; {hint}GET /v1/models lists them")

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,6 +19,7 @@ from adapter_commons.store import Store
 from adapter_server.families import read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.templates import Templates
+from adapter_server.log import Incidents
 
 if TYPE_CHECKING:
     from adapter_server.lifecycle.vllm_rpc import Workers
@@ -25,12 +28,22 @@ logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2
 _INLINE_PROMPTS = 256
 _PARALLEL_DOWNLOADS = 8
+# Files that were refused are not read again for this long, unless they change.
+_REFUSAL_SECONDS = 60
 
 
 class Place(IntEnum):
     DISK = 0
     HOST = 1
     DEVICE = 2
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    kind: type[RefusalError]
+    message: str
+    stamp: object
+    until: float
 
 
 class Residency:
@@ -52,6 +65,8 @@ class Residency:
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
         self.failures: dict[str, str] = {}
+        self._refusals: dict[str, _Refusal] = {}
+        self.incidents = Incidents(logger)
         # Of their own, so that a bucket that hangs holds up nothing that is here.
         self._download_threads = ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "adapter-download")
         self._downloads: dict[str, asyncio.Task[None]] = {}
@@ -108,6 +123,11 @@ class Residency:
     def passed_checks(self, digest: str) -> None:
         self._checked.add(digest)
         self.failures.pop(digest, None)
+        self.look_again(digest)
+
+    def look_again(self, digest: str) -> None:
+        """Another replica may have mended its files in the bucket."""
+        self._refusals.pop(digest, None)
 
     async def forget(self, digest: str) -> bool:
         """Free the workers' memory. False if a request still runs: try again later."""
@@ -115,6 +135,7 @@ class Residency:
             return False
         self._checked.discard(digest)
         self.failures.pop(digest, None)
+        self.look_again(digest)
         return True
 
     async def verify(self, adapter: Adapter) -> None:
@@ -122,6 +143,9 @@ class Residency:
         if isinstance(adapter, InlinePrompt):
             return
         digest, store = adapter.digest, self._store
+        known, stamp = self._refusals.get(digest), store.stamp(digest)
+        if known and known.stamp == stamp and time.monotonic() < known.until:
+            raise known.kind(known.message)
         threads = None if store.is_here(digest) else self._download_threads
         try:
             with store.hold(digest):
@@ -132,11 +156,12 @@ class Residency:
                 # Once it is loaded, it must serve chats too without its files.
                 if adapter.has_chat_template:
                     await self.templates.get(adapter)
-        except StorageError as error:
-            logger.warning("%s cannot be fetched: %r", digest, error.__cause__)
+        except StorageError:
             raise
         except RefusalError as error:
             self.failures[digest] = str(error)
+            until = time.monotonic() + _REFUSAL_SECONDS
+            self._refusals[digest] = _Refusal(type(error), str(error), stamp, until)
             raise
         self.passed_checks(digest)
 
@@ -145,7 +170,6 @@ class Residency:
             with self._store.hold(adapter.digest):
                 await self._workers.load(adapter)
         except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
-            logger.exception("A worker could not load %s", adapter.digest)
             raise UnavailableError("a worker could not load it; see the server's log") from error
 
     async def unload(self, adapter: Adapter) -> None:

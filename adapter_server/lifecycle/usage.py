@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, KeysView
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -20,6 +20,8 @@ class Use:
     requests: int = 0
     active: int = 0
     last_used_at: int | None = None
+    # How many requests have overflowed, by the digest of the version.
+    overflows: dict[str, int] = field(default_factory=dict)
 
 
 class Usage:
@@ -71,6 +73,10 @@ class Usage:
         self._new_tokens.labels(label).inc(new_tokens)
         if first_token_s:
             self._first_token.labels(label).observe(first_token_s)
+
+    def record_overflow(self, name: str, digest: str) -> None:
+        overflows = self.of(name).overflows
+        overflows[digest] = overflows.get(digest, 0) + 1
 
     def record_load(self, name: str, seconds: float) -> None:
         self._load.labels(self._label(name)).observe(seconds)

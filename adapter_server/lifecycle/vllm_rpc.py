@@ -23,6 +23,9 @@ class Workers:
         self._shapes: dict[str, LinearShape] = {}
         # The digests of the loaded LoRAs that adapt the input embedding.
         self.on_embedding: set[str] = set()
+        # A sleeping engine has released its device memory, so loads and unloads wait for this.
+        self.awake = asyncio.Event()
+        self.awake.set()
 
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         """The last answer is kept: most LoRAs adapt the same modules, and a call awaits a step."""
@@ -46,20 +49,22 @@ class Workers:
     async def _load(self, adapter: Adapter) -> None:
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
+        if adapter.kind is Kind.LORA and await asyncio.to_thread(adapts_embedding, file):
+            self.on_embedding.add(digest)
+        await self.awake.wait()
         if isinstance(adapter, InlinePrompt):
             await self._engine.collective_rpc("load_inline_prompt", args=(digest, adapter.content))
             return
         if adapter.kind is not Kind.LORA:
             await self._engine.collective_rpc("load_rows", args=(adapter.kind.value, digest, file))
             return
-        if await asyncio.to_thread(adapts_embedding, file):
-            self.on_embedding.add(digest)
         # vLLM keys its prefix cache by name and path, so both carry the digest.
         self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
         await self._engine.add_lora(self._loras[digest])
 
     async def unload(self, adapter: Adapter) -> None:
         """The caller makes sure that no request uses it."""
+        await self.awake.wait()
         if adapter.kind is not Kind.LORA:
             await self._engine.collective_rpc("drop_rows", args=(adapter.digest,))
         elif lora := self._loras.pop(adapter.digest, None):

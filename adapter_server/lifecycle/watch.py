@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_commons.catalog.records import Origin
-from adapter_commons.errors import AdapterError, RefusalError, StorageError
+from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
 from adapter_commons.peft_layout import ADAPTER_FILES
 from adapter_server.lifecycle.manager import AdapterManager
 
 logger = logging.getLogger(__name__)
 
 SCAN_SECONDS = 1.0
-# How long a subfolder must stay as it is before it is read, or stay away before it is removed.
+# How long a subfolder must stay as it is before it is read, or stay away before it is hidden.
 QUIET_SECONDS = 2.0
 # New weights beside the old config may be half of an update, and would pass every check.
 PARTLY_CHANGED_SECONDS = 10.0
@@ -44,7 +44,7 @@ class Watcher:
             await asyncio.sleep(SCAN_SECONDS)
             try:
                 await self.scan(time.monotonic())
-            except Exception:  # A folder that cannot be listed is no reason to remove adapters.
+            except Exception:  # A folder that cannot be listed is no reason to hide adapters.
                 logger.exception("The watched folder could not be scanned")
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -54,7 +54,8 @@ class Watcher:
             signature, handled = found.get(name), self._handled.get(name)
             change = self._pending.get(name)
             if signature == handled:
-                self._pending.pop(name, None)
+                if self._pending.pop(name, None) and handled is None:
+                    self._manager.source_errors.pop(_listed(name), None)
             elif change is None or change.signature != signature:
                 partly = signature and handled and signature & handled
                 served = name not in self._manager.source_errors
@@ -63,18 +64,24 @@ class Watcher:
             elif now >= change.due:
                 try:
                     await self._handle(name, signature)
-                except StorageError as error:
-                    self._manager.source_errors[name] = str(error)
+                except Exception as error:  # One folder's trouble must not keep the rest waiting.
+                    self._note_failure(name, error)
                     change.due = now + _RETRY_SECONDS
 
+    def _note_failure(self, name: str, error: Exception) -> None:
+        is_known = isinstance(error, RefusalError)
+        message = str(error) if is_known else "it could not be read; see the server's log"
+        if self._manager.source_errors.get(_listed(name)) != message:
+            line = "The watched subfolder %s failed, and will be tried again: %s"
+            logger.error(line, quote(name), with_cause(error), exc_info=not is_known)
+        self._manager.source_errors[_listed(name)] = message
+
     async def _handle(self, name: str, signature: Signature) -> None:
-        errors = self._manager.source_errors
-        # A folder's name may hold bytes that JSON cannot.
-        listed = name.encode(errors="replace").decode()
+        errors, listed = self._manager.source_errors, _listed(name)
         if signature is None:
+            await self._manager.hide(name, Origin.WATCH)
             errors.pop(listed, None)
-            await self._manager.remove(name, Origin.WATCH)
-            del self._handled[name]
+            self._handled.pop(name, None)
             return
 
         def check_unchanged() -> None:
@@ -101,6 +108,11 @@ class Watcher:
             for path in self._folder.iterdir()
             if not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112 (never raises)
         }
+
+
+def _listed(name: str) -> str:
+    """A folder's name may hold bytes that JSON cannot."""
+    return name.encode(errors="replace").decode()
 
 
 def _signature(folder: Path) -> Signature:

@@ -3,31 +3,35 @@
 import asyncio
 import time
 from argparse import Namespace
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
-from adapter_commons.catalog.records import Entry, Origin
-from adapter_commons.store_folder import StoreFolder
+from adapter_commons.catalog.records import Entry, History, Origin
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
 
 
-def forget_abandoned(
-    folder: StoreFolder, given: Sequence[Measured], args: Namespace
+def declared_names(args: Namespace) -> set[str]:
+    watched = {path.name for path in args.watch.iterdir()} if args.watch else set()
+    return watched | {given.name for given in (*args.prompt_adapters, *args.lora_modules)}
+
+
+def abandoned(histories: Mapping[str, History], declared: Collection[str]) -> dict[str, Origin]:
+    """The names whose flag or watched subfolder is gone, and which of the two it was."""
+    return {
+        name: history.entry.owner
+        for name, history in histories.items()
+        if history.entry and history.entry.owner is not Origin.API and name not in declared
+    }
+
+
+def to_serve(
+    histories: Mapping[str, History], declared: Collection[str], gone: Collection[str]
 ) -> list[Entry]:
-    """Remove the names whose flag or watched subfolder is gone, and return the other entries."""
-    declared = {adapter.name for adapter in given}
-    if args.watch:
-        declared |= {path.name for path in args.watch.iterdir()}
-    kept = []
-    for name, entry in folder.catalog.changes()[1].items():
-        # Another server on this store may have other flags.
-        if entry and folder.alone and entry.owner is not Origin.API and name not in declared:
-            folder.catalog.remove(name, entry.owner)
-        elif entry:
-            kept.append(entry)
-    return kept
+    """The stored entries that the engine must have room for."""
+    entries = (h.kept if name in declared else h.entry for name, h in histories.items())
+    return [entry for entry in entries if entry and entry.current.name not in gone]
 
 
 @asynccontextmanager
@@ -37,10 +41,13 @@ async def declared_adapters(
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
         await manager.add(adapter.name, adapter.folder, Origin.FLAG, options=adapter.options)
+    flag_names = {given.name for given in (*args.prompt_adapters, *args.lora_modules)}
+    for name in flag_names - {adapter.name for adapter in given}:
+        await manager.unhide(name)
     if not args.watch:
         yield
         return
-    watcher = Watcher(args.watch, manager, {adapter.name for adapter in given})
+    watcher = Watcher(args.watch, manager, flag_names)
     await watcher.scan(time.monotonic())
     await asyncio.sleep(QUIET_SECONDS + 0.1)
     await watcher.scan(time.monotonic())

@@ -1,19 +1,22 @@
 """Reads the adapters given by flag before the engine starts, to size it and to fail early."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_commons.adapter import Kind
 from adapter_commons.base_model import BaseModel
 from adapter_commons.downloads import as_folder
-from adapter_commons.errors import AdapterError, naming_adapter
+from adapter_commons.errors import AdapterError, OutageError, naming_adapter, quote, with_cause
 from adapter_commons.names import check_name
 from adapter_commons.options import Options
 from adapter_commons.sources import parse_source
 from adapter_server.families import read_adapter
 from adapter_server.limits import Limits
 from adapter_server.startup.flags import NamedSource
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,31 @@ class Measured:
 
 
 def measure(
-    sources: Sequence[NamedSource], base: BaseModel, scratch: Path, max_bytes: int
+    sources: Sequence[NamedSource],
+    base: BaseModel,
+    scratch: Path,
+    max_bytes: int,
+    stored: Collection[str] = (),
 ) -> list[Measured]:
-    """Downloads go into `scratch`. A folder's config decides its kind, whichever flag gave it."""
+    """Downloads go into `scratch`. A folder's config decides its kind, whichever flag gave it.
+
+    A `stored` name whose source is down is left out, so that its stored version serves.
+    """
     measured: dict[str, Measured] = {}
-    for given in sources:
+    for number, given in enumerate(sources):
         name = given.name
         check_name(name)
         with naming_adapter(name):
             if name in measured or name in base.served_names:
                 raise AdapterError("another adapter or the base model has that name; rename it")
-            folder = as_folder(parse_source(given.source), scratch / str(len(measured)), max_bytes)
+            try:
+                folder = as_folder(parse_source(given.source), scratch / str(number), max_bytes)
+            except OutageError as error:
+                if name not in stored:
+                    raise
+                line = "Adapter %s serves from the store, since its source cannot be read: %s"
+                logger.warning(line, quote(name), with_cause(error))
+                continue
             found = read_adapter(folder, base, max_bytes, given.options)
         measured[name] = Measured(
             name,

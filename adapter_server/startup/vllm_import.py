@@ -39,6 +39,8 @@ def import_vllm() -> None:
         os.environ.setdefault(name, value)
     # Our routes of those names are always there. vLLM's would load LoRAs unchecked.
     os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
+    # With this, one adapter's overflow would end the engine.
+    os.environ.pop("VLLM_RAISE_ON_LOGIT_NANS", None)
     if find_spec("vllm") is None:
         raise StartupError(f"vLLM is not installed; {_INSTALL}")
     try:

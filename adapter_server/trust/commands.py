@@ -12,7 +12,12 @@ from adapter_commons.errors import RefusalError, reading_source
 from adapter_commons.peft_layout import locate
 from adapter_commons.sources import parse_source
 from adapter_server.client.commands import add_api_key_flag, add_url_flag
-from adapter_server.startup.flags import DEFAULT_ADAPTER_MIB, add_source_flags, source_options
+from adapter_server.startup.flags import (
+    DEFAULT_ADAPTER_MIB,
+    add_admin_key_flag,
+    add_source_flags,
+    source_options,
+)
 from adapter_server.startup.vllm_import import import_vllm
 
 
@@ -44,6 +49,7 @@ def add_trust_commands(commands: Any) -> None:
     verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
     add_url_flag(verify)
     add_api_key_flag(verify)
+    add_admin_key_flag(verify)
     verify.set_defaults(run=_verify)
     for parser in (check, verify):
         add_source_flags(parser)

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 import transformers
@@ -16,6 +17,7 @@ from adapter_commons.errors import RefusalError
 from adapter_commons.options import Options
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console
+from adapter_server.trust.digests import digest_problems
 from adapter_server.trust.reference import Reference, read_config
 
 PROMPTS = (
@@ -50,7 +52,7 @@ class Report:
 
 def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> None:
     transformers.logging.disable_progress_bar()
-    server = Connection(args.url, args.api_key, "--api-key")
+    server = Connection(args.url, args.api_key or args.admin_key, "--api-key or --admin-key")
     card = server.call("GET", "/v1/models")["data"][0]
     bodies = ({"model": args.name, "prompt": prompt} for prompt in args.prompt or PROMPTS)
     choices = [
@@ -64,13 +66,15 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     base_rows = _rows(reference, choices)
     reference.adapt(folders, options)
     tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
+    served = server.call("GET", f"/v1/models/{quote(args.name)}").get("digests", [])
     report = _compare(
         choices,
         _rows(reference, choices),
         base_rows,
         card["dtype"],
         tolerance if args.tolerance is None else args.tolerance,
-        _template_problems(server, args.name, folders, base_source),
+        _template_problems(server, args.name, folders, base_source)
+        + digest_problems(served, folders, options, card, base_source),
     )
     if args.json:
         print(json.dumps(asdict(report), indent=2))

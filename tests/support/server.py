@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType
 
@@ -131,6 +132,14 @@ class Server:
             yield
         finally:
             self.post("/resume")
+
+    def together(self, call, cases):
+        """Makes the calls so that their requests share the first step. Needs `CAN_PAUSE`."""
+        with ThreadPoolExecutor(len(cases)) as pool:
+            with self.paused():
+                results = [pool.submit(call, *case) for case in cases]
+                time.sleep(1)  # A paused engine does not report what waits.
+            return [result.result() for result in results]
 
     @contextlib.contextmanager
     def stream(self, model, prompt, **options):

@@ -1,0 +1,68 @@
+"""Gives the engine a request's sequences a few at a time, so that it keeps nobody else waiting.
+
+vLLM would queue them all at once, without leaving the event loop, and ahead of every later request.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from copy import copy
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+from adapter_server.generation.window import Window
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+def fan_out(
+    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, window: Window
+) -> Outputs:
+    """The outputs that `submit(params)` would give."""
+
+    async def piece(params: SamplingParams) -> Outputs:
+        async with window.room_for(params.n), aclosing(submit(params)) as outputs:
+            async for output in outputs:
+                yield output
+
+    return piece(params) if params.n <= window.piece else _in_pieces(piece, params, window.piece)
+
+
+async def _in_pieces(
+    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, size: int
+) -> Outputs:
+    arrived: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
+
+    async def run(first: int) -> None:
+        own = copy(params)
+        own.n = min(size, params.n - first)
+        own.seed = None if params.seed is None else params.seed + first
+        try:
+            async for output in submit(own):
+                output.outputs = [copy(choice) for choice in output.outputs]
+                for choice in output.outputs:
+                    choice.index += first
+                arrived.put_nowait(output)
+        except Exception as error:
+            arrived.put_nowait(error)
+
+    tasks = [asyncio.create_task(run(first)) for first in range(0, params.n, size)]
+    running, choices = len(tasks), []
+    try:
+        while running:
+            if isinstance(output := await arrived.get(), Exception):
+                raise output
+            running -= output.finished
+            output.finished = not running
+            if params.output_kind == RequestOutputKind.FINAL_ONLY:
+                choices += output.outputs
+                if running:
+                    continue
+                output.outputs = sorted(choices, key=lambda choice: choice.index)
+            yield output
+    finally:
+        # The adapters may be unloaded once this returns, so wait until the engine has let go.
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

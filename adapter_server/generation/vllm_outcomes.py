@@ -1,0 +1,33 @@
+"""Turns an output that would be a wrong answer, or a bare 500, into a refusal with its cause."""
+
+import math
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from adapter_commons.errors import OverflowedError
+from adapter_server import stop_reasons
+from adapter_server.generation.vllm_params import bad_grammar, dead_end
+
+
+class Outcomes:
+    """Of one prompt."""
+
+    def __init__(self, params: SamplingParams) -> None:
+        self._allowed = frozenset(params.allowed_token_ids or ())
+
+    def check(self, output: RequestOutput) -> None:
+        for choice in output.outputs:
+            reason = choice.stop_reason if choice.finish_reason == "error" else None
+            if reason == stop_reasons.OVERFLOW:
+                raise OverflowedError
+            if reason == stop_reasons.BAD_GRAMMAR:
+                raise bad_grammar()
+            # When every token is masked, the sampler takes any.
+            is_stray = self._allowed and not self._allowed.issuperset(choice.token_ids)
+            if reason == stop_reasons.DEAD_END or is_stray:
+                raise dead_end()
+        # The engine looks only at the logits that it samples from.
+        for scores in filter(None, output.prompt_logprobs or ()):
+            if any(math.isnan(score.logprob) for score in scores.values()):
+                raise OverflowedError

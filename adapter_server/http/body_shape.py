@@ -1,0 +1,85 @@
+"""Bounds what a JSON body may hold, without parsing it. Routes parse it on the event loop."""
+
+import json
+import re
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+from adapter_commons.errors import RequestError, TooLargeError, quote
+
+MAX_DEPTH = 100
+# A body may hold one value, and one list or object, for this many bytes of `--max-request-mib`.
+_BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 16, 512
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_ANY_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_RAW_SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
+_HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
+_HALF_A_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+
+
+def top_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
+    """None if it is no strict JSON object. A route's parser takes more, such as NaN."""
+    try:
+        return _FIELDS.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def check_shape(body: bytes, max_request_bytes: int) -> None:
+    max_values = max(max_request_bytes // _BYTES_PER_VALUE, 2**18)
+    max_containers = max(max_request_bytes // _BYTES_PER_CONTAINER, 2**14)
+    if body.count(b"[") + body.count(b"{") > MAX_DEPTH or body.count(b",") >= max_values:
+        marks = _structure(body)
+        steps = _STEPS[marks]
+        if np.count_nonzero(marks == ord(",")) >= max_values:
+            raise _too_many(max_values, "values")
+        if np.count_nonzero(steps > 0) > max_containers:
+            raise _too_many(max_containers, "lists and objects")
+        if _is_too_deep(body):
+            field = _field_that(_is_too_deep, body)
+            raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep; flatten it")
+    if _has_half_a_pair(body):
+        raise RequestError(
+            f"{_field_that(_has_half_a_pair, body)} holds half of a surrogate pair, which is no "
+            "text; cut strings between whole characters"
+        )
+
+
+def _structure(body: bytes) -> np.ndarray:
+    """The brackets and commas that lie outside of strings."""
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _OTHER_BYTES)
+    marks = np.frombuffer(plain, np.uint8)
+    outside: np.ndarray = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    return outside
+
+
+def _is_too_deep(body: bytes) -> bool:
+    steps = _STEPS[_structure(body)]
+    return bool(steps[steps != 0].cumsum().max(initial=0) > MAX_DEPTH)
+
+
+def _has_half_a_pair(body: bytes) -> bool:
+    if not body.isascii() and _RAW_SURROGATE.search(body):
+        return True
+    return bool(_ANY_SURROGATE.search(body) and _HALF_A_PAIR.search(body.replace(b"\\\\", b"__")))
+
+
+def _field_that(is_wrong: Callable[[bytes], bool], body: bytes) -> str:
+    try:
+        for name, value in json.loads(body).items():
+            if is_wrong(json.dumps({name: value}).encode()):
+                return f"the field {quote(name)}"
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    return "the body"
+
+
+def _too_many(limit: int, what: str) -> TooLargeError:
+    return TooLargeError(
+        f"the body holds more than {limit} {what}; split the request, or raise --max-request-mib"
+    )

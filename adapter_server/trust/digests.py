@@ -1,0 +1,62 @@
+"""Tells whether sources hold the very weights that a server has, which answers cannot show."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import transformers
+
+from adapter_commons.base_model import BaseModel, CacheShape
+from adapter_commons.checkpoint import Checkpoint
+from adapter_commons.options import NO_OPTIONS, Options
+from adapter_commons.store import digest_of
+from adapter_server.client.api import Json
+from adapter_server.families import read_adapter
+from adapter_server.trust.reference import read_config
+
+# Their factors come from a decomposition, whose last bits differ between machines.
+_COMPUTED = ("pissa", "olora")
+
+
+def digest_problems(
+    served: Sequence[str], folders: Sequence[Path], options: Options, card: Json, base_source: str
+) -> list[str]:
+    """`served` is empty for a merge, which has no source. `card` is the base model's."""
+    configs = [read_config(folder) for folder in folders]
+    inits = {str(getattr(config, "init_lora_weights", "")).lower() for config in configs}
+    if not served or inits.intersection(_COMPUTED):
+        return []
+    base = _base_model(card, base_source)
+    given: list[str] = []
+    for folder, config in zip(folders, configs, strict=True):
+        own_options = options if config.is_prompt_learning else NO_OPTIONS
+        given += map(digest_of, read_adapter(folder, base, options=own_options).stored)
+    if set(given) == set(served):
+        return []
+    return [
+        f"the digests differ: the source has {_short(given)}, but the server has {_short(served)}; "
+        "give the source and the options that it was added with"
+    ]
+
+
+def _base_model(card: Json, source: str) -> BaseModel:
+    config = transformers.AutoConfig.from_pretrained(source).get_text_config()
+    heads = config.num_attention_heads
+    shape = CacheShape(
+        config.num_hidden_layers,
+        getattr(config, "num_key_value_heads", None) or heads,
+        getattr(config, "head_dim", None) or config.hidden_size // heads,
+    )
+    return BaseModel(
+        checkpoint=Checkpoint(source),
+        served_names=(card["id"],),
+        model_type=config.model_type,
+        embedding_width=card["embedding_width"],
+        dtype=getattr(torch, card["dtype"]),
+        max_model_len=card["max_model_len"],
+        cache_shape=shape,
+    )
+
+
+def _short(digests: Sequence[str]) -> str:
+    return " and ".join(sorted(digest[:12] for digest in digests))
