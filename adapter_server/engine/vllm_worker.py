@@ -25,7 +25,6 @@ from adapter_server.activations.vllm_pass import FirstLayers
 from adapter_server.engine.vllm_base_layers import match_transformers
 from adapter_server.engine.vllm_blocks import clear_every_layer, clear_new_blocks
 from adapter_server.engine.vllm_cpu_layers import speed_up_layers
-from adapter_server.engine.vllm_logprobs import gather_row_by_row
 from adapter_server.engine.vllm_overflow import OverflowWatch
 from adapter_server.engine.vllm_ranks import in_lockstep, last_rank_raises
 from adapter_server.engine.vllm_runner import (
@@ -33,6 +32,7 @@ from adapter_server.engine.vllm_runner import (
     around_scoring,
     spare_embeddings_from_penalties,
 )
+from adapter_server.engine.vllm_sampler import mend_sampler
 from adapter_server.limits import CONFIG_KEY
 from adapter_server.log import log_events
 from lora_bridge import vllm_layers
@@ -94,7 +94,7 @@ class AdapterWorker(PlatformWorker):
         spare_embeddings_from_penalties(self.model_runner)
         after_embedding(self.model_runner, self._edit_embeddings)
         if not hasattr(self.model_runner, "req_states"):
-            gather_row_by_row(self.model_runner)
+            mend_sampler(self.model_runner)
             if current_platform.is_cpu():
                 clear_every_layer(self.model_runner)
 

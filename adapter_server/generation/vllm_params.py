@@ -75,7 +75,7 @@ class ParamsCheck:
         """The engine stops taking requests for good after one that it cannot decode."""
         try:
             self._decoder.decode(self._encoder.encode(params))
-            self._encoder.encode([options.get("priority"), options.get("session_id")])
+            self._encoder.encode(list(options.values()))
         except msgspec.ValidationError as error:
             raise RequestError(f"a field is not valid ({quote(str(error))}); correct it") from error
         except (OverflowError, ValueError, TypeError, RecursionError) as error:

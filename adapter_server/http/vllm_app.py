@@ -19,6 +19,7 @@ from adapter_server.http.request_scope import RequestScope
 from adapter_server.http.vllm_cards import describe_models_with
 from adapter_server.http.vllm_models import resolve_models_with
 from adapter_server.http.vllm_render import prepare_while_rendering
+from adapter_server.http.vllm_streams import explain_stream_errors
 from adapter_server.startup.vllm_engine import Running
 from adapter_server.startup.vllm_flags import inference_keys
 
@@ -32,6 +33,7 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     await init_app_state(client, app.state, args, tasks)
     prepare_while_rendering(app.state, resolve_models_with(manager, app.state), manager)
     describe_models_with(manager, app)
+    explain_stream_errors(app.state)
 
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     app.include_router(admin_router(manager, access, args.adapter_roots, args.hub_sources))

@@ -103,6 +103,9 @@ def _beam_search(search: Any, config: Any, *, prompt: Any, params: Any, **option
     """vLLM runs a step for each of `max_tokens`, which it has fitted to the full context."""
     if prompt["type"] == "embeds":
         raise VLLMValidationError(f"use_beam_search cannot take {PROMPT_EMBEDS}; send text or ids")
+    if config.logprobs_mode.startswith("raw"):
+        # This changes no beam. vLLM would add a token to the logprobs, drawn without the seed.
+        params.temperature = 0
     ticket = options.get("lora_request")
     if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)

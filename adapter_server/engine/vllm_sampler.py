@@ -1,7 +1,4 @@
-"""Keeps one request's `logprob_token_ids` from replacing the top logprobs of its neighbours.
-
-The V1 runner gathers one kind or the other for a whole batch, and under speculation only the top.
-"""
+"""Mends the places where the V1 runner's sampler lets one request harm another."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +9,37 @@ import torch
 from adapter_commons.batch import device_indices
 
 
-def gather_row_by_row(runner: Any) -> None:
+def mend_sampler(runner: Any) -> None:
+    _gather_row_by_row(runner)
+    if runner.speculative_config:
+        _mend_speculation(runner.device)
+
+
+def _mend_speculation(device: torch.device) -> None:
+    # vLLM 0.35 has neither this module nor the V1 runner.
+    from vllm.v1.sample import rejection_sampler
+
+    constrain = rejection_sampler.apply_sampling_constraints
+
+    def constrain_any(logits: torch.Tensor, *args: Any) -> Any:
+        """`top_k` would kill the engine in a step that has no draft."""
+        return constrain(logits, *args) if len(logits) else logits
+
+    rejection_sampler.apply_sampling_constraints = constrain_any
+    if device.type == "cpu":
+        rejection_sampler.expand_batch_to_tokens = _for_each_draft
+
+
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, _: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """vLLM's CPU kernel fills a copy, so that drafts would get a temperature of stray memory."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+
+def _gather_row_by_row(runner: Any) -> None:
+    """vLLM gives a whole batch either top logprobs or those of `logprob_token_ids`."""
     sample = runner._sample
 
     def sample_and_gather(logits: torch.Tensor, drafts: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The crowd test: random requests must answer together as they do alone."""
