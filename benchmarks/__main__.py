@@ -8,7 +8,7 @@ They start their own servers on loopback. Adapters and stores are kept under .be
 import argparse
 import signal
 
-from benchmarks import activations, catalog, defaults, fleet, page, peers, prefix, scale
+from benchmarks import activations, catalog, defaults, fleet, page, peers, prefix, scale, stalls
 
 SECTIONS = {
     "peers": peers.run,
@@ -18,6 +18,7 @@ SECTIONS = {
     "defaults": defaults.run,
     "fleet": fleet.run,
     "catalog": catalog.run,
+    "stalls": stalls.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

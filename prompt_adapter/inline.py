@@ -9,6 +9,7 @@ import zipfile
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -22,6 +23,7 @@ from prompt_adapter.soft_reader import check_takes_soft_prompts
 SOFT_PROMPT, PROMPT_EMBEDS = "soft_prompt", "prompt_embeds"
 # A float in full, indented on a line of its own.
 _BYTES_PER_VALUE = 48
+_ROW = msgspec.json.Decoder(list[float])
 _NESTED = re.compile(rb"\[\s*\[")
 _FORMS = "rows of numbers that are all of one length, or base64 safetensors with one tensor"
 
@@ -38,8 +40,9 @@ def decode_soft_prompt(field: bytes, base: BaseModel, max_tokens: int) -> Any:
         raise _too_many_rows(base, max_tokens)
     if not field.startswith(b'"'):
         try:
-            return _row_by_row(field, base.embedding_width)
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            with np.errstate(over="ignore"):
+                return torch.from_numpy(_row_by_row(field, base.embedding_width))
+        except (ValueError, RecursionError) as error:
             raise _not_numbers() from error
     try:
         (rows,) = safetensors.torch.load(base64.b64decode(json.loads(field))).values()
@@ -48,14 +51,14 @@ def decode_soft_prompt(field: bytes, base: BaseModel, max_tokens: int) -> Any:
     return rows
 
 
-def _row_by_row(field: bytes, width: int) -> torch.Tensor:
+def _row_by_row(field: bytes, width: int) -> np.ndarray:
     """In one call, the parser would hold the GIL for a long time, even in a thread."""
     if _NESTED.match(field):
         rows = msgspec.json.decode(field, type=list[msgspec.Raw])
-        return torch.stack([_row_by_row(bytes(row), width) for row in rows])
+        return np.stack([_row_by_row(bytes(row), width) for row in rows])
     if (values := field.count(b",") + 1) > 16 * width:
         raise RequestError(f"{SOFT_PROMPT} has a row of {values} values; send rows of {width}")
-    return torch.tensor(json.loads(field), dtype=torch.float32)
+    return np.array(_ROW.decode(field), np.float32)
 
 
 def _not_numbers() -> RequestError:

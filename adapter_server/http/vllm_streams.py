@@ -33,8 +33,9 @@ def _explain_in_responses(handler: Any) -> None:
                 async for event in stream:
                     count += 1
                     yield event
-        except (VLLMClientError, GracefulHTTPError) as error:
-            is_mistake = isinstance(error, VLLMClientError)
+        # Outside of a stream, vLLM answers a `ValueError` with 400 too.
+        except (VLLMClientError, ValueError, GracefulHTTPError) as error:
+            is_mistake = not isinstance(error, GracefulHTTPError)
             code = "invalid_request_error" if is_mistake else "server_error"
             yield ResponseErrorEvent(
                 type="error", code=code, message=str(error), param=None, sequence_number=count

@@ -12,15 +12,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.crowd.requests import Request
-from benchmarks.crowd.rounds import CROWD, FLAGS, Failure, add_models, is_alive, judge, requests_for
+from benchmarks.crowd.rounds import (
+    CROWD,
+    ENV,
+    FLAGS,
+    Failure,
+    add_models,
+    is_alive,
+    judge,
+    requests_for,
+)
 from benchmarks.crowd.shrink import shrink
 from tests.support.hostile import hostile_adapters
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.rigs import rig_environment
-from tests.support.server import ONE_PROCESS, Server
-from tests.support.zoo import standard_zoo
-
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+from tests.support.server import Server
+from tests.support.zoo import NGRAM, standard_zoo
 
 
 class _Subject:
@@ -33,10 +40,8 @@ class _Subject:
         if "prefix" not in self._zoo.prompts:
             del self._hostile["hot-prefix"]
         self._flags = [*self._zoo.flags(), *FLAGS, "--enforce-eager"]
-        if args.speculation:
-            speculation = json.dumps({**_NGRAM, "prompt_lookup_max": 3})
-            self._flags += ["--speculative-config", speculation]
-        self._env = ONE_PROCESS | (rig_environment(args.rig) if args.rig else {})
+        self._flags += NGRAM if args.speculation else []
+        self._env = ENV | (rig_environment(args.rig) if args.rig else {})
         self._running = stack.enter_context(ExitStack())
         self._start()
 
@@ -78,7 +83,9 @@ def main() -> None:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         subject, started = _Subject(args, Path(folder), stack), time.monotonic()
         requests = requests_for(subject.server, subject.models, args.seed)
-        for _ in range(0, args.requests, CROWD):
+        for done in range(0, args.requests, CROWD):
+            if done and not done % 5000:
+                print(f"{done} requests in {time.monotonic() - started:.0f} s", flush=True)
             crowd = [requests.draw() for _ in range(CROWD)]
             failures = subject.judge(crowd, "crowd", counts)
             counts["failures"] += len(failures)

@@ -1,5 +1,6 @@
 """Sends crowds to a server, and judges each request against its own run alone."""
 
+import re
 import uuid
 from collections import Counter
 from collections.abc import Sequence
@@ -11,13 +12,16 @@ from typing import Any
 from benchmarks.crowd.replies import difference, send
 from benchmarks.crowd.requests import DECISIONS, Request, Requests
 from tests.support.parity import every_model
+from tests.support.server import ONE_PROCESS
 from tests.support.zoo import TIGHT_FLAGS, Zoo
 
-CROWD = 24
+CROWD = 40
 # 384 tokens of KV cache, so that blocks are reused all the time and requests are preempted.
 FLAGS = [*TIGHT_FLAGS, "--dtype", "float32", "--num-gpu-blocks-override", "12"]
 FLAGS += ["--max-model-len", "320"]
 FLAGS += ["--enable-scale-out", "--trust-request-chat-template", "--max-loras", "4"]
+# A second thread only slows so small a model down.
+ENV = {**ONE_PROCESS, "OMP_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,14 @@ def judge(server: Any, crowd: Sequence[Request], salt: str, counts: Counter[str]
         replies = list(pool.map(lambda request: send(server.http, request, salt), crowd))
     if not is_alive(server):
         engine_lines = [line for line in server.log.splitlines() if "(EngineCore" in line]
-        return [Failure(crowd[0], "died", "\n".join(engine_lines[-14:]))]
+        engine_lines = [line for line in engine_lines if "File " in line or "Error" in line]
+        return [Failure(crowd[0], "died", "\n".join(engine_lines[-20:]))]
     failures = []
     for request, reply in zip(crowd, replies, strict=True):
         counts.update(["requests", f"status {reply.status}", request.route])
         if reply.status >= 500:
-            failures.append(Failure(request, "5xx", f"{reply.status} {reply.content}"))
+            causes = re.findall(r"\b[\w.]*Error\b.*", server.log[-50_000:])[-3:]
+            failures.append(Failure(request, "5xx", f"{reply.status} {reply.content} {causes}"))
         elif request.is_repeatable:
             counts["compared"] += 1
             if detail := difference(reply, send(server.http, request, uuid.uuid4().hex)):

@@ -5,13 +5,19 @@ import json
 import pytest
 from vllm.platforms import current_platform
 
+from tests.support.hostile import hostile_adapters
+from tests.support.isolation import (
+    assert_logprobs_are_ones_own,
+    assert_overflows_fail_alone,
+    assert_seeds_hold,
+)
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.quantised import quantise
 from tests.support.rigs import rig_environment
-from tests.support.server import ONE_PROCESS, Server, wait_until
+from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
-from tests.support.zoo import TIGHT_FLAGS, standard_zoo
+from tests.support.zoo import NGRAM, TIGHT_FLAGS, standard_zoo
 
 pytestmark = pytest.mark.slow
 FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
@@ -57,12 +63,23 @@ def test_prefixes_beside_another_kv_connector(llama_zoo):
 
 
 def test_ngram_speculation(llama_zoo):
-    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    flags = ["--speculative-config", json.dumps({**speculation, "prompt_lookup_max": 3})]
-    with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
+    with Server([*llama_zoo.flags(), *FLOAT32, *NGRAM], ONE_PROCESS | CAN_PAUSE) as server:
         assert_core_cases(server, llama_zoo)
         assert_parity(server, llama_zoo, every_model(llama_zoo), seed=2, max_tokens=60)
         wait_until(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0)
+        assert_seeds_hold(server)
+        assert_logprobs_are_ones_own(server)
+        # Greedy requests with drafts, beside one that samples from its best tokens.
+        with server.stream("base", [5, 6], temperature=1.5, top_k=5, max_tokens=400):
+            assert_parity(server, llama_zoo, ["base", "long"] * 4, seed=3, max_tokens=60)
+
+
+def test_an_overflow_with_a_sliding_window_and_speculation(tmp_path):
+    model = save_tiny_model("mistral", tmp_path / "mistral")
+    zoo, hostile = standard_zoo(model, tmp_path), hostile_adapters(model, tmp_path)
+    flags = [*zoo.flags(), *FLOAT32, *NGRAM, "--num-gpu-blocks-override", "20"]
+    with Server(flags, ONE_PROCESS) as server:
+        assert_overflows_fail_alone(server, zoo, hostile)
 
 
 def test_a_quantised_base_model(tiny_llama, tmp_path):
@@ -76,12 +93,15 @@ def test_a_quantised_base_model(tiny_llama, tmp_path):
 
 @cpu_build_only
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
-def test_v2_runner(llama_zoo, version):
+def test_v2_runner(llama_zoo, hostile, version):
     flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]
     flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
-    with Server(flags, rig_environment(version) | ONE_PROCESS) as server:
+    with Server(flags, rig_environment(version) | ONE_PROCESS | CAN_PAUSE) as server:
         assert server.http.get("/version").json()["version"].startswith(version)
         assert_core_cases(server, llama_zoo)
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
         assert_preemption(server, llama_zoo)
+        assert_overflows_fail_alone(server, llama_zoo, hostile, rounds=1)
+        assert_seeds_hold(server, max_tokens=4)
+        assert_logprobs_are_ones_own(server)

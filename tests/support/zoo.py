@@ -183,3 +183,5 @@ TIGHT_FLAGS = [
     *("--max-num-batched-tokens", "72", "--max-num-seqs", "16", "--max-model-len", "512"),
     *("--enable-prompt-tokens-details", "--enable-prompt-embeds"),
 ]
+_DRAFTS = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM = ["--speculative-config", json.dumps({"method": "ngram", **_DRAFTS})]
