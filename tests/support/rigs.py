@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 from tests.support.server import ROOT
 
 _RIGS = ROOT / ".rigs"
+# Renamed with each change to how a rig is built, so that older ones are built again.
+_COMPLETE = ".complete-2"
 _PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
@@ -30,10 +32,10 @@ def rig_environment(version):
 
 def _built(name, build):
     folder = _RIGS / name
-    if not (folder / ".complete").exists():
+    if not (folder / _COMPLETE).exists():
         shutil.rmtree(folder, ignore_errors=True)
         build(folder)
-        (folder / ".complete").touch()
+        (folder / _COMPLETE).touch()
     return folder
 
 
@@ -53,6 +55,9 @@ def _build_vllm(folder):
             shutil.copy(binary, package)
     with (package / "triton_utils" / "importing.py").open("a") as importing:
         importing.write("\nHAS_TRITON = True\n")
+    # The interpreter cannot run the kernel for `top_k` and `top_p`, so torch stands in for it.
+    with (package / "v1" / "sample" / "ops" / "topk_topp_sampler.py").open("a") as sampler:
+        sampler.write("\nHAS_TRITON = False\n")
 
 
 def _unpack_python_files(folder):
