@@ -11,7 +11,7 @@ from typing import Any
 from adapter_commons.errors import OutageError, RequestError
 
 SCHEME = "s3://"
-_CLIENT = {"connect_timeout": 3, "read_timeout": 4, "retries": {"total_max_attempts": 1}}
+_CLIENT = {"connect_timeout": 3, "read_timeout": 6, "retries": {"total_max_attempts": 1}}
 # s3fs resumes a broken read, and repeats a request after a timeout or a `SlowDown`.
 _TRIES = 3
 # In seconds, before each repeat of a whole call that failed in another way.

@@ -23,7 +23,7 @@ from prompt_adapter.soft_reader import check_takes_soft_prompts
 SOFT_PROMPT, PROMPT_EMBEDS = "soft_prompt", "prompt_embeds"
 # A float in full, indented on a line of its own.
 _BYTES_PER_VALUE = 48
-_ROW = msgspec.json.Decoder(list[float])
+_ROW = msgspec.json.Decoder(list[float] | float)
 _NESTED = re.compile(rb"\[\s*\[")
 _FORMS = "rows of numbers that are all of one length, or base64 safetensors with one tensor"
 

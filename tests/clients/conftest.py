@@ -37,6 +37,7 @@ def server(llama_zoo, watched, tmp_path_factory):
     flags = [*llama_zoo.flags(), "--dtype", "float32", "--max-loras", 4, "--store", store]
     flags += ["--admin-key", ADMIN_KEY, "--api-key", API_KEY, "--watch", watched]
     flags += ["--adapter-roots", llama_zoo.folder, *SMALL_CACHE]
+    flags += ["--middleware", "tests.support.middleware.echo_key", "--no-hub-sources"]
     # Generated sources that look like Hub ids go no further than this.
     with Hub() as hub, Server(flags, {"HF_ENDPOINT": hub.url, **CAN_PAUSE}, ADMIN_KEY) as server:
         yield server

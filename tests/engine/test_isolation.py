@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,10 +15,16 @@ from tests.support.isolation import (
     assert_seeds_hold,
 )
 from tests.support.parity import assert_parity, random_tokens
-from tests.support.server import CAN_PAUSE, Server, still_running, wait_until
+from tests.support.server import CAN_PAUSE, Server, run_cli, still_running, wait_until
 from tests.support.zoo import TIGHT_FLAGS
 
 PROMPT = random_tokens("isolation", 12)
+TEMPLATE = (
+    "{% set text = messages[0].content %}{% if text == 'loop' %}{% for a in range(100000) %}"
+    "{% for b in range(100000) %}{% endfor %}{% endfor %}{% elif text == 'grow' %}"
+    "{{ text * 200000000 }}{% elif text == 'zero' %}{{ 1 // (4 - text | length) }}{% endif %}"
+    "{{ text }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +62,25 @@ def test_every_way_to_run_an_adapter_reports_its_overflow(server, hostile):
     with server.stream("diverged", PROMPT) as reply:
         first = json.loads(next(reply.iter_lines()).removeprefix("data: "))
     assert "'diverged@1' overflowed" in first["error"]["message"]
+    chat_stream = {"model": "diverged", "stream": True}
+    for route, body in [("/v1/messages", chat), ("/v1/responses", {"input": "hi"})]:
+        last = server.http.post(route, json=body | chat_stream).text.strip().split("\n\n")[-1]
+        assert last.startswith("event: error"), last
+        assert "'diverged@1' overflowed" in last
+
+
+def test_a_costly_or_failing_template_is_refused_by_name(server, llama_zoo, tmp_path):
+    folder = shutil.copytree(llama_zoo.prompts["short"], tmp_path / "own")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    assert run_cli("add", "own", folder, "--url", server.url).returncode == 0
+
+    def chat(text):
+        return {"model": "own", "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+
+    for text, words in [("loop", "CPU time"), ("grow", "memory"), ("zero", "ZeroDivision")]:
+        message = server.refusal("/v1/chat/completions", 400, **chat(text))
+        assert ("chat template of 'own'" in message, words in message) == (True, True), message
+    assert server.post("/v1/chat/completions", **chat("abc"))["usage"]["prompt_tokens"] == 3
 
 
 def test_an_overflow_of_the_callers_own_rows_is_not_held_against_the_adapter(server):

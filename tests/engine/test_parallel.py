@@ -35,8 +35,10 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
         for name, folder in folders.items():
             server.add(name, folder)
         # After an error on some ranks, later replies must still belong to their calls.
-        failed = server.http.post("/v1/activations", json={"prompt": [5] * 101, "layers": [0]})
-        assert (failed.status_code, "fewer tokens" in failed.text) == (503, True)
+        for length in (101, 13):
+            body = {"prompt": [5] * length, "layers": [1]}
+            failed = server.http.post("/v1/activations", json=body)
+            assert (failed.status_code, "fewer tokens" in failed.text) == (503, True)
         server.add("cursed", llama_zoo.save_prompt("cursed", 7))
         assert "could not load" in server.refusal(
             "/v1/completions", 503, model="cursed", prompt="a"

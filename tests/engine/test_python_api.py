@@ -9,10 +9,13 @@ import psutil
 import pytest
 import torch
 
+from adapter_commons.catalog.records import Origin
+from adapter_commons.store_folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds
 from tests.support.tensors import OUTPUTS, embeds_of, expected_activations, rows_of
+from tests.unit.test_store import add, canonical
 
 pytestmark = pytest.mark.slow
 EXACT = TOLERANCES["float32"]
@@ -138,6 +141,20 @@ class TestLLM:
 def test_a_bad_setting_is_a_refusal(tiny_llama, settings, words):
     with pytest.raises(RefusalError, match=words):
         LLM(tiny_llama, **settings)
+
+
+def test_a_servers_store_is_left_as_it_was(llama_zoo, tmp_path):
+    with open_store(tmp_path, llama_zoo.model, 5) as folder:
+        add(folder, "flagged", canonical(1), Origin.FLAG, "files")
+        before = folder.catalog.changes()
+    settings = {"store": tmp_path, "dtype": "float32", "kv_cache_memory_bytes": "128M"}
+    with LLM(llama_zoo.model, **settings) as llm:
+        for name in ("qv", "wide"):
+            lora = LoRARequest(name, len(name), str(llama_zoo.loras[name]))
+            assert_answers(llama_zoo, llm.generate(PROMPT, GREEDY, lora_request=lora), [name])
+        assert [adapter.name for adapter in llm.list_adapters()] == ["flagged"]
+    with open_store(tmp_path, llama_zoo.model, 5) as folder:
+        assert folder.catalog.changes() == before
 
 
 def test_the_example_which_has_no_main_guard():

@@ -1,5 +1,6 @@
 """What a restart and a second replica find in the store, and how a server stops."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import httpx
 import psutil
 import pytest
 
+from adapter_commons.store_folder import open_store
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import (
     CAN_PAUSE,
@@ -54,9 +56,17 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         first.kill()
 
     (store,) = (tmp_path / "adapter-server").iterdir()
+    # A start that fails hides nothing.
+    cramped = [*given(same="long"), "--max-prompt-adapter-tokens", 50]
+    assert run_cli("serve", *base, *cramped, "--port", 0, env=env).returncode == 1
+    with open_store(store, llama_zoo.model, 5) as folder:
+        assert folder.catalog.changes()[1]["dropped"]
+
     flags = [*given(same="short", edited="p-tuned"), "--max-prompt-adapter-tokens", 50]
     with Server([*base, *flags], env) as second:
         assert versions(second) == {"same": 2, "edited": 2, "live": 1, "long": 1, "pair": 1}
+        hidden = run_cli("list", "--hidden", "--json", "--url", second.url).stdout
+        assert [adapter["name"] for adapter in json.loads(hidden)] == ["dropped"]
         assert_answers(second, pair="qv+prefix")
         assert_answers(second, same="twin-a", edited="p-tuned", live="qv", **{"live@2": "wide"})
         remedy = "--max-prompt-adapter-tokens 100"

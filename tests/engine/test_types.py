@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from adapter_server.cli import main
 from tests.support.models import load_model, save_tiny_model
@@ -220,6 +220,11 @@ def test_verify_passes_the_right_source_and_fails_others(server, zoo, capsys):
         assert verify(f"{lora}+prefix", *pair) == []
     assert "more than rounding" in verify("vera", "--source", folders["loha"])[0]
     assert "base model" in verify("base", "--source", folders["loha"], "--tolerance", 99)[0]
+    nearby = shutil.copytree(folders["loha"], zoo.folder / "nearby") / "adapter_model.safetensors"
+    save_file({key: value * (1 + 1e-6) for key, value in load_file(nearby).items()}, nearby)
+    assert [text[:18] for text in verify("loha", "--source", nearby.parent)] == [
+        "the digests differ"
+    ]
     templated = shutil.copytree(folders["vera"], zoo.folder / "templated")
     (templated / "chat_template.jinja").write_text(TEMPLATE)
     assert "chat template" in verify("vera", "--source", templated)[0]

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -23,12 +24,14 @@ from adapter_commons.errors import (
     UnavailableError,
 )
 from adapter_commons.peft_layout import WEIGHTS_FILE, hash_files
+from adapter_commons.shared.move import move_store
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.sources import parse_source
 from adapter_commons.store_folder import open_store
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.registry import Registry
 from tests.support.server import ROOT, run_cli, wait_until
+from tests.unit.test_history import assert_holds_what_revision_004_stored
 from tests.unit.test_store import add, canonical
 
 pytestmark = pytest.mark.slow
@@ -173,6 +176,47 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
 
     asyncio.run(follow())
     assert registry.names == ["new", "old"]
+
+
+def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet, s3):
+    stored = ROOT / "tests" / "stores" / "shared-format-1-catalog-004"
+    fleet.sql((stored / "catalog.sql").read_text())
+    for file in filter(Path.is_file, (stored / "bucket").rglob("*")):
+        s3.files.pipe_file(f"{fleet.url}/{file.relative_to(stored / 'bucket')}", file.read_bytes())
+    with psycopg.connect(fleet.catalog) as older, ThreadPoolExecutor() as pool:
+        columns = [column.name for column in older.execute("SELECT * FROM versions").description]
+        older.commit()
+        # The older replica is in the middle of a read, which the upgrade waits for.
+        older.execute("SELECT max(revision) FROM names")
+        opening = pool.submit(fleet.replica)
+        waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+        wait_until(lambda: older.execute(waiting).fetchone()[0])
+        assert older.execute("SELECT count(*) FROM versions").fetchone() == (5,)
+        older.commit()
+        replica = opening.result()
+        assert_holds_what_revision_004_stored(replica)
+
+        # It adds a version, with the columns that it knows.
+        values = ", ".join("4" if name == "number" else name for name in columns)
+        older.execute(
+            f"INSERT INTO versions ({', '.join(columns)}) SELECT {values} FROM versions "
+            "WHERE name = 'a' AND number = 2"
+        )
+        older.execute("UPDATE names SET current_version = 4, last_version = 4 WHERE name = 'a'")
+        older.commit()
+    assert replica.catalog.rollback("a", None).current.number == 3
+    with replica.catalog._database.engine.connect() as db:
+        assert compare_metadata(MigrationContext.configure(db), metadata) == []
+
+
+def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):
+    with open_store(tmp_path, "m", 5) as local:
+        entry = add(local, "a", canonical(1), Origin.FLAG, "files")
+        local.catalog.hide("a", Origin.FLAG)
+    assert move_store(tmp_path, fleet.url, fleet.catalog, iter) == 1
+    replica = fleet.replica()
+    assert replica.catalog.hidden() == {"a": entry}
+    replica.store.verify(digest_of(entry))
 
 
 def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):

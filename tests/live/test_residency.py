@@ -85,6 +85,8 @@ def test_damaged_store_files_are_refused_until_the_adapter_is_added_again(
     file.write_bytes(file.read_bytes()[:-4] + b"\0\0\0\0")
     message = server.refusal("/v1/completions", 503, model="rotten", prompt="a", stream=True)
     assert "'rotten'" in message
+    assert server.refusal("/v1/completions", 503, model="rotten", prompt="a") == message
+    assert server.log.count("Z WARNING Adapter 'rotten' could not be loaded: its files") == 1
     assert "add it again" in server.show("rotten")["error"]
     server.add("rotten", folders["wide"])
     assert "damaged" in server.refusal("/v1/adapters/rotten/rollback", 503)

@@ -1,5 +1,6 @@
 """Folders, uploads, the Hub and the watched folder."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,3 +173,35 @@ def test_the_watched_folder(server, home, folders, answers_as):
     for name in ("bad", "good", "half"):
         shutil.rmtree(watched / name)
     wait_until(lambda: server.http.get("/v1/adapters").json()["total"] == 0)
+
+    # Their versions are kept, and come back with the subfolder.
+    hidden = server.http.get("/v1/adapters?hidden=true").json()["data"]
+    assert [(entry["name"], entry["version"]) for entry in hidden] == [("good", 2), ("half", 1)]
+    assert "Adapter 'good' is no longer served" in server.log
+    shutil.copytree(folders["twin-a"], watched / "good")
+    wait_until(lambda: server.show("good").get("version") == 2)
+    answers_as("good@1", "short")
+    shutil.rmtree(watched / "good")
+    wait_until(lambda: server.http.get("/v1/adapters?hidden=true").json()["total"] == 2)
+    for entry in hidden:
+        server.http.delete(f"/v1/adapters/{entry['name']}").raise_for_status()
+    assert server.http.get("/v1/adapters?hidden=true").json()["total"] == 0
+    wait_until(lambda: not (home / "store" / "adapters" / hidden[0]["digest"]).exists())
+
+
+def test_an_upload_warns_of_what_it_ignores_and_each_change_is_logged(server, folders):
+    files = [("files", (file.name, file.read_bytes())) for file in folders["qv"].glob("adapter_*")]
+    reply = server.http.put("/v1/adapters/noted?scale=2", files=files, data={"tsak": "1"})
+    assert [warning.partition(" was ignored")[0] for warning in reply.json()["warnings"]] == [
+        "the query option 'scale'",
+        "the form field 'tsak'",
+    ]
+    assert server.add("noted", folders["wide"])["warnings"] == []
+    server.post("/v1/adapters/noted/rollback")
+    server.http.delete("/v1/adapters/noted")
+    assert re.findall(r"^\S+Z INFO Adapter 'noted' ([\w ]+\w)", server.log, re.MULTILINE) == [
+        "is at version 1",
+        "is at version 2",
+        "was rolled back to version 1",
+        "was removed with all its versions",
+    ]

@@ -70,6 +70,17 @@ class ReportingWorker(CrampedWorker):
 
         self._overlay.load = load_unless_cursed
 
+    def _embed(self, job):
+        """With 13 tokens, the first rank alone fails, in the middle of the pass."""
+        if len(job.token_ids) == 13 and self.rank == 0:
+
+            def fail(*_):
+                hook.remove()
+                raise MemoryError
+
+            hook = self.get_model().model.layers[1].register_forward_pre_hook(fail)
+        return super()._embed(job)
+
     def _report(self):
         loras = self._lora_manager.list_adapters()
         held = [*self._overlay._host, *self._tables._loaded]

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.hub import Hub, Reply
 from tests.support.server import ROOT, run_cli
 
 PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
@@ -53,3 +54,10 @@ def test_modules_that_import_vllm_say_so_and_are_on_the_upgrade_checklist():
             assert file.name.startswith("vllm_"), file
         if file.name.startswith("vllm_"):
             assert str(file.relative_to(ROOT)) in checklist
+
+
+def test_a_proxys_refusal_is_reported_with_its_status():
+    with Hub() as proxy:
+        proxy.fail("GET", [Reply(403, body=b"<html>Forbidden</html>")])
+        result = run_cli("list", "--url", proxy.url)
+    assert (result.returncode, "status 403" in result.stderr) == (3, True)

@@ -1,0 +1,107 @@
+"""What a caller or an adapter's author controls is refused past its bound."""
+
+import json
+import logging
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from adapter_commons import template_sandbox
+from adapter_commons.errors import AdapterError, RequestError, TooLargeError
+from adapter_commons.sandbox import JobError
+from adapter_server.http.body_shape import MAX_DEPTH, check_shape
+from adapter_server.log import Incidents, log_events
+from lora_bridge.config import LoraConfig
+
+MODULE = "model.layers.0.self_attn.q_proj"
+LOOPS = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def check(**fields):
+    return check_shape(json.dumps(fields).encode(), 2**20)
+
+
+def test_nesting_is_counted_outside_of_strings_only():
+    assert check(a='\\"' + "[" * 500, b="\\", c=nested(MAX_DEPTH - 1)) is None
+    with pytest.raises(RequestError, match="'c' is nested more than 100 deep"):
+        check(a="]" * 500, b="\\", c=nested(MAX_DEPTH))
+    with pytest.raises(RequestError, match="the body is nested"):
+        check_shape(b"[" * 5000, 2**20)
+
+
+def test_values_and_containers_are_bounded():
+    assert check(a="," * 2**19) is None
+    for value, what in (([1] * 2**19, "values"), ([[]] * 2**15, "lists and objects")):
+        with pytest.raises(TooLargeError, match=what):
+            check(a=value)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(["\\", "u", "d83d", "\ud83d", "\ude00", "😀", '"']), max_size=5))
+def test_only_half_of_a_surrogate_pair_is_refused(parts):
+    text = json.loads(json.dumps("".join(parts)))
+    if any(0xD800 <= ord(character) <= 0xDFFF for character in text):
+        with pytest.raises(RequestError, match="'stop' holds half"):
+            check(prompt="a", stop=[text])
+    else:
+        assert check(prompt="a", stop=[text]) is None
+
+
+@pytest.mark.parametrize("pattern", [r"(.|..|\w)*\d\d\d", r"((a{999}){999}){999}", "a|" * 5000])
+def test_a_costly_pattern_is_refused_wherever_it_stands(pattern):
+    def config(**fields):
+        return LoraConfig(peft_type="LORA", **fields)
+
+    module, layered = MODULE * 3, {"target_modules": ["q_proj"], "layers_to_transform": 0}
+    for use in (
+        config(target_modules=pattern).targets,
+        config(exclude_modules=pattern).targets,
+        config(layers_pattern=pattern, **layered).targets,
+        config(rank_pattern={pattern: 4}).rank,
+        config(alpha_pattern={pattern: 4}).scale,
+    ):
+        with pytest.raises(AdapterError, match="name the modules in a list"):
+            use(module)
+
+
+def test_a_pattern_that_would_freeze_pythons_engine_gives_its_answer():
+    assert not LoraConfig(peft_type="LORA", target_modules="(.*)*X").targets(MODULE)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (LOOPS, "CPU time"),
+        ("{{ 'a' * 400000000 }}", "memory"),
+        ("{{ 'a' * 2000000 }}", "writes more than"),
+        ("{{ 9 ** (9 ** 9) }}", "CPU time"),
+    ],
+)
+def test_a_costly_template_is_refused(template, words):
+    with pytest.raises(AdapterError, match=f"its chat template .*{words}"):
+        template_sandbox.check(template, with_trial=True)
+    assert template_sandbox.render("{{ a | tojson }}", {"a": "é<"}) == '"é<"'
+
+
+def test_a_template_may_reject_the_trial_chat():
+    template = "{{ raise_exception('no system message') }}"
+    template_sandbox.check(template, with_trial=True)
+    with pytest.raises(JobError, match="no system message"):
+        template_sandbox.render(template, {})
+
+
+def test_a_repeated_fault_is_one_line_in_which_a_users_text_stays_text(capsys, monkeypatch):
+    for package in ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge"):
+        monkeypatch.setattr(logging.getLogger(package), "handlers", [])
+        monkeypatch.setattr(logging.getLogger(package), "propagate", True)
+    log_events()
+    incidents = Incidents(logging.getLogger("adapter_server.test"))
+    for _ in range(3):
+        incidents.report("a\nb\x1b[31m %s")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith(r"Z WARNING a\nb\x1b[31m %s")
