@@ -6,7 +6,7 @@ from tests.support.parity import TOLERANCES, assert_parity, concurrently, gap_to
 _OVERFLOWING = ("diverged", "hot-head", "flat", "hot-prefix")
 
 
-def assert_overflows_fail_alone(server, zoo, hostile, rounds=3):
+def assert_overflows_fail_alone(server, zoo, hostile, rounds=3, dtype="float32"):
     """For a server with few KV blocks, so that innocent requests get those of the others."""
 
     def ask(model, prompt):
@@ -26,8 +26,8 @@ def assert_overflows_fail_alone(server, zoo, hostile, rounds=3):
                 assert f"'{model}@" in reply.text
                 assert "overflow" in reply.text
             else:
-                assert gap_to_peft(zoo, model, prompt, reply) <= TOLERANCES["float32"], model
-    assert_parity(server, zoo, ["base"] * 8, seed="afterwards")
+                assert gap_to_peft(zoo, model, prompt, reply) <= TOLERANCES[dtype], model
+    assert_parity(server, zoo, ["base"] * 8, dtype=dtype, seed="afterwards")
     assert_a_spoilt_beginning_is_not_reused(server)
 
 

@@ -175,6 +175,8 @@ class S3(Service):
         with suppress(Exception):
             if not self.files.exists(BUCKET):
                 self.files.mkdir(BUCKET)
-            self.files.pipe_file(f"{BUCKET}/probe", content := bytes(2**16))
+            # The first write has it add volumes, and the next may wait 15 seconds for that.
+            for _ in range(3):
+                self.files.pipe_file(f"{BUCKET}/probe", content := bytes(2**16))
             return self.files.cat_file(f"{BUCKET}/probe") == content
         return False
