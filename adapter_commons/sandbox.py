@@ -15,7 +15,7 @@ from collections import deque
 from multiprocessing import Pipe
 from typing import Any
 
-from adapter_commons.errors import UnavailableError, quote
+from adapter_commons.errors import OutageError, quote
 
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 256 * 2**20
@@ -111,7 +111,7 @@ class _Process:
                     env={**os.environ, **_ONE_THREAD, "PYTHONPATH": _import_path()},
                 )
         except OSError as error:
-            raise UnavailableError(
+            raise OutageError(
                 f"the server cannot start a sandbox process ({error.strerror}); try again"
             ) from error
 
@@ -127,7 +127,7 @@ class _Process:
                 return "time", None, None, False
             if status in _CRASHES:
                 return "error", f"a crash ({signal.Signals(-status).name})", None, False
-        raise UnavailableError(
+        raise OutageError(
             f"a sandbox process gave no answer (exit status {self._process.poll()}); try again"
         )
 

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from platformdirs import user_cache_path
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, inspect, select
 
 from adapter_commons.bucket import Bucket
 from adapter_commons.catalog import schema
@@ -46,6 +46,10 @@ def open_shared_store(
     with ExitStack() as stack:
         stack.callback(catalog.close)
         try:
+            # A start that is refused must not have upgraded the catalog of other replicas.
+            with database.transaction(long=True) as db:
+                if inspect(db).has_table(schema.bucket.name):
+                    _pair(db, bucket, url, model_identity(model))
             catalog.migrate(may_create=True, may_upgrade=True)
             with database.transaction(long=True) as db:
                 store_id = _pair(db, bucket, url, model_identity(model))

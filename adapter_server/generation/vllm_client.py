@@ -62,20 +62,25 @@ class AdapterEngineClient:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
         selection = lora_request.lease.selection if lora_request else Selection()
         with as_vllm_errors():
-            prompt, params = self.prepare(prompt, sampling_params, selection, **options)
             window = current_window.get() or self.new_window()
+            # A route calls this for all its prompts in one go, so later ones are checked in turn.
+            if is_checked := window.is_empty:
+                self.check(sampling_params, **options)
+            prompt, params = self.prepare(prompt, sampling_params, selection)
             window.announce(params.n)
-        submit = partial(self._outputs, prompt, params, request_id, window, **options)
+        submit = partial(self._outputs, prompt, params, request_id, window, is_checked, **options)
         if lora_request is None:
             return _of_base(submit(), prompt["type"])
         deltas = params.output_kind == RequestOutputKind.DELTA
         return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
 
+    def check(self, params: SamplingParams, **options: Any) -> None:
+        self._params.check(params, options)
+
     def prepare(
-        self, prompt: EngineInput, params: SamplingParams, selection: Selection, **options: Any
+        self, prompt: EngineInput, params: SamplingParams, selection: Selection
     ) -> tuple[EngineInput, SamplingParams]:
         """The request as the engine gets it, or a refusal."""
-        self._params.check(params, options)
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
         _check_ids(prompt, self._engine.model_config.get_vocab_size())
@@ -118,9 +123,12 @@ class AdapterEngineClient:
         params: SamplingParams,
         request_id: str,
         window: Window,
+        is_checked: bool,
         **options: Any,
     ) -> Outputs:
         def submit(piece: SamplingParams) -> Outputs:
+            if not is_checked:
+                self.check(piece, **options)
             outputs: Outputs = self._engine.generate(prompt, piece, request_id, **options)
             return outputs
 

@@ -1,6 +1,7 @@
 """Turns an output that would be a wrong answer, or a bare 500, into a refusal with its cause."""
 
 import math
+from functools import cached_property
 
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
@@ -14,7 +15,11 @@ class Outcomes:
     """Of one prompt."""
 
     def __init__(self, params: SamplingParams) -> None:
-        self._allowed = frozenset(params.allowed_token_ids or ())
+        self._params = params
+
+    @cached_property
+    def _allowed(self) -> frozenset[int]:
+        return frozenset(self._params.allowed_token_ids or ())
 
     def check(self, output: RequestOutput) -> None:
         for choice in output.outputs:

@@ -33,8 +33,9 @@ class ParamsCheck:
 
     def check(self, params: SamplingParams, options: Mapping[str, Any]) -> None:
         """`options` are the other arguments of `generate`."""
-        self._check_sendable(params, options)
+        # In this order, since vLLM's check also converts some fields.
         self._verify(params, None)
+        self._check_sendable(params, options)
         if not _PENALTIES[0] <= params.repetition_penalty <= _PENALTIES[1]:
             raise RequestError("repetition_penalty is out of range; give 1e-9 to 1e9")
         if any(map(math.isnan, (params.logit_bias or {}).values())):

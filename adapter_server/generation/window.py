@@ -18,6 +18,10 @@ class Window:
         self._room = asyncio.Semaphore(size)
         self._turn = asyncio.Lock()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._unfinished
+
     def announce(self, sequences: int) -> None:
         """Routes announce all of their prompts before the first one runs."""
         self._unfinished += sequences

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 import numpy as np
+import regex
 
 from adapter_commons.errors import RequestError, TooLargeError, quote
 
@@ -19,7 +20,8 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _ANY_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _RAW_SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
-_HALF_A_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
+# This engine lets go of the GIL, and a body of emoji takes long.
+_HALF_A_PAIR = regex.compile(rb"%s(?!%s)|%s(?<!%s.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
 
 def top_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
@@ -66,7 +68,9 @@ def _is_too_deep(body: bytes) -> bool:
 def _has_half_a_pair(body: bytes) -> bool:
     if not body.isascii() and _RAW_SURROGATE.search(body):
         return True
-    return bool(_ANY_SURROGATE.search(body) and _HALF_A_PAIR.search(body.replace(b"\\\\", b"__")))
+    if not _ANY_SURROGATE.search(body):
+        return False
+    return bool(_HALF_A_PAIR.search(body.replace(b"\\\\", b"__"), concurrent=True))
 
 
 def _field_that(is_wrong: Callable[[bytes], bool], body: bytes) -> str:

@@ -14,6 +14,7 @@ from adapter_server.http.bodies import model_in, read_body, replay
 from adapter_server.http.body_shape import check_shape, top_fields
 from adapter_server.http.errors import error_response
 from adapter_server.http.headers import ADAPTER_HEADER
+from adapter_server.http.long_lists import check_long_lists
 from adapter_server.http.request_scope import set_soft_prompt
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.inline import SOFT_PROMPT, decode_soft_prompt
@@ -25,9 +26,6 @@ _TAKE_SOFT_PROMPTS = (
 )
 # A soft prompt does not change their answer, so it is not even read.
 _COUNT_TOKENS = ("/tokenize", "/count_tokens")
-# The field with a route's prompts, where vLLM puts no limit on their number.
-_BATCHES = {"/generative_scoring": "items", "/chat/completions/batch": "messages"}
-_SEQUENCES_PER_PROMPT = 16
 # A body up to this size takes less time than a thread would.
 _SMALL_BYTES = 2**16
 _TOO_DEEP = "JSON within a string, such as a schema or a tool's arguments, is too deep; flatten it"
@@ -82,21 +80,8 @@ class Door:
         check_shape(body, self._manager.limits.max_request_bytes)
         if fields is None and f'"{SOFT_PROMPT}"'.encode() in body:
             raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
-        self._check_batch(path, fields or {})
+        check_long_lists(path, body, self._manager.limits.max_request_sequences)
         return _Checked(body, model_in(body), self._soft_prompt(path, rows))
-
-    def _check_batch(self, path: str, fields: dict[str, msgspec.Raw]) -> None:
-        limit = max(self._manager.limits.max_request_sequences // _SEQUENCES_PER_PROMPT, 1024)
-        for route, name in _BATCHES.items():
-            given = bytes(fields.get(name, b"")) if path.endswith(route) else b""
-            if (
-                given[:1] == b"["
-                and len(msgspec.json.decode(given, type=list[msgspec.Raw])) > limit
-            ):
-                raise RequestError(
-                    f"{name} has more than {limit} entries; split the request, or raise "
-                    "--max-request-sequences"
-                )
 
     def _soft_prompt(self, path: str, rows: bytes | None) -> InlinePrompt | None:
         if rows is None or rows == b"null" or path.endswith(_COUNT_TOKENS):

@@ -48,6 +48,7 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     app.middleware_stack = BodyLimit(AdminKey(stack, access), sizes)
     REGISTRY.register(metrics)
     _drop_lora_info_metric(client)
+    await running.hide_abandoned()
     return app
 
 

@@ -37,6 +37,7 @@ async def run_batch(
     """The outputs in the order of `items`. One refusal ends them all."""
     for item in items:
         with running.manager.lease(item.model, item.inline, counted=False) as lease:
+            running.client.check(item.params)
             running.client.prepare(item.prompt, item.params, lease.selection)
     outputs: list[Any] = [None] * len(items)
     waiting = iter(enumerate(items))

@@ -142,6 +142,7 @@ class AdapterManager:
         `before_commit` runs in a thread once the source is read, and may raise to call it off.
         """
         self.check_name(name)
+        before = self.registry.entries.get(name)
         with naming_adapter(name):
             async with self._adding:
                 canonical = await self._read(source, options)
@@ -156,6 +157,9 @@ class AdapterManager:
                     self._catalog.add, origin=origin, fingerprint=fingerprint, replace=replace
                 )
                 entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
+        # Flags and the watched folder give their adapters again at every start.
+        if origin is not Origin.API and entry == before:
+            return entry
         return await self._added(entry, origin)
 
     async def add_unlisted(self, name: str, source: Source) -> None:

@@ -1,7 +1,7 @@
 """The steps from flags to a checked engine with its adapters, for the server and for Python."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client_from_engine_args
 
-from adapter_commons.catalog.records import Entry
+from adapter_commons.catalog.records import Entry, Origin
 from adapter_commons.errors import StartupError
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store_folder import StoreFolder, open_store
@@ -38,6 +38,13 @@ class Running:
     client: AdapterEngineClient
     manager: AdapterManager
     activations: ActivationService
+    # The stored names whose flag or watched subfolder is gone, and which of the two it was.
+    abandoned: Mapping[str, Origin]
+
+    async def hide_abandoned(self) -> None:
+        """The last step of a start, so that one which fails hides nothing."""
+        for name, owner in self.abandoned.items():
+            await self.manager.hide(name, owner)
 
 
 async def start(
@@ -51,7 +58,7 @@ async def start(
 ) -> Running:
     """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early.
 
-    Once all else has worked, it hides the stored names whose flag or watched subfolder is gone.
+    With `hides_abandoned`, the engine has no room for the names that `hide_abandoned` will hide.
     """
     with step(f"Reading {args.model} and its adapters"):
         config = vllm_defaults.load_model_config(args)
@@ -80,10 +87,8 @@ async def start(
         await stack.enter_async_context(manager.running())
         await stack.enter_async_context(declared_adapters(manager, given, args))
         downloads.close()
-        for name, owner in gone.items():
-            await manager.hide(name, owner)
     client = AdapterEngineClient(engine, workers, base, limits.max_request_sequences)
-    return Running(flags, client, manager, ActivationService(engine, workers, limits))
+    return Running(flags, client, manager, ActivationService(engine, workers, limits), gone)
 
 
 def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:

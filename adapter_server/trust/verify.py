@@ -102,8 +102,9 @@ def _compare(
     base_rows: torch.Tensor,
     dtype: str,
     tolerance: float,
-    problems: list[str],
+    other_problems: list[str],
 ) -> Report:
+    problems = []
     tokens = torch.tensor([token for choice in choices for token in choice["token_ids"]])
     served = torch.tensor([x for choice in choices for x in choice["logprobs"]["token_logprobs"]])
     expected, of_base = (table[range(len(tokens)), tokens] for table in (rows, base_rows))
@@ -116,6 +117,7 @@ def _compare(
             "the answers are as close to the base model's; if the adapter changes little on these "
             "texts, give others with --prompt"
         )
+    problems += other_problems
     return Report(
         passed=not problems,
         dtype=dtype,

@@ -95,7 +95,7 @@ def test_a_quantised_base_model(tiny_llama, tmp_path):
 @pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
 def test_v2_runner(llama_zoo, hostile, version):
     flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]
-    flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker"]
+    flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker", "--enable-scale-out"]
     with Server(flags, rig_environment(version) | ONE_PROCESS | CAN_PAUSE) as server:
         assert server.http.get("/version").json()["version"].startswith(version)
         assert_core_cases(server, llama_zoo)
@@ -104,4 +104,7 @@ def test_v2_runner(llama_zoo, hostile, version):
         assert_preemption(server, llama_zoo)
         assert_overflows_fail_alone(server, llama_zoo, hostile, rounds=1)
         assert_seeds_hold(server, max_tokens=4)
+        scored = {"max_tokens": 1, "prompt_logprob_token_ids": [[1, 2]] * 3}
+        body = {"token_ids": [5, 6, 7, 8], "sampling_params": scored}
+        assert server.post("/inference/v1/generate", **body)["choices"]
         assert_logprobs_are_ones_own(server)

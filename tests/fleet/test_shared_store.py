@@ -183,7 +183,10 @@ def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet, s3):
     fleet.sql((stored / "catalog.sql").read_text())
     for file in filter(Path.is_file, (stored / "bucket").rglob("*")):
         s3.files.pipe_file(f"{fleet.url}/{file.relative_to(stored / 'bucket')}", file.read_bytes())
+    with pytest.raises(StartupError, match="not 'other'"):
+        fleet.replica(model="other")
     with psycopg.connect(fleet.catalog) as older, ThreadPoolExecutor() as pool:
+        assert older.execute("SELECT * FROM alembic_version").fetchall() == [("004",)]
         columns = [column.name for column in older.execute("SELECT * FROM versions").description]
         older.commit()
         # The older replica is in the middle of a read, which the upgrade waits for.

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.support.isolation import assert_overflows_fail_alone
 from tests.support.parity import assert_core_cases, assert_preemption
 from tests.support.server import Server
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
@@ -25,3 +26,10 @@ def test_core_cases_and_preemption(tiny_llama, tmp_path, dtype, mode):
     with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
         assert_core_cases(server, zoo, dtype)
         assert_preemption(server, zoo, dtype)
+
+
+def test_requests_do_not_harm_each_other(llama_zoo, hostile):
+    flags = [*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", "bfloat16", "--block-size", "32"]
+    flags += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
+    with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
+        assert_overflows_fail_alone(server, llama_zoo, hostile, dtype="bfloat16")

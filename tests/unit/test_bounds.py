@@ -11,6 +11,7 @@ from adapter_commons import template_sandbox
 from adapter_commons.errors import AdapterError, RequestError, TooLargeError
 from adapter_commons.sandbox import JobError
 from adapter_server.http.body_shape import MAX_DEPTH, check_shape
+from adapter_server.http.long_lists import check_long_lists
 from adapter_server.log import Incidents, log_events
 from lora_bridge.config import LoraConfig
 
@@ -39,6 +40,19 @@ def test_values_and_containers_are_bounded():
     for value, what in (([1] * 2**19, "values"), ([[]] * 2**15, "lists and objects")):
         with pytest.raises(TooLargeError, match=what):
             check(a=value)
+
+
+def test_a_long_list_is_refused_at_its_first_wrong_entry():
+    def check_lists(route="/v1/completions", **fields):
+        return check_long_lists(route, json.dumps(fields).encode(), 16384)
+
+    message = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+    assert check_lists(prompt=[[1, 2]] * 999, messages=[message] * 2000, stop="," * 2000) is None
+    for name, entries in (("prompt", [1, "a"]), ("messages", [1]), ("allowed_token_ids", ["x"])):
+        with pytest.raises(RequestError, match=f"{name} is not valid"):
+            check_lists(**{name: entries * 2000})
+    with pytest.raises(RequestError, match="items has more than 1024"):
+        check_lists("/generative_scoring", items=["a"] * 1025, other=float("nan"))
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
