@@ -14,6 +14,8 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from adapter_server.generation.window import Window
 
 Outputs = AsyncGenerator[RequestOutput, None]
+# Each sample takes the next seed, and the engine takes this one to mean none.
+_NO_SEED, _INSTEAD = -1, 2**63 - 1
 
 
 def fan_out(
@@ -26,7 +28,9 @@ def fan_out(
             async for output in outputs:
                 yield output
 
-    return piece(params) if params.n <= window.piece else _in_pieces(piece, params, window.piece)
+    passes_no_seed = params.seed is not None and 0 < _NO_SEED - params.seed < params.n
+    size = 1 if passes_no_seed else window.piece
+    return piece(params) if params.n <= size else _in_pieces(piece, params, size)
 
 
 async def _in_pieces(
@@ -38,6 +42,8 @@ async def _in_pieces(
         own = copy(params)
         own.n = min(size, params.n - first)
         own.seed = None if params.seed is None else params.seed + first
+        if own.seed == _NO_SEED:
+            own.seed = _INSTEAD
         try:
             async for output in submit(own):
                 output.outputs = [copy(choice) for choice in output.outputs]

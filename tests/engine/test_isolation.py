@@ -118,6 +118,10 @@ def test_many_samples_come_whole_and_seeded_and_let_others_in(server):
     for at in (0, 33, 69):
         assert sample(seed=100 + at)[0]["token_ids"] == choices[at]["token_ids"]
 
+    # The second of these would get the seed -1, which vLLM takes for none.
+    once, again = ([choice["token_ids"] for choice in sample(n=3, seed=-2)] for _ in range(2))
+    assert once == again
+
     with server.stream("base", PROMPT, n=600, temperature=1, max_tokens=2) as reply:
         lines = reply.iter_lines()
         first = next(lines)
