@@ -105,6 +105,6 @@ def bad_grammar() -> RequestError:
 
 def dead_end() -> RequestError:
     return RequestError(
-        "no token is left that the grammar, allowed_token_ids, bad_words and min_tokens all allow; "
+        f"no token is left that {_GRAMMAR}, allowed_token_ids, bad_words and min_tokens all allow; "
         "loosen one of them"
     )

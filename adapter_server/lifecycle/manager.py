@@ -242,7 +242,9 @@ class AdapterManager:
     async def _added(self, entry: Entry, origin: Origin) -> Entry:
         now = entry.current
         what = (quote(now.name), now.number, now.adapter.kind.label, now.adapter.digest, origin)
-        logger.info("Adapter %s is at version %d (%s %.12s, added by %s)", *what)
+        # Start-up lists the adapters of flags anyway.
+        if origin is not Origin.FLAG or now.number > 1:
+            logger.info("Adapter %s is at version %d (%s %.12s, added by %s)", *what)
         await self.follower.take_in(now.name, entry)
         return entry
 

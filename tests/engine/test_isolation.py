@@ -105,7 +105,7 @@ def test_a_grammar_does_not_depend_on_the_first_one_that_the_engine_saw(server):
     # Token 19 is "1". The random model would prefer white space.
     options = {"ignore_eos": False, "max_tokens": 9, "logit_bias": {"19": 50}}
     for schema, wanted in zip(schemas, (1, 14), strict=True):
-        reply = server.complete("base", PROMPT, structured_outputs={"json": schema}, **options)
+        reply = server.complete("base", "a", structured_outputs={"json": schema}, **options)
         assert json.loads(reply["choices"][0]["text"]) == wanted
 
 

@@ -55,6 +55,10 @@ def _build_vllm(folder):
             shutil.copy(binary, package)
     with (package / "triton_utils" / "importing.py").open("a") as importing:
         importing.write("\nHAS_TRITON = True\n")
+    # A GPU schedules the next step while one runs, which vLLM turns off on a CPU.
+    platform = package / "platforms" / "cpu.py"
+    turns_off = "scheduler_config.async_scheduling = False"
+    platform.write_text(platform.read_text().replace(turns_off, "pass"))
     # The interpreter cannot run the kernel for `top_k` and `top_p`, so torch stands in for it.
     with (package / "v1" / "sample" / "ops" / "topk_topp_sampler.py").open("a") as sampler:
         sampler.write("\nHAS_TRITON = False\n")

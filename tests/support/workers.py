@@ -10,6 +10,7 @@ from adapter_server.engine.vllm_worker import AdapterWorker
 class V2OnlyWorker(AdapterWorker):
     def load_model(self, *args, **kwargs):
         assert hasattr(self.model_runner, "req_states"), "this is not the V2 runner"
+        assert self.scheduler_config.async_scheduling
         super().load_model(*args, **kwargs)
 
 
