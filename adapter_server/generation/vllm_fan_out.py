@@ -24,8 +24,17 @@ def fan_out(
     """The outputs that `submit(params)` would give."""
 
     async def piece(params: SamplingParams) -> Outputs:
+        started: set[int] = set()
+        scores = None
         async with window.room_for(params.n), aclosing(submit(params)) as outputs:
             async for output in outputs:
+                if len(started) < params.n:
+                    # A sample's first output has the prompt's logprobs, unless vLLM merged it into
+                    # another sample's. A stream with `echo` would then fail.
+                    scores = scores or output.prompt_logprobs
+                    if scores and any(choice.index not in started for choice in output.outputs):
+                        output.prompt_logprobs = scores
+                    started.update(choice.index for choice in output.outputs)
                 yield output
 
     passes_no_seed = params.seed is not None and 0 < _NO_SEED - params.seed < params.n
