@@ -58,7 +58,9 @@ class Server:
                 start_new_session=True,
             )
         headers = {"Authorization": f"Bearer {key}"} if key else None
-        self.http = httpx.Client(timeout=300, trust_env=False, headers=headers)
+        # httpx may close a surplus idle connection just as another thread takes it.
+        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
+        self.http = httpx.Client(timeout=300, trust_env=False, headers=headers, limits=limits)
 
     def _command(self, flags):
         return [*COMMAND, "serve", *map(str, flags), "--port", "0"]
