@@ -49,9 +49,7 @@ class Door:
             return None
         path, headers = scope["path"], Headers(scope=scope)
         try:
-            if headers.get("content-type", "").startswith("multipart/"):
-                checked = _Checked(body, "", None)
-            elif len(body) > _SMALL_BYTES:
+            if len(body) > _SMALL_BYTES:
                 checked = await asyncio.to_thread(self._check, path, body)
             else:
                 checked = self._check(path, body)
