@@ -42,8 +42,8 @@ def check_shape(body: bytes, max_request_bytes: int) -> None:
             raise _too_many(max_values, "values")
         if np.count_nonzero(steps > 0) > max_containers:
             raise _too_many(max_containers, "lists and objects")
-        if _is_too_deep(body):
-            field = _field_that(_is_too_deep, body)
+        if _is_too_deep(marks):
+            field = _field_that(lambda part: _is_too_deep(_structure(part)), body)
             raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep; flatten it")
     if _has_half_a_pair(body):
         raise RequestError(
@@ -60,8 +60,8 @@ def _structure(body: bytes) -> np.ndarray:
     return outside
 
 
-def _is_too_deep(body: bytes) -> bool:
-    steps = _STEPS[_structure(body)]
+def _is_too_deep(marks: np.ndarray) -> bool:
+    steps = _STEPS[marks]
     return bool(steps[steps != 0].cumsum().max(initial=0) > MAX_DEPTH)
 
 

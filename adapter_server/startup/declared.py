@@ -14,7 +14,11 @@ from adapter_server.startup.preflight import Measured
 
 def declared_names(args: Namespace) -> set[str]:
     watched = {path.name for path in args.watch.iterdir()} if args.watch else set()
-    return watched | {given.name for given in (*args.prompt_adapters, *args.lora_modules)}
+    return watched | _flag_names(args)
+
+
+def _flag_names(args: Namespace) -> set[str]:
+    return {given.name for given in (*args.prompt_adapters, *args.lora_modules)}
 
 
 def abandoned(histories: Mapping[str, History], declared: Collection[str]) -> dict[str, Origin]:
@@ -41,7 +45,7 @@ async def declared_adapters(
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
         await manager.add(adapter.name, adapter.folder, Origin.FLAG, options=adapter.options)
-    flag_names = {given.name for given in (*args.prompt_adapters, *args.lora_modules)}
+    flag_names = _flag_names(args)
     for name in flag_names - {adapter.name for adapter in given}:
         await manager.unhide(name)
     if not args.watch:
