@@ -1,5 +1,5 @@
 # This file has not been built or run. docs/scaling.md says how to use it.
-ARG VLLM_VERSION=0.35.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 # `ray` instead of `shared` adds Ray Serve.

@@ -7,7 +7,7 @@ from adapter_commons.errors import RefusalError
 from adapter_server.library.requests import PromptAdapterRequest
 
 if TYPE_CHECKING:
-    from adapter_server.library.vllm_llm import LLM, LoRARequest, SamplingParams
+    from adapter_server.library.llm import LLM, LoRARequest, SamplingParams
 
 __all__ = ["LLM", "LoRARequest", "PromptAdapterRequest", "RefusalError", "SamplingParams"]
 
@@ -16,5 +16,5 @@ def __getattr__(name: str) -> Any:
     """vLLM takes seconds to import, so the names that need it wait for their first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_module("adapter_server.startup.vllm_import").import_vllm()
-    return getattr(import_module("adapter_server.library.vllm_llm"), name)
+    import_module("adapter_server.bridge.importing").import_vllm()
+    return getattr(import_module("adapter_server.library.llm"), name)

@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -11,11 +12,12 @@ from rich.progress import track
 
 from adapter_commons.errors import RefusalError
 from adapter_server.bench.commands import add_bench_command
+from adapter_server.bridge.head_start import engine_head_start
+from adapter_server.bridge.importing import import_vllm
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
 from adapter_server.startup.progress import step
-from adapter_server.startup.vllm_import import import_vllm
 from adapter_server.terminal import console, error_console
 from adapter_server.trust.commands import add_trust_commands
 
@@ -42,18 +44,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _run(arguments: list[str]) -> None:
     command, flags = arguments[:1], arguments[1:]
     if command == ["serve"] and flags and not {"-h", "--help"} & set(flags):
-        with step("Loading vLLM"):
-            import_vllm()
-        from adapter_server.http.vllm_launch import serve
+        with _vllm_loaded():
+            from adapter_server.bridge.frontend.http.launch import serve
 
-        serve(flags)
+            serve(flags)
     elif command == ["demo"]:
         args, flags = _parser().parse_known_args(arguments)
-        with step("Loading vLLM"):
-            import_vllm()
-        from adapter_server.demo.show import run_demo
+        with _vllm_loaded():
+            from adapter_server.demo.show import run_demo
 
-        run_demo(flags, once=args.once)
+            run_demo(flags, once=args.once)
     elif command == ["check"]:
         args, flags = _parser().parse_known_args(arguments)
         args.serve_flags = flags
@@ -61,6 +61,14 @@ def _run(arguments: list[str]) -> None:
     else:
         args = _parser().parse_args(arguments)
         args.run(args)
+
+
+@contextmanager
+def _vllm_loaded() -> Iterator[None]:
+    with engine_head_start():
+        with step("Loading vLLM"):
+            import_vllm()
+        yield
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections import OrderedDict
+
+from cachetools import TTLCache
 
 _PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
 _QUIET_SECONDS = 300
@@ -42,12 +43,9 @@ class Incidents:
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
-        self._logged_at: OrderedDict[str, float] = OrderedDict()
+        self._logged: TTLCache[str, bool] = TTLCache(_REMEMBERED, _QUIET_SECONDS)
 
     def report(self, line: str) -> None:
-        now = time.monotonic()
-        if now - self._logged_at.get(line, -_QUIET_SECONDS) >= _QUIET_SECONDS:
+        if line not in self._logged:
             self._logger.warning("%s", line)
-            self._logged_at[line] = now
-            if len(self._logged_at) > _REMEMBERED:
-                self._logged_at.popitem(last=False)
+            self._logged[line] = True

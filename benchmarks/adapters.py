@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from adapter_commons.base_model import BaseModel, CacheShape
 from adapter_commons.catalog.records import Origin
-from adapter_commons.checkpoint import Checkpoint
-from adapter_commons.store_folder import open_store
-from adapter_server.families import read_adapter
+from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.store.folder import open_store
+from adapter_server.kinds import read_adapter
 from tests.support.models import SMOLLM
 from tests.support.server import ROOT
 from tests.support.zoo import Zoo

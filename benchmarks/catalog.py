@@ -7,10 +7,10 @@ from statistics import median
 
 import psutil
 
-from adapter_commons.adapter import Adapter, Kind
 from adapter_commons.catalog import connections
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Origin
+from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_server.lifecycle.registry import Registry
 from benchmarks import page
 from tests.support.services import Postgres

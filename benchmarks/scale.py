@@ -9,7 +9,7 @@ from statistics import mean
 
 import psutil
 
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from adapter_server.bench.workload import Workload
 from adapter_server.lifecycle.registry import Registry
 from benchmarks import adapters, page

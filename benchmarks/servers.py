@@ -15,8 +15,8 @@ import httpx
 
 from adapter_server.bench.load import Result, run_load
 from adapter_server.bench.workload import Workload
+from adapter_server.bridge.importing import thread_defaults
 from adapter_server.client.api import Connection, Json
-from adapter_server.startup.vllm_import import thread_defaults
 from tests.support.models import SMOLLM
 from tests.support.server import Server
 

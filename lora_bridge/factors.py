@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from safetensors import safe_open
 
-from adapter_commons.adapter import Kind
-from adapter_commons.base_model import BaseModel
-from adapter_commons.canonical import CanonicalAdapter
-from adapter_commons.checkpoint import LinearShape
 from adapter_commons.errors import AdapterError
-from adapter_commons.peft_layout import check_size
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.sources.peft_layout import check_size
 from lora_bridge.fit import check_largest_rank
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
@@ -64,9 +64,10 @@ def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]
     }
 
 
-def module_shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, LinearShape]:
-    """The weight that each module of a canonical LoRA was made for."""
-    return {module: factors.shape for module, factors in canonical_factors(tensors).items()}
+def vocabulary_tensors(stored_file: str) -> dict[str, torch.Tensor]:
+    with safe_open(stored_file, "pt", backend="pread") as opened:
+        ends = [m for m in canonical_modules(opened.keys()) if last_name(m) in (EMBEDDING, HEAD)]
+        return {key: opened.get_tensor(key) for module in ends for key in factor_keys(module)}
 
 
 def adapts_embedding(stored_file: str) -> bool:

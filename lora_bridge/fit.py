@@ -5,8 +5,8 @@ vLLM skips a tensor whose module it does not know and pads one that is too small
 
 from collections.abc import Mapping
 
-from adapter_commons.checkpoint import LinearShape
 from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.identity.checkpoint import LinearShape
 from lora_bridge.config import MERGE_REMEDY
 
 # The values that vLLM takes for --max-lora-rank.
@@ -22,14 +22,6 @@ def slot_rank_for(rank: int) -> int:
     """The smallest --max-lora-rank that holds `rank`."""
     check_largest_rank(rank)
     return next(slot_rank for slot_rank in _SLOT_RANKS if slot_rank >= rank)
-
-
-def check_rank(rank: int, slot_rank: int) -> None:
-    if rank > slot_rank:
-        raise AdapterError(
-            f"it has rank {rank} but slots hold rank {slot_rank}; restart with "
-            f"--max-lora-rank {slot_rank_for(rank)}"
-        )
 
 
 def check_modules(wanted: Mapping[str, LinearShape], offered: Mapping[str, LinearShape]) -> None:

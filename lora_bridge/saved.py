@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from adapter_commons.checkpoint import Checkpoint, LinearShape, bare
 from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.identity.checkpoint import Checkpoint, LinearShape, bare
 from lora_bridge.config import MERGE_REMEDY
 
 _PEFT_PREFIX = "base_model.model."

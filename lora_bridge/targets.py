@@ -2,7 +2,7 @@
 
 from pydantic import PrivateAttr
 
-from adapter_commons.peft_folder import PeftConfig
+from adapter_commons.sources.peft_folder import PeftConfig
 from lora_bridge.patterns import Patterns
 
 _LAYER = r"(?:^|\.){}\.(?P<layer>\d+)\."

@@ -5,9 +5,9 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from adapter_commons.base_model import BaseModel
 from adapter_commons.errors import AdapterError, quote, quote_some
-from adapter_commons.peft_folder import PeftConfig
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.sources.peft_folder import PeftConfig
 
 # PEFT evaluates encoders, projections and CPT's delta when it saves, so rows are all that is left.
 ROWS_KEY = "prompt_embeddings"

@@ -11,10 +11,10 @@ from enum import StrEnum
 
 from sqlalchemy import BigInteger, Connection, String, cast, func, select
 
-from adapter_commons.adapter import Kind
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.schema import copies, versions
 from adapter_commons.errors import OutageError
+from adapter_commons.identity.adapter import Kind
 
 # How long a copy outlives its last version, and the last word from a replica that uses it.
 GRACE_SECONDS = 30

@@ -10,13 +10,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select, true
 
-from adapter_commons.adapter import Adapter, Kind
 from adapter_commons.catalog import copies, upgrades
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.schema import names, versions
 from adapter_commons.errors import NotFoundError, RequestError, quote
-from adapter_commons.names import is_name
+from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.names import is_name
 
 
 class Catalog:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from adapter_commons.adapter import Adapter
 from adapter_commons.errors import NotFoundError, RequestError, quote
+from adapter_commons.identity.adapter import Adapter
 
 
 class Origin(StrEnum):

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from adapter_commons.errors import UnavailableError
-from adapter_commons.peft_layout import hash_files
 from adapter_commons.shared.remote import Remote
-from adapter_commons.store import FILES, Store, size_of
+from adapter_commons.sources.peft_layout import hash_files
+from adapter_commons.store.files import FILES, Store, size_of
 
 
 class CachedStore(Store):

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from adapter_commons.catalog.records import History
 from adapter_commons.errors import StartupError, naming_adapter, quote_some
 from adapter_commons.shared.opening import open_shared_store
-from adapter_commons.store_folder import base_model_of, open_store
+from adapter_commons.store.folder import base_model_of, open_store
 
 
 def move_store(

@@ -12,16 +12,16 @@ from pathlib import Path
 from platformdirs import user_cache_path
 from sqlalchemy import Connection, inspect, select
 
-from adapter_commons.bucket import Bucket
 from adapter_commons.catalog import schema
 from adapter_commons.catalog.connections import Postgres
 from adapter_commons.catalog.copies import Copies
 from adapter_commons.catalog.database import Catalog
-from adapter_commons.disk import locked
 from adapter_commons.errors import OutageError, StartupError
 from adapter_commons.shared.cache import CachedStore
 from adapter_commons.shared.remote import Remote
-from adapter_commons.store_folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
+from adapter_commons.sources.bucket import Bucket
+from adapter_commons.store.disk import locked
+from adapter_commons.store.folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
 
 
 @dataclass(frozen=True)

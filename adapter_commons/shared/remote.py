@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from adapter_commons.bucket import Bucket
 from adapter_commons.catalog.copies import GRACE_SECONDS, Copies
 from adapter_commons.errors import OutageError
-from adapter_commons.store import FILES
+from adapter_commons.sources.bucket import Bucket
+from adapter_commons.store.files import FILES
 
 logger = logging.getLogger(__name__)
 _FOLDER = "adapters"

@@ -1,9 +1,10 @@
-"""What is asked for, and what the workers are told."""
+"""What is asked for, what the workers are told, and what comes back."""
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
+import torch
 from pydantic import BaseModel, Field, WithJsonSchema
 
 _Index = Annotated[int, Field(strict=True, ge=0)]
@@ -26,17 +27,22 @@ class Query(BaseModel, extra="forbid"):
 
 @dataclass(frozen=True)
 class Job:
-    """A checked query, with the digests of its loaded adapters. It travels as a dict."""
+    """A checked query, with the stamps of its loaded adapters. It travels as a dict."""
 
     token_ids: list[int]
     layers: list[int]
     outputs: list[str]
     virtual_tokens: int
-    soft_prompt: str | None
-    prefix: str | None
-    table: str | None
+    stamps: dict[str, list[Any]]
     # The name, id and path of a `LoRARequest`.
     lora: tuple[str, int, str] | None
+
+
+@dataclass(frozen=True)
+class Activations:
+    token_ids: list[int]
+    # layer -> output -> float32 tensor
+    layers: dict[int, dict[str, torch.Tensor]]
 
 
 def tensor_key(layer: int, output: str) -> str:

@@ -10,8 +10,8 @@ import httpx
 from rich.progress import Progress
 
 from adapter_commons.errors import RefusalError, quote, reading_source
-from adapter_commons.names import check_name
-from adapter_commons.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE
+from adapter_commons.identity.names import check_name
+from adapter_commons.sources.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE
 
 Json = dict[str, Any]
 

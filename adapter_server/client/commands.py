@@ -10,8 +10,8 @@ from typing import Any
 from rich.progress import DownloadColumn, Progress
 
 from adapter_commons.errors import naming_adapter, reading_source
-from adapter_commons.peft_layout import WEIGHTS_FILE, locate
-from adapter_commons.sources import parse_source
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE, locate
+from adapter_commons.sources.source import parse_source
 from adapter_server.client import tables
 from adapter_server.client.api import AdminClient, Json
 from adapter_server.startup.flags import add_admin_key_flag, add_source_flags, source_options

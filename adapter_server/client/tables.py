@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rich.filesize import decimal
 
-from adapter_commons.adapter import Kind, describe_size
+from adapter_commons.identity.adapter import Kind, describe_size
 from adapter_server.client.api import Json
 from adapter_server.terminal import console, new_table, show_notes
 

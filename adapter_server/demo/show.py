@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from adapter_commons.errors import StartupError
-from adapter_server.http.vllm_launch import serve
+from adapter_server.bridge.frontend.http.launch import serve
 from adapter_server.terminal import console
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

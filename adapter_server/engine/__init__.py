@@ -1,1 +1,1 @@
-"""What runs inside the engine: our worker, and its hooks into the runner and the layers."""
+"""The public import path of `AdapterWorker`."""

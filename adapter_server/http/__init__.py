@@ -1,1 +1,1 @@
-"""vLLM's HTTP application, taught to serve adapters."""
+"""Our own routes, and what happens to a request before any route."""

@@ -1,6 +1,7 @@
 """`POST /v1/activations`."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import msgspec
@@ -9,11 +10,11 @@ import torch
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from adapter_server.activations.query import Query, tensor_key
-from adapter_server.activations.service import Activations, ActivationService
+from adapter_server.activations.query import Activations, Query, tensor_key
 from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.context import current_context
 from adapter_server.http.guarded import documented, guarded_router, parsed
-from adapter_server.http.request_scope import lease_for
+from adapter_server.lifecycle.lease import Lease
 
 _BYTES_PER_VALUE = {"json": 24, "safetensors": 4}
 
@@ -23,14 +24,17 @@ class ActivationsBody(Query):
     format: Literal["json", "safetensors"] = Field(default="json", description="Of the reply.")
 
 
-def activation_router(service: ActivationService, access: AdminAccess) -> APIRouter:
+def activation_router(
+    compute: Callable[[Lease, Query, int], Awaitable[Activations]], access: AdminAccess
+) -> APIRouter:
     router = guarded_router(access, "Activations")
 
     @router.post("/activations", openapi_extra=documented(ActivationsBody))
     async def activations(request: Request) -> Response:
         """Run the first layers only. Generation waits meanwhile."""
         body = await parsed(request, ActivationsBody)
-        found = await service.compute(lease_for(body.model), body, _BYTES_PER_VALUE[body.format])
+        lease = current_context.get().lease_on(body.model)
+        found = await compute(lease, body, _BYTES_PER_VALUE[body.format])
         encode = _as_json if body.format == "json" else _as_safetensors
         return await asyncio.to_thread(encode, found)
 

@@ -1,13 +1,13 @@
 """Who may use the admin routes."""
 
 import ipaddress
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from secrets import compare_digest
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from adapter_commons.errors import ForbiddenError, UnauthorizedError
 
@@ -37,32 +37,20 @@ class AdminAccess:
         elif not _is_own_origin(request):
             raise ForbiddenError(f"admin routes are closed to other origins and hosts; {_SET_KEY}")
 
+    def with_caller(self, scope: Scope) -> Scope:
+        """Marks a request that bears the admin key.
 
-class AdminKey:
-    """Marks a request that bears the admin key.
-
-    vLLM's `--api-key` check knows only `Authorization`, and Anthropic's clients send `X-Api-Key`.
-    """
-
-    def __init__(self, app: ASGIApp, access: AdminAccess) -> None:
-        self._app = app
-        self._access = access
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope = dict(scope)
-            headers = MutableHeaders(scope=scope)
-            if "x-api-key" in headers:
-                headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
-            scope[_HAS_KEY] = self._bears_key(headers)
-        await self._app(scope, receive, send)
-
-    def _bears_key(self, headers: Headers) -> bool:
+        vLLM's `--api-key` check knows only `Authorization`, and Anthropic's clients send
+        `X-Api-Key`.
+        """
+        scope = dict(scope)
+        headers = MutableHeaders(scope=scope)
+        if "x-api-key" in headers:
+            headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        key = self._access.admin_key
-        if not key or scheme.lower() != "bearer":
-            return False
-        return secrets.compare_digest(token.encode("latin-1"), key.encode())
+        if self.admin_key and scheme.lower() == "bearer":
+            scope[_HAS_KEY] = compare_digest(token.encode("latin-1"), self.admin_key.encode())
+        return scope
 
 
 def _is_own_origin(request: Request) -> bool:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from adapter_commons.options import Options
+from adapter_commons.identity.options import Options
 from adapter_server.lifecycle.description import AdapterInfo
 from adapter_server.lifecycle.slots import KindSlots
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import ForbiddenError, naming_adapter, quote, reading_source
-from adapter_commons.options import Options
-from adapter_commons.sources import BucketSource, HubSource, Source, confine, parse_source
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.source import BucketSource, HubSource, Source, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     AdapterPage,
@@ -80,7 +80,7 @@ def admin_router(
                 limit = manager.limits.max_adapter_bytes
                 options, unknown = await receive_upload(request, folder, limit)
             ignored += [f"the form field {quote(field)}" for field in unknown]
-            return await manager.add(name, folder, options=options)
+            return await manager.changes.add(name, folder, options=options)
 
     async def add_described(name: str, request: Request) -> Entry:
         given = (await parsed(request, _AnyAddBody)).model_fields_set
@@ -90,7 +90,9 @@ def admin_router(
             return await add_pair(manager, name, (await parsed(request, ComposeBody)).compose)
         body = await parsed(request, SourceBody)
         source = await asyncio.to_thread(permitted_source, name, body)
-        return await manager.add(name, source, options=Options(task=body.task, scale=body.scale))
+        return await manager.changes.add(
+            name, source, options=Options(task=body.task, scale=body.scale)
+        )
 
     @router.get("/adapters")
     async def list_adapters(
@@ -102,7 +104,7 @@ def admin_router(
     ) -> AdapterPage:
         """List adapters in the order of their names."""
         if hidden:
-            entries: Mapping[str, Entry] = await manager.hidden()
+            entries: Mapping[str, Entry] = await manager.changes.hidden()
             names = sorted(name for name in entries if search.lower() in name.lower())
         else:
             names, entries = await listed_names(manager, search, loaded), manager.registry.entries
@@ -137,7 +139,7 @@ def admin_router(
     @router.put("/adapters/{name:path}", openapi_extra=add_bodies)
     async def add_adapter(name: str, request: Request) -> AdapterInfo:
         """Add or replace an adapter: from a source, an upload, a merge of LoRAs, or a pair."""
-        manager.check_name(name)
+        manager.changes.check_name(name)
         ignored = [
             f"the query option {quote(key)}" for key in list(request.query_params)[:MAX_PARTS]
         ]
@@ -153,12 +155,12 @@ def admin_router(
     async def roll_back_adapter(name: str, request: Request) -> AdapterInfo:
         """Make the previous version current, or the given one."""
         body = await parsed(request, RollbackBody)
-        return describe(manager, name, await manager.rollback(name, body.version))
+        return describe(manager, name, await manager.changes.rollback(name, body.version))
 
     @router.delete("/adapters/{name:path}")
     async def remove_adapter(name: str) -> Removal:
         """Remove an adapter with all its versions. Running requests end normally."""
-        await manager.remove(name)
+        await manager.changes.remove(name)
         return Removal(name=name)
 
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
@@ -169,14 +171,14 @@ def admin_router(
         body = await parsed(request, LoadLoraBody)
         name = body.lora_name
         source = await asyncio.to_thread(permitted_source, name, SourceBody(source=body.lora_path))
-        await manager.add(name, source, replace=body.load_inplace)
+        await manager.changes.add(name, source, replace=body.load_inplace)
         return f"Success: LoRA adapter '{name}' added successfully."
 
     @router.post("/unload_lora_adapter", openapi_extra=documented(UnloadLoraBody), **as_text)
     async def unload_lora_adapter(request: Request) -> str:
         """vLLM's route. It removes the adapter."""
         name = (await parsed(request, UnloadLoraBody)).lora_name
-        await manager.remove(name)
+        await manager.changes.remove(name)
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router

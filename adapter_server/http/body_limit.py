@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adapter_commons.errors import TooLargeError
-from adapter_commons.peft_layout import MAX_CONFIG_BYTES
+from adapter_commons.sources.peft_layout import MAX_CONFIG_BYTES
 from adapter_server.http.errors import error_response
 
 

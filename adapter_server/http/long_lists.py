@@ -34,11 +34,13 @@ _FORMS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_long_lists(path: str, body: bytes, max_sequences: int) -> None:
+def check_long_lists(
+    path: str, body: bytes, fields: dict[str, msgspec.Raw] | None, max_sequences: int
+) -> None:
     if body.count(b",") < _LONG:
         return
     # The routes' parser takes those words for numbers.
-    fields = top_fields(body) or top_fields(_NOT_JSON.sub(b"0", body)) or {}
+    fields = fields or top_fields(_NOT_JSON.sub(b"0", body)) or {}
     lists = {name: bytes(fields[name]) for name in _FORMS.keys() & fields.keys()}
     limit = max(max_sequences // _SEQUENCES_PER_PROMPT, _MIN_BATCH)
     for name, given in lists.items():

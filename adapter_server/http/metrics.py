@@ -4,35 +4,30 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_server.lifecycle.manager import AdapterManager
 
 
 class ResidencyMetrics(Collector):
-    """Both a collector and the middleware that takes its snapshot, as scrapes run in a thread."""
-
-    def __init__(self, app: ASGIApp, manager: AdapterManager) -> None:
-        self._app = app
+    def __init__(self, manager: AdapterManager) -> None:
         self._manager = manager
         self._snapshot: list[Metric] = []
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"].rstrip("/").endswith("/metrics"):
-            await self._manager.residency.refresh_slots()
-            self._snapshot = [self._places(), *self._by_kind()]
-        await self._app(scope, receive, send)
+    async def refresh(self) -> None:
+        """Before each scrape, since that runs in a thread."""
+        await self._manager.residency.refresh_slots()
+        self._snapshot = [self._tiers(), *self._by_kind()]
 
     def collect(self) -> list[Metric]:
         return self._snapshot
 
-    def _places(self) -> Metric:
+    def _tiers(self) -> Metric:
         meaning = "Where the current version is: 0 on disk, 1 in host memory, 2 in a device slot."
-        places = GaugeMetricFamily("adapter_server_residency", meaning, labels=["adapter"])
+        tiers = GaugeMetricFamily("adapter_server_residency", meaning, labels=["adapter"])
         entries = self._manager.registry.entries
         for name in sorted(self._manager.usage.labelled & entries.keys()):
-            places.add_metric([name], self._manager.residency.place(entries[name].current.adapter))
-        return places
+            tiers.add_metric([name], self._manager.residency.tier(entries[name].current.adapter))
+        return tiers
 
     def _by_kind(self) -> Iterator[Metric]:
         residency = self._manager.residency
@@ -40,7 +35,8 @@ class ResidencyMetrics(Collector):
             name = f"adapter_server_slot_{event}"
             counts = CounterMetricFamily(name, f"Device slot {event}.", labels=["kind"])
             for kind, report in residency.slots.items():
-                counts.add_metric([kind], getattr(report, event))
+                if self._manager.limits.rooms[kind].slots:
+                    counts.add_metric([kind], getattr(report, event))
             yield counts
         loaded = GaugeMetricFamily(
             "adapter_server_loaded_adapters", "Adapters in host memory.", labels=["kind"]

@@ -10,8 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from adapter_commons.errors import AdapterError, RequestError, first_complaint
-from adapter_commons.options import Options
-from adapter_commons.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE, check_size
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.peft_layout import (
+    CONFIG_FILE,
+    TEMPLATE_FILES,
+    WEIGHTS_FILE,
+    check_size,
+)
 
 MAX_PARTS = 32
 _NEEDED = (CONFIG_FILE, WEIGHTS_FILE)

@@ -4,9 +4,8 @@ import hashlib
 import uuid
 from typing import Any
 
-from adapter_commons.adapter import Kind
 from adapter_commons.errors import RequestError, naming_adapter, quote
-from adapter_commons.sources import parse_source
+from adapter_commons.sources.source import parse_source
 from adapter_server.library.requests import PromptAdapterRequest
 from adapter_server.lifecycle.manager import AdapterManager
 
@@ -25,9 +24,9 @@ async def add_requested(manager: AdapterManager, request: Any) -> str:
     name = f"request-{hashlib.sha256(identity).hexdigest()[:16]}"
     with naming_adapter(request.name):
         if not manager.registry.is_unlisted(name) or getattr(request, "load_inplace", False):
-            await manager.add_unlisted(name, parse_source(path))
+            await manager.changes.add_unlisted(name, parse_source(path))
     adapter = manager.registry.entry(name).current.adapter
-    if is_prompt != (adapter.kind in (Kind.SOFT_PROMPT, Kind.PREFIX)):
+    if is_prompt != bool(adapter.virtual_tokens):
         raise RequestError(
             f"{quote(request.name)} is a {adapter.kind.label}; give it as "
             f"{'lora_request' if is_prompt else 'prompt_adapter_request'}"

@@ -3,23 +3,19 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING
 
-from adapter_commons.adapter import Kind
-from adapter_commons.base_model import BaseModel
-from adapter_commons.canonical import CanonicalAdapter
-from adapter_server.limits import Limits
-from lora_bridge.factors import module_shapes
+from adapter_commons.admission.limits import Limits
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_server.kinds import KINDS, check_room
+from adapter_server.lifecycle.workers import Workers
 from lora_bridge.fit import check_modules
-
-if TYPE_CHECKING:
-    from adapter_server.lifecycle.vllm_rpc import Workers
 
 
 class Checker:
     """Everything that can fail does so here: an exception in a step kills the engine."""
 
-    def __init__(self, base: BaseModel, limits: Limits, workers: "Workers") -> None:
+    def __init__(self, base: BaseModel, limits: Limits, workers: Workers) -> None:
         self.base = base
         self.limits = limits
         self._workers = workers
@@ -29,9 +25,7 @@ class Checker:
     ) -> CanonicalAdapter:
         """`make` reads or computes the adapter, in one of `threads`."""
         canonical = await asyncio.get_running_loop().run_in_executor(threads, make)
-        for part in canonical.stored:
-            self.limits.check(part.kind, part.virtual_tokens, part.rank)
-        if canonical.kind is Kind.LORA:
-            wanted = module_shapes(canonical.tensors)
+        check_room(canonical, self.limits)
+        if wanted := KINDS[canonical.kind].shapes(canonical):
             check_modules(wanted, await self._workers.adaptable_shapes(list(wanted)))
         return canonical

@@ -5,7 +5,7 @@ import logging
 import time
 from functools import partial
 
-from adapter_commons.store_folder import StoreFolder
+from adapter_commons.store.folder import StoreFolder
 from adapter_server.lifecycle.follower import POLL_SECONDS
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
-from adapter_commons.adapter import Kind, Selection
-from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import AdapterError, naming_adapter, quote
-from adapter_server.families import read_adapter
+from adapter_commons.identity.adapter import Kind, Selection
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.manager import AdapterManager
-from lora_bridge.merge import merge
+from lora_bridge.lora.merge import merge
 
 
 async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, float]) -> Entry:
@@ -34,18 +34,20 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
                 warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
             )
 
-        return await manager.add_made(name, add_up)
+        return await manager.changes.add_made(name, add_up)
 
 
 async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
     async with _parts(manager, name, parts) as versions:
         selection = Selection.of(version.adapter for version in versions)
-        if not selection or not (selection.lora or selection.table) or not selection.prompt:
+        if not selection or not selection.weights or not selection.prompt:
             raise AdapterError(
                 "its parts are no pair; compose one LoRA and one soft prompt or prefix"
             )
-        await manager.templates.of(selection)
-        return await manager.add_stored(name, selection.as_one("+".join(map(str, versions))))
+        await manager.residency.templates.of(selection)
+        return await manager.changes.add_stored(
+            name, selection.as_one("+".join(map(str, versions)))
+        )
 
 
 @asynccontextmanager
@@ -53,12 +55,12 @@ async def _parts(
     manager: AdapterManager, name: str, parts: Iterable[str]
 ) -> AsyncIterator[list[Version]]:
     """The parts' versions, whole and kept from collection."""
-    manager.check_name(name)
-    await manager.sync()
+    manager.changes.check_name(name)
+    await manager.follower.sync()
     versions = [manager.registry.version(part) for part in parts]
     with naming_adapter(name), ExitStack() as stack:
         for version in versions:
             for adapter in version.adapter.stored:
                 stack.enter_context(manager.store.hold(adapter.digest))
-            await manager.check_servable(version)
+            await manager.residency.check_servable(version.adapter)
         yield versions

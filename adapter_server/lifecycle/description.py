@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from adapter_commons.adapter import Kind
 from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.identity.adapter import Kind
 from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
 from adapter_server.lifecycle.manager import AdapterManager
 
@@ -55,8 +55,8 @@ async def listed_names(
     if part := search.lower():
         names = [name for name in names if part in name.lower()]
     if loaded:
-        place = manager.residency.place
-        names = [name for name in names if name in entries and place(entries[name].current.adapter)]
+        tier = manager.residency.tier
+        names = [name for name in names if name in entries and tier(entries[name].current.adapter)]
     return names
 
 
@@ -83,11 +83,11 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         virtual_tokens=adapter.virtual_tokens or None,
         has_chat_template=adapter.has_chat_template,
         made_from=adapter.made_from,
-        residency=manager.residency.place(adapter).name.lower(),
+        residency=manager.residency.tier(adapter).name.lower(),
         versions=[_describe_version(version) for version in entry.versions],
         use=use,
         warnings=[*adapter.warnings, *_overflows(manager, entry.current)],
-        error=manager.problem(entry.current) or error,
+        error=manager.residency.problem(entry.current.adapter) or error,
     )
 
 

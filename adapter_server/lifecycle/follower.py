@@ -27,7 +27,7 @@ class Follower:
         apply: Callable[[Mapping[str, Entry | None]], None],
     ) -> None:
         """`apply` brings changes into `registry`."""
-        self._catalog, self._registry, self._apply = catalog, registry, apply
+        self._catalog, self.registry, self._apply = catalog, registry, apply
         self._revision = 0
         # Its own, so that neither a hung catalog nor a busy pool holds up the other.
         self._thread = ThreadPoolExecutor(1, "adapter-catalog")
@@ -82,7 +82,7 @@ class Follower:
                 if revision < self._revision:
                     logger.warning("The catalog has gone back in time, and is read again")
                     revision, changes = await self._changes(0)
-                    changes = dict.fromkeys(self._registry.entries) | changes
+                    changes = dict.fromkeys(self.registry.entries) | changes
             except Exception as error:
                 if not self._failed:
                     logger.error("The catalog cannot be read: %r", error.__cause__ or error)

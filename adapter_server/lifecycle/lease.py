@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from adapter_commons.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import (
     OverflowedError,
@@ -15,7 +14,8 @@ from adapter_commons.errors import (
     quote,
     with_cause,
 )
-from adapter_commons.store import Store
+from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
+from adapter_commons.store.files import Store
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
 
@@ -25,6 +25,7 @@ OVERFLOW_REMEDY = (
     "use a checkpoint from before the training diverged or, on a float16 server, restart with "
     "--dtype bfloat16"
 )
+_BASE_REMEDY = "restart with --dtype bfloat16 or --dtype float32"
 _RESERVATION_SECONDS = 1
 
 
@@ -94,7 +95,11 @@ class Lease:
         Rows that came with the request may be the cause, so then no adapter gets the blame.
         """
         has_own_rows |= isinstance(self.selection.prompt, InlinePrompt)
-        error = overflow_of(str(self), has_own_rows=has_own_rows)
+        remedy = OVERFLOW_REMEDY if self.versions else _BASE_REMEDY
+        if has_own_rows:
+            remedy = "send smaller values as soft_prompt or prompt_embeds"
+        who = quote(str(self)) if self.versions else "the base model"
+        error = OverflowedError(f"{who} overflowed on this input, so it has no answer; {remedy}")
         if not self._has_overflowed:
             self._has_overflowed = True
             logger.warning("A request failed: %s", error)
@@ -142,12 +147,3 @@ class Lease:
 
     def _name_of(self, adapter: Adapter) -> str | None:
         return next((v.name for v in self.versions if adapter in v.adapter.stored), None)
-
-
-def overflow_of(model: str, *, has_own_rows: bool) -> OverflowedError:
-    """`model` is empty for the base model."""
-    remedy = OVERFLOW_REMEDY if model else "restart with --dtype bfloat16 or --dtype float32"
-    if has_own_rows:
-        remedy = "send smaller values as soft_prompt or prompt_embeds"
-    who = quote(model) if model else "the base model"
-    return OverflowedError(f"{who} overflowed on this input, so it has no answer; {remedy}")

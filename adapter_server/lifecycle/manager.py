@@ -1,298 +1,54 @@
-"""Changes adapters while the server runs, and hands out leases on them."""
+"""Puts the three jobs together: changing adapters, leasing them, and collecting them."""
 
 import asyncio
-import logging
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
-from functools import partial
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 
-from adapter_commons.adapter import Adapter, InlinePrompt, Selection
-from adapter_commons.canonical import CanonicalAdapter
-from adapter_commons.catalog.records import Entry, Origin, Version
-from adapter_commons.downloads import as_folder
-from adapter_commons.errors import (
-    AdapterError,
-    NotFoundError,
-    RefusalError,
-    naming_adapter,
-    quote,
-    reading_source,
-)
-from adapter_commons.names import check_name
-from adapter_commons.options import NO_OPTIONS, Options
-from adapter_commons.peft_layout import hash_files, locate
-from adapter_commons.sources import Source
-from adapter_commons.store_folder import StoreFolder
-from adapter_server.families import read_adapter
+from adapter_commons.catalog.records import Entry
+from adapter_commons.store.folder import StoreFolder
+from adapter_server.lifecycle.changes import Changes
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
 from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.lifecycle.leasing import Leasing
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
-from prompt_adapter.inline import inline_prompt
-
-logger = logging.getLogger(__name__)
-ResultT = TypeVar("ResultT")
-
-_PARALLEL_ADDS = 4
+from adapter_server.lifecycle.workers import Workers
 
 
 class AdapterManager:
     def __init__(
-        self, folder: StoreFolder, checker: Checker, residency: Residency, usage: Usage
+        self, folder: StoreFolder, checker: Checker, workers: Workers, usage: Usage
     ) -> None:
         self.base, self.limits = checker.base, checker.limits
-        self.store, self.residency, self.usage = folder.store, residency, usage
+        self.store, self.usage = folder.store, usage
+        self.residency = residency = Residency(checker, folder.store, workers)
         self.registry = Registry(self.base.served_names)
-        self.templates = residency.templates
+        self.follower = follower = Follower(folder.catalog, self.registry, self._apply)
+        self.collector = Collector(folder, self.registry, residency)
+        self.changes = Changes(folder, checker, residency, follower, self.collector)
+        self.leasing = Leasing(folder.store, checker, residency, follower, usage)
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
-        self._catalog, self._checker = folder.catalog, checker
-        self.follower = Follower(folder.catalog, self.registry, self._apply)
-        self._collector = Collector(folder, self.registry, residency)
-        # They keep the files of unlisted adapters from other servers' collection.
-        self._holds: dict[str, ExitStack] = {}
-        # Slow sources get threads of their own, so that they never hold up a request's load.
-        self._source_threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
-        # Likewise a catalog that hangs. Writers take turns there anyway.
-        self._catalog_thread = ThreadPoolExecutor(1, "adapter-change")
-        self._adding = asyncio.Semaphore(_PARALLEL_ADDS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Follows other servers' changes and collects what is unreferenced, until it is left."""
-        await self.sync()
-        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self._collector.run())]
+        await self.follower.sync()
+        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self.collector.run())]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
-            for threads in (self._source_threads, self._catalog_thread):
-                threads.shutdown(wait=False, cancel_futures=True)
-            for holds in self._holds.values():
-                holds.close()
-
-    def lease(
-        self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
-    ) -> AbstractContextManager[Lease]:
-        try:
-            versions = self._resolve(model)
-        except NotFoundError:
-            self.follower.check_in_touch()
-            raise
-        for version in versions:
-            if not all(map(self.residency.is_here, version.adapter.stored)):
-                self.follower.check_in_touch()
-            with naming_adapter(version.name):
-                self._check_room(version)
-        return Lease(versions, inline, self.residency, self.usage).held(self.store, counted)
-
-    async def catch_up(self, *models: str | None) -> None:
-        """Before a `lease`: another replica may just have added what is unknown here."""
-        try:
-            for model in models:
-                self._resolve(model)
-        except RefusalError:
-            await self.follower.try_sync()
-
-    def is_base(self, model: str | None) -> bool:
-        return not model or model in self.base.served_names
-
-    def inline_prompt(self, rows: object) -> InlinePrompt:
-        return inline_prompt(rows, self.base, self.limits.slot_tokens)
-
-    def problem(self, version: Version) -> str | None:
-        """Why a stored version cannot be served by this engine, as far as is known."""
-        try:
-            self._check_room(version)
-        except RefusalError as error:
-            return str(error)
-        failures = (self.residency.failures.get(part.digest) for part in version.adapter.stored)
-        return next(filter(None, failures), None)
-
-    async def check_servable(self, version: Version) -> None:
-        self._check_room(version)
-        for adapter in version.adapter.stored:
-            await self.residency.verify(adapter)
-
-    def check_name(self, name: str) -> None:
-        check_name(name)
-        if name in self.base.served_names:
-            raise AdapterError(f"{name!r} is the base model's name; choose another")
-
-    async def add(
-        self,
-        name: str,
-        source: Source,
-        origin: Origin = Origin.API,
-        *,
-        options: Options = NO_OPTIONS,
-        replace: bool = True,
-        before_commit: Callable[[], None] = lambda: None,
-    ) -> Entry:
-        """On return the version is on disk and current. On an error nothing has changed.
-
-        `before_commit` runs in a thread once the source is read, and may raise to call it off.
-        """
-        self.check_name(name)
-        before = self.registry.entries.get(name)
-        with naming_adapter(name):
-            async with self._adding:
-                canonical = await self._read(source, options)
-                fingerprint = None
-                if origin is not Origin.API and isinstance(source, Path):
-                    with reading_source():
-                        fingerprint = await self._in_source_thread(
-                            partial(_fingerprint, source, options)
-                        )
-                await self._in_source_thread(before_commit)
-                record = partial(
-                    self._catalog.add, origin=origin, fingerprint=fingerprint, replace=replace
-                )
-                entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
-        # Flags and the watched folder give their adapters again at every start.
-        if origin is not Origin.API and entry == before:
-            return entry
-        return await self._added(entry, origin)
-
-    async def add_unlisted(self, name: str, source: Source) -> None:
-        """Like `add`, but the catalog never hears of it, so it ends with this process."""
-        holds = ExitStack()
-
-        def hold(name: str, adapter: Adapter) -> Entry:
-            for part in adapter.stored:
-                holds.enter_context(self.store.hold(part.digest))
-            version = Version(name, 1, adapter, Origin.API, int(time.time()))
-            return Entry(version, (version,), Origin.API)
-
-        async with self._adding:
-            canonical = await self._read(source, NO_OPTIONS)
-            entry = await self._in_source_thread(partial(self._commit, name, canonical, hold))
-        with self._holds.get(name, ExitStack()):
-            self._holds[name] = holds
-        for digest in self.registry.set_unlisted(name, entry):
-            self._collector.note(digest)
-
-    async def add_made(self, name: str, make: Callable[[], CanonicalAdapter]) -> Entry:
-        """Like `add`, for what `make` computes in a thread."""
-        async with self._adding:
-            canonical = await self._checker.check(make, self._source_threads)
-            record = partial(self._catalog.add, origin=Origin.API)
-            entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
-        return await self._added(entry, Origin.API)
-
-    async def add_stored(self, name: str, adapter: Adapter) -> Entry:
-        """Like `add`, for an adapter whose files the caller holds in the store."""
-        entry = await self._in_catalog_thread(partial(self._catalog.add, name, adapter, Origin.API))
-        return await self._added(entry, Origin.API)
-
-    async def rollback(self, name: str, number: int | None) -> Entry:
-        """A version that this engine could not serve is refused, and the current one stays."""
-        await self.sync()
-        target = self.registry.entry(name).rollback_target(number)
-        with naming_adapter(str(target)):
-            await self.check_servable(target)
-        entry = await self._in_catalog_thread(partial(self._catalog.rollback, name, target.number))
-        logger.info("Adapter %s was rolled back to version %d", quote(name), target.number)
-        await self.follower.take_in(name, entry)
-        return entry
-
-    async def remove(self, name: str, origin: Origin = Origin.API) -> None:
-        """The name is gone on return. Running requests end on their version."""
-        await self.sync()  # So that it does not queue up for a catalog that is down.
-        hidden = None if name in self.registry.entries else (await self.hidden()).get(name)
-        await self._in_catalog_thread(partial(self._catalog.remove, name, origin))
-        logger.info("Adapter %s was removed with all its versions", quote(name))
-        for digest in hidden.digests if hidden else ():
-            self._collector.note(digest)
-        await self.follower.take_in(name, None)
-
-    async def hide(self, name: str, owner: Origin) -> None:
-        """For a name whose flag or watched subfolder is gone. One that the API changed stays."""
-        await self.sync()
-        if await self._in_catalog_thread(partial(self._catalog.hide, name, owner)):
-            gone = "flag" if owner is Origin.FLAG else "watched subfolder"
-            logger.warning(
-                "Adapter %s is no longer served, since its %s is gone. Its versions are kept until "
-                "it is removed",
-                *(quote(name), gone),
-            )
-            await self.follower.take_in(name, None)
-
-    async def unhide(self, name: str) -> None:
-        """For a flag whose source cannot be reached."""
-        if entry := (await self.hidden()).get(name):
-            add = partial(self._catalog.add, name, entry.current.adapter, entry.owner)
-            await self._added(await self._in_catalog_thread(add), entry.owner)
-
-    async def hidden(self) -> dict[str, Entry]:
-        return await self._in_catalog_thread(self._catalog.hidden)
-
-    async def sync(self) -> None:
-        """Bring the registry up to the catalog."""
-        await self.follower.sync()
-
-    async def _added(self, entry: Entry, origin: Origin) -> Entry:
-        now = entry.current
-        what = (quote(now.name), now.number, now.adapter.kind.label, now.adapter.digest, origin)
-        # Start-up lists the adapters of flags anyway.
-        if origin is not Origin.FLAG or now.number > 1:
-            logger.info("Adapter %s is at version %d (%s %.12s, added by %s)", *what)
-        await self.follower.take_in(now.name, entry)
-        return entry
-
-    def _resolve(self, model: str | None) -> tuple[Version, ...]:
-        return self.registry.resolve(model) if model and not self.is_base(model) else ()
+            self.changes.close()
 
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
         for digest in self.registry.apply(changes):
-            self._collector.note(digest)
+            self.collector.note(digest)
         for name, entry in changes.items():
             if entry is None:
                 self.usage.forget(name)
             for digest in entry.digests if entry else ():
                 self.residency.look_again(digest)
-
-    async def _read(self, source: Source, options: Options) -> CanonicalAdapter:
-        max_bytes = self.limits.max_adapter_bytes
-        if isinstance(source, Path):
-            read = partial(read_adapter, source, self.base, max_bytes, options)
-            return await self._checker.check(read, self._source_threads)
-        with self.store.scratch() as scratch:
-            folder = await self._in_source_thread(partial(as_folder, source, scratch, max_bytes))
-            return await self._read(folder, options)
-
-    def _commit(
-        self, name: str, canonical: CanonicalAdapter, record: Callable[[str, Adapter], Entry]
-    ) -> Entry:
-        # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
-        with ExitStack() as holds:
-            parts = [
-                holds.enter_context(self.store.put(part, self._collector.note))
-                for part in canonical.stored
-            ]
-            for part in parts:
-                self.residency.passed_checks(part.digest)
-            return record(name, Selection(None, *parts).as_one() if canonical.table else parts[0])
-
-    def _check_room(self, version: Version) -> None:
-        for adapter in version.adapter.stored:
-            self.limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
-
-    async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
-        return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
-
-    async def _in_catalog_thread(self, work: Callable[[], ResultT]) -> ResultT:
-        return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work)
-
-
-def _fingerprint(source: Path, options: Options) -> str:
-    chosen = options.model_dump_json() if options != NO_OPTIONS else ""
-    return hash_files(locate(source)) + chosen

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 
-from adapter_commons.adapter import Selection
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import NotFoundError, RequestError, quote
-from adapter_commons.names import MAX_NAME_LENGTH
+from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.names import MAX_NAME_LENGTH
 
 # Comparing a typo with every name would hold up the event loop on a large catalog.
 _NEIGHBOURS = 16

@@ -2,27 +2,25 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import Collection
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING
 
-from adapter_commons.adapter import Adapter, InlinePrompt, Kind, Selection
+from cachetools import TTLCache
+
+from adapter_commons.admission.host_cache import Admission, HostCache
 from adapter_commons.errors import BusyError, RefusalError, StorageError, UnavailableError
-from adapter_commons.host_cache import Admission, HostCache
-from adapter_commons.lru import SlotReport
-from adapter_commons.store import Store
-from adapter_server.families import read_adapter
+from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
+from adapter_commons.store.files import Store
+from adapter_commons.worker.slots import SlotReport
+from adapter_server.kinds import check_room, read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.templates import Templates
+from adapter_server.lifecycle.workers import Workers
 from adapter_server.log import Incidents
-
-if TYPE_CHECKING:
-    from adapter_server.lifecycle.vllm_rpc import Workers
 
 logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2
@@ -32,7 +30,7 @@ _PARALLEL_DOWNLOADS = 8
 _REFUSAL_SECONDS = 60
 
 
-class Place(IntEnum):
+class Tier(IntEnum):
     DISK = 0
     HOST = 1
     DEVICE = 2
@@ -43,48 +41,37 @@ class _Refusal:
     kind: type[RefusalError]
     message: str
     stamp: object
-    until: float
 
 
 class Residency:
-    def __init__(self, checker: Checker, store: Store, workers: "Workers") -> None:
+    def __init__(self, checker: Checker, store: Store, workers: Workers) -> None:
         self._checker, self._store, self._workers = checker, store, workers
         limits = checker.limits
         self._max_waiting = limits.max_waiting
-        # A soft prompt needs its slot only during a copy, but a LoRA for as long as it runs.
-        self.caches = {
-            Kind.SOFT_PROMPT: HostCache(limits.host_prompts, limits.host_prompts, self),
-            Kind.PREFIX: HostCache(limits.host_prefixes, limits.host_prefixes, self),
-            Kind.LORA: HostCache(limits.host_loras, limits.lora_slots, self),
-            Kind.EMBEDDING: HostCache(limits.tables, limits.tables, self),
-        }
+        rooms = limits.rooms
+        self.caches = {kind: HostCache(r.loaded, r.in_use, self) for kind, r in rooms.items()}
         # Apart, so that they evict no stored adapter.
         self._inline = HostCache(_INLINE_PROMPTS, _INLINE_PROMPTS, self)
-        self.slots = {kind: SlotReport([]) for kind in (Kind.SOFT_PROMPT, Kind.LORA)}
+        self.slots = dict.fromkeys(rooms, SlotReport([]))
         self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
-        self.failures: dict[str, str] = {}
-        self._refusals: dict[str, _Refusal] = {}
+        self._failures: dict[str, str] = {}
+        self._refusals: TTLCache[str, _Refusal] = TTLCache(math.inf, _REFUSAL_SECONDS)
         self.incidents = Incidents(logger)
         # Of their own, so that a bucket that hangs holds up nothing that is here.
         self._download_threads = ThreadPoolExecutor(_PARALLEL_DOWNLOADS, "adapter-download")
         self._downloads: dict[str, asyncio.Task[None]] = {}
-        most_loaded = limits.host_prompts + limits.host_prefixes + limits.host_loras + limits.tables
+        most_loaded = sum(room.loaded for room in rooms.values())
         self.templates = Templates(store, self.download, most_loaded)
 
-    def place(self, adapter: Adapter) -> Place:
-        """As of the last `refresh_slots`. A prefix takes no slot, and a table no host memory."""
+    def tier(self, adapter: Adapter) -> Tier:
+        """As of the last `refresh_slots`."""
         if adapter.parts:
-            return min(map(self.place, adapter.parts))
+            return min(map(self.tier, adapter.parts))
         if adapter.digest not in self.caches[adapter.kind]:
-            return Place.DISK
-        return Place.DEVICE if adapter.digest in self.on_device(adapter.kind) else Place.HOST
-
-    def on_device(self, kind: Kind) -> Collection[str]:
-        if kind is Kind.EMBEDDING:
-            return self.caches[kind]
-        return self.slots[kind].digests if kind in self.slots else ()
+            return Tier.DISK
+        return Tier.DEVICE if adapter.digest in self.slots[adapter.kind].digests else Tier.HOST
 
     async def refresh_slots(self) -> None:
         """Ask the workers what their slots hold. During a long step the last answer stands."""
@@ -92,7 +79,7 @@ class Residency:
             self._reporting = asyncio.create_task(self._workers.slot_reports())
         # Nor does a dead engine take the metrics with it.
         with suppress(Exception):
-            self.slots = await asyncio.wait_for(asyncio.shield(self._reporting), _REPORT_TIMEOUT)
+            self.slots |= await asyncio.wait_for(asyncio.shield(self._reporting), _REPORT_TIMEOUT)
 
     def is_here(self, adapter: Adapter) -> bool:
         """Whether it can serve without a download."""
@@ -122,7 +109,7 @@ class Residency:
 
     def passed_checks(self, digest: str) -> None:
         self._checked.add(digest)
-        self.failures.pop(digest, None)
+        self._failures.pop(digest, None)
         self.look_again(digest)
 
     def look_again(self, digest: str) -> None:
@@ -134,9 +121,22 @@ class Residency:
         if not all([await cache.drop(digest) for cache in self.caches.values()]):
             return False
         self._checked.discard(digest)
-        self.failures.pop(digest, None)
+        self._failures.pop(digest, None)
         self.look_again(digest)
         return True
+
+    def problem(self, adapter: Adapter) -> str | None:
+        """Why a stored adapter cannot be served by this engine, as far as is known."""
+        try:
+            check_room(adapter, self._checker.limits)
+        except RefusalError as error:
+            return str(error)
+        return next(filter(None, (self._failures.get(p.digest) for p in adapter.stored)), None)
+
+    async def check_servable(self, adapter: Adapter) -> None:
+        check_room(adapter, self._checker.limits)
+        for part in adapter.stored:
+            await self.verify(part)
 
     async def verify(self, adapter: Adapter) -> None:
         """An earlier run may have stored it for another dtype or other flags."""
@@ -144,7 +144,7 @@ class Residency:
             return
         digest, store = adapter.digest, self._store
         known, stamp = self._refusals.get(digest), store.stamp(digest)
-        if known and known.stamp == stamp and time.monotonic() < known.until:
+        if known and known.stamp == stamp:
             raise known.kind(known.message)
         threads = None if store.is_here(digest) else self._download_threads
         try:
@@ -159,9 +159,8 @@ class Residency:
         except StorageError:
             raise
         except RefusalError as error:
-            self.failures[digest] = str(error)
-            until = time.monotonic() + _REFUSAL_SECONDS
-            self._refusals[digest] = _Refusal(type(error), str(error), stamp, until)
+            self._failures[digest] = str(error)
+            self._refusals[digest] = _Refusal(type(error), str(error), stamp)
             raise
         self.passed_checks(digest)
 

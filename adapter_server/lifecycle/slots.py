@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from adapter_commons.adapter import Kind
+from adapter_commons.identity.adapter import Kind
 from adapter_server.lifecycle.manager import AdapterManager
 
 _VERSIONS_SHOWN = 3
@@ -25,23 +25,18 @@ class KindSlots(BaseModel):
 
 def describe_slots(manager: AdapterManager) -> list[KindSlots]:
     """For each kind that this engine serves, as of the last `refresh_slots`."""
-    limits, residency = manager.limits, manager.residency
-    room = {
-        Kind.LORA: (limits.lora_slots, 0 if limits.lora_off else limits.host_loras),
-        Kind.SOFT_PROMPT: (limits.slots, limits.host_prompts),
-        Kind.EMBEDDING: (limits.tables, limits.tables),
-        Kind.PREFIX: (0, 0 if limits.prefixes_off else limits.host_prefixes),
-    }
-    kinds, versions = [], _versions_of(manager, {d for k in room for d in residency.on_device(k)})
-    for kind, (slots, max_loaded) in room.items():
+    residency, kinds = manager.residency, []
+    versions = _versions_of(manager, {d for r in residency.slots.values() for d in r.digests})
+    for kind, room in manager.limits.rooms.items():
         cache = residency.caches[kind]
         held = [
             HeldSlot(digest=digest, versions=versions[digest], running=cache.gate.in_use(digest))
-            for digest in sorted(residency.on_device(kind), key=versions.__getitem__)
+            for digest in sorted(residency.slots[kind].digests, key=versions.__getitem__)
         ]
-        counts = {"loaded": len(cache), "max_loaded": max_loaded, "waiting": cache.gate.waiting}
-        kinds.append(KindSlots(kind=kind, slots=slots, held=held, **counts))
-    return [kind for kind in kinds if kind.max_loaded]
+        counts = {"loaded": len(cache), "max_loaded": room.loaded, "waiting": cache.gate.waiting}
+        if not room.off:
+            kinds.append(KindSlots(kind=kind, slots=room.slots, held=held, **counts))
+    return kinds
 
 
 def _versions_of(manager: AdapterManager, digests: set[str]) -> dict[str, list[str]]:

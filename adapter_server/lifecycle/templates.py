@@ -1,21 +1,22 @@
 """The chat templates of stored adapters."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 
-from adapter_commons.adapter import Adapter, Selection
-from adapter_commons.chat_template import stored_templates
+from cachetools import LRUCache
+
 from adapter_commons.errors import RequestError
-from adapter_commons.store import Store
+from adapter_commons.identity.adapter import Adapter, Selection
+from adapter_commons.store.files import Store
+from adapter_commons.templates.chat_template import stored_templates
 
 
 class Templates:
     def __init__(
         self, store: Store, download: Callable[[Adapter], Awaitable[None]], capacity: int
     ) -> None:
-        self._store, self._download, self._capacity = store, download, capacity
-        self._cached: OrderedDict[str, Mapping[str, str]] = OrderedDict()
+        self._store, self._download = store, download
+        self._cached: LRUCache[str, Mapping[str, str]] = LRUCache(capacity)
 
     async def of(self, selection: Selection) -> Mapping[str, str]:
         """Empty if the base model's apply."""
@@ -29,15 +30,12 @@ class Templates:
 
     async def get(self, adapter: Adapter) -> Mapping[str, str]:
         digest = adapter.digest
-        if digest not in self._cached:
+        if (found := self._cached.get(digest)) is None:
             with self._store.hold(digest):
                 if not self._store.is_here(digest):
                     await self._download(adapter)
-                self._cached[digest] = await asyncio.to_thread(self._read, digest)
-        self._cached.move_to_end(digest)
-        if len(self._cached) > self._capacity:
-            self._cached.popitem(last=False)
-        return self._cached[digest]
+                found = self._cached[digest] = await asyncio.to_thread(self._read, digest)
+        return found
 
     def _read(self, digest: str) -> Mapping[str, str]:
         self._store.verify(digest)

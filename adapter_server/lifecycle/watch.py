@@ -10,7 +10,7 @@ from pathlib import Path
 
 from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
-from adapter_commons.peft_layout import ADAPTER_FILES
+from adapter_commons.sources.peft_layout import ADAPTER_FILES
 from adapter_server.lifecycle.manager import AdapterManager
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Watcher:
     async def _handle(self, name: str, signature: Signature) -> None:
         errors, listed = self._manager.source_errors, _listed(name)
         if signature is None:
-            await self._manager.hide(name, Origin.WATCH)
+            await self._manager.changes.hide(name, Origin.WATCH)
             errors.pop(listed, None)
             self._handled.pop(name, None)
             return
@@ -92,7 +92,9 @@ class Watcher:
             if name in self._flag_names:
                 raise AdapterError("a flag gives an adapter of this name; rename one of them")
             source = self._folder / name
-            await self._manager.add(name, source, Origin.WATCH, before_commit=check_unchanged)
+            await self._manager.changes.add(
+                name, source, Origin.WATCH, before_commit=check_unchanged
+            )
             # Only now, so that the name is never missing from the listing.
             errors.pop(listed, None)
         except StorageError:

@@ -12,7 +12,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
-from adapter_commons.names import MAX_NAME_LENGTH
+from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_server.http.bodies import model_in, read_body
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.errors import error_response

@@ -9,9 +9,9 @@ from ray import serve
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
 
+from adapter_server.bridge.importing import import_vllm
 from adapter_server.http.bodies import replay
 from adapter_server.http.headers import REPLICA_HEADER, VERSIONS_HEADER
-from adapter_server.startup.vllm_import import import_vllm
 
 # With a later version, Starlette would not listen for a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
@@ -24,11 +24,11 @@ class Replica:
         self._id: str = serve.get_replica_context().replica_id.unique_id
         self._requests: set[asyncio.Task[None]] = set()
         import_vllm()
-        from adapter_server.http.vllm_launch import start_behind_proxy
+        from adapter_server.bridge.frontend.http.launch import start_behind_proxy
 
         self._running, self._app = await start_behind_proxy(model, settings, self._stack)
-        limits = self._running.manager.limits
-        room = limits.host_prompts if limits.lora_off else limits.host_loras
+        # The first kind that is served: LoRA, or else soft prompts.
+        room = next(r.loaded for r in self._running.manager.limits.rooms.values() if not r.off)
 
         # Ray only keeps the list of what is warm here. The manager loads and evicts.
         async def note_warm(model: str) -> None:

@@ -1,1 +1,1 @@
-"""From a command line to a running server."""
+"""Our flags, and the adapters that they declare."""

@@ -44,10 +44,12 @@ async def declared_adapters(
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
-        await manager.add(adapter.name, adapter.folder, Origin.FLAG, options=adapter.options)
+        await manager.changes.add(
+            adapter.name, adapter.folder, Origin.FLAG, options=adapter.options
+        )
     flag_names = _flag_names(args)
     for name in flag_names - {adapter.name for adapter in given}:
-        await manager.unhide(name)
+        await manager.changes.unhide(name)
     if not args.watch:
         yield
         return

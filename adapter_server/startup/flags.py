@@ -8,14 +8,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from adapter_commons.bucket import SCHEME
 from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
-from adapter_commons.options import NO_OPTIONS, Options
-from adapter_commons.sources import BucketSource, parse_bucket_url
+from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.sources.bucket import SCHEME
+from adapter_commons.sources.source import BucketSource, parse_bucket_url
 
 DEFAULT_SLOTS = 16
 DEFAULT_ADAPTER_MIB = 2048
-DEFAULT_SLOT_TOKENS = 256
 _LIMITS = (
     ("--max-cpu-prompt-adapters", 1024, "soft prompts in host memory"),
     ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
@@ -64,7 +63,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         "--max-prompt-adapter-token",
         type=positive,
         metavar="N",
-        help=f"virtual tokens per slot ({DEFAULT_SLOT_TOKENS}, or the longest at start-up)",
+        help="virtual tokens per slot (256, or the longest at start-up)",
     )
     group.add_argument(
         "--enable-prompt-adapter", action="store_true", help="accepted; soft prompts are always on"

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapter_commons.adapter import Kind
-from adapter_commons.base_model import BaseModel
-from adapter_commons.downloads import as_folder
 from adapter_commons.errors import AdapterError, OutageError, naming_adapter, quote, with_cause
-from adapter_commons.names import check_name
-from adapter_commons.options import Options
-from adapter_commons.sources import parse_source
-from adapter_server.families import read_adapter
-from adapter_server.limits import Limits
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.names import check_name
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.source import parse_source
+from adapter_server.kinds import read_adapter
 from adapter_server.startup.flags import NamedSource
 
 logger = logging.getLogger(__name__)
@@ -24,10 +23,8 @@ class Measured:
     name: str
     folder: Path
     options: Options
-    kind: Kind
-    virtual_tokens: int
-    rank: int
-    has_table: bool
+    # Without its tensors.
+    adapter: CanonicalAdapter
 
 
 def measure(
@@ -57,21 +54,7 @@ def measure(
                 logger.warning(line, quote(name), with_cause(error))
                 continue
             found = read_adapter(folder, base, max_bytes, given.options)
-        measured[name] = Measured(
-            name,
-            folder,
-            given.options,
-            found.kind,
-            found.virtual_tokens,
-            found.rank,
-            bool(found.table),
-        )
+        table = found.table and replace(found.table, tensors={})
+        sized = replace(found, tensors={}, table=table)
+        measured[name] = Measured(name, folder, given.options, sized)
     return list(measured.values())
-
-
-def check_room(measured: Sequence[Measured], limits: Limits) -> None:
-    for adapter in measured:
-        with naming_adapter(adapter.name):
-            limits.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
-            if adapter.has_table:
-                limits.check(Kind.EMBEDDING, 0, 0)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
-from adapter_commons.adapter import describe_size
 from adapter_commons.catalog.records import Entry
+from adapter_commons.identity.adapter import describe_size
 from adapter_server.terminal import console, new_table, show_notes
 
 _ROWS_SHOWN = 30

@@ -5,17 +5,14 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from adapter_commons.adapter import Kind, describe_size
-from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.errors import AdapterError
-from adapter_commons.options import Options
-from adapter_server.families import read_adapter
-from adapter_server.limits import Limits
-from adapter_server.startup import vllm_defaults
-from adapter_server.startup.vllm_flags import parse_serve_flags
+from adapter_commons.identity.adapter import Kind, describe_size
+from adapter_commons.identity.options import Options
+from adapter_server.bridge.frontend.startup import defaults
+from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
+from adapter_server.kinds import KINDS, check_room, read_adapter
 from adapter_server.terminal import console
-from lora_bridge.factors import module_shapes
-from lora_bridge.fit import check_modules, slot_rank_for
+from lora_bridge.fit import check_modules
 
 
 @dataclass
@@ -49,37 +46,26 @@ def run_check(folder: Path, options: Options, serve_flags: list[str], *, as_json
 def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[str]) -> None:
     """Fills in `verdict` as far as it gets."""
     args = parse_serve_flags(serve_flags)
-    config = vllm_defaults.load_model_config(args)
-    base = vllm_defaults.describe_base_model(args, config)
+    config = defaults.load_model_config(args)
+    base = defaults.describe_base_model(args, config)
     adapter = read_adapter(folder, base, args.max_adapter_mib * 2**20, options)
     verdict.kind, verdict.peft_type = adapter.stored[-1].kind, adapter.peft_type
     verdict.rank, verdict.virtual_tokens = adapter.rank or None, adapter.virtual_tokens or None
     verdict.has_chat_template = bool(adapter.chat_templates)
     verdict.warnings = list(adapter.warnings)
 
-    sized_for_it = vllm_defaults.choose_limits(args, config, [adapter])
-    if adapter.kind is not Kind.EMBEDDING:
-        sized_for_it.check(adapter.kind, adapter.virtual_tokens, adapter.rank)
-    if adapter.kind is Kind.LORA and base.checkpoint.modules:
-        check_modules(module_shapes(adapter.tensors), base.checkpoint.modules)
-    elif adapter.kind is Kind.LORA:
+    plain = defaults.choose_limits(args, config, base, [])
+    # No adapter implies this flag, since a table is large.
+    args.max_embedding_adapters = 1
+    check_room(adapter, defaults.choose_limits(args, config, base, [adapter]))
+    if (shapes := KINDS[adapter.kind].shapes(adapter)) and base.checkpoint.modules:
+        check_modules(shapes, base.checkpoint.modules)
+    elif shapes:
         verdict.warnings.append("Transformers lacks this model, so only a server can check shapes")
-    verdict.flags = _flags(adapter, vllm_defaults.choose_limits(args, config, []))
+    for part in reversed(adapter.stored):
+        flags = KINDS[part.kind].missing_flags(part, plain.rooms[part.kind])
+        verdict.flags += filter(flags.get, flags)
     verdict.fits = True
-
-
-def _flags(adapter: CanonicalAdapter, limits: Limits) -> list[str]:
-    is_lora, tokens = adapter.kind is Kind.LORA, adapter.virtual_tokens
-    needed = {
-        "--enable-prefix-adapters": adapter.kind is Kind.PREFIX and limits.prefixes_off,
-        f"--max-prompt-adapter-tokens {tokens}": adapter.kind is Kind.SOFT_PROMPT
-        and tokens > limits.slot_tokens,
-        "--max-embedding-adapters 1": adapter.stored[-1].kind is Kind.EMBEDDING
-        and not limits.tables,
-        "--enable-lora": is_lora and limits.lora_off,
-        f"--max-lora-rank {slot_rank_for(adapter.rank)}": adapter.rank > limits.lora_rank,
-    }
-    return [flag for flag, is_needed in needed.items() if is_needed]
 
 
 def _show(verdict: Verdict) -> None:
@@ -87,7 +73,7 @@ def _show(verdict: Verdict) -> None:
     if verdict.kind:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
-        article = "an" if verdict.kind is Kind.EMBEDDING else "a"
+        article = "an" if verdict.kind.label[0] in "aeiou" else "a"
         label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")
     lines += [f"Warning: {warning}" for warning in verdict.warnings]

@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from adapter_commons.errors import RefusalError, reading_source
-from adapter_commons.peft_layout import locate
-from adapter_commons.sources import parse_source
+from adapter_commons.sources.peft_layout import locate
+from adapter_commons.sources.source import parse_source
+from adapter_server.bridge.importing import import_vllm
 from adapter_server.client.commands import add_api_key_flag, add_url_flag
 from adapter_server.startup.flags import (
     DEFAULT_ADAPTER_MIB,
@@ -18,7 +19,6 @@ from adapter_server.startup.flags import (
     add_source_flags,
     source_options,
 )
-from adapter_server.startup.vllm_import import import_vllm
 
 
 def add_trust_commands(commands: Any) -> None:
@@ -82,7 +82,7 @@ def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
         for at, text in enumerate(sources):
             source = parse_source(text, args.subfolder, args.revision)
             if not isinstance(source, Path):
-                from adapter_commons.downloads import as_folder
+                from adapter_commons.sources.downloads import as_folder
 
                 source = as_folder(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
             with reading_source():

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from adapter_commons.base_model import BaseModel, CacheShape
-from adapter_commons.checkpoint import Checkpoint
-from adapter_commons.options import NO_OPTIONS, Options
-from adapter_commons.store import digest_of
+from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.store.files import digest_of
 from adapter_server.client.api import Json
-from adapter_server.families import read_adapter
+from adapter_server.kinds import read_adapter
 from adapter_server.trust.reference import read_config
 
 # Their factors come from a decomposition, whose last bits differ between machines.

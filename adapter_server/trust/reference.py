@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from adapter_commons.errors import RefusalError, quote
-from adapter_commons.options import Options
+from adapter_commons.identity.options import Options
 
 
 class Reference:

@@ -11,10 +11,10 @@ from urllib.parse import quote
 import torch
 import transformers
 
-from adapter_commons.chat_template import choose, own_templates
-from adapter_commons.checkpoint import Checkpoint
 from adapter_commons.errors import RefusalError
-from adapter_commons.options import Options
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.identity.options import Options
+from adapter_commons.templates.chat_template import choose, own_templates
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console
 from adapter_server.trust.digests import digest_problems

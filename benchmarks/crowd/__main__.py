@@ -25,7 +25,7 @@ from benchmarks.crowd.rounds import (
 from benchmarks.crowd.shrink import shrink
 from tests.support.hostile import hostile_adapters
 from tests.support.models import ARCHITECTURES, save_tiny_model
-from tests.support.rigs import rig_environment
+from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.server import Server
 from tests.support.zoo import NGRAM, standard_zoo
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=50_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--architecture", choices=ARCHITECTURES[:6], default="llama")
-    parser.add_argument("--rig", choices=("0.32.0", "0.35.0"), help="run that vLLM's V2 runner")
+    parser.add_argument("--rig", choices=VERSIONS, help="run that vLLM's V2 runner")
     parser.add_argument("--speculation", action="store_true", help="with n-gram drafts")
     parser.add_argument("--keep-going", action="store_true", help="list failures, unshrunk")
     args = parser.parse_args()

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from tests.support.hub import Hub
 from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
 from tests.unit.test_store import add, canonical

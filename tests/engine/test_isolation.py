@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from adapter_commons.peft_layout import WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from tests.support.isolation import (
     assert_logprobs_are_ones_own,
     assert_overflows_fail_alone,

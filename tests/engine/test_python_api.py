@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from adapter_commons.catalog.records import Origin
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import (
     CAN_PAUSE,

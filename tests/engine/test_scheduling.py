@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from prompt_adapter.placeholders import SOFT_PROMPT_KEY, cache_salt
+from adapter_server.bridge.messages import STAMPS_KEY
+from prompt_adapter.placeholders import cache_salt
 from tests.support.parity import (
     TOLERANCES,
     assert_core_cases,
@@ -88,13 +89,13 @@ def test_a_client_cannot_pose_as_a_soft_prompt(server, llama_zoo):
     prompt = random_tokens("pose", 60)
     lookalike = [0] * 40 + prompt
     digest = server.show("twin-a")["digest"]
-    for salt in (None, digest, cache_salt(digest, None)):
+    for salt in (None, digest, cache_salt([digest], None)):
         reply = server.complete("base", lookalike, cache_salt=salt)
         assert gap_to_peft(llama_zoo, "base", lookalike, reply["choices"][0]) <= EXACT
     reply = server.complete("twin-a", prompt)
     assert gap_to_peft(llama_zoo, "twin-a", prompt, reply["choices"][0]) <= EXACT
 
-    body = {"model": "base", "prompt": prompt, "vllm_xargs": {SOFT_PROMPT_KEY: "unknown"}}
+    body = {"model": "base", "prompt": prompt, "vllm_xargs": {STAMPS_KEY: "unknown"}}
     assert "is reserved" in server.refusal("/v1/completions", 400, **body)
 
 

@@ -4,13 +4,18 @@ import socket
 
 import pytest
 
+from adapter_commons.errors import StartupError
+from adapter_server import LLM
+from adapter_server.bridge.frontend.startup.self_check import self_check
 from tests.support.models import save_tiny_model
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, run_cli
 from tests.support.zoo import Zoo
 
+BROKEN = "tests.support.workers.BrokenWorker"
 
-def refusal(*flags):
-    result = run_cli("serve", *flags, *SMALL_CACHE, env=ONE_PROCESS)
+
+def refusal(*flags, env=None):
+    result = run_cli("serve", *flags, *SMALL_CACHE, env=ONE_PROCESS | (env or {}))
     assert result.returncode == 1
     assert "Serving at" not in result.stdout
     assert "Traceback" not in result.stderr
@@ -18,15 +23,28 @@ def refusal(*flags):
 
 
 @pytest.mark.slow
-def test_the_self_check_stops_a_server_whose_overlay_is_broken(tiny_llama):
-    broken = ["--worker-cls", "tests.support.workers.MisplacingWorker"]
-    assert "self-check failed" in refusal(tiny_llama, "--port", 0, "--dtype", "bfloat16", *broken)
+def test_the_self_check_stops_a_broken_server(tiny_llama):
+    flags = [tiny_llama, "--port", 0, "--dtype", "bfloat16", "--worker-cls", BROKEN]
+    assert "self-check failed: a soft prompt" in refusal(*flags, env={"FAULT": "soft_prompt"})
 
 
 @pytest.mark.slow
-def test_the_self_check_stops_a_server_whose_prefixes_are_broken(tiny_llama):
-    broken = ["--worker-cls", "tests.support.workers.SwappingWorker", "--enable-prefix-adapters"]
-    assert "failed: a prefix" in refusal(tiny_llama, "--port", 0, "--dtype", "bfloat16", *broken)
+def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
+    kinds = {"enable_prefix_adapters": True, "max_embedding_adapters": 1}
+    found = {
+        "leak": "a LoRA would be answered wrongly .the layer",
+        "lora": "a LoRA on the embedding would",
+        "head": "a LoRA on the head would",
+        "embedding": "an embedding table would",
+        "swap": "a prefix made of real tokens would",
+    }
+    settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
+    with LLM(tiny_llama, **kinds, **settings) as llm:
+        workers, limits = llm._running.client._workers, llm._manager.limits
+        for fault, words in found.items():
+            llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
+            with pytest.raises(StartupError, match=words):
+                llm._call(self_check(workers, limits))
 
 
 def test_a_soft_prompt_longer_than_a_slot(llama_zoo):

@@ -1,10 +1,11 @@
 """The core cases on other architectures, dtypes, runners and engine options."""
 
 import json
+from functools import partial
 
 import pytest
-from vllm.platforms import current_platform
 
+from tests.support.decisions import assert_decisions_use_own_templates, save_deciding_model
 from tests.support.hostile import hostile_adapters
 from tests.support.isolation import (
     assert_logprobs_are_ones_own,
@@ -12,27 +13,30 @@ from tests.support.isolation import (
     assert_seeds_hold,
 )
 from tests.support.models import ARCHITECTURES, save_tiny_model
-from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
+from tests.support.parity import assert_core_cases, assert_parity, every_model
 from tests.support.quantised import quantise
-from tests.support.rigs import rig_environment
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
-from tests.support.tensors import assert_activations, assert_rows_in
+from tests.support.tensors import assert_activations
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, standard_zoo
 
 pytestmark = pytest.mark.slow
 FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
-cpu_build_only = pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
 
 
 @pytest.mark.parametrize(
     "architecture", [name for name in ARCHITECTURES if name not in ("llama", "gemma2")]
 )
 def test_architecture(architecture, tmp_path):
-    model = save_tiny_model(architecture, tmp_path / architecture)
+    save = (
+        save_deciding_model if architecture == "qwen3" else partial(save_tiny_model, architecture)
+    )
+    model = save(tmp_path / architecture)
     zoo = standard_zoo(model, tmp_path, lora=architecture not in ("gpt2", "bloom"))
     with Server([*zoo.flags(), *FLOAT32, "--enforce-eager"], ONE_PROCESS) as server:
         assert_core_cases(server, zoo)
         assert_activations(server, zoo, ["base", "prefix", "table+long" if zoo.loras else "long"])
+        if architecture == "qwen3":
+            assert_decisions_use_own_templates(server, zoo)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -89,22 +93,3 @@ def test_a_quantised_base_model(tiny_llama, tmp_path):
     with Server(flags, ONE_PROCESS) as server:
         assert server.http.get("/v1/models").json()["data"][0]["quantization"]
         assert_core_cases(server, zoo, "float16")
-
-
-@cpu_build_only
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
-def test_v2_runner(llama_zoo, hostile, version):
-    flags = [*llama_zoo.flags(), *FLOAT32, "--enforce-eager", "--num-gpu-blocks-override", "20"]
-    flags += ["--worker-cls", "tests.support.workers.V2OnlyWorker", "--enable-scale-out"]
-    with Server(flags, rig_environment(version) | ONE_PROCESS | CAN_PAUSE) as server:
-        assert server.http.get("/version").json()["version"].startswith(version)
-        assert_core_cases(server, llama_zoo)
-        assert_activations(server, llama_zoo, ["wide+prefix", "table"])
-        assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
-        assert_preemption(server, llama_zoo)
-        assert_overflows_fail_alone(server, llama_zoo, hostile, rounds=1)
-        assert_seeds_hold(server, max_tokens=4)
-        scored = {"max_tokens": 1, "prompt_logprob_token_ids": [[1, 2]] * 3}
-        body = {"token_ids": [5, 6, 7, 8], "sampling_params": scored}
-        assert server.post("/inference/v1/generate", **body)["choices"]
-        assert_logprobs_are_ones_own(server)

@@ -11,10 +11,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from adapter_commons.adapter import Selection
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.schema import metadata
-from adapter_commons.downloads import as_folder
 from adapter_commons.errors import (
     AdapterError,
     NotFoundError,
@@ -23,11 +21,13 @@ from adapter_commons.errors import (
     TooLargeError,
     UnavailableError,
 )
-from adapter_commons.peft_layout import WEIGHTS_FILE, hash_files
+from adapter_commons.identity.adapter import Selection
 from adapter_commons.shared.move import move_store
 from adapter_commons.shared.opening import open_shared_store
-from adapter_commons.sources import parse_source
-from adapter_commons.store_folder import open_store
+from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
+from adapter_commons.sources.source import parse_source
+from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.registry import Registry
 from tests.support.server import ROOT, run_cli, wait_until
@@ -120,7 +120,7 @@ def test_collection_spares_what_has_a_version_or_is_held_at_any_replica(fleet):
     first = digest_of(add(ours, "a", canonical(1)))
     add(ours, "twin", canonical(1))
     part = add(ours, "part", canonical(2)).current.adapter
-    ours.catalog.add("pair", Selection(part).as_one(), Origin.API)
+    ours.catalog.add("pair", Selection(prompt=part).as_one(), Origin.API)
     ours.catalog.remove("part", Origin.API)
     add(ours, "a", canonical(3))
     assert collect() == 3

@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 
-from prompt_adapter.overlay import Overlay
-from prompt_adapter.spans import Span
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.worker.step import Step
+from prompt_adapter.soft.overlay import Overlay
+from tests.support.holders import segment
 
 pytestmark = pytest.mark.gpu
 WIDTH, TOKENS, LENGTH = 256, 96, 16
@@ -18,7 +20,7 @@ def test_a_replay_sees_changing_slots_and_nothing_waits_for_the_gpu(dtype):
     prompts = {f"p{number}": torch.randn(LENGTH, WIDTH) for number in range(7)}
     overlay = Overlay(torch.zeros(2, LENGTH, WIDTH, dtype=dtype, device="cuda"))
     for digest, rows in prompts.items():
-        overlay.load(digest, rows)
+        overlay.load(digest, {"prompt_embeddings": rows})
 
     text = torch.randn(TOKENS, WIDTH).to("cuda", dtype)
     inputs_embeds, graph = text.clone(), torch.cuda.CUDAGraph()
@@ -32,9 +34,12 @@ def test_a_replay_sees_changing_slots_and_nothing_waits_for_the_gpu(dtype):
         torch.cuda._sleep(10**9)
         for _ in range(50):
             digests = choose.sample(sorted(prompts), 5)
-            spans = [Span(digest, at, LENGTH - at, at * 19) for at, digest in enumerate(digests)]
+            spans = [
+                segment(Kind.SOFT_PROMPT, digest, at * 19, LENGTH - at, at)
+                for at, digest in enumerate(digests)
+            ]
             inputs_embeds.copy_(text)
-            overlay.apply(spans, inputs_embeds)
+            overlay.apply(Step(spans, None, inputs_embeds))
             graph.replay()
             steps.append((spans, doubled.clone()))
     finally:
@@ -43,6 +48,6 @@ def test_a_replay_sees_changing_slots_and_nothing_waits_for_the_gpu(dtype):
     for spans, actual in steps:
         expected = text.cpu()
         for span in spans:
-            rows = prompts[span.digest][span.first :]
-            expected[span.batch_row : span.batch_row + span.count] = rows
+            rows = prompts[span.stamps[Kind.SOFT_PROMPT].digest][span.computed :]
+            expected[span.rows.start : span.rows.stop] = rows
         assert torch.equal(actual.cpu(), expected * 2)

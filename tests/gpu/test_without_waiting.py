@@ -5,9 +5,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from lora_bridge.factors import Factors
-from lora_bridge.vocabulary import FactorSlots, add_to_embeddings
-from prompt_adapter.prefix_writer import CacheLayer, PrefixLoad, PrefixWriter, place
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.worker.step import Step
+from lora_bridge.factors import EMBEDDING, Factors, factor_keys
+from lora_bridge.lora.vocabulary import VocabularyLoras
+from prompt_adapter.prefix.writer import CacheLayer, PrefixLoad, PrefixWriter, place
+from tests.support.holders import segment, site
 
 pytestmark = pytest.mark.gpu
 
@@ -25,8 +28,8 @@ def on_a_busy_gpu():
 
 def test_a_prefix_reaches_its_cache_slots():
     entries, cache = torch.randn(40, 1, 2, 2, 64), torch.zeros(2, 64, 2, 64, device="cuda")
-    writer = PrefixWriter(torch.float32, cache.device)
-    writer.load("digest", entries)
+    writer = PrefixWriter(site("cuda"))
+    writer.load("digest", {"prompt_embeddings": entries.flatten(1)})
 
     def write(keys, values, slots):
         cache.index_copy_(1, slots, torch.stack([keys, values]))
@@ -38,14 +41,12 @@ def test_a_prefix_reaches_its_cache_slots():
 
 def test_more_embedding_loras_than_slots():
     loras = {name: Factors(torch.randn(4, 50), torch.randn(16, 4)) for name in "abc"}
-    slots = FactorSlots(torch.empty(1, 4 * 66, device="cuda"))
-    for name, factors in loras.items():
-        slots.load(name, factors)
+    holder = VocabularyLoras(site("cuda"), 1, 4)
+    for name, lora in loras.items():
+        holder.load(name, dict(zip(factor_keys(EMBEDDING), (lora.a, lora.b), strict=True)))
     embeds, ids = torch.zeros(3, 16, device="cuda"), torch.arange(3, device="cuda")
+    segments = [segment(Kind.LORA, name, at, 1) for at, name in enumerate(loras)]
     with on_a_busy_gpu():
-        for factors, rows in slots.groups(
-            (name, range(at, at + 1)) for at, name in enumerate(loras)
-        ):
-            add_to_embeddings(embeds, ids, factors, rows)
+        holder.apply(Step(segments, ids, embeds))
     expected = [lora.b @ lora.a[:, at] for at, lora in enumerate(loras.values())]
     torch.testing.assert_close(embeds.cpu(), torch.stack(expected))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
 from tests.support.server import wait_until
 
 

@@ -4,7 +4,7 @@ import json
 
 from safetensors.torch import load_file, save_file
 
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
 
 
 def edit_config(folder, **changes):

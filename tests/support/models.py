@@ -4,8 +4,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from adapter_commons.base_model import BaseModel, CacheShape
-from adapter_commons.checkpoint import Checkpoint
+from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.checkpoint import Checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, WIDTH, CONTEXT = 320, 128, 512

@@ -1,78 +1,64 @@
-"""Runs the GPU's V2 model runner on a CPU, with Triton's interpreter.
+"""Runs the lines that GPU users run on a CPU, with Triton's interpreter.
 
-A rig is a scratch copy of vLLM under `.rigs/`, put in front of the installed one. For 0.35 it
-joins that release's Python files with the CPU binaries of the installed 0.32.
+A rig is a scratch copy of vLLM under `.rigs/`, put in front of the installed one. It joins a
+release's Python files with the CPU binaries of the installed build.
 """
 
 import os
 import shutil
 import subprocess
-import sys
-import zipfile
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from tests.support.server import ROOT
+from adapter_server.bridge.contract.check import NEWEST, OLDEST
+from tests.support.releases import PIP, RIGS, built, release
 
-_RIGS = ROOT / ".rigs"
-# Renamed with each change to how a rig is built, so that older ones are built again.
-_COMPLETE = ".complete-2"
-_PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+VERSIONS = (f"{OLDEST}.0", f"{NEWEST}.0")
+_GPU_KERNELS = """
+import os
+
+if os.environ.get("RIG_GPU_LORA"):
+    wrapper = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+    CpuPlatform.get_punica_wrapper = classmethod(lambda _: wrapper)
+"""
 
 
-def rig_environment(version):
-    folders = [_built("packages", _install_packages), _built(version, _build_vllm)]
+def rig_environment(version, *, gpu_lora=False):
+    """With `gpu_lora`, LoRA runs on vLLM's GPU kernels, which take 16 bits only."""
+    folders = [built("packages", _install_packages), built(version, _build_vllm)]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "TRITON_INTERPRET": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "1",
+        "RIG_GPU_LORA": "1" * gpu_lora,
     }
 
 
-def _built(name, build):
-    folder = _RIGS / name
-    if not (folder / _COMPLETE).exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        build(folder)
-        (folder / _COMPLETE).touch()
-    return folder
-
-
 def _install_packages(folder):
-    pins = ROOT / "requirements" / "rigs.txt"
+    pins = RIGS.parent / "requirements" / "rigs.txt"
     install = ["install", "--no-deps", "--no-compile", "--target", folder, "--requirement", pins]
-    subprocess.run([*_PIP, *install], check=True)
+    subprocess.run([*PIP, *install], check=True)
 
 
 def _build_vllm(folder):
-    installed, package = Path(find_spec("vllm").origin).parent, folder / "vllm"
-    if folder.name == "0.32.0":
+    version, package = folder.name, folder / "vllm"
+    installed = Path(find_spec("vllm").origin).parent
+    if version == VERSIONS[0]:
         shutil.copytree(installed, package)
     else:
-        _unpack_python_files(folder)
+        shutil.copytree(release(version), folder, ignore=shutil.ignore_patterns(".complete*"))
         for binary in installed.glob("*.so"):
             shutil.copy(binary, package)
+        # vLLM picks its CPU platform by this suffix.
+        metadata = folder / f"vllm-{version}.dist-info" / "METADATA"
+        line = f"\nVersion: {version}"
+        metadata.write_text(metadata.read_text().replace(line, f"{line}+cpu", 1))
     with (package / "triton_utils" / "importing.py").open("a") as importing:
         importing.write("\nHAS_TRITON = True\n")
     # A GPU schedules the next step while one runs, which vLLM turns off on a CPU.
     platform = package / "platforms" / "cpu.py"
     turns_off = "scheduler_config.async_scheduling = False"
-    platform.write_text(platform.read_text().replace(turns_off, "pass"))
+    platform.write_text(platform.read_text().replace(turns_off, "pass") + _GPU_KERNELS)
     # The interpreter cannot run the kernel for `top_k` and `top_p`, so torch stands in for it.
     with (package / "v1" / "sample" / "ops" / "topk_topp_sampler.py").open("a") as sampler:
         sampler.write("\nHAS_TRITON = False\n")
-
-
-def _unpack_python_files(folder):
-    version = folder.name
-    with TemporaryDirectory() as scratch:
-        download = ["download", "--no-deps", "--dest", scratch, f"vllm=={version}"]
-        subprocess.run([*_PIP, *download], check=True)
-        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            wanted = (".py", ".json", ".jinja", "METADATA")
-            wheel.extractall(folder, [name for name in wheel.namelist() if name.endswith(wanted)])
-    # vLLM picks its CPU platform by this suffix.
-    metadata = folder / f"vllm-{version}.dist-info" / "METADATA"
-    line = f"\nVersion: {version}"
-    metadata.write_text(metadata.read_text().replace(line, f"{line}+cpu", 1))

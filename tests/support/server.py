@@ -22,7 +22,9 @@ import torch
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "adapter_server"]
 # The worker runs inside the engine's process, as on one GPU. That saves an import of vLLM.
-ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# The engine gets its head start only if vLLM has no library left to preload for that worker.
+_OPENMP = ":".join(map(str, Path(torch.__file__).parent.glob("lib/libgomp*.so*")))
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
 # It has the routes that pause the engine.
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
@@ -54,7 +56,7 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**os.environ, **ours, **(env or {})},
+                env={**_environment(), **ours, **(env or {})},
                 start_new_session=True,
             )
         headers = {"Authorization": f"Bearer {key}"} if key else None
@@ -165,6 +167,11 @@ class Server:
         return sum(map(float, values))
 
 
+def _environment():
+    """A test of the Python API leaves vLLM's start method behind in this process."""
+    return {name: value for name, value in os.environ.items() if "MULTIPROC_METHOD" not in name}
+
+
 def as_prompt_embeds(rows):
     buffer = io.BytesIO()
     torch.save(rows.detach(), buffer)
@@ -186,7 +193,7 @@ def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
             capture_output=True,
             text=True,
             cwd=ROOT,
-            env={**os.environ, "XDG_DATA_HOME": data_home, **(env or {})},
+            env={**_environment(), "XDG_DATA_HOME": data_home, **(env or {})},
             timeout=timeout,
         )
 

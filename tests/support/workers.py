@@ -4,44 +4,71 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from adapter_commons.identity.adapter import Kind
 from adapter_server.engine.vllm_worker import AdapterWorker
 
 
-class V2OnlyWorker(AdapterWorker):
+class RigWorker(AdapterWorker):
+    """Makes sure that a rig runs what a GPU would. It notes each new mapping of LoRAs in a file."""
+
     def load_model(self, *args, **kwargs):
         assert hasattr(self.model_runner, "req_states"), "this is not the V2 runner"
         assert self.scheduler_config.async_scheduling
         super().load_model(*args, **kwargs)
+        (kernels,) = set(self._loras.manager.punica_wrapper_mapping.values())
+        assert (type(kernels).__name__ == "PunicaWrapperGPU") == bool(os.environ["RIG_GPU_LORA"])
+        update = kernels.update_metadata
+
+        def update_and_note(*args):
+            with Path(os.environ["MAPPINGS"]).open("a") as file:
+                file.write(".")
+            update(*args)
+
+        kernels.update_metadata = update_and_note
 
 
-class MisplacingWorker(AdapterWorker):
-    """Copies every soft prompt to the batch's first row: right for a request that runs alone."""
+class BrokenWorker(AdapterWorker):
+    """Has the fault that `FAULT` or `break_only` names. Most show only beside another request."""
+
+    fault = None
+
+    def break_only(self, fault):
+        self.fault = fault
 
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
-        apply = self._overlay.apply
-        self._overlay.apply = lambda spans, embeds: apply(
-            [replace(span, batch_row=0) for span in spans], embeds
-        )
+        self.fault = os.environ.get("FAULT")
+        writer, kernel = self._holders.get(Kind.PREFIX), self._loras._kernel._kernel
+        step, plan = self._steps.step, kernel.plan
 
+        def misplaced(segment):
+            if self.fault == "head":
+                return replace(segment, sampled=range(1))
+            is_hit = self.fault in segment.stamps
+            return replace(segment, rows=range(len(segment.rows))) if is_hit else segment
 
-class SwappingWorker(AdapterWorker):
-    """Writes a prefix's keys where its values belong, and the other way round."""
+        def misplacing_step(*batch):
+            found = step(*batch)
+            return replace(found, segments=[*map(misplaced, found.segments)])
 
-    def start_recording_prefix(self):
-        problem = super().start_recording_prefix()
-        load = self._prefixes._writer.load
-        self._prefixes._writer.load = lambda digest, entries: load(digest, entries.flip(2))
-        return problem
+        def leaking_plan(ids, loras):
+            plan([max(ids)] * len(ids) if self.fault == "leak" else ids, loras)
+
+        self._steps.step, kernel.plan = misplacing_step, leaking_plan
+        if writer:
+            keep = writer.keep
+            writer.keep = lambda digest, entries: keep(
+                digest, entries.flip(2) if self.fault == "swap" else entries
+            )
 
 
 class CrampedWorker(AdapterWorker):
     """Has no memory for the activations of more than 100 tokens."""
 
-    def _embed(self, job):
+    def _embed(self, job, placeholders):
         if len(job.token_ids) > 100:
             raise MemoryError
-        return super()._embed(job)
+        return super()._embed(job, placeholders)
 
 
 def _reporting(method):
@@ -55,23 +82,24 @@ def _reporting(method):
 class ReportingWorker(CrampedWorker):
     """Keeps the digests that its rank holds in a file. The first rank cannot load 7 rows."""
 
-    load_rows = _reporting(AdapterWorker.load_rows)
-    drop_rows = _reporting(AdapterWorker.drop_rows)
+    load_adapter = _reporting(AdapterWorker.load_adapter)
+    drop_adapter = _reporting(AdapterWorker.drop_adapter)
     add_lora = _reporting(AdapterWorker.add_lora)
     remove_lora = _reporting(AdapterWorker.remove_lora)
 
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
-        load = self._overlay.load
+        cache = self._holders[Kind.SOFT_PROMPT].cache
+        load = cache.load
 
-        def load_unless_cursed(digest, rows, **options):
+        def load_unless_cursed(digest, rows):
             if len(rows) == 7 and self.rank == 0:
                 raise MemoryError
-            load(digest, rows, **options)
+            load(digest, rows)
 
-        self._overlay.load = load_unless_cursed
+        cache.load = load_unless_cursed
 
-    def _embed(self, job):
+    def _embed(self, job, placeholders):
         """With 13 tokens, the first rank alone fails, in the middle of the pass."""
         if len(job.token_ids) == 13 and self.rank == 0:
 
@@ -80,11 +108,11 @@ class ReportingWorker(CrampedWorker):
                 raise MemoryError
 
             hook = self.get_model().model.layers[1].register_forward_pre_hook(fail)
-        return super()._embed(job)
+        return super()._embed(job, placeholders)
 
     def _report(self):
-        loras = self._lora_manager.list_adapters()
-        held = [*self._overlay._host, *self._tables._loaded]
-        held += self._prefixes._writer._host if self._prefixes else []
-        held += [self._lora_slots._digests.get(lora_id, "") for lora_id in loras]
+        holders, loras = self._holders, self._loras
+        held = [*holders[Kind.SOFT_PROMPT].cache.host, *holders[Kind.PREFIX].host]
+        held += holders[Kind.EMBEDDING].report().digests
+        held += [loras._digests.get(lora_id, "") for lora_id in loras.manager.list_adapters()]
         Path(os.environ["RANK_REPORTS"], str(os.getpid())).write_text(" ".join(held))

@@ -6,12 +6,12 @@ from itertools import repeat
 import pytest
 from s3fs import S3FileSystem
 
-from adapter_commons import bucket as bucket_module
-from adapter_commons.bucket import Bucket
-from adapter_commons.downloads import as_folder
 from adapter_commons.errors import AdapterError, OutageError
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
-from adapter_commons.sources import parse_source
+from adapter_commons.sources import bucket as bucket_module
+from adapter_commons.sources.bucket import Bucket
+from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.source import parse_source
 from tests.support.s3 import BROKEN, CUT, DENIED, DROP, HANG, SLOW_DOWN, STALL, FaultyS3
 
 OLD, NEW = (random.Random(seed).randbytes(4 * 2**20) for seed in (1, 2))

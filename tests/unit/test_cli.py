@@ -1,4 +1,3 @@
-import ast
 import re
 import subprocess
 import sys
@@ -6,9 +5,7 @@ import sys
 import pytest
 
 from tests.support.hub import Hub, Reply
-from tests.support.server import ROOT, run_cli
-
-PACKAGES = ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge")
+from tests.support.server import run_cli
 
 
 @pytest.mark.parametrize("command", [[], ["serve"], ["demo"], ["add"], ["bench"]])
@@ -25,7 +22,7 @@ def test_help_imports_neither_torch_nor_vllm(command):
     ("source", "words"),
     [
         ("__version__ = '0.9.2'", "vLLM 0.9.2 is not supported"),
-        ("__version__ = '0.36.0rc1+cpu'", "vLLM 0.36.0rc1+cpu is not supported"),
+        ("__version__ = '0.99.0rc1+cpu'", "vLLM 0.99.0rc1+cpu is not supported"),
         ("raise RuntimeError('operator torchvision::nms does not exist')", "torchvision::nms"),
     ],
 )
@@ -42,18 +39,6 @@ def test_a_missing_vllm_gives_the_fix():
     code = "import sys; sys.modules['vllm'] = None; from adapter_server.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", code, "serve", "m"], capture_output=True)
     assert result.stderr.startswith(b"adapter-server: vLLM is not installed; with an NVIDIA GPU")
-
-
-def test_modules_that_import_vllm_say_so_and_are_on_the_upgrade_checklist():
-    checklist = (ROOT / "docs" / "contributing.md").read_text()
-    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
-        nodes = list(ast.walk(ast.parse(file.read_text())))
-        imports = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        imports += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
-        if any(name.split(".")[0] == "vllm" for name in imports):
-            assert file.name.startswith("vllm_"), file
-        if file.name.startswith("vllm_"):
-            assert str(file.relative_to(ROOT)) in checklist
 
 
 def test_a_proxys_refusal_is_reported_with_its_status():

@@ -4,10 +4,10 @@ import peft
 import pytest
 import torch
 
-from adapter_commons.options import Options
-from adapter_commons.store import Store
-from adapter_server.families import read_adapter
-from lora_bridge.merge import merge
+from adapter_commons.identity.options import Options
+from adapter_commons.store.files import Store
+from adapter_server.kinds import read_adapter
+from lora_bridge.lora.merge import merge
 from tests.support.models import describe, load_model, save_tiny_model
 from tests.support.parity import random_tokens
 from tests.support.types import zoo_of_every_type

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lora_bridge.cpu_kernel import Kernel, Layer, PackedLora
 from lora_bridge.factors import Factors
+from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
 
 # Relative to a value's size: sums are in float32, and the result is rounded once.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

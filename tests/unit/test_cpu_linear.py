@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from adapter_server.engine.cpu_linear import widened_linear
+from adapter_server.bridge.worker.cpu.linear import widened_linear
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapter_commons.errors import AdapterError
-from adapter_commons.options import Options
-from adapter_commons.peft_layout import ADAPTER_FILES, CONFIG_FILE, WEIGHTS_FILE
-from adapter_server.families import read_adapter
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.peft_layout import ADAPTER_FILES, CONFIG_FILE, WEIGHTS_FILE
+from adapter_server.kinds import read_adapter
 from tests.support.folders import edit_config, edit_tensors, tensors_of
 
 ODD_VALUES = [

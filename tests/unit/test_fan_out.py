@@ -5,8 +5,8 @@ import asyncio
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from adapter_server.generation.vllm_fan_out import fan_out
-from adapter_server.generation.window import Window
+from adapter_server.bridge.frontend.generation.fan_out import fan_out
+from adapter_server.lifecycle.window import Window
 
 
 def test_each_streamed_sample_starts_with_the_prompts_logprobs():

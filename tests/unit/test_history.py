@@ -10,7 +10,7 @@ import pytest
 
 from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import NotFoundError, OutageError, RequestError
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.watch import Watcher

@@ -7,10 +7,10 @@ from itertools import repeat
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from adapter_commons.downloads import as_folder
 from adapter_commons.errors import AdapterError, OutageError, TooLargeError
-from adapter_commons.peft_layout import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE, hash_files
-from adapter_commons.sources import parse_source
+from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.peft_layout import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE, hash_files
+from adapter_commons.sources.source import parse_source
 from adapter_server.startup.flags import NamedSource
 from adapter_server.startup.preflight import measure
 from tests.support.hub import CUT, DROP, Hub, Reply

@@ -10,9 +10,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from adapter_commons.admission.host_cache import HostCache
 from adapter_commons.errors import RefusalError
-from adapter_commons.host_cache import HostCache
-from adapter_commons.store_folder import open_store
+from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.registry import Registry
 from tests.unit.test_store import add, canonical
 

@@ -1,6 +1,7 @@
 import torch
 
-from prompt_adapter.prefix_writer import CacheLayer, Placement, PrefixLoad, PrefixWriter, place
+from prompt_adapter.prefix.writer import CacheLayer, Placement, PrefixLoad, PrefixWriter, place
+from tests.support.holders import site
 
 
 def test_placement_skips_what_is_cached_or_behind_a_sliding_window():
@@ -12,8 +13,9 @@ def test_placement_skips_what_is_cached_or_behind_a_sliding_window():
 
 def test_each_layer_gets_its_own_entries_at_its_groups_slots():
     entries, written = torch.randn(6, 2, 2, 3, 8), []
-    writer = PrefixWriter(torch.float32, torch.device("cpu"))
-    writer.load("digest", entries)
+    writer = PrefixWriter(site(cache_shape=(2, 3, 8), own_heads=slice(1, 3)))
+    writer.load("digest", {"prompt_embeddings": entries.flatten(1)})
+    entries = entries[:, :, :, 1:]
     layers = [CacheLayer(group, lambda *tensors: written.append(tensors)) for group in (1, 0)]
     writer.write(PrefixLoad("digest", [place(0, 6, [0, 1], 4), place(0, 6, [None, 3], 4)]), layers)
     expected = [

@@ -10,15 +10,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from adapter_commons.checkpoint import LinearShape
+from adapter_commons.admission.limits import Room
 from adapter_commons.errors import AdapterError
-from adapter_commons.names import check_name
-from adapter_commons.options import Options
-from adapter_commons.peft_layout import CONFIG_FILE, WEIGHTS_FILE
-from adapter_commons.store import Store
-from adapter_server.families import read_adapter
-from lora_bridge.factors import module_shapes
-from lora_bridge.fit import check_modules, check_rank
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.identity.names import check_name
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.store.files import Store
+from adapter_server.kinds import read_adapter
+from lora_bridge.fit import check_modules
+from lora_bridge.lora.kind import Loras
 from tests.support.folders import edit_config, edit_tensors, rename_keys, tensors_of
 from tests.support.models import describe, load_model, save_tiny_model
 from tests.support.zoo import Zoo
@@ -269,12 +270,13 @@ def test_doubts_about_the_base_model_are_warnings(copy_of, tiny_base):
 
 
 def test_a_lora_must_fit_the_engine(llama_zoo, tiny_base):
-    wanted = module_shapes(read_adapter(llama_zoo.loras["qv"], tiny_base).tensors)
+    lora = read_adapter(llama_zoo.loras["qv"], tiny_base)
+    wanted = Loras().shapes(lora)
     check_modules(wanted, wanted)
     with pytest.raises(AdapterError, match=r"\[256, 128\] but the base model's is \[512, 256\]"):
         check_modules(wanted, dict.fromkeys(wanted, LinearShape(512, 256)))
     with pytest.raises(AdapterError, match=r"rank 20 but slots hold rank 16.*--max-lora-rank 32"):
-        check_rank(20, 16)
+        Loras().check_room(replace(lora, rank=20), Room(1, 16, 1, 1))
 
 
 def test_names():

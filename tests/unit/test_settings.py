@@ -1,14 +1,17 @@
 """Flags, YAML and defaults, through vLLM's real parser but with no engine."""
 
+from types import SimpleNamespace
+
 import pytest
 from vllm.platforms import current_platform
 
-from adapter_commons.adapter import Adapter, Kind
 from adapter_commons.errors import AdapterError, StartupError
-from adapter_server.startup import preflight, vllm_defaults
+from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_server.bridge.frontend.startup import defaults, obstacles
+from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
+from adapter_server.startup import preflight
 from adapter_server.startup.flags import NamedSource
-from adapter_server.startup.vllm_flags import parse_serve_flags, parse_settings
-from tests.support.models import TINY_BASE
+from tests.support.models import TINY_BASE, save_tiny_model
 from tests.support.server import ROOT
 
 SOURCES = [NamedSource("a", "x,y"), NamedSource("b", "z=1")]
@@ -123,42 +126,71 @@ def test_a_wrong_shared_store_is_refused_without_showing_its_password(settings, 
 )
 def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, words):
     with pytest.raises(StartupError, match=words):
-        vllm_defaults.load_model_config(parse_serve_flags([tiny_llama, *flags]))
+        defaults.load_model_config(parse_serve_flags([tiny_llama, *flags]))
 
 
 @pytest.fixture(scope="module")
 def settle(tiny_llama):
-    config = vllm_defaults.load_model_config(parse_serve_flags([tiny_llama]))
+    config = defaults.load_model_config(parse_serve_flags([tiny_llama]))
 
     def settle(*flags, tokens=(), ranks=(), prefixes=()):
         adapters = [Adapter("", Kind.SOFT_PROMPT, "", 0, count) for count in tokens]
         adapters += [Adapter("", Kind.PREFIX, "", 0, count) for count in prefixes]
         adapters += [Adapter("", Kind.LORA, "", 0, rank=rank) for rank in ranks]
         args = parse_serve_flags([tiny_llama, *flags])
-        limits = vllm_defaults.choose_limits(args, config, adapters)
-        return limits, vllm_defaults.engine_flags(args, config, limits)
+        limits = defaults.choose_limits(args, config, TINY_BASE, adapters)
+        return limits, defaults.engine_flags(args, config, limits)
 
     return settle
 
 
 def test_slots_fit_ordinary_adapters_and_those_at_start_up(settle):
     limits, flags = settle()
-    assert (limits.slot_tokens, flags.max_lora_rank, flags.enable_lora) == (256, 64, True)
+    assert (limits.soft_prompt_tokens, flags.max_lora_rank, flags.enable_lora) == (256, 64, True)
     limits, flags = settle(tokens=[20, 300], ranks=[100])
-    assert (limits.slot_tokens, flags.max_lora_rank) == (300, 128)
+    assert (limits.soft_prompt_tokens, flags.max_lora_rank) == (300, 128)
 
 
 def test_lora_waits_for_its_flag_where_it_could_get_in_the_way(settle):
     speculate = ("--speculative-config", '{"method": "ngram"}')
-    assert "--enable-lora" in settle(*speculate)[0].lora_off
+    assert "--enable-lora" in settle(*speculate)[0].rooms[Kind.LORA].off
     assert settle(*speculate, ranks=[8])[1].enable_lora
-    assert "--no-enable-lora" in settle("--no-enable-lora", ranks=[8])[0].lora_off
+    assert "--no-enable-lora" in settle("--no-enable-lora", ranks=[8])[0].rooms[Kind.LORA].off
+
+
+def test_the_ranks_share_the_memory_for_loras(settle, monkeypatch):
+    # A LoRA of rank 64 on this model is reckoned at 1,179,648 bytes.
+    free = SimpleNamespace(available_memory=4 * 1_179_648 * 80)
+    monkeypatch.setattr(defaults, "get_memory_node_info", lambda: free)
+    assert settle("--max-loras", "4")[1].max_cpu_loras == 80
+    assert settle("--max-loras", "4", "-tp", "4", "-dp", "2")[1].max_cpu_loras == 10
+
+
+def test_lora_is_refused_on_experts_with_data_parallelism(tmp_path):
+    args = parse_serve_flags([save_tiny_model("mixtral", tmp_path), "-dp", "2", "--enable-lora"])
+    limits = defaults.choose_limits(args, defaults.load_model_config(args), TINY_BASE, [])
+    assert "--data-parallel-size on a mixture of experts" in limits.rooms[Kind.LORA].off
+
+
+@pytest.mark.parametrize(
+    "name", ["Inkling2ForConditionalGeneration", "LongcatFlashNgramForCausalLM"]
+)
+def test_a_model_that_needs_token_ids_gets_the_real_reason(name):
+    config = SimpleNamespace(architecture=name, hf_text_config=None)
+    assert obstacles.why_embeddings_cannot_run(config).startswith("needs token ids")
+
+
+def test_a_cpu_whose_runner_takes_no_embeddings_gets_the_real_reason(monkeypatch):
+    name = "uses_standalone_cpu_model_runner"
+    monkeypatch.setattr(type(current_platform), name, lambda: True, raising=False)
+    with pytest.raises(StartupError, match="install triton-cpu"):
+        parse_serve_flags(["m"])
 
 
 def test_prefixes_are_on_when_asked_for_or_needed(settle):
-    assert "--enable-prefix-adapters" in settle()[0].prefixes_off
+    assert "--enable-prefix-adapters" in settle()[0].rooms[Kind.PREFIX].off
     for limits, flags in (settle("--enable-prefix-adapters"), settle(prefixes=[2000])):
-        assert (limits.prefixes_off, limits.slot_tokens) == (None, 256)
+        assert (limits.rooms[Kind.PREFIX].off, limits.soft_prompt_tokens) == (None, 256)
         assert flags.kv_transfer_config.kv_connector == "PrefixConnector"
     with pytest.raises(StartupError, match="do not work with --kv-offloading-size"):
         settle("--enable-prefix-adapters", "--kv-offloading-size", "1")

@@ -17,13 +17,13 @@ import torch
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from adapter_commons.adapter import Kind
-from adapter_commons.canonical import CanonicalAdapter
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.schema import metadata
 from adapter_commons.errors import StartupError, StorageError
-from adapter_commons.store_folder import open_store
-from adapter_server.families import read_adapter
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.store.folder import open_store
+from adapter_server.kinds import read_adapter
 from tests.support.models import TINY_BASE
 from tests.support.server import ROOT
 

@@ -1,0 +1,1 @@
+"""How much room adapters have, and whose turn it is."""

@@ -1,0 +1,35 @@
+"""The room that a server sets aside for adapters, and its bounds on requests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from adapter_commons.identity.adapter import Kind
+
+
+@dataclass(frozen=True)
+class Room:
+    """For the adapters of one kind."""
+
+    # On the device. Each holds an adapter of up to `slot_size` virtual tokens, or of that rank.
+    slots: int
+    slot_size: int
+    # How many the workers keep loaded, and how many of those may run at once.
+    loaded: int
+    in_use: int
+    # Why this engine does not serve the kind, with the remedy.
+    off: str | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    rooms: Mapping[Kind, Room]
+    max_waiting: int
+    max_adapter_bytes: int
+    max_request_bytes: int
+    max_request_sequences: int
+    max_activation_tokens: int
+    max_activation_bytes: int
+
+    @property
+    def soft_prompt_tokens(self) -> int:
+        return self.rooms[Kind.SOFT_PROMPT].slot_size

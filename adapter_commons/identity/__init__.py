@@ -1,0 +1,1 @@
+"""What an adapter is, what it may be called, and the base model that it must fit."""

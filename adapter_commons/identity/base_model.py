@@ -1,0 +1,70 @@
+"""The facts about the base model that adapters are checked against."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from adapter_commons.errors import AdapterError, quote
+from adapter_commons.identity.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What the model keeps of each token, for keys and for values alike."""
+
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    checkpoint: Checkpoint
+    served_names: tuple[str, ...]
+    model_type: str
+    embedding_width: int
+    dtype: torch.dtype
+    max_model_len: int
+    cache_shape: CacheShape
+
+    @property
+    def reorders_keys(self) -> bool:
+        """Whether vLLM permutes the query and key weights as it loads them."""
+        return self.model_type in ("llama4_text", "k2_horizon")
+
+    def check_finite(self, name: str, tensor: torch.Tensor) -> None:
+        """One NaN in a batch spreads to other requests, so test what the engine will hold."""
+        if not tensor.numel():
+            return
+        # One pass: the two extremes overflow first, and a NaN anywhere makes them NaN.
+        extremes = torch.stack(tensor.aminmax())
+        if extremes.to(self.dtype).isfinite().all():
+            return
+        if not extremes.isfinite().all():
+            raise AdapterError(
+                f"{quote(name)} holds NaN or infinite values; use a checkpoint from before the "
+                "training diverged"
+            )
+        raise AdapterError(
+            f"{quote(name)} holds values too large for {self.dtype}; restart with "
+            "--dtype bfloat16 or --dtype float32"
+        )
+
+    def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
+        """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""
+        source = self.checkpoint.source
+        served = {_short_name(name).lower() for name in (source, *self.served_names)}
+        if not trained_on or _short_name(trained_on).lower() in served:
+            return ()
+        return (
+            f"its config names the base model {quote(_short_name(trained_on))}, but the server "
+            f"runs {quote(_short_name(source))}; make sure that they are the same weights",
+        )
+
+
+def _short_name(model: str) -> str:
+    """The last part of a Hub id or a path, or the model of a snapshot in the Hub's cache."""
+    if cached := re.search(r"models--[^/\\]+?--([^/\\]+)", model):
+        return cached[1]
+    return re.split(r"[/\\]", model.rstrip("/\\"))[-1]

@@ -1,0 +1,1 @@
+"""Where adapters come from, and how PEFT lays out their files."""

@@ -1,0 +1,138 @@
+"""Downloads an adapter's files from the Hugging Face Hub, or takes them from its cache."""
+
+import errno
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+
+from adapter_commons.errors import AdapterError, OutageError, quote, writing_to_disk
+from adapter_commons.sources import peft_layout as layout
+from adapter_commons.sources.source import HubSource
+
+logger = logging.getLogger(__name__)
+ResultT = TypeVar("ResultT")
+
+# In seconds, before each further try.
+_PAUSES = (0.5, 1, 2)
+_MISTAKES = (400, 401, 403, 404, 410, 451)
+
+
+def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> Path:
+    """Returns the adapter's folder under `scratch`. Sizes are checked before any download."""
+    files = _Cached(source) if constants.HF_HUB_OFFLINE else _Remote(source)
+    sizes = _first(files, layout.MARKER_FILES)
+    extras: Iterable[str] = layout.CAIKIT_EXTRAS
+    if layout.CONFIG_FILE in sizes:
+        sizes |= _first(files, (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE))
+        extras = layout.TEMPLATE_FILES
+    sizes |= {name: size for name in extras if (size := files.size(name)) is not None}
+    for name, size in sizes.items():
+        layout.check_size(name, size, max_adapter_bytes)
+    with writing_to_disk():
+        files.fetch(sizes, scratch)
+    return scratch / (source.subfolder or "")
+
+
+class _Remote:
+    def __init__(self, source: HubSource) -> None:
+        self._source, self._revision = source, source.revision
+
+    def size(self, name: str) -> int | None:
+        repo, subfolder = self._source.repo, self._source.subfolder
+        found = self._ask(
+            lambda: get_hf_file_metadata(
+                hf_hub_url(repo, name, subfolder=subfolder, revision=self._revision)
+            )
+        )
+        if found is None:
+            return None
+        # All files come from one commit, even if the branch moves meanwhile.
+        self._revision = found.commit_hash
+        return found.size or 0
+
+    def fetch(self, names: Iterable[str], scratch: Path) -> None:
+        where = {"subfolder": self._source.subfolder, "revision": self._revision}
+        for name in names:
+            self._ask(partial(hf_hub_download, self._source.repo, name, local_dir=scratch, **where))
+
+    def lacking(self, cause: str) -> Exception:
+        return AdapterError(
+            f"{quote(self._source.repo)} is no folder here, and the Hub gives no adapter for it "
+            f"({cause}); check the id, subfolder and revision, and the server's HF_TOKEN"
+        )
+
+    def _ask(self, call: Callable[[], ResultT]) -> ResultT | None:
+        """None if the repository lacks the file."""
+        pauses = list(_PAUSES)
+        while True:
+            try:
+                return call()
+            except Exception as error:  # The Hub client's errors share no base class.
+                # The client raises this kind when it cannot reach the Hub.
+                is_local = isinstance(error, LocalEntryNotFoundError)
+                if isinstance(error, EntryNotFoundError) and not is_local:
+                    return None
+                status = getattr(getattr(error, "response", None), "status_code", None)
+                if status in _MISTAKES or isinstance(error, HFValidationError):
+                    raise self.lacking(type(error).__name__) from error
+                if getattr(error, "errno", None) == errno.ENOSPC:
+                    raise
+                if not pauses:
+                    raise OutageError(
+                        f"the Hub is unavailable ({status or type(error).__name__}), so "
+                        f"{quote(self._source.repo)} cannot be fetched; try again shortly"
+                    ) from error
+            time.sleep(pauses.pop(0))
+
+
+class _Cached:
+    """With `HF_HUB_OFFLINE`, an adapter is what the cache has of it, as it is for PEFT."""
+
+    def __init__(self, source: HubSource) -> None:
+        self._source = source
+        self._files: dict[str, Path] = {}
+
+    def size(self, name: str) -> int | None:
+        path, source = str(Path(self._source.subfolder or "", name)), self._source
+        try:
+            found = try_to_load_from_cache(source.repo, path, revision=source.revision)
+        except HFValidationError as error:
+            raise AdapterError(f"{quote(source.repo)} is no valid Hub id; correct it") from error
+        if not isinstance(found, str):
+            return None
+        self._files[name] = Path(found)
+        return self._files[name].stat().st_size
+
+    def fetch(self, names: Iterable[str], scratch: Path) -> None:
+        line = "HF_HUB_OFFLINE is set, so %s is only what the Hub's cache has of it: %s"
+        logger.warning(line, quote(self._source.repo), ", ".join(names))
+        for name in names:
+            copy = scratch / (self._source.subfolder or "") / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._files[name], copy)
+
+    def lacking(self, cause: str) -> Exception:
+        return OutageError(
+            f"HF_HUB_OFFLINE is set, and the Hub's cache lacks {quote(self._source.repo)} "
+            f"({cause}); fetch it with `hf download`, or unset the variable"
+        )
+
+
+def _first(files: _Remote | _Cached, names: tuple[str, ...]) -> dict[str, int]:
+    for name in names:
+        if (size := files.size(name)) is not None:
+            return {name: size}
+    raise files.lacking(f"no {names[0]}")

@@ -1,0 +1,109 @@
+"""Reads a folder that PEFT's `save_pretrained` wrote, without importing PEFT."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeGuard, TypeVar
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import safe_open
+
+from adapter_commons.errors import AdapterError, first_complaint, quote_some, reading_source
+from adapter_commons.sources.peft_layout import (
+    CONFIG_FILE,
+    PICKLED_WEIGHTS_FILE,
+    WEIGHTS_FILE,
+    check_size,
+    check_text_size,
+)
+
+_SAVE_AGAIN = "copy the adapter again, or save it again with PEFT's save_pretrained"
+_WEIGHT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class PeftConfig(BaseModel, frozen=True):
+    """The keys that every type has. Unknown keys are ignored, as PEFT ignores them."""
+
+    peft_type: str
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+    peft_version: str | None = None
+    modules_to_save: list[str] | None = None
+
+
+ConfigT = TypeVar("ConfigT", bound=PeftConfig)
+
+
+@dataclass(frozen=True)
+class PeftFolder:
+    path: Path
+    config_text: str
+    max_bytes: int
+
+    @classmethod
+    def open(cls, folder: Path, max_bytes: int) -> "PeftFolder":
+        return cls(folder, read_text(folder / CONFIG_FILE), max_bytes)
+
+    def config(self, schema: type[ConfigT]) -> ConfigT:
+        try:
+            return schema.model_validate_json(self.config_text)
+        except ValidationError as error:
+            raise AdapterError(
+                f"{CONFIG_FILE} is not valid ({first_complaint(error)}); correct it, or "
+                f"{_SAVE_AGAIN}"
+            ) from error
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        files = [self.path / name for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)]
+        with reading_source():
+            file = next((file for file in files if file.is_file()), None)
+        if file is None:
+            raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
+        return read_tensors(file, self.max_bytes)
+
+
+def read_text(file: Path) -> str:
+    try:
+        with reading_source():
+            check_text_size(file.name, file.stat().st_size)
+            return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise AdapterError(f"{file.name} is not UTF-8; save it as UTF-8") from error
+
+
+def read_tensors(file: Path, max_bytes: int) -> dict[str, torch.Tensor]:
+    """Dense float32 copies that no longer depend on the file. A lone tensor gets its name."""
+    with reading_source():
+        check_size(file.name, file.stat().st_size, max_bytes)
+    try:
+        if file.name == WEIGHTS_FILE:
+            # Not mapped, since the file may shrink meanwhile. One tensor at a time, since each
+            # read holds the GIL.
+            with safe_open(file, "pt", backend="pread") as opened:
+                saved = {name: opened.get_tensor(name) for name in opened.offset_keys()}
+        else:
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+            saved = {file.name: loaded} if isinstance(loaded, torch.Tensor) else dict(loaded)
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        raise AdapterError(
+            f"{file.name} cannot be read as tensors ({type(error).__name__}): it may be cut "
+            f"short, unreadable or a Git LFS pointer; {_SAVE_AGAIN}"
+        ) from error
+    if odd := [str(name) for name, value in saved.items() if not _is_weight(name, value)]:
+        raise AdapterError(f"{quote_some(odd)} must be dense floating-point tensors; {_SAVE_AGAIN}")
+    # A pickled tensor can be a view that is far larger than its file.
+    check_size(file.name, sum(tensor.nbytes for tensor in saved.values()), max_bytes)
+    return {name: tensor.detach().float().contiguous() for name, tensor in saved.items()}
+
+
+def is_dense_float(value: object) -> TypeGuard[torch.Tensor]:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and value.dtype in _WEIGHT_DTYPES
+    )
+
+
+def _is_weight(name: object, value: object) -> bool:
+    return isinstance(name, str) and is_dense_float(value)

@@ -1,0 +1,1 @@
+"""The checked files of adapters, on this machine's disk."""

@@ -1,0 +1,159 @@
+"""Immutable adapter files, named by content digest. Workers read only from here.
+
+Whoever uses a folder holds a shared `flock` on it, and deleting takes an exclusive one. That
+covers other processes on the same store too, and a kill leaves no lock behind.
+"""
+
+import fcntl
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from adapter_commons.errors import UnavailableError, writing_to_disk
+from adapter_commons.identity.adapter import Adapter
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE, hash_files
+from adapter_commons.store.disk import locked, move_durably, sync
+
+_SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
+FILES = (CONFIG_FILE, WEIGHTS_FILE)
+_DIGEST = re.compile("[0-9a-f]{64}")
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self._entries, self._scratch = root / "adapters", root / "scratch"
+        self._entries.mkdir(exist_ok=True)
+        self._scratch.mkdir(exist_ok=True)
+
+    def path(self, digest: str) -> Path:
+        return self._entries / digest
+
+    def digests(self) -> set[str]:
+        return {entry.name for entry in self._entries.iterdir() if _DIGEST.fullmatch(entry.name)}
+
+    def is_here(self, digest: str) -> bool:
+        """False if `verify` would have to download it."""
+        return True
+
+    @contextmanager
+    def put(
+        self, canonical: CanonicalAdapter, on_created: Callable[[str], None] = lambda _: None
+    ) -> Iterator[Adapter]:
+        """Write the files durably, and keep them from collection while the caller records them.
+
+        `on_created` gets the digest before anything that can fail, so that it can be collected.
+        """
+        with self.scratch() as staged:
+            _write(canonical, staged)
+            digest, size = hash_files(staged), size_of(staged)
+            with self._place(digest, staged, on_created):
+                yield Adapter(
+                    digest=digest,
+                    kind=canonical.kind,
+                    peft_type=canonical.peft_type,
+                    size_bytes=size,
+                    virtual_tokens=canonical.virtual_tokens,
+                    rank=canonical.rank,
+                    warnings=canonical.warnings,
+                    has_chat_template=bool(canonical.chat_templates),
+                    made_from=canonical.made_from,
+                )
+
+    @contextmanager
+    def hold(self, digest: str) -> Iterator[None]:
+        """Keep the entry from collection, if it is still there. Never waits."""
+        with locked(self.path(digest), _SHARED | fcntl.LOCK_NB):
+            yield
+
+    def verify(self, digest: str) -> None:
+        """Raises unless the entry's files are there and match their digest."""
+        try:
+            intact = hash_files(self.path(digest)) == digest
+        except OSError:
+            intact = False
+        if not intact:
+            raise UnavailableError("its files in the store are missing or damaged; add it again")
+
+    def stamp(self, digest: str) -> list[tuple[int, int]]:
+        """It changes whenever one of the entry's files does, and costs far less than `verify`."""
+        with suppress(OSError):
+            stats = [(self.path(digest) / name).stat() for name in FILES]
+            return [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
+        return []
+
+    def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
+        """Delete the entry unless it is referenced. False if it is held: try again later."""
+        entry = self.path(digest)
+        with locked(entry, _EXCLUSIVE) as ours:
+            if ours and not is_referenced(digest):
+                shutil.rmtree(entry)
+            return ours or not entry.exists()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the store's disk, deleted afterwards."""
+        folder = self._scratch / uuid.uuid4().hex
+        with writing_to_disk(), self._claim(folder):
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def clear_scratch(self) -> None:
+        """Delete what killed processes left behind."""
+        for folder in self._scratch.iterdir():
+            with locked(folder, _EXCLUSIVE) as ours:
+                if ours:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def _place(
+        self, digest: str, staged: Path, on_created: Callable[[str], None]
+    ) -> Iterator[None]:
+        entry = self.path(digest)
+        with self._claim(entry):
+            on_created(digest)
+            # An entry that exists is written again, which mends a damaged one.
+            for name in FILES:
+                move_durably(staged / name, entry / name)
+            sync(self._entries)
+            yield
+
+    @contextmanager
+    def _claim(self, folder: Path) -> Iterator[None]:
+        """Create and hold `folder`, again if a collector got in between."""
+        while True:
+            folder.mkdir(exist_ok=True)
+            with locked(folder, _SHARED) as ours:
+                if ours:
+                    yield
+                    return
+
+
+def digest_of(canonical: CanonicalAdapter) -> str:
+    """The digest that a store would give it."""
+    with TemporaryDirectory() as scratch:
+        _write(canonical, Path(scratch))
+        return hash_files(Path(scratch))
+
+
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def _write(canonical: CanonicalAdapter, folder: Path) -> None:
+    (folder / CONFIG_FILE).write_text(json.dumps(canonical.config, sort_keys=True))
+    try:
+        # Unlike saving to bytes, this lets go of the GIL, so the event loop keeps running.
+        save_file(canonical.tensors, folder / WEIGHTS_FILE)
+    except SafetensorError as error:
+        raise OSError(None, "the weights did not fit") from error

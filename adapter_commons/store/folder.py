@@ -1,0 +1,111 @@
+"""Opens the folder that holds the store and the catalog: its place, format and base model."""
+
+import fcntl
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from adapter_commons.catalog.database import Catalog
+from adapter_commons.errors import StartupError
+from adapter_commons.store.disk import locked, move_durably
+from adapter_commons.store.files import Store
+
+FORMAT = 1
+MARKER = "store.json"
+
+
+@dataclass(frozen=True)
+class StoreFolder:
+    path: Path
+    store: Store
+    catalog: Catalog
+    # Whether no other server had it open when this one came.
+    alone: bool
+
+
+@contextmanager
+def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[StoreFolder]:
+    """`chosen` may be shared with other servers. The default folder is never shared by accident."""
+    model = model_identity(model)
+    path = (chosen or _default_path(model)).expanduser().resolve()
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # Servers open the folder one at a time. Each then holds `running` until it stops.
+            with locked(path, fcntl.LOCK_EX):
+                _check_marker(path, model)
+                running = path / "running.lock"
+                running.touch()
+                with locked(running, fcntl.LOCK_EX | fcntl.LOCK_NB) as alone:
+                    if not alone and not chosen:
+                        raise StartupError(
+                            "another server of this base model is running; give --store DIR for "
+                            f"adapters of its own, or --store {path} to share that server's"
+                        )
+                stack.enter_context(locked(running, fcntl.LOCK_SH))
+                store, catalog = Store(path), Catalog(path / "catalog.sqlite", keep_versions)
+                stack.callback(catalog.close)
+                # A new catalog beside stored adapters would have them all collected.
+                catalog.migrate(may_create=not store.digests(), may_upgrade=alone)
+                store.clear_scratch()
+        except OSError as error:
+            raise StartupError(
+                f"the store {path} cannot be opened ({error.strerror}); give another --store"
+            ) from error
+        yield StoreFolder(path, store, catalog, alone)
+
+
+def model_identity(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def base_model_of(path: Path) -> str:
+    try:
+        return str(read_marker((path / MARKER).read_bytes(), str(path), None)["base_model"])
+    except OSError as error:
+        raise StartupError(
+            f"{path} is no store ({error.strerror}); give the folder that `serve` names at start-up"
+        ) from error
+
+
+def _default_path(model: str) -> Path:
+    readable = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
+    unique = hashlib.sha256(model.encode()).hexdigest()[:12]
+    return user_data_path("adapter-server") / f"{readable}-{unique}"
+
+
+def _check_marker(path: Path, model: str) -> None:
+    marker = path / MARKER
+    if not marker.exists():
+        # Collection deletes what it does not know, so never move into somebody's folder.
+        if any(not file.name.startswith((".", "lost+found")) for file in path.iterdir()):
+            raise StartupError(f"{path} is neither empty nor a store; give --store a new folder")
+        staged = path / f".{MARKER}"
+        staged.write_text(json.dumps({"format": FORMAT, "base_model": model}))
+        move_durably(staged, marker)
+    read_marker(marker.read_bytes(), str(path), model)
+
+
+def read_marker(content: bytes, store: str, model: str | None) -> dict[str, object]:
+    """Refuses a store of another format, or of another base model than `model`."""
+    try:
+        recorded: dict[str, object] = json.loads(content)
+        version, made_for = recorded["format"], recorded["base_model"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"{store}/{MARKER} is damaged; restore it from a backup") from error
+    if version != FORMAT:
+        raise StartupError(
+            f"{store} has store format {version} but this release reads {FORMAT}; upgrade it"
+        )
+    if model and made_for != model:
+        raise StartupError(
+            f"{store} holds adapters for {made_for!r}, not {model!r}; give another --store or, if "
+            f"the weights are the same, change base_model in {store}/{MARKER}"
+        )
+    return recorded

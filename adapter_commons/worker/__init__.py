@@ -1,0 +1,1 @@
+"""What the kinds share in a worker. It needs only torch."""

@@ -1,0 +1,1 @@
+"""All that knows vLLM, by the process that it runs in. `contract` lists what it relies on."""

@@ -1,0 +1,89 @@
+"""What the API process patches and uses in vLLM."""
+
+from adapter_server.bridge.contract.terms import Patch, Use
+
+_MODELS = "entrypoints.openai.models.serving:OpenAIServingModels"
+_ONLINE, _HF = "renderers.online_renderer:OnlineRenderer", "renderers.hf:HfRenderer"
+_SYSTEM_ONE, _DECISIONS = (
+    "entrypoints.generate.structured_decisions",
+    "entrypoints.openai.decisions",
+)
+_OWN_TEMPLATE = "The labels' tokens depend on the template, and vLLM finds them only for its own."
+_STRATEGY = "context _generation_prompt() _render(read_request, messages) _read_request"
+
+ENGINE_PROCESS = Patch("v1.engine.utils:get_mp_context()", "The engine has imported vLLM ahead.")
+LORA_TABLE = Patch(
+    f"{_MODELS}.lora_requests", "Routes look `model` up here, and must get a ticket."
+)
+RENDER_CHAT = Patch(
+    f"{_ONLINE}.preprocess_chat(request, messages, ..., tool_dicts)",
+    "An adapter has its own template, a shorter context and a turn to wait for.",
+)
+RENDER_TEXT = Patch(f"{_ONLINE}.preprocess_cmpl(request, prompts, ...)", "As for chats.")
+COUNTING_RENDERER = Patch(
+    "entrypoints.serve.tokenize.serving:ServingTokenization.online_renderer",
+    "Counting tokens needs an adapter's template, but neither its weights nor a context limit.",
+)
+RENDER_MESSAGES = Patch(
+    f"{_HF}.render_messages_async(messages, params)", "Users' templates run in a sandbox."
+)
+APPLY_TEMPLATE = Patch(f"{_HF}._apply_chat_template_async", "The sandbox renders the text.")
+RENDER_TIMEOUT = Patch(
+    f"{_HF}._render_with_timeout(coro)", "vLLM's limit would count the wait for the sandbox."
+)
+BEAM_SEARCH = Patch(
+    "entrypoints.openai.chat_completion.serving:OpenAIServingChat.beam_search(..., prompt, params)",
+    "It ignores virtual tokens when it counts its steps, and draws a token without the seed.",
+)
+SYSTEM_ONE = Patch(
+    f"{_SYSTEM_ONE}.serving:ServingStructuredDecisions.create_decision", _OWN_TEMPLATE
+)
+DECISIONS = Patch(
+    f"{_DECISIONS}.serving:OpenAIServingDecisions.create_decisions", _OWN_TEMPLATE, since="0.33"
+)
+RESPONSES_STREAM = Patch(
+    "entrypoints.openai.responses.serving:OpenAIServingResponses.responses_stream_generator",
+    "After a refusal it drops the connection.",
+)
+MESSAGES_STREAM = Patch(
+    "entrypoints.anthropic.serving:AnthropicServingMessages.message_stream_converter(generator)",
+    "After a refusal it reports that it cannot parse its own error.",
+)
+EARLIER_REPLY = Patch(
+    "entrypoints.openai.responses.utils:_construct_message_from_response_item(item, ...)",
+    "Of an assistant's message it reads only the first part, and fails if that is a refusal.",
+)
+LORA_METRIC = Patch(
+    "v1.metrics.loggers:PrometheusStatLogger.gauge_lora_info",
+    "`vllm:lora_requests_info` keeps a series for every set of LoRAs that ever ran together.",
+)
+GRAMMAR_CHECK = Patch(
+    "v1.engine.input_processor:InputProcessor.structured_outputs_config",
+    "With this setting, vLLM parses each grammar on the event loop.",
+)
+
+DEFAULT_TEMPLATE = Use(_ONLINE, "preprocess_chat(..., default_template)", until="0.35")
+USES = (
+    Use(_HF, "chat_template_config", since="0.36"),
+    Use(_HF, "render_cmpl_async(..., skip_mm_cache) render_chat_async(..., skip_mm_cache)"),
+    Use("renderers.hf", "_iter_nodes_assign_content_item(root)"),
+    Use(_MODELS, "show_available_models()"),
+    Use(f"{_SYSTEM_ONE}.strategies:NextTokenStrategy", _STRATEGY, until="0.32"),
+    Use(f"{_DECISIONS}.strategies:NextTokenStrategy", _STRATEGY, since="0.33"),
+    Use("entrypoints.launchers.app", "build_app(args, supported_tasks, model_config)"),
+    Use("entrypoints.launchers.launcher", "serve_http(app, sock, ...) setup_server"),
+    Use("engine.arg_utils:AsyncEngineArgs", "create_engine_config create_model_config"),
+    Use("config:SchedulerConfig", "scheduler_cls get_scheduler_cls()"),
+    Use(
+        "v1.engine.async_llm:AsyncLLM",
+        "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank) "
+        "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, ...) wake_up",
+    ),
+    Use("v1.engine.utils:CoreEngineProcManager", "processes"),
+    Use(
+        "sampling_params:SamplingParams",
+        "verify(model_config, speculative_config, structured_outputs_config, tokenizer) "
+        "extra_args skip_reading_prefix_cache routed_experts_prompt_start prompt_logprob_start",
+    ),
+    Use("outputs:RequestOutput", "num_cached_tokens num_cache_creation_tokens"),
+)

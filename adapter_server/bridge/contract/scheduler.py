@@ -1,0 +1,43 @@
+"""What the engine's process patches and uses in vLLM."""
+
+from adapter_server.bridge.contract.terms import Patch, Use
+
+_GRAMMARS = "v1.structured_output:StructuredOutputManager"
+_SCHEDULER, _REQUEST = "v1.core.sched.scheduler:Scheduler", "v1.request:Request"
+_BAN = "It bans every cache for a scored prompt, and would compute a prefix's placeholders as text."
+
+CLEAR_BLOCKS = Patch(
+    "v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
+    "Attention gives a block's unwritten tail the weight 0, and 0 times an earlier NaN is NaN.",
+)
+GRAMMAR_THREADS = Patch(
+    f"{_GRAMMARS}.executor", "On a small machine, one slow grammar holds up all the others."
+)
+GRAMMAR_BACKEND = Patch(
+    f"{_GRAMMARS}.grammar_init(request)", "All get the first request's backend.", until="0.34"
+)
+CACHE_BAN = Patch(f"{_REQUEST}.skip_reading_prefix_cache", _BAN, until="0.33")
+CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
+
+TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
+USES = (
+    Use(
+        _SCHEDULER,
+        "schedule update_from_output(scheduler_output, model_runner_output) running "
+        "_preempt_request(request, timestamp, drop_stale_output) dynamic_sd_lookup num_spec_tokens "
+        "finish_requests(request_ids, finished_status) grammar_compile_error_reqs",
+    ),
+    Use(
+        _REQUEST,
+        "num_stale_output_tokens drop_stale_output block_hashes update_block_hashes() cache_salt "
+        "spec_token_ids client_index",
+    ),
+    Use("v1.core.kv_cache_manager:KVCacheManager", "evict_blocks(block_ids) get_block_ids"),
+    Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits"),
+    Use(
+        "distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
+        "__init__(vllm_config, role, kv_cache_config) build_connector_meta(scheduler_output) "
+        "get_num_new_matched_tokens(request, num_computed_tokens) start_load_kv "
+        "update_state_after_alloc(request, blocks, num_external_tokens) requires_kv_delivery",
+    ),
+)

@@ -1,0 +1,145 @@
+"""What the workers patch and use in vLLM."""
+
+from adapter_server.bridge.contract.terms import Patch, Use
+
+_V1, _LAST_V1 = "v1.worker.gpu_model_runner:GPUModelRunner", "0.33"
+_V1_BATCH = "v1.worker.gpu_input_batch:InputBatch"
+_V2 = "v1.worker.gpu.model_runner:GPUModelRunner"
+_SCORER = "v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"
+_LORAS = "lora.model_manager:LoRAModelManager"
+_LORA_LAYER = "lora.layers.base_linear:BaseLinearLayerWithLoRA"
+_ATTENTION = "model_executor.layers.attention:Attention"
+_GROUP = "distributed.parallel_state:GroupCoordinator"
+_EDIT = "Adapters edit the step's embeddings here, outside the compiled and captured model."
+_SCORE = "A LoRA on the head must know which rows are being scored."
+_OVERFLOW = "vLLM's count of NaNs misses some overflows, and blames wrongly under speculation."
+_PENALTY = "A position that came as an embedding has the id 0, which a penalty would count."
+_LOGPROBS = "A whole batch gets either top logprobs or those of `logprob_token_ids`."
+_LOCKSTEP = "A rank that has failed must not leave the others waiting."
+_OUR_KERNEL = "The CPU kernel copies weights per token, and gives base requests the last slot."
+
+V2_EMBED = Patch(
+    "v1.worker.gpu.model_states.default:DefaultModelState.prepare_inputs_embeds"
+    "(scheduled_encoder_inputs, input_batch, req_states)",
+    _EDIT,
+)
+V2_SCORE = Patch(f"{_SCORER}.compute_prompt_logprobs(logits_fn, hidden_states, ...)", _SCORE)
+V2_SCORE_IDS = Patch(
+    f"{_SCORER}.compute_prompt_token_id_logprobs(logits_fn, hidden_states, ...)", _SCORE
+)
+V2_SAMPLE = Patch(f"{_V2}.sample(hidden_states, input_batch, grammar_output)", _OVERFLOW)
+V2_ADD = Patch(f"{_V2}.add_requests(scheduler_output)", _PENALTY)
+
+V1_EMBED = Patch(f"{_V1}._preprocess", _EDIT, until=_LAST_V1)
+V1_SCORE = Patch(
+    f"{_V1}._get_prompt_logprobs_dict(hidden_states, ...)",
+    f"{_SCORE} And for a prefix's tokens, vLLM returns rows that it never wrote.",
+    until=_LAST_V1,
+)
+V1_SAMPLE_TOKENS = Patch(f"{_V1}.sample_tokens(grammar_output)", _OVERFLOW, until=_LAST_V1)
+V1_BOOKS = Patch(f"{_V1}._bookkeeping_sync", _OVERFLOW, until=_LAST_V1)
+V1_PROMPT_IDS = Patch(f"{_V1_BATCH}._make_prompt_token_ids_cpu_tensor()", _PENALTY, until=_LAST_V1)
+V1_CLEAR = Patch(
+    f"{_V1}._zero_block_ids(block_ids)", "A CPU skips layers with a sliding window.", until=_LAST_V1
+)
+V1_SAMPLE = Patch(f"{_V1}._sample(logits, spec_decode_metadata)", _LOGPROBS, until=_LAST_V1)
+V1_GATHER = Patch(
+    "v1.sample.sampler:Sampler.gather_logprobs(logprobs, ...)", _LOGPROBS, until=_LAST_V1
+)
+V1_CONSTRAIN = Patch(
+    "v1.sample.rejection_sampler:apply_sampling_constraints(logits, ...)",
+    "`top_k` kills the engine in a step that has no draft.",
+    until=_LAST_V1,
+)
+V1_EXPAND = Patch(
+    "v1.sample.rejection_sampler:expand_batch_to_tokens"
+    "(x, cu_num_tokens, num_tokens, replace_from, replace_to)",
+    "The CPU kernel fills a copy, so that drafts get a temperature of stray memory.",
+    until=_LAST_V1,
+)
+
+LOGITS = Patch(
+    "model_executor.models.interfaces_base:VllmModelForTextGeneration.compute_logits",
+    "Overflows are found here, and a LoRA on the head learns which rows it has.",
+)
+PROJECT = Patch(
+    "model_executor.layers.logits_processor:LogitsProcessor._get_logits(hidden_states, ...)",
+    "A LoRA on the head is added here, before soft caps and scales.",
+)
+WRAP_MODEL = Patch(
+    f"{_V2}.load_lora_model(model, ...)",
+    "vLLM's LoRA wrapper of `lm_head` kills the engine on prompt logprobs, so it is left out.",
+)
+KNOWN_MODULES = Patch(
+    f"{_LORAS}.supported_lora_modules", "It refuses a file with factors for the embedding or head."
+)
+ACTIVATE = Patch(f"{_LORAS}.activate_adapter(lora_id)", "Slot misses are counted here.")
+MAP_TOKENS = Patch(
+    f"{_LORAS}.set_adapter_mapping(mapping)",
+    "It waits for the GPU whenever the batch's shape changes, even if no request has a LoRA.",
+)
+READ_LORA = Patch(
+    "lora.worker_manager:WorkerLoRAManager._load_adapter(lora_request)",
+    "The self-check's LoRAs have no file.",
+)
+WRAP_LAYER = Patch("lora.model_manager:from_layer(layer, max_loras, ...)", _OUR_KERNEL)
+KERNELS = Patch(f"{_LORAS}.punica_wrapper_mapping", _OUR_KERNEL)
+FILL_SLOT = Patch(f"{_LORA_LAYER}.set_lora(index, lora_a, lora_b)", _OUR_KERNEL)
+CLEAR_SLOT = Patch(f"{_LORA_LAYER}.reset_lora(index)", _OUR_KERNEL)
+CPU_NORM = Patch(
+    "model_executor.layers.layernorm:RMSNorm.forward",
+    "A CPU leaves the fused kernel to a compiler that LoRA turns off.",
+)
+CPU_LINEAR = Patch(
+    "model_executor.layers.utils:dispatch_cpu_unquantized_gemm.cpu_linear",
+    "Without 16-bit instructions, torch multiplies a batch one dot product at a time.",
+)
+BLOOM_GELU = Patch(
+    "model_executor.models.bloom:BloomMLP.gelu_impl", "Bloom was trained with the tanh form."
+)
+ATTEND = Patch(f"{_ATTENTION}.forward(query, key, value, ...)", "Activations use no KV cache.")
+RECORD = Patch(
+    "v1.attention.backend:AttentionImpl.forward(layer, query, key, value, ...)",
+    "The self-check makes a prefix of real keys and values.",
+)
+ALL_REDUCE = Patch(f"{_GROUP}.all_reduce", _LOCKSTEP)
+ALL_GATHER = Patch(f"{_GROUP}.all_gather", _LOCKSTEP)
+
+USES = (
+    Use(
+        "v1.worker.gpu_worker:Worker",
+        "load_model compile_or_warm_up_model() execute_model(scheduler_output) "
+        "add_lora(lora_request) remove_lora(lora_id)",
+    ),
+    Use(
+        "v1.core.sched.output:SchedulerOutput",
+        "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens",
+    ),
+    Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
+    Use("config:ModelConfig", "enable_prompt_embeds"),
+    Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
+    Use(
+        "v1.worker.gpu.input_batch:InputBatch",
+        "req_ids num_computed_tokens_np query_start_loc_np cu_num_logits logits_indices",
+    ),
+    Use("v1.worker.gpu.sample.penalties:PenaltiesState", "prompt_bin_mask"),
+    Use("v1.worker.gpu.sample.output:SamplerOutput", "num_nans"),
+    Use(_V1, "discard_request_mask query_start_loc execute_model_state", until=_LAST_V1),
+    Use(_V1_BATCH, "generators num_computed_tokens_cpu is_token_ids_tensor", until=_LAST_V1),
+    Use("model_executor.models.interfaces:SupportsLoRA", "embedding_modules"),
+    Use(_LORAS, "lora_index_to_id modules packed_modules get_adapter"),
+    Use(_LORA_LAYER, "set_mapping slice_lora_a slice_lora_b lora_a_stacked output_slices"),
+    Use("lora.lora_model:LoRAModel", "from_lora_tensors(lora_model_id, tensors, peft_helper, ...)"),
+    Use(
+        "lora.punica_wrapper.punica_cpu:PunicaWrapperCPU",
+        "update_metadata(mapping, lora_index_to_id, ...) "
+        "add_lora_linear(y, x, lora_a_stacked, ...)",
+    ),
+    Use(_ATTENTION, "impl sliding_window kv_cache kv_sharing_target_layer_name head_size_v"),
+    Use(
+        "v1.attention.backends.flash_attn:FlashAttentionImpl",
+        "do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)",
+    ),
+    Use("distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector", "_connectors"),
+    Use("forward_context", "set_forward_context(attn_metadata, vllm_config, ..., skip_compiled)"),
+)

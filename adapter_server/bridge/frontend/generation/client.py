@@ -1,0 +1,219 @@
+"""The one place that every generating route passes on its way to the engine."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing
+from copy import copy
+from functools import partial
+from typing import Any
+
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+from adapter_commons.errors import OverflowedError, RequestError
+from adapter_commons.identity.adapter import Selection
+from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
+from adapter_server.bridge.frontend.generation.outcomes import Outcomes
+from adapter_server.bridge.frontend.generation.params import ParamsCheck
+from adapter_server.bridge.frontend.generation.request import (
+    EngineInput,
+    stamped,
+    with_ids_for_embeds,
+    without_placeholders,
+)
+from adapter_server.bridge.frontend.generation.ticket import Ticket
+from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.http.context import current_context
+from adapter_server.lifecycle.lease import Lease
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.window import Window
+
+Emit = Callable[[RequestOutput], None]
+_TEXT_INPUTS = ("token", "embeds")
+
+
+class AdapterEngineClient:
+    """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
+
+    def __init__(self, workers: EngineWorkers, manager: AdapterManager) -> None:
+        self._engine, self._workers, self._manager = workers.engine, workers, manager
+        self._base, self._params = manager.base, ParamsCheck(workers.engine)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def generate(
+        self,
+        prompt: EngineInput,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: Ticket | None = None,
+        **options: Any,
+    ) -> Outputs:
+        """Refuses when it is called, not when it is iterated: no stream has started by then."""
+        selection = lora_request.lease.selection if lora_request else Selection()
+        with as_vllm_errors():
+            # From Python, each prompt has a window of its own.
+            context = current_context.get(None)
+            window = context.window if context else self.new_window()
+            # A route calls this for all its prompts in one go, so later ones are checked in turn.
+            if is_checked := window.is_empty:
+                self.check(sampling_params, **options)
+            prompt, params = self.prepare(prompt, sampling_params, selection)
+            window.announce(params.n)
+        submit = partial(self._outputs, prompt, params, request_id, window, is_checked, **options)
+        if lora_request is None:
+            with self._manager.leasing.lease(None) as empty:
+                return _of_base(submit(), empty, prompt["type"])
+        deltas = params.output_kind == RequestOutputKind.DELTA
+        return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
+
+    def check(self, params: SamplingParams, **options: Any) -> None:
+        self._params.check(params, options)
+
+    def prepare(
+        self, prompt: EngineInput, params: SamplingParams, selection: Selection
+    ) -> tuple[EngineInput, SamplingParams]:
+        """The request as the engine gets it, or a refusal."""
+        if prompt["type"] == "embeds":
+            prompt = with_ids_for_embeds(prompt, self._base)
+        _check_ids(prompt, self._engine.model_config.get_vocab_size())
+        return stamped(prompt, _safe_params(prompt, params), selection, self._base.max_model_len)
+
+    def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
+        with as_vllm_errors():
+            if lora_request:
+                raise RequestError("this route applies no adapters; name the base model")
+        return self._engine.encode(*args, **options)
+
+    def new_window(self) -> Window:
+        """One request may fill the engine's batch, but not its queue."""
+        config = self._engine.vllm_config
+        engines = config.parallel_config.data_parallel_size
+        return Window(
+            config.scheduler_config.max_num_seqs * engines,
+            self._manager.limits.max_request_sequences,
+        )
+
+    async def sleep(self, level: int = 1, *args: Any, **options: Any) -> None:
+        was_awake = self._workers.awake.is_set()
+        if level:
+            self._workers.awake.clear()
+        try:
+            await self._engine.sleep(level, *args, **options)
+        except Exception:
+            if was_awake:
+                self._workers.awake.set()
+            raise
+
+    async def wake_up(self, *args: Any, **options: Any) -> bool:
+        is_awake: bool = await self._engine.wake_up(*args, **options)
+        if is_awake:
+            self._workers.awake.set()
+        return is_awake
+
+    async def _outputs(
+        self,
+        prompt: EngineInput,
+        params: SamplingParams,
+        request_id: str,
+        window: Window,
+        is_checked: bool,
+        **options: Any,
+    ) -> Outputs:
+        def submit(piece: SamplingParams) -> Outputs:
+            if not is_checked:
+                self.check(piece, **options)
+            outputs: Outputs = self._engine.generate(prompt, piece, request_id, **options)
+            return outputs
+
+        params, outcomes = await self._params.with_checked_grammar(params), Outcomes(params)
+        async with aclosing(fan_out(submit, params, window)) as outputs:
+            async for output in outputs:
+                outcomes.check(output)
+                yield output
+
+    async def _run(
+        self, lease: Lease, submit: Callable[..., Any], input_type: str, deltas: bool, emit: Emit
+    ) -> None:
+        """vLLM aborts a cancelled request before its generator ends, so before `running` does."""
+        selection, virtual_tokens = lease.selection, lease.selection.virtual_tokens
+        new_tokens: Counter[int] = Counter()
+        prompt_tokens, first_token_s = 0, None
+        try:
+            async with lease.running():
+                if input_type not in _TEXT_INPUTS and self._workers.changes_embedding(selection):
+                    raise RequestError(
+                        f"an adapter of the embedding cannot take {input_type} input; send text or "
+                        "token ids"
+                    )
+                async for output in submit(lora_request=self._workers.lora_request(selection)):
+                    if virtual_tokens:
+                        output = without_placeholders(output, virtual_tokens)
+                    emit(output)
+                    prompt_tokens = len(output.prompt_token_ids or ())
+                    if not first_token_s and output.metrics:
+                        first_token_s = output.metrics.first_token_latency
+                    for choice in output.outputs:
+                        earlier = new_tokens[choice.index] if deltas else 0
+                        new_tokens[choice.index] = earlier + len(choice.token_ids)
+        except Exception as error:
+            lease.failed = True
+            if isinstance(error, OverflowedError):
+                raise lease.overflow(has_own_rows=input_type == "embeds") from None
+            raise
+        finally:
+            lease.record(prompt_tokens, new_tokens.total(), first_token_s)
+
+
+async def _of_base(outputs: Outputs, lease: Lease, input_type: str) -> Outputs:
+    with as_vllm_errors():
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield output
+        except OverflowedError:
+            raise lease.overflow(has_own_rows=input_type == "embeds") from None
+
+
+async def _detached(
+    run: Callable[[Emit], Coroutine[Any, Any, None]],
+) -> Outputs:
+    """What `run` emits. It is a task of its own, so a client that stops reading holds no slot."""
+    outputs: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
+    task = asyncio.create_task(run(outputs.put_nowait))
+    task.add_done_callback(lambda _: outputs.put_nowait(None))
+    try:
+        while output := await outputs.get():
+            yield output
+        with as_vllm_errors():
+            task.result()
+    finally:
+        task.cancel()
+
+
+def _check_ids(prompt: EngineInput, vocabulary: int) -> None:
+    """vLLM 0.32 admits any id that the tokenizer has, and the engine dies on one past the table."""
+    ids = prompt["prompt_token_ids"] if prompt["type"] in _TEXT_INPUTS else ()
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocabulary:
+            raise RequestError(
+                f"the prompt has token {token}, but the model's vocabulary starts at 0 and ends "
+                f"at {vocabulary - 1}; leave that token out"
+            )
+
+
+def _safe_params(prompt: EngineInput, params: SamplingParams) -> SamplingParams:
+    """Keeps out the combinations for which vLLM 0.32 reads memory that it never wrote."""
+    scored = params.prompt_logprobs is not None
+    if prompt["type"] == "embeds" and scored:
+        raise RequestError(
+            "prompt_embeds has no token ids to score; send text, or leave out prompt logprobs"
+        )
+    if scored and not params.skip_reading_prefix_cache:
+        params = copy(params)
+        params.skip_reading_prefix_cache = True
+    return params

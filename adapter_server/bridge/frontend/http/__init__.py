@@ -1,0 +1,1 @@
+"""vLLM's HTTP application, taught to serve adapters."""

@@ -1,0 +1,86 @@
+"""Builds vLLM's application around the manager."""
+
+import logging
+from argparse import Namespace
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import REGISTRY
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+
+from adapter_commons.errors import ForbiddenError
+from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.contract.routes import ROUTES
+from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
+from adapter_server.bridge.frontend.http.cards import describe_models_with
+from adapter_server.bridge.frontend.http.decisions import decide_with_own_templates
+from adapter_server.bridge.frontend.http.models import Tickets
+from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
+from adapter_server.bridge.frontend.http.render import prepare_while_rendering
+from adapter_server.bridge.frontend.startup.engine import Running
+from adapter_server.bridge.frontend.startup.flags import inference_keys
+from adapter_server.http.activation_routes import activation_router
+from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.admin_routes import admin_router
+from adapter_server.http.body_limit import BodyLimit, BodySizes
+from adapter_server.http.console_routes import console_router
+from adapter_server.http.context import Entrance
+from adapter_server.http.door import Door
+from adapter_server.http.errors import error_response
+from adapter_server.http.metrics import ResidencyMetrics
+from adapter_server.http.roles import Role
+
+logger = logging.getLogger(__name__)
+
+
+async def create_app(running: Running, admin_key: str | None) -> FastAPI:
+    args, client, manager = running.flags, running.client, running.manager
+    tasks = await client.get_supported_tasks()
+    # Speech routes feed the engine in ways that carry no adapter and no salt.
+    tasks = tuple(task for task in tasks if task == "generate")
+    app: FastAPI = build_app(_admitting(admin_key, args), tasks, client.model_config)
+    _close_unknown_routes(app)
+    await init_app_state(client, app.state, args, tasks)
+    patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(manager.base.served_names[0]))
+    prepare_while_rendering(app.state, manager.base, running.templates)
+    decide_with_own_templates(app.state)
+    describe_models_with(manager, app)
+    mend_other_apis(app.state)
+    access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
+    app.include_router(admin_router(manager, access, args.adapter_roots, args.hub_sources))
+    app.include_router(activation_router(running.activations.compute, access))
+    app.include_router(console_router())
+    roles = {**ROUTES, "/v1/activations": Role.GENERATES}
+    app.router.middleware_stack = Door(app.router.middleware_stack, manager, roles)
+    # `build_app` has built the stack already, so `add_middleware` would raise.
+    stack, metrics = app.middleware_stack or app.build_middleware_stack(), ResidencyMetrics(manager)
+    stack = Entrance(stack, manager, access, client.new_window, metrics.refresh)
+    sizes = BodySizes(manager.limits.max_request_bytes, manager.limits.max_adapter_bytes)
+    app.middleware_stack = BodyLimit(stack, sizes)
+    REGISTRY.register(metrics)
+    _drop_lora_info_metric(client)
+    await running.hide_abandoned()
+    return app
+
+
+def _admitting(admin_key: str | None, args: Namespace) -> Namespace:
+    """Where inference needs a key, the admin key is one."""
+    keys = inference_keys(args)
+    return Namespace(**vars(args) | {"api_key": [*keys, admin_key]}) if keys and admin_key else args
+
+
+def _drop_lora_info_metric(client: AdapterEngineClient) -> None:
+    for stat_logger in client.logger_manager.stat_loggers if client.logger_manager else ():
+        if getattr(stat_logger, "gauge_lora_info", None) is not None:
+            patches.LORA_METRIC.set(stat_logger, None).clear()
+
+
+def _close_unknown_routes(app: Any) -> None:
+    for route in app.router.routes:
+        is_vllms = getattr(route, "endpoint", route).__module__.startswith("vllm.")
+        if route.path not in ROUTES and is_vllms:
+            reason = f"{route.path} is new in this vLLM, and closed because it may ignore adapters"
+            logger.warning("The route %s", reason)
+            route.app = error_response(ForbiddenError(f"{reason}; upgrade Adapter Server"))
+            route.include_in_schema = False

@@ -1,0 +1,84 @@
+"""`GET /v1/models`, and `GET /v1/models/{model}`, which OpenAI has and vLLM lacks."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.responses import StreamingResponse
+from starlette.routing import Route
+from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
+
+from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.lifecycle.manager import AdapterManager
+
+_CARDS_AT_ONCE = 1000
+
+
+def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
+    """The base model's cards come from the handler that `init_app_state` left in the state."""
+    models, base = app.state.openai_serving_models, manager.base
+    plain_listing, permission = models.show_available_models, [ModelPermission()]
+
+    async def base_listing() -> Any:
+        listing = await plain_listing()
+        for card in listing.data:
+            card.root = card.id  # vLLM's is a path on the server.
+            # `adapter-server verify` judges differences by these.
+            card.dtype = str(base.dtype).removeprefix("torch.")
+            card.quantization = models.model_config.quantization
+            card.embedding_width = base.embedding_width
+        return listing
+
+    def adapter_card(model: str, virtual_tokens: int, created: int) -> Any:
+        return ModelCard.model_construct(
+            id=model,
+            root=model,
+            parent=base.served_names[0],
+            max_model_len=base.max_model_len - virtual_tokens,
+            permission=permission,
+            created=created,
+        )
+
+    async def list_models(_: Request | None = None) -> Response:
+        await manager.follower.try_sync()
+        cards = (await base_listing()).data
+        return StreamingResponse(listing_in_parts(cards), media_type="application/json")
+
+    async def listing_in_parts(base_cards: list[Any]) -> AsyncIterator[bytes]:
+        """A large catalog would hold the event loop for seconds."""
+        opening = {"object": "list", "data": [card.model_dump() for card in base_cards]}
+        yield msgspec.json.encode(opening).removesuffix(b"]}")
+        names, entries = list(manager.registry.names), manager.registry.entries
+        shared = adapter_card("", 0, base_cards[0].created).model_dump()
+
+        def card(name: str) -> dict[str, Any]:
+            context = base.max_model_len - entries[name].current.adapter.virtual_tokens
+            return {**shared, "id": name, "root": name, "max_model_len": context}
+
+        for first in range(0, len(names), _CARDS_AT_ONCE):
+            part = names[first : first + _CARDS_AT_ONCE]
+            if cards := [card(name) for name in part if name in entries]:
+                yield b"," + msgspec.json.encode(cards)[1:-1]
+            await asyncio.sleep(0)
+        yield b"]}"
+
+    @app.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Any:
+        """Describe anything that a request's `model` may be."""
+        if not model:  # `/v1/models/`
+            return await list_models()
+        await manager.leasing.catch_up(model)
+        cards = (await base_listing()).data
+        if manager.leasing.is_base(model):
+            return next(card for card in cards if card.id == model)
+        with as_vllm_errors(), manager.leasing.lease(model, counted=False) as lease:
+            card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
+            # For `adapter-server verify`. A merge has no source whose digest could match.
+            parts = lease.selection.adapters
+            card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
+            return card
+
+    # In front of vLLM's route, which stays for the OpenAPI schema.
+    app.router.routes.insert(0, Route("/v1/models", list_models))

@@ -1,0 +1,95 @@
+"""The steps from flags to a server, in order: one that listens, or one behind Ray's proxy."""
+
+import signal
+import socket
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+
+import uvloop
+from fastapi import FastAPI
+from prometheus_client import REGISTRY
+from vllm.entrypoints.launchers.launcher import setup_server
+from vllm.logger import configure_logging_from_args
+
+from adapter_commons.errors import StartupError
+from adapter_server.bridge.frontend.http.app import create_app
+from adapter_server.bridge.frontend.http.serving import serve_app
+from adapter_server.bridge.frontend.startup.engine import Running, start
+from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
+from adapter_server.log import log_events
+from adapter_server.startup.progress import show_ready, step
+from adapter_server.startup.spawning import main_module_hidden
+
+_DRAIN_SECONDS = 30
+# Gets the server's URL once it listens, and says whether to keep serving.
+OnReady = Callable[[str], Awaitable[bool]]
+
+
+def serve(arguments: list[str], on_ready: OnReady | None = None) -> None:
+    args = parse_serve_flags(arguments)
+    configure_logging_from_args(args)
+    log_events()
+    # Until the HTTP server takes the signal over, unwind so that the workers stop too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    uvloop.run(_serve(args, on_ready))
+
+
+async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
+    async with AsyncExitStack() as stack:
+        url, sock = "", None
+
+        def listen(flags: Namespace) -> None:
+            nonlocal url, sock
+            url, sock = _bind(flags)
+            stack.enter_context(sock)
+
+        running = await start(args, stack, REGISTRY, step, before_engine=listen)
+        manager, app = running.manager, await create_app(running, args.admin_key)
+
+        async def announce() -> bool:
+            entries = manager.registry.entries
+            problems = {
+                name: problem
+                for name, entry in entries.items()
+                if (problem := manager.residency.problem(entry.current.adapter))
+            }
+            show_ready(url, manager.base.served_names[0], entries, manager.source_errors | problems)
+            return on_ready is None or await on_ready(url)
+
+        assert sock
+        drain_seconds = _DRAIN_SECONDS if args.shutdown_timeout is None else args.shutdown_timeout
+        await serve_app(app, sock, running.flags, announce, drain_seconds)
+
+
+async def start_behind_proxy(
+    model: str, settings: Mapping[str, object], stack: AsyncExitStack
+) -> tuple[Running, FastAPI]:
+    """For a process that is not ours, and that passes requests to the application itself."""
+    args = parse_settings(model, {**settings, "port": 0})
+    configure_logging_from_args(args)
+    log_events()
+    with main_module_hidden():
+        # Binding also loads vLLM's parser plugins, and checks their flags.
+        running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())
+    # Who can reach the proxy is unknown here, so the admin routes need their key.
+    running.flags.host = ""
+    app = await create_app(running, args.admin_key)
+    # vLLM's handler for a dead engine asks its HTTP server to exit.
+    app.state.server = Namespace(should_exit=False)
+    await stack.enter_async_context(app.router.lifespan_context(app))
+    return running, app
+
+
+def _bind(flags: Namespace) -> tuple[str, socket.socket]:
+    try:
+        url, sock = setup_server(flags, reuse_port=False)
+    except (OSError, OverflowError) as error:
+        raise StartupError(
+            f"cannot listen on {flags.uds or f'{flags.host}:{flags.port}'} ({error}); choose "
+            "another --port or --host"
+        ) from error
+    if not flags.uds:
+        flags.port = sock.getsockname()[1]
+        url = f"{url.rpartition(':')[0]}:{flags.port}"
+    return url, sock

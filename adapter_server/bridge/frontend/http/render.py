@@ -1,0 +1,124 @@
+"""What must happen for an adapter before any stream starts, while vLLM renders the request.
+
+Chats get the adapter's own template, which runs in a sandbox. Length checks and truncation get a
+context that is shorter by the virtual tokens. And the request waits for its adapters, so that a
+refusal is still a status.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from adapter_commons.errors import quote
+from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.base_model import BaseModel
+from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.bridge.frontend.generation.request import room_to_generate
+from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
+from adapter_server.http.context import current_context
+from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
+
+
+def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTemplates) -> None:
+    """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
+    renderer = state.online_renderer
+    plain, counting = copy(renderer), copy(renderer)
+    by_argument = patches.DEFAULT_TEMPLATE.applies
+    trusted = (plain if by_argument else plain.chat_template_config).chat_template
+
+    async def check_embeds(inputs: Any) -> None:
+        for payload in _pickled_rows(inputs) if plain.model_config.enable_prompt_embeds else ():
+            await asyncio.to_thread(check_pickled_rows, payload, base)
+
+    async def render_text(online: Any, request: Any, prompts: Any, **options: Any) -> Any:
+        await check_embeds(prompts)
+        return await type(online).preprocess_cmpl(online, request, prompts, **options)
+
+    async def render_chat(online: Any, request: Any, messages: Any, **options: Any) -> Any:
+        context, online = current_context.get(), copy(online)
+        selection = context.lease.selection if context.lease else Selection()
+        with as_vllm_errors():
+            await check_embeds(messages)
+            has_tools = options.get("tool_dicts") is not None
+            own = await templates.own(online.renderer, selection, has_tools=has_tools)
+        inner = online.renderer = templates.renderer(online.renderer, context.model, own, trusted)
+        if own and by_argument:
+            options["default_template"] = own
+        elif own:
+            inner.chat_template_config = copy(inner.chat_template_config)
+            inner.chat_template_config.chat_template = own
+        return await type(online).preprocess_chat(online, request, messages, **options)
+
+    async def preprocess(render: Any, *args: Any, **options: Any) -> Any:
+        context = current_context.get()
+        virtual_tokens = context.lease.selection.virtual_tokens if context.lease else 0
+        model = context.model or base.served_names[0]
+        with as_vllm_errors():
+            with _shortened(plain, virtual_tokens, model) as shorter:
+                rendered = await render(shorter, *args, **options)
+            if virtual_tokens:
+                for prompt in rendered[1] if render is render_chat else rendered:
+                    room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
+            if context.lease and context.lease.selection.adapters:
+                await context.lease.reserve()
+        return rendered
+
+    patches.RENDER_CHAT.set(renderer, partial(preprocess, render_chat))
+    patches.RENDER_TEXT.set(renderer, partial(preprocess, render_text))
+    patches.RENDER_CHAT.set(counting, partial(render_chat, counting))
+    patches.COUNTING_RENDERER.set(state.serving_tokenization, counting)
+    for handler in (state.openai_serving_chat, state.openai_serving_completion):
+        patches.BEAM_SEARCH.around(handler)(partial(_beam_search, plain.model_config))
+
+
+def _pickled_rows(inputs: Any) -> Iterator[Any]:
+    """Each `prompt_embeds` among a completion's prompts or a chat's messages."""
+    for given in inputs:
+        if isinstance(given, bytes):
+            yield given
+        elif isinstance(given, dict) and isinstance(given.get("content"), list):
+            for part in (part for part in given["content"] if isinstance(part, dict)):
+                if part.get("type") == PROMPT_EMBEDS or PROMPT_EMBEDS in part:
+                    yield part.get("data")
+
+
+def _beam_search(config: Any, search: Any, *, prompt: Any, params: Any, **options: Any) -> Any:
+    """vLLM runs a step for each of `max_tokens`, which it has fitted to the full context."""
+    if prompt["type"] == "embeds":
+        raise VLLMValidationError(f"use_beam_search cannot take {PROMPT_EMBEDS}; send text or ids")
+    if config.logprobs_mode.startswith("raw"):
+        # This changes no beam. vLLM would add a token to the logprobs, drawn without the seed.
+        params.temperature = 0
+    ticket = options.get("lora_request")
+    if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
+        room = room_to_generate(prompt, virtual_tokens, config.max_model_len)
+        params.max_tokens = min(params.max_tokens, room)
+    return search(prompt=prompt, params=params, **options)
+
+
+@contextmanager
+def _shortened(renderer: Any, virtual_tokens: int, model: str) -> Iterator[Any]:
+    """A renderer for the adapter's context, whose length errors say where the rest went."""
+    if not virtual_tokens:
+        yield renderer
+        return
+    full_length = renderer.model_config.max_model_len
+    shorter = copy(renderer)
+    shorter.model_config = copy(renderer.model_config)
+    shorter.model_config.max_model_len = full_length - virtual_tokens
+    try:
+        yield shorter
+    except VLLMValidationError as error:
+        if str(full_length - virtual_tokens) not in error.args[0]:
+            raise
+        raise VLLMValidationError(
+            f"{error.args[0]} {quote(model)} takes {virtual_tokens} of the base model's "
+            f"{full_length} positions as virtual tokens.",
+            parameter=error.parameter,
+        ) from error

@@ -1,0 +1,1 @@
+"""What the Python API needs of vLLM."""

@@ -1,0 +1,75 @@
+"""Runs a list of rendered prompts through the engine, each with its own adapters."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+from adapter_commons.errors import UnavailableError
+from adapter_commons.identity.adapter import InlinePrompt
+from adapter_server.bridge.frontend.generation.request import EngineInput
+from adapter_server.bridge.frontend.generation.ticket import Ticket
+from adapter_server.bridge.frontend.startup.engine import Running
+
+# Each running request keeps up to three folders of the store open.
+_MAX_RUNNING = 1024
+
+
+@dataclass(frozen=True)
+class Item:
+    prompt: EngineInput
+    params: SamplingParams
+    model: str | None
+    inline: InlinePrompt | None
+    # The caller's own, to be handed back on the output.
+    lora_request: Any
+
+
+async def run_batch(
+    running: Running, items: Sequence[Item], use_tqdm: bool | Callable[..., Any]
+) -> list[RequestOutput]:
+    """The outputs in the order of `items`. One refusal ends them all."""
+    for item in items:
+        with running.manager.leasing.lease(item.model, item.inline, counted=False) as lease:
+            running.client.check(item.params)
+            running.client.prepare(item.prompt, item.params, lease.selection)
+    outputs: list[Any] = [None] * len(items)
+    waiting = iter(enumerate(items))
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+
+    async def work() -> None:
+        for index, item in waiting:
+            outputs[index] = await _generate(running, item)
+            bar.update()
+
+    # Few enough that none is turned away for the length of a queue.
+    count = min(len(items), running.manager.limits.max_waiting, _MAX_RUNNING)
+    with make_bar(total=len(items), desc="Processed prompts", disable=not use_tqdm) as bar:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(count):
+                    group.create_task(work())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return outputs
+
+
+async def _generate(running: Running, item: Item) -> RequestOutput:
+    params = copy(item.params)
+    params.output_kind = RequestOutputKind.FINAL_ONLY
+    with running.manager.leasing.lease(item.model, item.inline) as lease:
+        ticket = Ticket(item.model or "", lease) if lease.selection.adapters else None
+        outputs = running.client.generate(
+            item.prompt, params, uuid.uuid4().hex, lora_request=ticket
+        )
+        last = [output async for output in outputs][-1]
+    if any(choice.finish_reason == "error" for choice in last.outputs):
+        raise UnavailableError("the engine could not run a prompt; see its log for the cause")
+    last.lora_request, last.prompt = item.lora_request, item.prompt.get("prompt")
+    return last

@@ -1,0 +1,82 @@
+"""Renders the Python API's prompts and chats, as vLLM's own `LLM` does.
+
+vLLM's multimodal cache is skipped. It sends an image with the first prompt that has it only, and
+here a later prompt may reach the engine first.
+"""
+
+import operator
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.renderers import ChatParams
+from vllm.renderers.hf import HfRenderer
+from vllm.renderers.inputs.preprocess import parse_model_prompt
+
+from adapter_commons.errors import RequestError
+from adapter_server.bridge.frontend.generation.request import EngineInput
+from adapter_server.bridge.frontend.startup.engine import Running
+from adapter_server.lifecycle.lease import Lease
+from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
+
+Render = Callable[[Any, Lease], Awaitable[EngineInput]]
+_IDS = "prompt_token_ids"
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    # The call's template wins over an adapter's, and that over the engine's.
+    chosen_template: str | None
+    engine_template: str | None
+    content_format: str
+    variables: dict[str, Any]
+
+
+async def completion(
+    running: Running, tokenization: dict[str, Any], prompt: Any, _: Lease
+) -> EngineInput:
+    renderer, config = running.client.renderer, running.client.model_config
+    if isinstance(prompt, list):
+        prompt = _plain_ids(prompt)
+    if isinstance(prompt, dict) and prompt.get(_IDS) is not None:
+        prompt = {**prompt, _IDS: _plain_ids(prompt[_IDS])}
+    if isinstance(prompt, dict) and PROMPT_EMBEDS in prompt:
+        if not config.enable_prompt_embeds:
+            raise RequestError(f"{PROMPT_EMBEDS} is closed; pass enable_prompt_embeds=True to LLM")
+        rows = checked_rows(PROMPT_EMBEDS, prompt[PROMPT_EMBEDS], running.manager.base)
+        prompt = {**prompt, PROMPT_EMBEDS: rows}
+    params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization)
+    rendered: list[EngineInput] = await renderer.render_cmpl_async(
+        [parse_model_prompt(config, prompt)], params, skip_mm_cache=True
+    )
+    return rendered[0]
+
+
+def _plain_ids(ids: Any) -> list[int]:
+    """The engine stops reading requests for good if an id is anything but an `int`."""
+    try:
+        return [operator.index(id) for id in ids]
+    except TypeError as error:
+        raise RequestError(
+            "token ids must be whole numbers; give one flat list, array or tensor for each prompt"
+        ) from error
+
+
+async def chat(running: Running, style: ChatStyle, messages: Any, lease: Lease) -> EngineInput:
+    renderer, template = running.client.renderer, style.chosen_template
+    is_hf, has_tools = isinstance(renderer, HfRenderer), style.variables["tools"] is not None
+    if template is None:
+        template = await running.templates.own(renderer, lease.selection, has_tools=has_tools)
+        if template:
+            renderer = running.templates.renderer(renderer, str(lease), template, None)
+    tokenize = not is_hf or running.client.model_config.enable_prompt_embeds
+    params = ChatParams(
+        chat_template=template or style.engine_template,
+        chat_template_content_format=style.content_format,
+        chat_template_kwargs={**style.variables, "tokenize": tokenize},
+    )
+    tokenization = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
+    rendered: list[EngineInput] = (
+        await renderer.render_chat_async([messages], params, tokenization, skip_mm_cache=True)
+    )[1]
+    return rendered[0]

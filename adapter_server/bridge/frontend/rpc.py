@@ -1,0 +1,92 @@
+"""What the API process asks of the workers, outside any step."""
+
+import asyncio
+from itertools import count
+from typing import Any
+
+from vllm.lora.request import LoRARequest
+
+from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE
+from adapter_commons.store.files import Store
+from adapter_commons.worker.slots import SlotReport
+from lora_bridge.factors import adapts_embedding
+
+
+class EngineWorkers:
+    def __init__(self, engine: Any, store: Store) -> None:
+        self.engine = engine
+        self._store = store
+        self._loras: dict[str, LoRARequest] = {}
+        self._lora_ids = count(1)
+        self._shapes: dict[str, LinearShape] = {}
+        # The digests of the loaded LoRAs that adapt the input embedding.
+        self._on_embedding: set[str] = set()
+        # A sleeping engine has released its device memory, so loads and unloads wait for this.
+        self.awake = asyncio.Event()
+        self.awake.set()
+
+    async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
+        """The last answer is kept: most LoRAs adapt the same modules, and a call awaits a step."""
+        if modules != list(self._shapes):
+            replies = await self._call("adaptable_lora_shapes", modules)
+            self._shapes = {module: LinearShape(*shape) for module, shape in replies[0].items()}
+        return self._shapes
+
+    async def load(self, adapter: Adapter) -> None:
+        """Beyond `--max-cpu-loras`, vLLM would evict a LoRA and read it again inside a step."""
+        try:
+            await self._load(adapter)
+        except Exception:
+            await self.unload(adapter)  # Some ranks may have it, or a part of it.
+            raise
+
+    async def _load(self, adapter: Adapter) -> None:
+        digest, folder = adapter.digest, self._store.path(adapter.digest)
+        file = str(folder / WEIGHTS_FILE)
+        if adapter.kind is Kind.LORA and await asyncio.to_thread(adapts_embedding, file):
+            self._on_embedding.add(digest)
+        await self.awake.wait()
+        if isinstance(adapter, InlinePrompt):
+            await self._call("load_inline_prompt", digest, adapter.content)
+        elif adapter.kind is Kind.LORA:
+            # vLLM keys its prefix cache by name and path, so both carry the digest.
+            self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
+            await self.engine.add_lora(self._loras[digest])
+        else:
+            await self._call("load_adapter", adapter.kind.value, digest, file)
+
+    async def load_probe(
+        self, probe: Adapter, number: int, *tokens: list[int]
+    ) -> tuple[bool, str | None]:
+        """Whether this model takes the probe, and any rank's problem with it."""
+        digest, lora_id = probe.digest, next(self._lora_ids)
+        replies = await self._call("load_probe", probe.kind.value, number, digest, lora_id, *tokens)
+        if probe.kind is Kind.LORA and replies[0][0]:
+            self._loras[digest] = LoRARequest(digest, lora_id, digest)
+        return replies[0][0], next((problem for _, problem in replies if problem), None)
+
+    async def unload(self, adapter: Adapter) -> None:
+        await self.awake.wait()
+        if lora := self._loras.pop(adapter.digest, None):
+            self._on_embedding.discard(adapter.digest)
+            await self.engine.remove_lora(lora.lora_int_id)
+        else:
+            await self._call("drop_adapter", adapter.digest)
+
+    def lora_request(self, selection: Selection) -> LoRARequest | None:
+        """What vLLM itself must know of adapters that are loaded."""
+        loras = (self._loras[a.digest] for a in selection.weights if a.kind is Kind.LORA)
+        return next(loras, None)
+
+    def changes_embedding(self, selection: Selection) -> bool:
+        weights = selection.weights
+        return any(a.kind is not Kind.LORA or a.digest in self._on_embedding for a in weights)
+
+    async def slot_reports(self) -> dict[Kind, SlotReport]:
+        replies = await self._call("slot_reports")
+        return {Kind(kind): SlotReport(**report) for kind, report in replies[0].items()}
+
+    async def _call(self, method: str, *args: object) -> Any:
+        return await self.engine.collective_rpc(method, args=args)

@@ -1,0 +1,154 @@
+"""Fills in the engine settings that the user left open, from the model, machine and adapters."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, replace
+from math import prod
+from typing import Any
+
+import psutil
+from vllm import envs
+from vllm.config import CacheConfig, KVTransferConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.cpu_resource_utils import get_memory_node_info
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from adapter_commons.admission.limits import Limits
+from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.kind import Machine, Sized
+from adapter_server.bridge.frontend.startup.obstacles import WHY_OFF, why_embeddings_cannot_run
+from adapter_server.bridge.messages import SLOTS_KEY
+from adapter_server.kinds import KINDS
+
+_WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
+_CONNECTOR = {
+    "kv_connector": "PrefixConnector",
+    "kv_connector_module_path": "adapter_server.bridge.scheduler.connector",
+    # For a consumer, vLLM opens its unchecked multimodal embedding inputs to every client.
+    "kv_role": "kv_producer",
+}
+# vLLM's 128 is longer than most soft prompts, which could then never be cached.
+_CPU_BLOCK_SIZE = 32
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+
+
+def load_model_config(args: Namespace) -> Any:
+    """vLLM's `ModelConfig`, without an engine."""
+    try:
+        config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"the base model {args.model!r} cannot be set up: {error}") from error
+    if config.runner_type != "generate" or config.is_encoder_decoder:
+        raise StartupError(
+            f"{args.model!r} would not run as a causal language model (see --runner); serve "
+            "pooling and encoder-decoder models with plain `vllm serve`"
+        )
+    if reason := why_embeddings_cannot_run(config):
+        raise StartupError(f"{args.model!r} {reason}; serve it with plain `vllm serve`")
+    return config
+
+
+def describe_base_model(args: Namespace, config: Any) -> BaseModel:
+    return BaseModel(
+        checkpoint=Checkpoint(
+            args.model, args.revision, args.download_dir, args.tokenizer, args.tokenizer_revision
+        ),
+        served_names=tuple(args.served_model_name or [args.model]),
+        model_type=config.hf_text_config.model_type,
+        embedding_width=config.get_inputs_embeds_size(),
+        dtype=config.dtype,
+        max_model_len=config.max_model_len,
+        cache_shape=_cache_shape(config),
+    )
+
+
+def choose_limits(
+    args: Namespace, config: Any, base: BaseModel, adapters: Sequence[Sized]
+) -> Limits:
+    """`adapters` are those that are given or stored."""
+    ranks = args.tensor_parallel_size * (args.data_parallel_size_local or args.data_parallel_size)
+    share = get_memory_node_info().available_memory // max(ranks // args.nnodes, 1)
+    machine, rooms = Machine(current_platform.is_cpu(), share), {}
+    for name, kind in KINDS.items():
+        own = [part for adapter in adapters for part in adapter.stored if part.kind is name]
+        rooms[name] = kind.size(args, base, machine, own)
+        if name in WHY_OFF:
+            rooms[name] = replace(rooms[name], off=WHY_OFF[name](args, config, base, bool(own)))
+    return Limits(
+        rooms,
+        max_activation_tokens=args.max_activation_tokens,
+        max_activation_bytes=args.max_activation_mib * 2**20,
+        max_waiting=args.max_waiting_requests,
+        max_adapter_bytes=args.max_adapter_mib * 2**20,
+        max_request_bytes=args.max_request_mib * 2**20,
+        max_request_sequences=args.max_request_sequences,
+    )
+
+
+def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
+    """`args` as vLLM is to see them. Adapters never reach it by flag."""
+    flags = Namespace(**vars(args))
+    flags.lora_modules = None
+    del flags.admin_key, flags.catalog  # vLLM logs its flags.
+    flags.shutdown_timeout = args.shutdown_timeout or 0
+    loras = limits.rooms[Kind.LORA]
+    flags.enable_lora, flags.max_cpu_loras = not loras.off, loras.loaded
+    flags.max_loras, flags.max_lora_rank = loras.slots, loras.slot_size
+    slots = {kind.value: [r.slots, r.slot_size] for kind, r in limits.rooms.items() if not r.off}
+    flags.additional_config = {**args.additional_config, SLOTS_KEY: slots}
+    flags.worker_cls = _worker_class(args.worker_cls)
+    flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.
+    if not limits.rooms[Kind.PREFIX].off:
+        flags.kv_transfer_config = _with_prefix_connector(args.kv_transfer_config)
+    if current_platform.is_cpu():
+        # LoRA turns compilation off there anyway, but only this turns vLLM's own kernels on.
+        flags.enforce_eager = args.enforce_eager or flags.enable_lora
+        flags.block_size = args.block_size or _CPU_BLOCK_SIZE
+        sized = args.kv_cache_memory_bytes or envs.VLLM_CPU_KVCACHE_SPACE
+        if not sized and args.gpu_memory_utilization == CacheConfig.gpu_memory_utilization:
+            flags.kv_cache_memory_bytes = _cpu_kv_cache_bytes(config)
+    return flags
+
+
+def _cache_shape(config: Any) -> CacheShape:
+    layers, heads = config.get_total_num_hidden_layers(), config.get_total_num_kv_heads()
+    return CacheShape(layers, heads, config.get_head_size())
+
+
+def _worker_class(chosen: str) -> str:
+    if chosen == "auto":
+        return _WORKER
+    if not issubclass(resolve_obj_by_qualname(chosen), resolve_obj_by_qualname(_WORKER)):
+        raise StartupError(
+            f"--worker-cls {chosen} would not apply adapters; subclass {_WORKER}, or use "
+            "--worker-extension-cls"
+        )
+    return chosen
+
+
+def _cpu_kv_cache_bytes(config: Any) -> int:
+    """Modest, but enough for one request of full length if half the free memory allows."""
+    values_per_token = 2 * prod(astuple(_cache_shape(config)))
+    one_request = (config.max_model_len + 2 * _CPU_BLOCK_SIZE) * values_per_token
+    wanted = max(_CPU_KV_CACHE_BYTES, one_request * config.dtype.itemsize)
+    return int(min(wanted, psutil.virtual_memory().available // 2))
+
+
+def _with_prefix_connector(chosen: Any) -> Any:
+    """Ours goes before the user's, since the first connector with an offer wins."""
+    if chosen is None or chosen.kv_connector is None:
+        return KVTransferConfig(**_CONNECTOR)
+    theirs = [{name: value for name, value in asdict(chosen).items() if name != "engine_id"}]
+    if chosen.kv_connector == "MultiConnector":
+        theirs = chosen.kv_connector_extra_config["connectors"]
+    return KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role=chosen.kv_role,
+        engine_id=chosen.engine_id,
+        kv_load_failure_policy=chosen.kv_load_failure_policy,
+        kv_connector_extra_config={"connectors": [_CONNECTOR, *theirs]},
+    )

@@ -1,0 +1,138 @@
+"""The steps from flags to a checked engine with its adapters, for the server and for Python."""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client_from_engine_args
+
+from adapter_commons.admission.limits import Limits
+from adapter_commons.catalog.records import Entry, Origin
+from adapter_commons.errors import StartupError, naming_adapter
+from adapter_commons.shared.opening import open_shared_store
+from adapter_commons.store.folder import StoreFolder, open_store
+from adapter_server.bridge.frontend.activations import ActivationService
+from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
+from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
+from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.frontend.startup import defaults
+from adapter_server.bridge.frontend.startup.self_check import self_check
+from adapter_server.bridge.head_start import use_head_start
+from adapter_server.bridge.messages import SCHEDULER_KEY
+from adapter_server.kinds import check_room
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.usage import Usage
+from adapter_server.startup import preflight
+from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
+
+_EXIT_SECONDS = 30
+_SCHEDULER = "adapter_server.bridge.scheduler.guard.make_scheduler"
+
+
+@dataclass(frozen=True)
+class Running:
+    # As vLLM sees them.
+    flags: Namespace
+    client: AdapterEngineClient
+    manager: AdapterManager
+    activations: ActivationService
+    templates: SandboxedTemplates
+    # The stored names whose flag or watched subfolder is gone, and which of the two it was.
+    abandoned: Mapping[str, Origin]
+
+    async def hide_abandoned(self) -> None:
+        """The last step of a start, so that one which fails hides nothing."""
+        for name, owner in self.abandoned.items():
+            await self.manager.changes.hide(name, owner)
+
+
+async def start(
+    args: Namespace,
+    stack: AsyncExitStack,
+    metrics: CollectorRegistry,
+    step: Callable[[str], AbstractContextManager[None]],
+    before_engine: Callable[[Namespace], None] = lambda _: None,
+    *,
+    hides_abandoned: bool = True,
+) -> Running:
+    """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early.
+
+    With `hides_abandoned`, the engine has no room for the names that `hide_abandoned` will hide.
+    """
+    with step(f"Reading {args.model} and its adapters"):
+        config = defaults.load_model_config(args)
+        folder = stack.enter_context(_open(args))
+        downloads = stack.enter_context(ExitStack())
+        histories, declared = folder.catalog.histories(), declared_names(args)
+        # Another server on this store may have other flags.
+        gone = abandoned(histories, declared) if hides_abandoned and folder.alone else {}
+        scratch = downloads.enter_context(folder.store.scratch())
+        given, limits = _plan(args, config, to_serve(histories, declared, gone), scratch)
+        flags = defaults.engine_flags(args, config, limits)
+    before_engine(flags)
+    with step("Starting the engine"):
+        workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
+    with step("Running the self-check"):
+        await self_check(workers, limits)
+    with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
+        # The engine may have shortened the context to fit its memory.
+        base = defaults.describe_base_model(args, workers.engine.model_config)
+        manager = AdapterManager(folder, Checker(base, limits, workers), workers, Usage(metrics))
+        await stack.enter_async_context(manager.running())
+        await stack.enter_async_context(declared_adapters(manager, given, args))
+        downloads.close()
+    client, activations = AdapterEngineClient(workers, manager), ActivationService(workers, limits)
+    templates = SandboxedTemplates(manager.residency.templates)
+    return Running(flags, client, manager, activations, templates, gone)
+
+
+def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:
+    if not args.catalog:
+        return open_store(args.store, args.model, args.keep_versions)
+    cache = (args.cache_dir, args.max_cache_mib * 2**20)
+    return open_shared_store(args.store, args.catalog, args.model, args.keep_versions, *cache)
+
+
+def _plan(
+    args: Namespace, config: Any, stored: list[Entry], scratch: Path
+) -> tuple[list[preflight.Measured], Limits]:
+    base = defaults.describe_base_model(args, config)
+    sources = [*args.prompt_adapters, *args.lora_modules]
+    served = {entry.current.name for entry in stored}
+    given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20, served)
+    kept = [version.adapter for entry in stored for version in entry.versions]
+    limits = defaults.choose_limits(args, config, base, [*(g.adapter for g in given), *kept])
+    for each in given:
+        with naming_adapter(each.name):
+            check_room(each.adapter, limits)
+    return given, limits
+
+
+class _EngineArgs(AsyncEngineArgs):
+    def create_engine_config(self, *args: Any, **kwargs: Any) -> Any:
+        """Some models choose a scheduler in here, and refuse one that is given by flag."""
+        config = super().create_engine_config(*args, **kwargs)
+        config.additional_config[SCHEDULER_KEY] = config.scheduler_config.scheduler_cls
+        config.scheduler_config.scheduler_cls = _SCHEDULER
+        use_head_start(config)
+        return config
+
+
+async def _start_engine(flags: Namespace, stack: AsyncExitStack) -> Any:
+    # vLLM kills its processes without waiting, so the next engine might find their memory taken.
+    after_shutdown = stack.enter_context(ExitStack())
+    try:
+        starting = build_async_engine_client_from_engine_args(_EngineArgs.from_cli_args(flags))
+        engine: Any = await stack.enter_async_context(starting)
+    except (RuntimeError, ValueError) as error:
+        raise StartupError(f"vLLM's engine did not start: {error}") from error
+    # Engines that are Ray actors have no processes here.
+    for process in getattr(engine.engine_core.resources.engine_manager, "processes", ()):
+        after_shutdown.callback(process.join, _EXIT_SECONDS)
+    return engine

@@ -1,0 +1,129 @@
+"""Parses the flags of `vllm serve` with ours, and refuses those that cannot be honoured."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+from vllm import envs
+from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from adapter_commons.errors import StartupError
+from adapter_server.startup.config_file import as_flags, expand_config
+from adapter_server.startup.flags import add_adapter_flags
+
+# These are None unless the user set them.
+_OURS_TO_CHOOSE = ("enable_lora", "max_loras", "max_lora_rank", "shutdown_timeout")
+_ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
+_ALWAYS_ADAPTED = "the embedding and lm_head take a LoRA without it; list other modules only"
+_CONTEXT_PARALLEL = "it splits a request's tokens over ranks; use --tensor-parallel-size"
+# vLLM's code for these hands on a request's token ids, and not its cache salt.
+_UNSALTED_CONNECTORS = {
+    "ExampleConnector",
+    "FlexKVConnectorV1",
+    "HF3FSKVConnector",
+    "LMCacheConnectorV1",
+}
+
+
+def parse_serve_flags(arguments: list[str]) -> Namespace:
+    parser = _parser()
+    return _checked(parser.parse_args(expand_config(arguments, parser._option_string_actions)))
+
+
+def parse_settings(model: str, settings: Mapping[str, object]) -> Namespace:
+    """The same for Python's keyword arguments, which mean what the keys of a YAML file do."""
+
+    def refuse(message: str) -> NoReturn:
+        raise StartupError(f"{message}; correct that setting")
+
+    parser = _parser()
+    parser.error = refuse
+    plain = {
+        name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+        for name, value in settings.items()
+    }
+    flags = as_flags(plain, parser._option_string_actions, "LLM")
+    return _checked(parser.parse_args([model, *flags]))
+
+
+def _parser() -> Any:
+    parser = make_arg_parser(
+        FlexibleArgumentParser(prog="adapter-server serve", usage="%(prog)s MODEL [flags]")
+    )
+    parser.conflict_handler = "resolve"
+    add_adapter_flags(parser)
+    parser.set_defaults(model=None, host="127.0.0.1", **dict.fromkeys(_OURS_TO_CHOOSE))
+    return parser
+
+
+def _checked(args: Namespace) -> Namespace:
+    args.model = args.model_tag or args.model
+    if not args.model:
+        raise StartupError("no base model is given; put it right after `serve`, or in the config")
+    for option, reason in _unsupported(args):
+        raise StartupError(f"{option} is not supported: {reason}")
+    if args.admin_key in inference_keys(args):
+        raise StartupError("--admin-key equals an --api-key, which every client has; use another")
+    if isinstance(args.store, str) != bool(args.catalog):
+        raise StartupError(
+            "--catalog postgresql://... and --store s3://... work only together, since replicas "
+            "need both names and files; give both, or neither"
+        )
+    if args.max_cpu_loras and args.max_cpu_loras < (args.max_loras or 0):
+        raise StartupError("--max-cpu-loras is below --max-loras; raise it")
+    try:
+        validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        raise StartupError(str(error)) from error
+    return args
+
+
+def inference_keys(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+
+
+def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
+    if not (current_platform.is_cpu() or current_platform.is_cuda_alike()):
+        yield "this device", "this vLLM build finds no GPU and is no CPU build; see docs/install.md"
+    if getattr(type(current_platform), "uses_standalone_cpu_model_runner", bool)():
+        yield "this CPU", "without Triton, vLLM takes no input embeddings on it; install triton-cpu"
+    if getattr(args, "checkpoint_prepare_on_startup", False):
+        yield "--checkpoint-prepare-on-startup", "the self-check needs a woken engine; leave it out"
+    for name in ("headless", "grpc", "data_parallel_multi_port_external_lb"):
+        if getattr(args, name, False):
+            yield "--" + name.replace("_", "-"), _ONE_PROCESS
+    if args.api_server_count not in (None, 1):
+        yield "--api-server-count", _ONE_PROCESS
+    if envs.VLLM_USE_RUST_FRONTEND:
+        yield "VLLM_USE_RUST_FRONTEND", "that front end knows no soft prompts; unset it"
+    if args.decode_context_parallel_size > 1:
+        yield "--decode-context-parallel-size", _CONTEXT_PARALLEL
+    if args.prefill_context_parallel_size > 1:
+        yield "--prefill-context-parallel-size", _CONTEXT_PARALLEL
+    if args.pipeline_parallel_size > 1:
+        yield "--pipeline-parallel-size", "adapters are unproven there; use --tensor-parallel-size"
+    if getattr(args, "enable_elastic_ep", False):
+        yield "--enable-elastic-ep", "workers that join later would hold no adapters; leave it out"
+    if args.kv_sharing_fast_prefill:
+        yield "--kv-sharing-fast-prefill", "the self-check needs prompt logprobs; leave it out"
+    if (args.speculative_config or {}).get("enable_adaptive_verification"):
+        yield "enable_adaptive_verification", "it moves a batch's rows on the GPU; leave it out"
+    if transfer := args.kv_transfer_config:
+        nested = transfer.kv_connector_extra_config.get("connectors", ())
+        names = {transfer.kv_connector, *(connector.get("kv_connector") for connector in nested)}
+        for name in names & _UNSALTED_CONNECTORS:
+            yield name, "it could hand one adapter's cache to another; use another KV connector"
+    if args.default_mm_loras:
+        yield "--default-mm-loras", "only `model` picks an adapter; use --lora-modules"
+    if args.enable_tower_connector_lora:
+        yield "--enable-tower-connector-lora", "only the language model takes LoRA; leave it out"
+    for module in args.lora_target_modules or ():
+        if "lm_head" in module or "embed" in module:
+            yield f"--lora-target-modules {module}", _ALWAYS_ADAPTED
+    if args.lora_dtype not in (None, "auto", args.dtype):
+        yield "--lora-dtype", "LoRAs are checked and run in the model's dtype; set --dtype"
+    if args.fully_sharded_loras and current_platform.is_cpu():
+        yield "--fully-sharded-loras", "the CPU kernel holds whole factors; leave it out"

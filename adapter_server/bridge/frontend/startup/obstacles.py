@@ -1,0 +1,93 @@
+"""Why vLLM cannot run a model as we need it, or a kind of adapter, with these flags."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.model_executor.models.interfaces import supports_lora
+from vllm.platforms import current_platform
+
+from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.base_model import BaseModel
+from lora_bridge.config import MERGE_REMEDY
+
+# vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
+_FROM_IDS_ONLY = ("Inkling2", "LongcatFlashNgram")
+
+
+def why_embeddings_cannot_run(config: Any) -> str | None:
+    """Every request runs from input embeddings, since that is where adapters come in."""
+    needed = "input embeddings, which this server runs every request from"
+    # The self-check cannot see this one, since both of its runs start from embeddings.
+    if getattr(config.hf_text_config, "hidden_size_per_layer_input", None):
+        return f"has per-layer token embeddings, which vLLM leaves out with {needed}"
+    if config.architecture.startswith(_FROM_IDS_ONLY) or config.is_diffusion:
+        return f"needs token ids, and vLLM cannot give it {needed}"
+    return None
+
+
+def _why_lora_is_off(args: Namespace, config: Any, base: BaseModel, wanted: bool) -> str | None:
+    if args.enable_lora is False:
+        return "LoRA is turned off; restart without --no-enable-lora"
+    if not supports_lora(get_model_cls(config)):
+        return f"vLLM has no LoRA support for {config.architecture}; {MERGE_REMEDY}"
+    if config.dtype == torch.float32 and not current_platform.is_cpu():
+        return "vLLM's GPU kernels for LoRA take 16 bits only; restart with --dtype bfloat16"
+    if config.is_moe and args.data_parallel_size > 1:
+        return (
+            "with --data-parallel-size on a mixture of experts, vLLM loses loaded LoRAs or cannot "
+            "unload them; use --tensor-parallel-size, or several replicas"
+        )
+    compiles = current_platform.is_cpu() and args.compilation_config.mode
+    conflicts = config.is_moe or args.enable_dbo or args.speculative_config or compiles
+    conflicts = conflicts or getattr(args, "enable_batch_sharded_sampling", False)
+    if conflicts and not (wanted or args.enable_lora):
+        return "LoRA is off by default with this model or these flags; restart with --enable-lora"
+    return None
+
+
+def _why_prefixes_are_off(
+    args: Namespace, config: Any, base: BaseModel, wanted: bool
+) -> str | None:
+    if args.enable_prefix_adapters is False:
+        return "prefixes are turned off; restart without --no-enable-prefix-adapters"
+    obstacle = _why_prefixes_cannot_run(args, config, base)
+    if obstacle and args.enable_prefix_adapters:
+        raise StartupError(f"--enable-prefix-adapters is not supported: {obstacle}")
+    if not obstacle and not (wanted or args.enable_prefix_adapters):
+        return "prefixes are off by default; restart with --enable-prefix-adapters"
+    return obstacle
+
+
+def _why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> str | None:
+    """The workers check their attention layers as well, in the self-check."""
+    if config.use_mla or config.is_hybrid or config.is_attention_free:
+        return "this model does not keep plain keys and values in each layer; use a soft prompt"
+    if base.reorders_keys:
+        return "vLLM keeps this model's keys in another order than PEFT; use a soft prompt"
+    speculation = args.speculative_config
+    routed_experts = getattr(args, "enable_return_routed_experts", False)
+    conflicts = {
+        # It takes the place of any other connector.
+        "--kv-offloading-size": args.kv_offloading_size,
+        # These two can make the scheduler ignore what a connector offers.
+        "--scheduler-cls": args.scheduler_cls,
+        "--enable-return-routed-experts": routed_experts,
+        "--aux-output-config": getattr(getattr(args, "aux_output_config", None), "enabled", False),
+        # vLLM refuses every connector then.
+        "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF": not config.enable_cumem_allocator
+        and "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""),
+        # A prefix has no entries for the draft's layers.
+        "a speculative method other than ngram": speculation
+        and speculation.get("method") != "ngram",
+    }
+    for option in filter(conflicts.get, conflicts):
+        return f"prefixes do not work with {option}; restart without it"
+    return None
+
+
+# The kinds that lean on vLLM's own machinery. The last argument says whether one is wanted.
+WHY_OFF = {Kind.LORA: _why_lora_is_off, Kind.PREFIX: _why_prefixes_are_off}

@@ -1,0 +1,122 @@
+"""Proves at start-up that each kind that is on works on this model, runner and vLLM release.
+
+Each kind makes up adapters whose effect is known, and they must score a text as they claim.
+"""
+
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from statistics import fmean
+
+import torch
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+
+from adapter_commons.admission.limits import Limits
+from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.kind import Claim
+from adapter_server.bridge.frontend.generation.request import stamped, without_placeholders
+from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.kinds import KINDS
+
+_PROBE_TOKENS = 8
+_NEIGHBOUR_TOKENS = 128
+# Limits on the mean logprob difference. Batches of different shapes round differently.
+_TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2, torch.bfloat16: 0.25}
+_QUANTISED_TOLERANCE = 0.5
+_BASE = Selection()
+
+
+async def self_check(workers: EngineWorkers, limits: Limits) -> None:
+    """Raises `StartupError` unless every probe passes."""
+    for name, room in limits.rooms.items():
+        kind, trial = KINDS[name], _Trial(workers, room.slot_size or _PROBE_TOKENS)
+        for number, probe in enumerate(() if room.off else kind.probes):
+            if problem := await trial.run(name, number, probe.claim):
+                without = f", or start with {kind.off_flag}" if kind.off_flag else ""
+                raise StartupError(
+                    f"the start-up self-check failed: {probe.what} would be answered wrongly "
+                    f"({problem}); try without unusual engine options or with another vLLM{without}"
+                )
+
+
+class _Trial:
+    def __init__(self, workers: EngineWorkers, most_tokens: int) -> None:
+        self._workers, self._engine = workers, workers.engine
+        self._config = config = self._engine.model_config
+        count = min(_PROBE_TOKENS, most_tokens, config.max_model_len // 3)
+        self._head = [config.get_vocab_size() // 4 + 3 * step for step in range(count)]
+        self._aliases = [token + 1 for token in self._head]
+        # A trained model repeats what it has just read, so these scores hang on all of the head.
+        self._tail = [*self._head, self._head[0]]
+        self._of_base: list[float] = []
+
+    async def run(self, kind: Kind, number: int, claim: Claim) -> str | None:
+        """Says what is wrong, if anything is."""
+        virtual_tokens = len(self._head) if claim is Claim.STANDS_FOR_TOKENS else 0
+        probe = Adapter(uuid.uuid4().hex, kind, "", 0, virtual_tokens)
+        if kind is Kind.PREFIX:
+            for problem in filter(None, await self._engine.collective_rpc("connect_prefixes")):
+                return str(problem)
+        # For a prefix, the workers record this run.
+        self._of_base = self._of_base or await self._score(self._head, _BASE)
+        exists, problem = await self._workers.load_probe(probe, number, self._head, self._aliases)
+        if exists and not problem:
+            problem = await self._compare(Selection.of([probe]) or _BASE, claim)
+        await self._workers.unload(probe)
+        return problem
+
+    async def _compare(self, selection: Selection, claim: Claim) -> str | None:
+        config, expected = self._config, self._of_base
+        limit = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
+        head = self._aliases if claim is Claim.RENAMES_TOKENS else []
+        if claim is Claim.CHANGES_ANSWER:
+            head, expected = self._head, await self._score(self._head, selection)
+            if not (effect := _gap(expected, self._of_base)):
+                return "it changes nothing"
+            limit = max(limit, effect / 4)
+        # A request that is already decoding takes the batch's first row, and the first blocks.
+        length = min(_NEIGHBOUR_TOKENS, config.max_model_len - len(self._tail))
+        async with aclosing(self._submit(self._tail, _BASE, max_tokens=length)) as neighbour:
+            await anext(neighbour)
+            gap = _gap(await self._score(head, selection), expected)
+        return (
+            None
+            if gap <= limit
+            else f"its logprobs are {gap:.3g} off, and the limit is {limit:.3g}"
+        )
+
+    async def _score(self, head: list[int], selection: Selection) -> list[float]:
+        """The logprob of each token of the tail but the first, and then of the best next one."""
+        tokens = head + self._tail
+        outputs = self._submit(tokens, selection, max_tokens=1, prompt_logprobs=0, logprobs=0)
+        output = without_placeholders([o async for o in outputs][-1], selection.virtual_tokens)
+        choice = output.outputs[0]
+        if choice.finish_reason == "error":
+            return [float("nan")] * len(self._tail)
+        scores = [*output.prompt_logprobs, *choice.logprobs]
+        scored = [*zip([*tokens, *choice.token_ids], scores, strict=True)][-len(self._tail) :]
+        return [logprobs[token].logprob for token, logprobs in scored]
+
+    def _submit(
+        self, tokens: list[int], selection: Selection, **options: int
+    ) -> AsyncGenerator[RequestOutput, None]:
+        fresh, lora = uuid.uuid4().hex, self._workers.lora_request(selection)
+        prompt, params = stamped(
+            {"type": "token", "prompt_token_ids": tokens, "cache_salt": fresh},
+            SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options),
+            selection,
+            self._config.max_model_len,
+        )
+        # Under data parallelism, an RPC returns only this rank's reply.
+        outputs: AsyncGenerator[RequestOutput, None] = self._engine.generate(
+            prompt, params, fresh, lora_request=lora, data_parallel_rank=0
+        )
+        return outputs
+
+
+def _gap(one: list[float], other: list[float]) -> float:
+    """The sampled token's logits take a way of their own, so its score also counts alone."""
+    gaps = [abs(a - b) for a, b in zip(one, other, strict=True)]
+    return max(fmean(gaps), gaps[-1] / 4)

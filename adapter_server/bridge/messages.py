@@ -1,0 +1,29 @@
+"""What the three processes tell each other inside vLLM's own messages."""
+
+from typing import Any
+
+from adapter_commons.identity.adapter import Kind, Selection
+from adapter_commons.worker.step import Stamp, Stamps
+
+# In `additional_config`: the slots' count and size for each kind that is on, and the class that
+# our scheduler extends.
+SLOTS_KEY, SCHEDULER_KEY = "adapter_server", "adapter_server_scheduler"
+# In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.
+RESERVED = "adapter_server_"
+STAMPS_KEY = f"{RESERVED}stamps"
+# As `stop_reason`: why the engine ended a request with an error. A dead end is a grammar that
+# allows none of the tokens that the request's other fields leave.
+OVERFLOW, BAD_GRAMMAR, DEAD_END = (f"adapter_server.{name}" for name in ("nan", "grammar", "stuck"))
+
+
+def stamps_for(selection: Selection) -> dict[str, list[Any]]:
+    return {each.kind.value: [each.digest, each.virtual_tokens] for each in selection.adapters}
+
+
+def read(sent: dict[str, list[Any]]) -> Stamps:
+    return {Kind(kind): Stamp(*stamp) for kind, stamp in sent.items()}
+
+
+def stamps_in(params: Any) -> Stamps:
+    """Of a request's `SamplingParams`."""
+    return read(params.extra_args.get(STAMPS_KEY, {})) if params and params.extra_args else {}

@@ -1,0 +1,1 @@
+"""What runs in the engine's process, beside vLLM's scheduler."""

@@ -1,0 +1,1 @@
+"""Joins our LoRAs to vLLM's LoRA layers and slots."""

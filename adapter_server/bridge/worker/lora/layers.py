@@ -1,0 +1,75 @@
+"""Which of the model's layers take a LoRA, in the worker process."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.lora.utils import parse_fine_tuned_lora_name
+from vllm.model_executor.layers.linear import QKVParallelLinear
+
+from adapter_commons.identity.checkpoint import LinearShape, bare
+from adapter_server.bridge.contract import worker as patches
+from lora_bridge.factors import EMBEDDING, HEAD, factor_keys, last_name
+
+# Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
+_BYPASSED_LAYERS = (".kv_b_proj",)
+
+
+def leave_embeddings_unwrapped(runner: Any) -> None:
+    """Call it before the model loads. `VocabularyLoras` adapts the embedding and the head."""
+
+    @patches.WRAP_MODEL.around(runner)
+    def wrap_linear_layers(wrap: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for module in model.modules():
+            if hasattr(module, "embedding_modules"):
+                vars(module)["embedding_modules"] = {}
+        return wrap(model, *args, **kwargs)
+
+
+def one_of_each(manager: Any) -> dict[str, LinearShape]:
+    """The first of all layers that share a last name, by vLLM's names."""
+    first = {last_name(name): (name, shape) for name, shape in reversed([*_offered(manager)])}
+    return dict(first.values())
+
+
+def adaptable_shapes(
+    manager: Any, vocabulary: Mapping[str, LinearShape], modules: Iterable[str]
+) -> dict[str, LinearShape]:
+    """Those of `modules`, named as in PEFT, that a `LoRAModelManager` or `vocabulary` adapts."""
+    offered = {**dict(_offered(manager)), **vocabulary}
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    renames = mapper.get_rename_mapper() if mapper else None
+    shapes = {}
+    for module in modules:
+        name, _ = parse_fine_tuned_lora_name(factor_keys(module)[0], renames)
+        if bare(module) in (EMBEDDING, HEAD):
+            name = bare(module)
+        elif last_name(module) in (EMBEDDING, HEAD):
+            continue
+        # Popped, since two modules with one name in vLLM would overwrite each other.
+        if shape := offered.pop(name, None):
+            shapes[module] = shape
+    return shapes
+
+
+def _offered(manager: Any) -> Iterator[tuple[str, LinearShape]]:
+    for name, layer in manager.modules.items():
+        if not isinstance(layer, BaseLinearLayerWithLoRA) or name.endswith(_BYPASSED_LAYERS):
+            continue
+        widths = _unsharded_widths(layer.base_layer)
+        parts = manager.packed_modules.get(name, [name])
+        if len(parts) == 1:
+            widths = [sum(widths)]
+        if len(parts) == len(widths):
+            for part, width in zip(parts, widths, strict=True):
+                yield part, LinearShape(width, layer.base_layer.input_size)
+
+
+def _unsharded_widths(linear: Any) -> list[int]:
+    if isinstance(linear, QKVParallelLinear):
+        # `output_sizes` counts a KV head once for each rank that holds it.
+        queries, keys, values = linear.output_sizes[:3]
+        copies = linear.num_kv_head_replicas
+        return [queries, keys // copies, values // copies]
+    return list(getattr(linear, "output_sizes", None) or [linear.output_size])

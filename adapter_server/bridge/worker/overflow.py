@@ -1,0 +1,36 @@
+"""Finds the requests whose logits have overflowed in a step, in the worker process.
+
+It tells the scheduler through vLLM's `num_nans_in_logits`.
+"""
+
+import torch
+
+# Temperature and penalties must not be able to make a logit infinite.
+_LARGEST_LOGIT = 1e20
+
+
+class OverflowWatch:
+    def __init__(self) -> None:
+        # The step's input embeddings.
+        self.embeds = torch.empty(0)
+
+    def broken(self, rows: torch.Tensor, ends: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """For each request. Its `rows` end before `ends[i]`, and its inputs before `starts[i + 1]`.
+
+        Rows that are not finite become zeros, since no sampler is safe with them.
+        """
+        low, high = rows.amin(-1), rows.amax(-1)
+        is_wild = ~(high.float().abs() < _LARGEST_LOGIT)
+        if not rows.is_cpu or is_wild.any():
+            rows.masked_fill_(is_wild[:, None], 0)
+        # A norm whose sum of squares overflows gives zeros, and so equal logits. So does an input
+        # of zeros, such as a padding token, which is no fault.
+        has_input = self.embeds[starts[1 : len(ends) + 1] - 1].ne(0).any(-1)
+        return _any_in_each(is_wild, ends) | (_any_in_each(low == high, ends) & has_input)
+
+
+def _any_in_each(flags: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    if len(flags) == len(ends):
+        return flags
+    so_far = flags.cumsum(0)[ends - 1]
+    return so_far.diff(prepend=so_far.new_zeros(1)) > 0

@@ -1,0 +1,61 @@
+"""Describes this worker's model to the kinds."""
+
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from adapter_commons.identity.base_model import CacheShape
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.worker.holder import Site
+from adapter_server.bridge.worker.lora.head import head_of
+
+
+def describe_site(
+    model: Any, config: Any, device: torch.device, linear_layers: dict[str, LinearShape]
+) -> Site:
+    """`config` is the `VllmConfig`."""
+    facts, group = config.model_config, get_tp_group()
+    heads = facts.get_total_num_kv_heads()
+    first = group.rank_in_group * heads // group.world_size
+
+    @torch.inference_mode()
+    def embed(token_ids: list[int]) -> Any:
+        return model.embed_input_ids(torch.tensor(token_ids, device=device))
+
+    return Site(
+        device,
+        facts.dtype,
+        facts.get_vocab_size(),
+        facts.get_inputs_embeds_size(),
+        CacheShape(facts.get_total_num_hidden_layers(), heads, facts.get_head_size()),
+        slice(first, first + facts.get_num_kv_heads(config.parallel_config)),
+        embed,
+        _embedding_scale(model, facts.get_vocab_size(), device),
+        head_of(model, config) is not None,
+        linear_layers,
+    )
+
+
+@torch.inference_mode()
+def _embedding_scale(model: Any, vocabulary: int, device: torch.device) -> float | None:
+    tables = [
+        module
+        for module in model.modules()
+        if isinstance(module, VocabParallelEmbedding)
+        and not isinstance(module, ParallelLMHead)
+        and module.org_vocab_size == vocabulary
+    ]
+    if not tables:
+        return None
+    token_ids = torch.linspace(0, vocabulary - 1, 16, device=device).long()
+    rows = VocabParallelEmbedding.forward(tables[0], token_ids).double()
+    embeds = model.embed_input_ids(token_ids).double()
+    if rows.shape != embeds.shape:
+        return None
+    scale = (rows * embeds).sum() / (rows * rows).sum()
+    return float(scale) if (embeds - scale * rows).norm() <= 0.01 * embeds.norm() else None

@@ -1,0 +1,209 @@
+"""vLLM's worker, with a holder for each kind of adapter.
+
+The public methods that vLLM's worker lacks are called by RPC, between steps.
+"""
+
+from contextlib import nullcontext
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import load, load_file, save
+from vllm.config import set_current_vllm_config
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+
+from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE
+from adapter_commons.worker.step import Segment, Step
+from adapter_server.activations.query import Job, Output
+from adapter_server.bridge import messages
+from adapter_server.bridge.blocks import clear_new_blocks
+from adapter_server.bridge.worker import v2
+from adapter_server.bridge.worker.activations import FirstLayers
+from adapter_server.bridge.worker.base_layers import match_transformers
+from adapter_server.bridge.worker.cpu.layers import speed_up_layers
+from adapter_server.bridge.worker.lora import layers
+from adapter_server.bridge.worker.lora.head import Head, head_of
+from adapter_server.bridge.worker.lora.slots import LoraSlots
+from adapter_server.bridge.worker.overflow import OverflowWatch
+from adapter_server.bridge.worker.prefixes import PrefixLayers
+from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
+from adapter_server.bridge.worker.site import describe_site
+from adapter_server.bridge.worker.steps import StepReader
+from adapter_server.bridge.worker.v1 import runner as v1
+from adapter_server.kinds import KINDS
+from adapter_server.log import log_events
+from lora_bridge.factors import vocabulary_tensors
+from lora_bridge.lora.vocabulary import VocabularyLoras
+from prompt_adapter.prefix.writer import PrefixWriter
+from prompt_adapter.soft.overlay import Overlay
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
+
+    from adapter_server.bridge.worker.cpu.punica import FusedPunicaWrapper, empty_slots
+else:
+    from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
+
+
+class AdapterWorker(PlatformWorker):
+    # Only with LoRA, and only with prefixes.
+    _loras: LoraSlots
+    _prefix_layers: PrefixLayers
+    _head: Head | None = None
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # With this, a runner embeds each step's tokens into a buffer before it calls the model.
+        # It is set here and not by flag, so that the `prompt_embeds` field stays closed.
+        vllm_config.model_config.enable_prompt_embeds = True
+        log_events()
+        clear_new_blocks()
+        self._overflow = OverflowWatch()
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        runner, config = self.model_runner, self.vllm_config
+        self._hooks = v2 if hasattr(runner, "req_states") else v1
+        if not getattr(
+            runner, "uses_inputs_embeds" if self._hooks is v2 else "enable_prompt_embeds", 0
+        ):
+            raise StartupError(
+                f"vLLM's {type(runner).__name__} has no prompt embeds, which soft prompts need; "
+                "use an engine that docs/install.md lists"
+            )
+        layers.leave_embeddings_unwrapped(runner)
+        has_own_kernel = current_platform.get_punica_wrapper().endswith("CPU")
+        with empty_slots() if has_own_kernel else nullcontext():
+            super().load_model(*args, **kwargs)
+        model, linear_layers = self.get_model(), {}
+        match_transformers(model)
+        if current_platform.is_cpu():
+            speed_up_layers(model, config)
+        with set_current_vllm_config(config):
+            if self.lora_config:
+                manager = runner.lora_manager._adapter_manager
+                self._loras = LoraSlots(runner, has_own_kernel and FusedPunicaWrapper(manager))
+                linear_layers = layers.one_of_each(manager)
+            self._site = describe_site(model, config, self.device, linear_layers)
+            self._holders = {
+                Kind(kind): KINDS[Kind(kind)].hold(self._site, *slots)
+                for kind, slots in config.additional_config[messages.SLOTS_KEY].items()
+            }
+        if self.lora_config and self._site.adapts_head:
+            self._head = Head(model, head_of(model, config), self._vocabulary)
+        self._steps = StepReader(self._holders)
+        self._hooks.attach(runner, self._edit_batch, self._head)
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        # Only now, since the warm-up's made-up rows would look broken.
+        self._hooks.report_overflows(self.model_runner, self._overflow)
+        # The kernels for experts read the mapping of each token even so.
+        if self.lora_config and not self.model_config.is_moe:
+            self._loras.skip_idle_mappings()
+        return times
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._steps.track(scheduler_output)
+        if self.lora_config:
+            self._loras.track(scheduler_output)
+        return super().execute_model(scheduler_output)
+
+    @last_rank_raises
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        file = Path(lora_request.lora_path, WEIGHTS_FILE)
+        self._loras.load(lora_request)
+        self._vocabulary.load(lora_request.lora_name, vocabulary_tensors(str(file)))
+        return True
+
+    @last_rank_raises
+    def remove_lora(self, lora_id: int) -> bool:
+        self._vocabulary.drop(self._loras.drop(lora_id))
+        return True
+
+    @last_rank_raises
+    def load_adapter(self, kind: str, digest: str, file: str) -> None:
+        """Of any kind that vLLM itself knows nothing of."""
+        self._holders[Kind(kind)].load(digest, load_file(file, backend="pread"))
+
+    @last_rank_raises
+    def load_inline_prompt(self, digest: str, content: bytes) -> None:
+        overlay = cast(Overlay, self._holders[Kind.SOFT_PROMPT])
+        overlay.load(digest, load(content), takes_slot=False)
+
+    @last_rank_raises
+    def drop_adapter(self, digest: str) -> None:
+        for holder in self._holders.values():
+            holder.drop(digest)
+
+    def connect_prefixes(self) -> str | None:
+        """Their self-check must follow. Returns any problem."""
+        writer = cast(PrefixWriter, self._holders[Kind.PREFIX])
+        self._prefix_layers = PrefixLayers(self.vllm_config, writer)
+        return self._prefix_layers.problem
+
+    @torch.inference_mode()
+    def load_probe(
+        self, kind: str, number: int, digest: str, lora_id: int, *tokens: list[int]
+    ) -> tuple[bool, str | None]:
+        """Makes one of a kind's probes. Returns whether this model takes it, and any problem."""
+        if kind == Kind.PREFIX:
+            return True, self._prefix_layers.load_recorded(digest, len(tokens[0]))
+        if tensors := KINDS[Kind(kind)].probes[number].make(self._site, *tokens):
+            self._holders[Kind(kind)].load(digest, tensors)
+            if kind == Kind.LORA:
+                return True, self._loras.load_probe(LoRARequest(digest, lora_id, digest), tensors)
+        return bool(tensors), None
+
+    def adaptable_lora_shapes(self, modules: list[str]) -> dict[str, tuple[int, ...]]:
+        shapes = layers.adaptable_shapes(self._loras.manager, self._vocabulary.shapes, modules)
+        return {module: astuple(shape) for module, shape in shapes.items()}
+
+    def slot_reports(self) -> dict[str, dict[str, Any]]:
+        return {
+            kind.value: asdict((self._loras if kind is Kind.LORA else holder).report())
+            for kind, holder in self._holders.items()
+        }
+
+    @in_lockstep
+    @torch.inference_mode()
+    def activations(self, fields: dict[str, Any]) -> bytes:
+        """Safetensors. Every rank has heads of its own, and the same hidden states."""
+        job, prefix = Job(**fields), None
+        if stamp := messages.read(job.stamps).get(Kind.PREFIX):
+            prefix = cast(PrefixWriter, self._holders[Kind.PREFIX]).host[stamp.digest]
+
+        def set_lora(tokens: int) -> None:
+            if self.lora_config:
+                self._loras.map_tokens(job.lora and LoRARequest(*job.lora), [True] * tokens)
+
+        embeds = self._embed(job, 0 if stamp else job.virtual_tokens)
+        found = FirstLayers(self.get_model(), self.vllm_config, job, prefix).run(embeds, set_lora)
+        is_mine = (key for key in found if not self.rank or key.endswith(Output.ATTENTION_WEIGHTS))
+        return save({key: found[key] for key in is_mine})
+
+    def _embed(self, job: Job, placeholders: int) -> torch.Tensor:
+        ids = [0] * placeholders + job.token_ids
+        segment, embeds = Segment(messages.read(job.stamps), range(len(ids))), self._site.embed(ids)
+        self._edit(Step([segment], torch.tensor(ids, device=self.device), embeds))
+        return embeds
+
+    def _edit_batch(self, *batch: Any) -> None:
+        step = self._steps.step(*batch)
+        self._overflow.embeds = step.embeds
+        if self._head:
+            self._head.step = step
+        self._edit(step)
+
+    def _edit(self, step: Step) -> None:
+        for holder in (
+            sorted(self._holders.values(), key=lambda h: h.order) if step.segments else ()
+        ):
+            holder.apply(step)
+
+    @property
+    def _vocabulary(self) -> VocabularyLoras:
+        return cast(VocabularyLoras, self._holders[Kind.LORA])

@@ -1,0 +1,272 @@
+"""`LLM`: the server's engine and manager, called from Python."""
+
+import atexit
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from tempfile import TemporaryDirectory
+from typing import Any, Self, TypeAlias
+
+from prometheus_client import CollectorRegistry
+from pydantic import ValidationError
+
+from adapter_commons.errors import RequestError, first_complaint, naming_adapter
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.source import parse_source
+from adapter_server.activations.query import Activations, Query
+from adapter_server.bridge.frontend.offline import names as vllm
+from adapter_server.bridge.frontend.offline import prompts as rendering
+from adapter_server.bridge.frontend.offline.batch import Item, run_batch
+from adapter_server.bridge.frontend.offline.names import LoRARequest, RequestOutput, SamplingParams
+from adapter_server.bridge.frontend.startup.engine import start
+from adapter_server.bridge.frontend.startup.flags import parse_settings
+from adapter_server.library.background import Background
+from adapter_server.library.porting import add_requested
+from adapter_server.library.requests import PromptAdapterRequest
+from adapter_server.lifecycle.combine import add_merge, add_pair
+from adapter_server.lifecycle.description import AdapterInfo, describe, listed_names
+from adapter_server.startup.progress import step
+from adapter_server.startup.spawning import main_module_hidden
+from adapter_server.terminal import error_console
+
+__all__ = ["LLM", "LoRARequest", "SamplingParams"]
+Names = str | Sequence[str | None] | None
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        """`settings` are the flags of `serve`. Without `store`, adapters end with the engine."""
+        self._background = Background()
+        self._close = weakref.finalize(self, self._background.close)
+        stack = self._background.stack
+        try:
+            defaults = {
+                "store": stack.enter_context(TemporaryDirectory()),
+                "disable_log_stats": True,
+            }
+            args = parse_settings(str(model), defaults | settings)
+            vllm.set_ulimit()
+            progress = partial(step, console=error_console)
+            with main_module_hidden():
+                self._running = self._background.call(
+                    start(args, stack, CollectorRegistry(), progress, hides_abandoned=False)
+                )
+            self._chat_template = vllm.load_chat_template(args.chat_template)
+            self._chat_format = args.chat_template_content_format
+            self._chat_variables = args.default_chat_template_kwargs or {}
+        except BaseException:
+            self.close()
+            raise
+        # To run before the finalizers of vLLM, which would pull the engine from under its client.
+        atexit.register(self._close)
+        self._manager, self._call = self._running.manager, self._background.call
+
+    def close(self) -> None:
+        """Stops the engine and frees its memory. That also happens when Python exits."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        adapter: Names = None,
+        soft_prompt: Any = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        prompt_adapter_request: PromptAdapterRequest
+        | Sequence[PromptAdapterRequest | None]
+        | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As vLLM's. Give each of the adapter arguments once for all prompts, or in a list."""
+        render = partial(rendering.completion, self._running, tokenization_kwargs or {})
+        adapters = (adapter, lora_request, prompt_adapter_request, soft_prompt)
+        return self._call(
+            self._run(vllm.prompt_to_seq(prompts), render, sampling_params, adapters, use_tqdm)
+        )
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        chat_template: str | None = None,
+        *,
+        adapter: Names = None,
+        soft_prompt: Any = None,
+        prompt_adapter_request: PromptAdapterRequest
+        | Sequence[PromptAdapterRequest | None]
+        | None = None,
+        chat_template_content_format: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As vLLM's, for one conversation or a list. An adapter's own template applies."""
+        style = rendering.ChatStyle(
+            chat_template,
+            self._chat_template,
+            chat_template_content_format or self._chat_format,
+            {
+                **self._chat_variables,
+                **(chat_template_kwargs or {}),
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+                "tools": tools,
+            },
+        )
+        render = partial(rendering.chat, self._running, style)
+        adapters = (adapter, lora_request, prompt_adapter_request, soft_prompt)
+        chats = vllm.conversation_to_seq(messages)
+        return self._call(self._run(chats, render, sampling_params, adapters, use_tqdm))
+
+    def activations(
+        self,
+        prompt: str | Sequence[int],
+        layers: Sequence[int],
+        outputs: Sequence[str] = ("hidden_states",),
+        *,
+        adapter: str | None = None,
+        soft_prompt: Any = None,
+    ) -> Activations:
+        """`result.layers[layer][output]` is a tensor. No later layer runs."""
+        query = _validated(Query, prompt=prompt, layers=layers, outputs=outputs)
+        inline = None if soft_prompt is None else self._manager.leasing.inline_prompt(soft_prompt)
+
+        async def compute() -> Activations:
+            await self._manager.leasing.catch_up(adapter)
+            with self._manager.leasing.lease(adapter, inline) as lease:
+                return await self._running.activations.compute(lease, query)
+
+        return self._call(compute())
+
+    def add_adapter(
+        self,
+        name: str,
+        source: str | PathLike[str],
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        task: int | None = None,
+        scale: float | None = None,
+    ) -> AdapterInfo:
+        """Adds or replaces, from a folder, a Hub id or an `s3://` URL."""
+        options = _validated(Options, task=task, scale=scale)
+        with naming_adapter(name):
+            found = parse_source(str(source), subfolder, revision)
+        return describe(
+            self._manager, name, self._call(self._manager.changes.add(name, found, options=options))
+        )
+
+    def merge_adapters(self, name: str, weights: Mapping[str, float]) -> AdapterInfo:
+        return describe(self._manager, name, self._call(add_merge(self._manager, name, weights)))
+
+    def compose_adapters(self, name: str, lora: str, prompt: str) -> AdapterInfo:
+        entry = self._call(add_pair(self._manager, name, [lora, prompt]))
+        return describe(self._manager, name, entry)
+
+    def rollback_adapter(self, name: str, version: int | None = None) -> AdapterInfo:
+        return describe(
+            self._manager, name, self._call(self._manager.changes.rollback(name, version))
+        )
+
+    def remove_adapter(self, name: str) -> None:
+        self._call(self._manager.changes.remove(name))
+
+    def list_adapters(self) -> list[AdapterInfo]:
+        async def listing() -> list[AdapterInfo]:
+            names, entries = await listed_names(self._manager), self._manager.registry.entries
+            return [
+                describe(self._manager, name, entries[name]) for name in names if name in entries
+            ]
+
+        return self._call(listing())
+
+    def get_tokenizer(self) -> Any:
+        return self._running.client.renderer.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        changes = self._running.client.model_config.get_diff_sampling_param()
+        return SamplingParams.from_optional(**changes)
+
+    async def _run(
+        self,
+        prompts: Sequence[Any],
+        render: rendering.Render,
+        params: Params,
+        adapters: tuple[Any, Any, Any, Any],
+        use_tqdm: bool | Callable[..., Any],
+    ) -> list[RequestOutput]:
+        given = (params or self.get_default_sampling_params(), *adapters)
+        columns = [_one_each(*pair, len(prompts)) for pair in zip(_PER_PROMPT, given, strict=True)]
+        manager, items = self._manager, []
+        # By identity, so that what all prompts share is read once.
+        names: dict[int, str] = {}
+        inlines: dict[int, Any] = {id(None): None}
+        for prompt, params, name, lora, virtual, rows in zip(prompts, *columns, strict=True):
+            requests = [
+                request for request in (lora, virtual) if request and request.adapter_id > 0
+            ]
+            for request in requests:
+                if id(request) not in names:
+                    names[id(request)] = await add_requested(manager, request)
+            if id(rows) not in inlines:
+                inlines[id(rows)] = manager.leasing.inline_prompt(rows)
+            parts = [] if manager.leasing.is_base(name) else [name]
+            model = "+".join([*parts, *(names[id(request)] for request in requests)])
+            await manager.leasing.catch_up(model)
+            with manager.leasing.lease(model, inlines[id(rows)], counted=False) as lease:
+                rendered = await render(prompt, lease)
+            items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
+        return await run_batch(self._running, items, use_tqdm)
+
+
+_PER_PROMPT = (
+    "sampling_params",
+    "adapter",
+    "lora_request",
+    "prompt_adapter_request",
+    "soft_prompt",
+)
+
+
+def _one_each(argument: str, given: Any, count: int) -> Sequence[Any]:
+    is_rows = argument == "soft_prompt" and _depth(given) in (1, 2)
+    if is_rows and _depth(given) == 2 and len(given) == count > 1:
+        raise RequestError(
+            f"soft_prompt may be {count} rows for all prompts, or one row for each; give one "
+            "tensor, or a list of tensors"
+        )
+    if is_rows or not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(
+            f"{argument} has {len(given)} entries for {count} prompts; give one, or one for each"
+        )
+    return given
+
+
+def _depth(given: Any) -> int | None:
+    """How many lists lie around the first number, if it lies in lists only."""
+    if isinstance(given, list | tuple) and given:
+        inner = _depth(given[0])
+        return None if inner is None else inner + 1
+    return 0 if isinstance(given, int | float) else None
+
+
+def _validated(schema: Any, **fields: Any) -> Any:
+    try:
+        return schema(**fields)
+    except ValidationError as error:
+        raise RequestError(f"{first_complaint(error)}; correct that argument") from error

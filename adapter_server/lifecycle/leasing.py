@@ -1,0 +1,59 @@
+"""Turns a request's `model` into a lease on the versions that it stands for."""
+
+from contextlib import AbstractContextManager
+
+from adapter_commons.catalog.records import Version
+from adapter_commons.errors import (
+    NotFoundError,
+    RefusalError,
+    naming_adapter,
+)
+from adapter_commons.identity.adapter import InlinePrompt
+from adapter_commons.store.files import Store
+from adapter_server.kinds import check_room
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.follower import Follower
+from adapter_server.lifecycle.lease import Lease
+from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.usage import Usage
+from prompt_adapter.soft.inline import inline_prompt
+
+
+class Leasing:
+    def __init__(
+        self, store: Store, checker: Checker, residency: Residency, follower: Follower, usage: Usage
+    ) -> None:
+        self._base, self._limits, self._store = checker.base, checker.limits, store
+        self._residency, self._follower, self._usage = residency, follower, usage
+
+    def lease(
+        self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
+    ) -> AbstractContextManager[Lease]:
+        try:
+            versions = self._resolve(model)
+        except NotFoundError:
+            self._follower.check_in_touch()
+            raise
+        for version in versions:
+            if not all(map(self._residency.is_here, version.adapter.stored)):
+                self._follower.check_in_touch()
+            with naming_adapter(version.name):
+                check_room(version.adapter, self._limits)
+        return Lease(versions, inline, self._residency, self._usage).held(self._store, counted)
+
+    async def catch_up(self, *models: str | None) -> None:
+        """Before a `lease`: another replica may just have added what is unknown here."""
+        try:
+            for model in models:
+                self._resolve(model)
+        except RefusalError:
+            await self._follower.try_sync()
+
+    def is_base(self, model: str | None) -> bool:
+        return not model or model in self._base.served_names
+
+    def inline_prompt(self, rows: object) -> InlinePrompt:
+        return inline_prompt(rows, self._base, self._limits.soft_prompt_tokens)
+
+    def _resolve(self, model: str | None) -> tuple[Version, ...]:
+        return self._follower.registry.resolve(model) if model and not self.is_base(model) else ()

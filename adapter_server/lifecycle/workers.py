@@ -1,0 +1,20 @@
+"""What the lifecycle asks of the engine's workers. The bridge has the real ones."""
+
+from typing import Protocol
+
+from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.worker.slots import SlotReport
+
+
+class Workers(Protocol):
+    async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
+        """Of those `modules` that take a LoRA."""
+
+    async def load(self, adapter: Adapter) -> None:
+        """Into every worker, or into none. The caller stays within the kind's `Room.loaded`."""
+
+    async def unload(self, adapter: Adapter) -> None:
+        """The caller makes sure that no request uses it."""
+
+    async def slot_reports(self) -> dict[Kind, SlotReport]: ...

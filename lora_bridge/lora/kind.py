@@ -1,0 +1,61 @@
+"""The kind `lora`."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+
+from adapter_commons.admission.limits import Room
+from adapter_commons.errors import AdapterError
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.kind import AdapterKind, Machine, Sized
+from adapter_commons.worker.holder import Site
+from lora_bridge.factors import canonical_factors
+from lora_bridge.fit import slot_rank_for
+from lora_bridge.lora.probes import PROBES
+from lora_bridge.lora.reader import PEFT_TYPES, read_lora
+from lora_bridge.lora.vocabulary import VocabularyLoras
+
+_DEFAULT_RANK = 64
+_MAX_LOADED = 1024
+# On a CPU a slot holds no weights, so it costs nothing.
+_CPU_SLOTS, _GPU_SLOTS = 32, 4
+# A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
+_SIZE_FACTOR = 18
+
+
+class Loras(AdapterKind):
+    name = Kind.LORA
+    readers = dict.fromkeys(PEFT_TYPES, read_lora)
+    probes = PROBES
+    off_flag = "--no-enable-lora"
+
+    def size(
+        self, flags: Namespace, base: BaseModel, machine: Machine, adapters: Sequence[Sized]
+    ) -> Room:
+        """By default, as many of the largest are loaded as fit into a quarter of the memory."""
+        default_slots = _CPU_SLOTS if machine.is_cpu else _GPU_SLOTS
+        slots = flags.max_loras or min(default_slots, flags.max_cpu_loras or default_slots)
+        highest = max([_DEFAULT_RANK, *(adapter.rank for adapter in adapters)])
+        rank = flags.max_lora_rank or slot_rank_for(highest)
+        values = base.cache_shape.layers * base.embedding_width * rank * _SIZE_FACTOR
+        fitting = min(machine.host_bytes // 4 // (values * base.dtype.itemsize), _MAX_LOADED)
+        return Room(slots, rank, flags.max_cpu_loras or max(slots, fitting), slots)
+
+    def check_room(self, adapter: Sized, room: Room) -> None:
+        if adapter.rank > room.slot_size:
+            raise AdapterError(
+                f"it has rank {adapter.rank} but slots hold rank {room.slot_size}; restart with "
+                f"--max-lora-rank {slot_rank_for(adapter.rank)}"
+            )
+
+    def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
+        larger = f"--max-lora-rank {slot_rank_for(adapter.rank)}"
+        return {"--enable-lora": room.off, larger: adapter.rank > room.slot_size}
+
+    def shapes(self, adapter: CanonicalAdapter) -> dict[str, LinearShape]:
+        return {name: factors.shape for name, factors in canonical_factors(adapter.tensors).items()}
+
+    def hold(self, site: Site, slots: int, slot_size: int) -> VocabularyLoras:
+        return VocabularyLoras(site, slots, slot_size)

@@ -1,0 +1,27 @@
+"""An exact weighted sum of LoRAs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from adapter_commons.errors import AdapterError
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from lora_bridge.factors import Term, canonical_factors, sum_terms
+
+
+def merge(
+    weighted: Iterable[tuple[CanonicalAdapter, float]], base: BaseModel, max_bytes: int
+) -> CanonicalAdapter:
+    """Its rank on a module is the sum of theirs. It keeps the chat template that they agree on."""
+    templates: list[Mapping[str, str]] = []
+
+    def terms() -> Iterator[Term]:
+        for lora, weight in weighted:
+            if lora.chat_templates and lora.chat_templates not in templates:
+                templates.append(lora.chat_templates)
+            for module, factors in canonical_factors(lora.tensors).items():
+                yield module, factors.times(weight)
+
+    merged = sum_terms(terms(), "LORA", base, max_bytes)
+    if len(templates) > 1:
+        raise AdapterError("its parts have different chat templates; add them with the same one")
+    return merged.with_chat_templates(templates[0] if templates else {})

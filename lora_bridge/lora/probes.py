@@ -1,0 +1,42 @@
+"""The LoRAs that the self-check makes up."""
+
+import torch
+from torch.nn.functional import one_hot
+
+from adapter_commons.kind import Claim, Probe
+from adapter_commons.worker.holder import Site, Tensors
+from lora_bridge.factors import EMBEDDING, HEAD, factor_keys
+
+
+def _on_linear_layers(site: Site, *_: list[int]) -> Tensors:
+    """For an input of ones, each layer gets a constant of its own added to all its outputs."""
+    tensors: dict[str, torch.Tensor] = {}
+    for at, (module, shape) in enumerate(site.linear_layers.items()):
+        a = torch.full((1, shape.inputs), 1 / shape.inputs)
+        tensors |= _keyed(module, a, torch.full((shape.outputs, 1), 1.0 + at % 3))
+    return tensors
+
+
+def _on_embedding(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
+    if site.embedding_scale is None:
+        return {}
+    change = (site.embed(tokens).float() - site.embed(aliases)).cpu() / site.embedding_scale
+    return _keyed(EMBEDDING, one_hot(torch.tensor(aliases), site.vocabulary).float(), change.T)
+
+
+def _on_head(site: Site, *_: list[int]) -> Tensors:
+    noise = torch.Generator().manual_seed(0)
+    a = torch.randn(1, site.width, generator=noise) / site.width**0.5
+    b = torch.randn(site.vocabulary, 1, generator=noise)
+    return _keyed(HEAD, a, b) if site.adapts_head else {}
+
+
+def _keyed(module: str, *factors: torch.Tensor) -> dict[str, torch.Tensor]:
+    return dict(zip(factor_keys(module), factors, strict=True))
+
+
+PROBES = (
+    Probe("a LoRA", Claim.CHANGES_ANSWER, _on_linear_layers),
+    Probe("a LoRA on the embedding", Claim.RENAMES_TOKENS, _on_embedding),
+    Probe("a LoRA on the head", Claim.CHANGES_ANSWER, _on_head),
+)

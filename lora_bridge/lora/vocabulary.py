@@ -1,0 +1,70 @@
+"""LoRA on the input embedding and the output head, applied outside the model. Needs only torch.
+
+vLLM's own wrappers exist for some models only, miss Gemma's embedding scale in 0.32, and kill
+the engine or refuse when a request asks for prompt logprobs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.worker.holder import Holder, Site, Tensors
+from adapter_commons.worker.slots import SlotCache, rows_by_digest
+from adapter_commons.worker.step import Step
+from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
+
+Spans = Iterable[tuple[str, Sequence[int]]]
+
+
+class VocabularyLoras(Holder):
+    """vLLM holds the factors of all other layers."""
+
+    # After a table, whose rows it adds to.
+    order = 1
+
+    def __init__(self, site: Site, slots: int, rank: int) -> None:
+        """`shapes` has those of the two modules that this engine can adapt."""
+        self._site = site
+        self.shapes: dict[str, LinearShape] = {}
+        if site.embedding_scale is not None:
+            self.shapes[EMBEDDING] = LinearShape(site.width, site.vocabulary)
+        if site.adapts_head:
+            self.shapes[HEAD] = LinearShape(site.vocabulary, site.width)
+        values = rank * (site.vocabulary + site.width)
+        self._caches = {module: SlotCache(site.empty(slots, values)) for module in self.shapes}
+
+    def load(self, digest: str, tensors: Tensors) -> None:
+        for module, factors in canonical_factors(tensors).items():
+            if (name := last_name(module)) in (EMBEDDING, HEAD):
+                scale = self._site.embedding_scale if name == EMBEDDING else None
+                self._caches[name].load(digest, factors.a, factors.b * (scale or 1))
+
+    def drop(self, digest: str) -> None:
+        for cache in self._caches.values():
+            cache.drop(digest)
+
+    def needs_steps(self, digest: str) -> bool:
+        return any(digest in cache.host for cache in self._caches.values())
+
+    def apply(self, step: Step) -> None:
+        """`embeds[row] += b @ a[:, ids[row]]`."""
+        spans = ((digest, segment.token_rows) for digest, segment in step.of(Kind.LORA))
+        for (a, b), rows in self._groups(EMBEDDING, spans):
+            picked = a.index_select(1, step.ids.index_select(0, rows))
+            step.embeds.index_add_(0, rows, picked.T @ b.T)
+
+    def add_to_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        """`logits[row] += b @ a @ hidden[row]` for the rows of each LoRA, in place."""
+        for (a, b), rows in self._groups(HEAD, spans):
+            shrunk = hidden.index_select(0, rows).to(a.dtype) @ a.T
+            logits.index_add_(0, rows, (shrunk @ b.T).to(logits.dtype))
+
+    def _groups(
+        self, module: str, spans: Spans
+    ) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+        if cache := self._caches.get(module):
+            own = (span for span in spans if span[0] in cache.host)
+            for digest, rows in rows_by_digest(own, self._site.device):
+                yield cache.resident(digest), rows

@@ -1,0 +1,1 @@
+"""The kind `embedding`: a tuned input embedding table."""

@@ -1,0 +1,1 @@
+"""The kind `prefix`: keys and values for every layer."""

@@ -1,0 +1,1 @@
+"""The kind `soft_prompt`: rows that stand where token embeddings would."""

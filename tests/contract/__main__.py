@@ -1,0 +1,24 @@
+"""Says what has moved in a release of vLLM that the bridge relies on. If any has, it fails."""
+
+import argparse
+import sys
+
+from adapter_server.bridge.contract.check import changed_terms, missing_imports
+from adapter_server.bridge.contract.routes import ROUTES
+from adapter_server.bridge.contract.source import Source
+from tests.support.releases import release
+
+
+def what_moved(package, version):
+    source = Source(package)
+    routes = [f"the route {path} is new, and stays closed" for path in source.routes() - {*ROUTES}]
+    return [*changed_terms(source, version), *missing_imports(source), *sorted(routes)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.contract", description=__doc__)
+    parser.add_argument("version", help="as pip names it, such as 0.36.0")
+    version = parser.parse_args().version
+    moved = what_moved(release(version) / "vllm", version)
+    print("\n".join(moved) or f"Nothing that the bridge relies on has moved in vLLM {version}.")
+    sys.exit(bool(moved))
