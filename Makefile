@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup tools demo test test-slow test-all lint bench
+.PHONY: setup tools demo test test-slow test-all contract lint bench
 
 setup:
 	@scripts/setup.sh
@@ -15,9 +15,13 @@ tools: setup
 	@scripts/tools.sh
 
 test-slow: tools
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m "slow and not wide" $(ARGS)
 
 test-all: test test-slow
+	$(BIN)/pytest -m wide $(ARGS)
+
+contract: setup
+	@$(BIN)/python -m tests.contract $(VLLM)
 
 lint: setup
 	$(BIN)/ruff check .

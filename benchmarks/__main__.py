@@ -8,7 +8,18 @@ They start their own servers on loopback. Adapters and stores are kept under .be
 import argparse
 import signal
 
-from benchmarks import activations, catalog, defaults, fleet, page, peers, prefix, scale, stalls
+from benchmarks import (
+    activations,
+    catalog,
+    defaults,
+    fleet,
+    page,
+    peers,
+    prefix,
+    scale,
+    stalls,
+    start_up,
+)
 
 SECTIONS = {
     "peers": peers.run,
@@ -16,6 +27,7 @@ SECTIONS = {
     "scale": scale.run,
     "activations": activations.run,
     "defaults": defaults.run,
+    "start-up": start_up.run,
     "fleet": fleet.run,
     "catalog": catalog.run,
     "stalls": stalls.run,

@@ -47,8 +47,5 @@ def run() -> list[str]:
         other = _ROWS[row][0]
         return f"{rate[row]:.2f}" + (f" ({rate.ratio(row, other):.2f})" if other else "")
 
-    rows = [
-        [row, *(cell(rate, row) for rate in rates), f"{server.start_seconds:.0f}"]
-        for row, server in servers.items()
-    ]
-    return [page.table(["Base requests per second", *titles, "Start-up, s"], rows)]
+    rows = [[row, *(cell(rate, row) for rate in rates)] for row in servers]
+    return [page.table(["Base requests per second", *titles], rows)]

@@ -26,9 +26,11 @@ _COMMON = ["--served-model-name", "base", "--dtype", "bfloat16"]
 class Ours(Server):
     _ENV = MappingProxyType({})
 
-    def __init__(self, *flags: object, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, *flags: object, env: dict[str, str] | None = None, model: str = SMOLLM
+    ) -> None:
         self._started = time.monotonic()
-        super().__init__([SMOLLM, *_COMMON, *flags], env, show_log=False)
+        super().__init__([model, *_COMMON, *flags], env, show_log=False)
 
     def __enter__(self) -> "Ours":
         super().__enter__()
@@ -73,11 +75,13 @@ class Ours(Server):
 class Stock(Ours):
     """On a CPU it gets our threads and our KV cache. Its default would take all memory."""
 
-    def __init__(self, *flags: object, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, *flags: object, env: dict[str, str] | None = None, model: str = SMOLLM
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "2"}
-        super().__init__(*flags, env=quiet | thread_defaults() | (env or {}))
+        super().__init__(*flags, env=quiet | thread_defaults() | (env or {}), model=model)
 
     def _command(self, flags: Sequence[object]) -> list[str]:
         stock = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"]

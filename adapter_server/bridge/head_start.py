@@ -5,6 +5,7 @@ because the variables that bind their threads count only at a program's start.
 """
 
 import os
+import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,18 +55,20 @@ class _Engine(ForkServerProcess):
 
     def start(self) -> None:
         self._environment = dict(os.environ)
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         super().start()
 
     def run(self) -> None:
         """Takes over what a spawned process would have inherited."""
         import torch
-        from vllm.utils.system_utils import set_ulimit
 
         if (threads := self._environment.get("OMP_NUM_THREADS")) != os.getenv("OMP_NUM_THREADS"):
             torch.set_num_threads(int(threads or 1))
-        os.environ.clear()
-        os.environ.update(self._environment)
-        set_ulimit()
+        # Only the differences, or `ps` would no longer show the title that vLLM sets.
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment.items() - os.environ.items())
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
         super().run()
 
 

@@ -1,7 +1,10 @@
 """Imports vLLM for the first time, or says in a few words why it cannot."""
 
+import gc
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -55,11 +58,24 @@ def import_vllm() -> None:
     set_environment()
     if find_spec("vllm") is None:
         raise StartupError(f"vLLM is not installed; {_INSTALL}")
-    _check_release(_imported("vllm"))
-    _imported("vllm.entrypoints.launchers.api_server.entry")
+    with uncollected():
+        _check_release(_imported("vllm"))
+        _imported("vllm.entrypoints.launchers.api_server.entry")
     if import_module("vllm.platforms").current_platform.is_cpu():
         for name, value in _CPU_ALLOCATOR.items():
             os.environ.setdefault(name, value)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Imports make millions of objects that stay, and the collector would go over them often."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _imported(name: str) -> Any:

@@ -119,6 +119,21 @@ def test_responses(client, review_tokens, model):
     assert "".join(deltas) == ANSWERS[model]
 
 
+@pytest.mark.parametrize("fields", [{}, {"id": "a", "status": "completed", "type": "message"}])
+def test_responses_read_every_part_of_an_earlier_reply(server, fields):
+    def tokens(content):
+        turns = [{"role": "assistant", "content": content, **fields}, *REVIEW]
+        return server.post("/v1/responses", input=turns, max_output_tokens=1)["usage"][
+            "input_tokens"
+        ]
+
+    def text(words):
+        return {"type": "output_text", "text": words, "annotations": []}
+
+    parts = [{"type": "refusal", "refusal": "I will not."}, text(" Ask me something else.")]
+    assert tokens(parts) == tokens([text("I will not. Ask me something else.")])
+
+
 def test_anthropic_messages(server, review_tokens):
     client = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
     options = {"messages": REVIEW, "max_tokens": 20, "extra_body": {"temperature": 0}}

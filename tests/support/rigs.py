@@ -59,6 +59,9 @@ def _build_vllm(folder):
     platform = package / "platforms" / "cpu.py"
     turns_off = "scheduler_config.async_scheduling = False"
     platform.write_text(platform.read_text().replace(turns_off, "pass") + _GPU_KERNELS)
+    # The interpreter runs a kernel's programs one by one, and 62 of these 64 would have no work.
+    tiles = package / "lora" / "ops" / "triton_ops" / "utils.py"
+    tiles.write_text(tiles.read_text().replace("split_k = 64 if", "split_k = 2 if"))
     # The interpreter cannot run the kernel for `top_k` and `top_p`, so torch stands in for it.
     with (package / "v1" / "sample" / "ops" / "topk_topp_sampler.py").open("a") as sampler:
         sampler.write("\nHAS_TRITON = False\n")

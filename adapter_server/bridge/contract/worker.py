@@ -46,6 +46,11 @@ V1_SAMPLE = Patch(f"{_V1}._sample(logits, spec_decode_metadata)", _LOGPROBS, unt
 V1_GATHER = Patch(
     "v1.sample.sampler:Sampler.gather_logprobs(logprobs, ...)", _LOGPROBS, until=_LAST_V1
 )
+V1_RANK = Patch(
+    "v1.sample.sampler:batched_count_greater_than(x, values)",
+    "It is compiled inside a step, which on a CPU holds every request up for seconds.",
+    until=_LAST_V1,
+)
 V1_CONSTRAIN = Patch(
     "v1.sample.rejection_sampler:apply_sampling_constraints(logits, ...)",
     "`top_k` kills the engine in a step that has no draft.",

@@ -12,7 +12,7 @@ from adapter_server.bridge.contract import worker as patches
 
 
 def mend_sampler(runner: Any) -> None:
-    from vllm.v1.sample import rejection_sampler
+    from vllm.v1.sample import rejection_sampler, sampler
 
     patches.V1_SAMPLE.around(runner)(partial(_sample_and_gather, runner))
 
@@ -22,6 +22,7 @@ def mend_sampler(runner: Any) -> None:
 
     if runner.device.type == "cpu":
         patches.V1_EXPAND.set(rejection_sampler, _for_each_draft)
+        patches.V1_RANK.set(sampler, lambda x, values: (x >= values).sum(-1, dtype=torch.int32))
 
 
 def _for_each_draft(

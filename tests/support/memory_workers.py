@@ -1,0 +1,39 @@
+"""A manager on a real store whose workers are a set, for tests of policy alone."""
+
+from contextlib import asynccontextmanager
+
+from prometheus_client import CollectorRegistry
+
+from adapter_commons.admission.limits import Limits, Room
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.store.folder import open_store
+from adapter_server.kinds import KINDS
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.usage import Usage
+from tests.support.models import TINY_BASE
+
+
+class MemoryWorkers:
+    def __init__(self):
+        self.held, self.failing = set(), False
+
+    async def load(self, adapter):
+        if self.failing:
+            raise MemoryError
+        self.held.add(adapter.digest)
+
+    async def unload(self, adapter):
+        self.held.remove(adapter.digest)
+
+
+@asynccontextmanager
+async def manager_in_memory(path):
+    """It keeps 2 versions, and serves soft prompts of up to 4 tokens: 2 loaded, and 1 in use."""
+    rooms = dict.fromkeys(KINDS, Room(0, 0, 0, 0, "off")) | {Kind.SOFT_PROMPT: Room(1, 4, 2, 1)}
+    workers = MemoryWorkers()
+    checker = Checker(TINY_BASE, Limits(rooms, 1, *[2**20] * 5), workers)
+    with open_store(path, "m", 2) as folder:
+        manager = AdapterManager(folder, checker, workers, Usage(CollectorRegistry()))
+        async with manager.running():
+            yield manager, workers
