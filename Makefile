@@ -1,6 +1,7 @@
 BIN := .venv/bin
+UNITS := tests/unit tests/contract
 
-.PHONY: setup tools demo test test-slow test-all contract lint bench
+.PHONY: setup tools demo test test-engines test-units test-slow test-all contract lint bench
 
 setup:
 	@scripts/setup.sh
@@ -8,8 +9,19 @@ setup:
 demo: setup
 	$(BIN)/adapter-server demo $(ARGS)
 
+# The tests without an engine run beside the others, unless ARGS picks some.
 test: setup
+ifdef ARGS
 	$(BIN)/pytest -m "not slow" $(ARGS)
+else
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target test-engines test-units
+endif
+
+test-engines:
+	$(BIN)/pytest -m "not slow" $(addprefix --ignore ,$(UNITS))
+
+test-units:
+	nice $(BIN)/pytest -m "not slow" $(UNITS)
 
 tools: setup
 	@scripts/tools.sh

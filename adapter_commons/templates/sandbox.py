@@ -114,7 +114,7 @@ class _Process:
                     command,
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    env={**os.environ, **_ONE_THREAD, "PYTHONPATH": _import_path()},
+                    env={**os.environ, **_ONE_THREAD, "PYTHONPATH": import_path()},
                 )
         except OSError as error:
             raise OutageError(
@@ -146,6 +146,6 @@ class _Process:
         self._pipe.close()
 
 
-def _import_path() -> str:
+def import_path() -> str:
     """Ray and scripts add folders to `sys.path`. An empty entry is the working directory."""
     return os.pathsep.join(str(entry) or os.curdir for entry in sys.path)

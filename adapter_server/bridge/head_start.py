@@ -12,7 +12,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 from typing import Any
+from unittest.mock import patch
 
+from adapter_commons.templates.sandbox import import_path
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.importing import set_environment
 
@@ -29,7 +31,9 @@ def engine_head_start() -> Iterator[None]:
     set_environment()
     _environment.update(os.environ)
     forkserver.set_forkserver_preload(["adapter_server.bridge.scheduler.preload"])
-    forkserver.ensure_running()
+    # By default it would import from the working directory first.
+    with patch.dict(os.environ, PYTHONSAFEPATH="1", PYTHONPATH=import_path()):
+        forkserver.ensure_running()
     try:
         yield
     finally:
@@ -40,12 +44,16 @@ def engine_head_start() -> Iterator[None]:
 
 def use_head_start(config: Any) -> None:
     """`config` is the `VllmConfig`. An engine that needs a program start of its own gets one."""
+    from vllm.platforms.interface import in_wsl
+    from vllm.utils.platform_utils import cuda_is_initialized
     from vllm.v1.engine import utils
 
     parallel = config.parallel_config
     runs_model = parallel.distributed_executor_backend == "uni"
     needs_preload = runs_model and os.environ.get("LD_PRELOAD") != _environment.get("LD_PRELOAD")
-    if _environment and not needs_preload and not parallel.numa_bind:
+    # vLLM does not fork in these cases either. What has touched CUDA here may have done so there.
+    cannot_fork = parallel.numa_bind or in_wsl() or cuda_is_initialized()
+    if _environment and not needs_preload and not cannot_fork:
         patches.ENGINE_PROCESS.set(utils, _Context)
 
 

@@ -28,6 +28,8 @@ class Context:
         # On the adapters that its body names. None on a route that applies none.
         self.lease: Lease | None = None
         self.model = ""
+        # Whether a route has asked for the lease. Only then does the request count as a use.
+        self.is_claimed = False
         self._manager, self._stack = manager, stack
         self._refusal: RefusalError | None = None
 
@@ -36,7 +38,8 @@ class Context:
         self.model = model
         await self._manager.leasing.catch_up(model)
         try:
-            self.lease = self._stack.enter_context(self._manager.leasing.lease(model, soft_prompt))
+            lease = self._manager.leasing.lease(model, soft_prompt, counted=False)
+            self.lease = self._stack.enter_context(lease)
         except RefusalError as error:
             self._refusal = error
 
@@ -46,6 +49,9 @@ class Context:
         if self._refusal:
             raise self._refusal
         if self.lease and (model == self.model or all(map(leasing.is_base, (model, self.model)))):
+            if not self.is_claimed:
+                self.is_claimed = True
+                self.lease.count(self._stack)
             return self.lease
         lease = self._stack.enter_context(leasing.lease(model, counted=False))
         if lease.versions or (self.lease and self.lease.selection.adapters):
@@ -74,7 +80,7 @@ class Entrance:
                     headers.setdefault("Retry-After", _RETRY_AFTER_SECONDS)
                 if lease and message["status"] >= HTTPStatus.BAD_REQUEST:
                     lease.failed = True
-                elif lease and lease.versions:
+                elif lease and lease.versions and context.is_claimed:
                     headers[VERSIONS_HEADER] = str(lease)
             await send(message)
 

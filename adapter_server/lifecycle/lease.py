@@ -63,13 +63,18 @@ class Lease:
         with ExitStack() as stack:
             for adapter in self.selection.adapters:
                 stack.enter_context(store.hold(adapter.digest))
-            for version in self.versions if counted else ():
-                stack.enter_context(self._usage.request(version.name, lambda: self.failed))
+            if counted:
+                self.count(stack)
             try:
                 yield self
             finally:
                 self._was_admitted = True
                 self._cancel_reservation()
+
+    def count(self, stack: ExitStack) -> None:
+        """As one request of each of its names, which is active until `stack` closes."""
+        for version in self.versions:
+            stack.enter_context(self._usage.request(version.name, lambda: self.failed))
 
     async def reserve(self) -> None:
         """Get the first run's admission early, while a refusal can still be an HTTP status."""

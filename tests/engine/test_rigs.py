@@ -37,7 +37,9 @@ def rig(tmp_path):
     return rig
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.wide), VERSIONS[1]]
+)
 def test_v2_runner(rig, llama_zoo, hostile, version):
     with rig(version, llama_zoo, "--num-gpu-blocks-override", 20, "--enable-scale-out") as server:
         assert_core_cases(server, llama_zoo)

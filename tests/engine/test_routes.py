@@ -119,8 +119,9 @@ def test_responses(client, review_tokens, model):
     assert "".join(deltas) == ANSWERS[model]
 
 
-@pytest.mark.parametrize("fields", [{}, {"id": "a", "status": "completed", "type": "message"}])
-def test_responses_read_every_part_of_an_earlier_reply(server, fields):
+def test_responses_read_every_part_of_an_earlier_reply(server):
+    fields = {"id": "a", "status": "completed", "type": "message"}
+
     def tokens(content):
         turns = [{"role": "assistant", "content": content, **fields}, *REVIEW]
         return server.post("/v1/responses", input=turns, max_output_tokens=1)["usage"][

@@ -1,6 +1,9 @@
 """What stops the server from starting, and what it says."""
 
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +11,10 @@ from adapter_commons.errors import StartupError
 from adapter_server import LLM
 from adapter_server.bridge.frontend.startup.self_check import self_check
 from tests.support.models import save_tiny_model
-from tests.support.server import ONE_PROCESS, SMALL_CACHE, run_cli
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, environment, run_cli
 from tests.support.zoo import Zoo
 
+pytestmark = pytest.mark.slow
 BROKEN = "tests.support.workers.BrokenWorker"
 
 
@@ -22,13 +26,11 @@ def refusal(*flags, env=None):
     return result.stderr.rpartition("adapter-server: ")[2]
 
 
-@pytest.mark.slow
 def test_the_self_check_stops_a_broken_server(tiny_llama):
     flags = [tiny_llama, "--port", 0, "--dtype", "bfloat16", "--worker-cls", BROKEN]
     assert "self-check failed: a soft prompt" in refusal(*flags, env={"FAULT": "soft_prompt"})
 
 
-@pytest.mark.slow
 def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
     kinds = {"enable_prefix_adapters": True, "max_embedding_adapters": 1}
     found = {
@@ -59,8 +61,24 @@ def test_a_port_in_use(tiny_llama):
         assert "choose another --port" in refusal(tiny_llama, "--port", taken.getsockname()[1])
 
 
-@pytest.mark.slow
 def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
     zoo = Zoo(save_tiny_model("bloom", tmp_path / "bloom"), tmp_path)
     zoo.add_lora("fused")
     assert "no LoRA support for BloomForCausalLM; merge it" in refusal(*zoo.flags())
+
+
+def test_a_hybrid_model_passes_the_self_check(tmp_path):
+    """vLLM gives its convolution a LoRA wrapper, but never calls that."""
+    layers = {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128}
+    model = save_tiny_model("lfm2", tmp_path, num_attention_heads=2, **layers)
+    with Server([model, "--served-model-name", "base", *SMALL_CACHE], ONE_PROCESS) as server:
+        assert server.http.get("/v1/slots").json()["data"][0]["kind"] == "lora"
+
+
+def test_the_engine_imports_nothing_from_the_working_directory(tmp_path):
+    (tmp_path / "packaging.py").write_text("open('imported', 'w')")
+    script = Path(sys.executable).with_name("adapter-server")
+    result = subprocess.run(
+        [script, "serve", "--port", "0"], cwd=tmp_path, env=environment(), capture_output=True
+    )
+    assert (b"no base model" in result.stderr, (tmp_path / "imported").exists()) == (True, False)

@@ -23,8 +23,12 @@ pytestmark = pytest.mark.slow
 FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
 
 
+# The fast lane has Llama and Gemma 2.
+OTHERS = [name for name in ARCHITECTURES if name not in ("llama", "gemma2", "qwen3")]
+
+
 @pytest.mark.parametrize(
-    "architecture", [name for name in ARCHITECTURES if name not in ("llama", "gemma2")]
+    "architecture", ["qwen3", *(pytest.param(name, marks=pytest.mark.wide) for name in OTHERS)]
 )
 def test_architecture(architecture, tmp_path):
     save = (
@@ -39,7 +43,7 @@ def test_architecture(architecture, tmp_path):
             assert_decisions_use_own_templates(server, zoo)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.wide)])
 def test_dtype(llama_zoo, dtype):
     with Server([*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo, dtype)
@@ -56,6 +60,7 @@ def test_compiled(tiny_llama, tmp_path):
         assert "torch.compile" in server.log or "for the compilation" in server.log
 
 
+@pytest.mark.wide
 def test_prefixes_beside_another_kv_connector(llama_zoo):
     theirs = {
         "kv_connector": "IdleConnector",

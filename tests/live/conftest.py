@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.hub import Hub
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
-from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
+from tests.support.server import CAN_PAUSE, ONE_PROCESS, SMALL_CACHE, Server
 
 ADMIN_KEY, API_KEY = "admin-secret", "client-secret"
 PROMPT = random_tokens("live", 70)
@@ -33,7 +33,7 @@ def server(tiny_llama, home, hub):
     flags += ["--max-prompt-adapters", 1, "--max-cpu-prompt-adapters", 2]
     flags += ["--max-prompt-adapter-tokens", 64, "--keep-versions", 3]
     flags += ["--max-waiting-requests", 4, "--max-adapter-mib", 1, "--max-request-mib", 16]
-    env = {"HF_ENDPOINT": hub.url, **CAN_PAUSE}
+    env = {"HF_ENDPOINT": hub.url, **CAN_PAUSE, **ONE_PROCESS}
     with Server(flags, env | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}, ADMIN_KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log

@@ -108,3 +108,10 @@ def test_the_commands(server, folders, answers_as):
         closed.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{closed.getsockname()[1]}"
         assert "no Adapter Server answered" in cli("list", "--url", url, status=3).stderr
+
+
+def test_a_request_that_reaches_no_adapter_is_no_use_of_it(server, folders):
+    server.add("idle", folders["qv"])
+    for route in ("/v1/completions", "/v1/nowhere"):
+        assert server.http.post(route, json={"model": "idle", "prompt": {}}).is_client_error
+    assert server.show("idle")["use"]["requests"] == 0

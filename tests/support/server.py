@@ -56,7 +56,7 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
-                env={**_environment(), **ours, **(env or {})},
+                env={**environment(), **ours, **(env or {})},
                 start_new_session=True,
             )
         headers = {"Authorization": f"Bearer {key}"} if key else None
@@ -167,7 +167,7 @@ class Server:
         return sum(map(float, values))
 
 
-def _environment():
+def environment():
     """A test of the Python API leaves vLLM's start method behind in this process."""
     return {name: value for name, value in os.environ.items() if "MULTIPROC_METHOD" not in name}
 
@@ -193,7 +193,7 @@ def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
             capture_output=True,
             text=True,
             cwd=ROOT,
-            env={**_environment(), "XDG_DATA_HOME": data_home, **(env or {})},
+            env={**environment(), "XDG_DATA_HOME": data_home, **(env or {})},
             timeout=timeout,
         )
 

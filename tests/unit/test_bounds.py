@@ -44,7 +44,7 @@ def test_values_and_containers_are_bounded():
 
 def test_a_long_list_is_refused_at_its_first_wrong_entry():
     def check_lists(route="/v1/completions", **fields):
-        return check_long_lists(route, json.dumps(fields).encode(), 16384)
+        return check_long_lists(route, json.dumps(fields).encode(), None, 16384)
 
     message = {"role": "user", "content": [{"type": "text", "text": "a"}]}
     assert check_lists(prompt=[[1, 2]] * 999, messages=[message] * 2000, stop="," * 2000) is None

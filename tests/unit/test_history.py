@@ -116,7 +116,7 @@ def test_an_unexpected_error_in_one_watched_subfolder_spares_the_later_ones(tmp_
 
     for name in "ab":
         (tmp_path / name).mkdir()
-    manager = SimpleNamespace(source_errors={}, add=add_unless_first)
+    manager = SimpleNamespace(source_errors={}, changes=SimpleNamespace(add=add_unless_first))
     watcher = Watcher(tmp_path, manager, ())
     for now in (0, 5):
         asyncio.run(watcher.scan(now))

@@ -9,7 +9,7 @@ _SYSTEM_ONE, _DECISIONS = (
     "entrypoints.openai.decisions",
 )
 _OWN_TEMPLATE = "The labels' tokens depend on the template, and vLLM finds them only for its own."
-_STRATEGY = "context _generation_prompt() _render(read_request, messages) _read_request"
+_STRATEGY = "context read _generation_prompt() _render(read_request, messages) _read_request"
 
 ENGINE_PROCESS = Patch("v1.engine.utils:get_mp_context()", "The engine has imported vLLM ahead.")
 LORA_TABLE = Patch(
@@ -79,6 +79,8 @@ USES = (
         "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank) "
         "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, ...) wake_up",
     ),
+    Use("platforms.interface", "in_wsl()"),
+    Use("utils.platform_utils", "cuda_is_initialized()"),
     Use("v1.engine.utils:CoreEngineProcManager", "processes"),
     Use(
         "sampling_params:SamplingParams",

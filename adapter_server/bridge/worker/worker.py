@@ -101,8 +101,8 @@ class AdapterWorker(PlatformWorker):
         times = super().compile_or_warm_up_model()
         # Only now, since the warm-up's made-up rows would look broken.
         self._hooks.report_overflows(self.model_runner, self._overflow)
-        # The kernels for experts read the mapping of each token even so.
-        if self.lora_config and not self.model_config.is_moe:
+        # The kernels for experts and for latent attention read each token's mapping even so.
+        if self.lora_config and not (self.model_config.is_moe or self.model_config.use_mla):
             self._loras.skip_idle_mappings()
         return times
 

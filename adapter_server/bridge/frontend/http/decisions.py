@@ -29,7 +29,9 @@ async def _decide(handler: Any, decide: Any, *args: Any, **kwargs: Any) -> Any:
 
 async def _for_template(strategy: Any, model: str) -> Any:
     refusal = f"this route cannot use the chat template of {quote(model)}"
-    if not hasattr(strategy, "_generation_prompt"):
+    # Other strategies make their prompts without the renderer.
+    methods = (getattr(strategy, name, None) for name in ("read", "_generation_prompt"))
+    if not all(getattr(m, "__qualname__", "").startswith("NextTokenStrategy.") for m in methods):
         raise RequestError(f"{refusal}, since this model has a format of its own; add it without")
     _, ids = await strategy._render(
         strategy._read_request(None), [{"role": "user", "content": "x"}]

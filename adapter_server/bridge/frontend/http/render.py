@@ -22,6 +22,7 @@ from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.request import room_to_generate
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.http.context import current_context
+from adapter_server.lifecycle.lease import Lease
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
 
 
@@ -41,13 +42,13 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
         return await type(online).preprocess_cmpl(online, request, prompts, **options)
 
     async def render_chat(online: Any, request: Any, messages: Any, **options: Any) -> Any:
-        context, online = current_context.get(), copy(online)
-        selection = context.lease.selection if context.lease else Selection()
+        (model, lease), online = _named_by(request), copy(online)
+        selection = lease.selection if lease else Selection()
         with as_vllm_errors():
             await check_embeds(messages)
             has_tools = options.get("tool_dicts") is not None
             own = await templates.own(online.renderer, selection, has_tools=has_tools)
-        inner = online.renderer = templates.renderer(online.renderer, context.model, own, trusted)
+        inner = online.renderer = templates.renderer(online.renderer, model, own, trusted)
         if own and by_argument:
             options["default_template"] = own
         elif own:
@@ -55,18 +56,17 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             inner.chat_template_config.chat_template = own
         return await type(online).preprocess_chat(online, request, messages, **options)
 
-    async def preprocess(render: Any, *args: Any, **options: Any) -> Any:
-        context = current_context.get()
-        virtual_tokens = context.lease.selection.virtual_tokens if context.lease else 0
-        model = context.model or base.served_names[0]
+    async def preprocess(render: Any, request: Any, *args: Any, **options: Any) -> Any:
+        model, lease = _named_by(request)
+        virtual_tokens = lease.selection.virtual_tokens if lease else 0
         with as_vllm_errors():
-            with _shortened(plain, virtual_tokens, model) as shorter:
-                rendered = await render(shorter, *args, **options)
+            with _shortened(plain, virtual_tokens, model or base.served_names[0]) as shorter:
+                rendered = await render(shorter, request, *args, **options)
             if virtual_tokens:
                 for prompt in rendered[1] if render is render_chat else rendered:
                     room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
-            if context.lease and context.lease.selection.adapters:
-                await context.lease.reserve()
+            if lease and lease.selection.adapters:
+                await lease.reserve()
         return rendered
 
     patches.RENDER_CHAT.set(renderer, partial(preprocess, render_chat))
@@ -75,6 +75,13 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
     patches.COUNTING_RENDERER.set(state.serving_tokenization, counting)
     for handler in (state.openai_serving_chat, state.openai_serving_completion):
         patches.BEAM_SEARCH.around(handler)(partial(_beam_search, plain.model_config))
+
+
+def _named_by(request: Any) -> tuple[str, Lease | None]:
+    """vLLM also renders chats of its own with no `model`, to learn how the base template acts."""
+    context = current_context.get()
+    is_vllms = context.lease and context.lease.versions and not getattr(request, "model", True)
+    return ("", None) if is_vllms else (context.model, context.lease)
 
 
 def _pickled_rows(inputs: Any) -> Iterator[Any]:

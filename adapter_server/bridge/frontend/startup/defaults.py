@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, replace
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import psutil
@@ -70,8 +70,9 @@ def choose_limits(
     args: Namespace, config: Any, base: BaseModel, adapters: Sequence[Sized]
 ) -> Limits:
     """`adapters` are those that are given or stored."""
-    ranks = args.tensor_parallel_size * (args.data_parallel_size_local or args.data_parallel_size)
-    share = get_memory_node_info().available_memory // max(ranks // args.nnodes, 1)
+    engines_here = args.data_parallel_size_local or args.data_parallel_size / args.nnodes
+    ranks_here = ceil(args.tensor_parallel_size * engines_here)
+    share = get_memory_node_info().available_memory // ranks_here
     machine, rooms = Machine(current_platform.is_cpu(), share), {}
     for name, kind in KINDS.items():
         own = [part for adapter in adapters for part in adapter.stored if part.kind is name]

@@ -1,5 +1,6 @@
 """Which of the model's layers take a LoRA, in the worker process."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,10 @@ from adapter_server.bridge.contract import worker as patches
 from lora_bridge.factors import EMBEDDING, HEAD, factor_keys, last_name
 
 # Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
-_BYPASSED_LAYERS = (".kv_b_proj",)
+# A hybrid model keeps its convolution's weight in a linear layer that it never calls.
+_BYPASSED_LAYERS = (".kv_b_proj", ".conv", "conv1d")
+# Layers of other names may take inputs of a form of their own.
+_USUAL_LAYERS = re.compile(r"(q|k|v|qkv|o|gate|up|gate_up|down)_proj")
 
 
 def leave_embeddings_unwrapped(runner: Any) -> None:
@@ -28,9 +32,10 @@ def leave_embeddings_unwrapped(runner: Any) -> None:
 
 
 def one_of_each(manager: Any) -> dict[str, LinearShape]:
-    """The first of all layers that share a last name, by vLLM's names."""
+    """The first layer of each usual name, or else the very first, by vLLM's names."""
     first = {last_name(name): (name, shape) for name, shape in reversed([*_offered(manager)])}
-    return dict(first.values())
+    usual = [layer for name, layer in first.items() if _USUAL_LAYERS.fullmatch(name)]
+    return dict(usual or [*first.values()][-1:])
 
 
 def adaptable_shapes(

@@ -16,21 +16,11 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
-from tests.support.server import CAN_PAUSE, Server, read_choice, wait_until
+from tests.support.server import read_choice, wait_until
 from tests.support.tensors import rows_of
-from tests.support.zoo import TIGHT_FLAGS
 
 CHAT = [{"role": "user", "content": "hello"}]
 EXACT = TOLERANCES["float32"]
-
-
-@pytest.fixture(scope="module")
-def server(llama_zoo):
-    # 640 tokens of KV cache: too few for the requests of a mixed batch to finish together.
-    flags = ["--dtype", "float32", "--block-size", "32", "--num-gpu-blocks-override", "20"]
-    flags += ["--enable-prompt-embeds", "--enable-scale-out"]
-    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, *flags], CAN_PAUSE) as server:
-        yield server
 
 
 def cached_tokens(reply):

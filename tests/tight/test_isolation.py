@@ -5,9 +5,6 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-import pytest
-
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from tests.support.isolation import (
     assert_logprobs_are_ones_own,
@@ -15,8 +12,7 @@ from tests.support.isolation import (
     assert_seeds_hold,
 )
 from tests.support.parity import assert_parity, random_tokens
-from tests.support.server import CAN_PAUSE, Server, run_cli, still_running, wait_until
-from tests.support.zoo import TIGHT_FLAGS
+from tests.support.server import run_cli, wait_until
 
 PROMPT = random_tokens("isolation", 12)
 TEMPLATE = (
@@ -25,18 +21,6 @@ TEMPLATE = (
     "{{ text * 200000000 }}{% elif text == 'zero' %}{{ 1 // (4 - text | length) }}{% endif %}"
     "{{ text }}"
 )
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
-def server(llama_zoo, store):
-    flags = ["--dtype", "float32", "--num-gpu-blocks-override", 20, "--store", store]
-    with Server([*llama_zoo.flags(), *TIGHT_FLAGS, *flags], CAN_PAUSE) as server:
-        yield server
 
 
 def test_an_adapter_that_overflows_fails_alone(server, llama_zoo, hostile):
@@ -162,11 +146,3 @@ def test_nothing_touches_a_sleeping_engine(server, llama_zoo):
         finally:
             server.http.post("/wake_up").raise_for_status()
         assert waiting.result()["usage"]["completion_tokens"] == 6
-
-
-def test_the_engine_ends_when_the_http_process_is_killed(server):
-    """The last in this module."""
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    assert len(children) >= 2
-    server.process.kill()
-    wait_until(lambda: not still_running(children), 30)
