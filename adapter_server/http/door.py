@@ -52,11 +52,8 @@ class Door:
         except RefusalError as error:
             return await error_response(error)(scope, receive, send)
         # This route overwrites the body's `model` with a header, even an absent one.
-        if (
-            path == "/invocations"
-            and (named := Headers(scope=scope).get(ADAPTER_HEADER)) is not None
-        ):
-            model = named
+        if path == "/invocations" and ADAPTER_HEADER in (headers := Headers(scope=scope)):
+            model = headers[ADAPTER_HEADER]
         elif path == "/invocations" and not self.manager.leasing.is_base(model):
             header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope["headers"] = [*scope["headers"], header]

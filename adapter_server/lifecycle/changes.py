@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from adapter_commons.catalog.records import Entry, Origin, Version
-from adapter_commons.errors import (
-    AdapterError,
-    naming_adapter,
-    quote,
-    reading_source,
-)
+from adapter_commons.errors import AdapterError, naming_adapter, quote, reading_source
 from adapter_commons.identity.adapter import Adapter, Selection
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.names import check_name

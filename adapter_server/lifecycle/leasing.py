@@ -3,11 +3,7 @@
 from contextlib import AbstractContextManager
 
 from adapter_commons.catalog.records import Version
-from adapter_commons.errors import (
-    NotFoundError,
-    RefusalError,
-    naming_adapter,
-)
+from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter
 from adapter_commons.identity.adapter import InlinePrompt
 from adapter_commons.store.files import Store
 from adapter_server.kinds import check_room

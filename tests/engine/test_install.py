@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def run(*command, cwd):
     result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -64,7 +64,8 @@ def install(source, folder):
 
 
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo(repository, tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
+    built = run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
+    assert "WARNING" not in built
     from_wheel = install(next(repository.glob("dist/*.whl")), tmp_path / "wheel")
     from_git = install(f"git+file://{repository}", tmp_path / "git")
     shutil.rmtree(repository)
@@ -95,3 +96,9 @@ def test_the_example_config_for_this_machine_serves():
         review = [{"role": "user", "content": "What a lovely cake!"}]
         reply = server.post("/v1/chat/completions", model="mood", messages=review, temperature=0)
     assert reply["choices"][0]["message"]["content"] == "positive"
+
+
+@pytest.mark.wide
+def test_the_python_example_of_the_readme():
+    code = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    assert "negative" in run(sys.executable, "-c", code, cwd=ROOT).splitlines()
