@@ -27,7 +27,7 @@ def _on_embedding(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
 def _on_head(site: Site, *_: list[int]) -> Tensors:
     noise = torch.Generator().manual_seed(0)
     a = torch.randn(1, site.width, generator=noise) / site.width**0.5
-    b = torch.randn(site.vocabulary, 1, generator=noise)
+    b = 2 * torch.randn(site.vocabulary, 1, generator=noise)
     return _keyed(HEAD, a, b) if site.adapts_head else {}
 
 

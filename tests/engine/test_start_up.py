@@ -47,6 +47,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
             llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
             with pytest.raises(StartupError, match=words):
                 llm._call(self_check(workers, limits))
+            print(f"the fault {fault!r} was found")
 
 
 def test_a_soft_prompt_longer_than_a_slot(llama_zoo):

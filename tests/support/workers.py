@@ -44,8 +44,11 @@ class BrokenWorker(AdapterWorker):
         def misplaced(segment):
             if self.fault == "head":
                 return replace(segment, sampled=range(1))
-            is_hit = self.fault in segment.stamps
-            return replace(segment, rows=range(len(segment.rows))) if is_hit else segment
+            if self.fault not in segment.stamps or not segment.rows.start:
+                return segment
+            # A soft prompt goes to the batch's first rows. The others go to the neighbour's.
+            count = len(segment.rows) if self.fault == Kind.SOFT_PROMPT else segment.rows.start
+            return replace(segment, rows=range(count))
 
         def misplacing_step(*batch):
             found = step(*batch)

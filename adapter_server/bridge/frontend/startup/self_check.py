@@ -25,6 +25,8 @@ _NEIGHBOUR_TOKENS = 128
 # Limits on the mean logprob difference. Batches of different shapes round differently.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-2, torch.bfloat16: 0.25}
 _QUANTISED_TOLERANCE = 0.5
+# A single score strays further than a mean.
+_ONE_SCORE_FACTOR = 4
 _BASE = Selection()
 
 
@@ -69,23 +71,23 @@ class _Trial:
 
     async def _compare(self, selection: Selection, claim: Claim) -> str | None:
         config, expected = self._config, self._of_base
-        limit = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
+        tolerance = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
+        limits = [tolerance, _ONE_SCORE_FACTOR * tolerance]
         head = self._aliases if claim is Claim.RENAMES_TOKENS else []
         if claim is Claim.CHANGES_ANSWER:
             head, expected = self._head, await self._score(self._head, selection)
-            if not (effect := _gap(expected, self._of_base)):
+            if not any(effects := _gaps(expected, self._of_base)):
                 return "it changes nothing"
-            limit = max(limit, effect / 4)
+            limits = [max(limit, effect / 4) for limit, effect in zip(limits, effects, strict=True)]
         # A request that is already decoding takes the batch's first row, and the first blocks.
         length = min(_NEIGHBOUR_TOKENS, config.max_model_len - len(self._tail))
         async with aclosing(self._submit(self._tail, _BASE, max_tokens=length)) as neighbour:
             await anext(neighbour)
-            gap = _gap(await self._score(head, selection), expected)
-        return (
-            None
-            if gap <= limit
-            else f"its logprobs are {gap:.3g} off, and the limit is {limit:.3g}"
-        )
+            gaps = _gaps(await self._score(head, selection), expected)
+        for gap, limit in zip(gaps, limits, strict=True):
+            if not gap <= limit:
+                return f"its logprobs are {gap:.3g} off, and the limit is {limit:.3g}"
+        return None
 
     async def _score(self, head: list[int], selection: Selection) -> list[float]:
         """The logprob of each token of the tail but the first, and then of the best next one."""
@@ -116,7 +118,7 @@ class _Trial:
         return outputs
 
 
-def _gap(one: list[float], other: list[float]) -> float:
-    """The sampled token's logits take a way of their own, so its score also counts alone."""
+def _gaps(one: list[float], other: list[float]) -> tuple[float, float]:
+    """The mean, and that of the sampled token, whose logits take a way of their own."""
     gaps = [abs(a - b) for a, b in zip(one, other, strict=True)]
-    return max(fmean(gaps), gaps[-1] / 4)
+    return fmean(gaps), gaps[-1]
