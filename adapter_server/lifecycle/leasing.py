@@ -37,11 +37,10 @@ class Leasing:
                 check_room(version.adapter, self._limits)
         return Lease(versions, inline, self._residency, self._usage).held(self._store, counted)
 
-    async def catch_up(self, *models: str | None) -> None:
+    async def catch_up(self, model: str | None) -> None:
         """Before a `lease`: another replica may just have added what is unknown here."""
         try:
-            for model in models:
-                self._resolve(model)
+            self._resolve(model)
         except RefusalError:
             await self._follower.try_sync()
 

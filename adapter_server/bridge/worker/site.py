@@ -9,9 +9,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from adapter_commons.identity.base_model import CacheShape
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.worker.holder import Site
+from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.worker.lora.head import head_of
 
 
@@ -20,8 +20,8 @@ def describe_site(
 ) -> Site:
     """`config` is the `VllmConfig`."""
     facts, group = config.model_config, get_tp_group()
-    heads = facts.get_total_num_kv_heads()
-    first = group.rank_in_group * heads // group.world_size
+    shape = cache_shape(facts)
+    first = group.rank_in_group * shape.heads // group.world_size
 
     @torch.inference_mode()
     def embed(token_ids: list[int]) -> Any:
@@ -32,7 +32,7 @@ def describe_site(
         facts.dtype,
         facts.get_vocab_size(),
         facts.get_inputs_embeds_size(),
-        CacheShape(facts.get_total_num_hidden_layers(), heads, facts.get_head_size()),
+        shape,
         slice(first, first + facts.get_num_kv_heads(config.parallel_config)),
         embed,
         _embedding_scale(model, facts.get_vocab_size(), device),

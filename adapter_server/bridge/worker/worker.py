@@ -94,6 +94,7 @@ class AdapterWorker(PlatformWorker):
             }
         if self.lora_config and self._site.adapts_head:
             self._head = Head(model, head_of(model, config), self._vocabulary)
+        self._editors = sorted(self._holders.values(), key=lambda holder: holder.order)
         self._steps = StepReader(self._holders)
         self._hooks.attach(runner, self._edit_batch, self._head)
 
@@ -199,9 +200,7 @@ class AdapterWorker(PlatformWorker):
         self._edit(step)
 
     def _edit(self, step: Step) -> None:
-        for holder in (
-            sorted(self._holders.values(), key=lambda h: h.order) if step.segments else ()
-        ):
+        for holder in self._editors if step.segments else ():
             holder.apply(step)
 
     @property

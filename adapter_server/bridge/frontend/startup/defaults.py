@@ -17,9 +17,10 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from adapter_commons.admission.limits import Limits
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.kind import Machine, Sized
+from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.frontend.startup.obstacles import WHY_OFF, why_embeddings_cannot_run
 from adapter_server.bridge.messages import SLOTS_KEY
 from adapter_server.kinds import KINDS
@@ -62,7 +63,7 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
         embedding_width=config.get_inputs_embeds_size(),
         dtype=config.dtype,
         max_model_len=config.max_model_len,
-        cache_shape=_cache_shape(config),
+        cache_shape=cache_shape(config),
     )
 
 
@@ -115,11 +116,6 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     return flags
 
 
-def _cache_shape(config: Any) -> CacheShape:
-    layers, heads = config.get_total_num_hidden_layers(), config.get_total_num_kv_heads()
-    return CacheShape(layers, heads, config.get_head_size())
-
-
 def _worker_class(chosen: str) -> str:
     if chosen == "auto":
         return _WORKER
@@ -133,7 +129,7 @@ def _worker_class(chosen: str) -> str:
 
 def _cpu_kv_cache_bytes(config: Any) -> int:
     """Modest, but enough for one request of full length if half the free memory allows."""
-    values_per_token = 2 * prod(astuple(_cache_shape(config)))
+    values_per_token = 2 * prod(astuple(cache_shape(config)))
     one_request = (config.max_model_len + 2 * _CPU_BLOCK_SIZE) * values_per_token
     wanted = max(_CPU_KV_CACHE_BYTES, one_request * config.dtype.itemsize)
     return int(min(wanted, psutil.virtual_memory().available // 2))
