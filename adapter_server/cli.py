@@ -13,7 +13,7 @@ from rich.progress import track
 from adapter_commons.errors import RefusalError
 from adapter_server.bench.commands import add_bench_command
 from adapter_server.bridge.head_start import engine_head_start
-from adapter_server.bridge.importing import import_vllm
+from adapter_server.bridge.importing import import_vllm, uncollected
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
@@ -45,7 +45,8 @@ def _run(arguments: list[str]) -> None:
     command, flags = arguments[:1], arguments[1:]
     if command == ["serve"] and flags and not {"-h", "--help"} & set(flags):
         with _vllm_loaded():
-            from adapter_server.bridge.frontend.http.launch import serve
+            with uncollected():
+                from adapter_server.bridge.frontend.http.launch import serve
 
             serve(flags)
     elif command == ["demo"]:

@@ -1,7 +1,7 @@
-"""Lets the engine's process import vLLM while the API process does, and not after it.
+"""Lets the engine and a CPU's worker import vLLM while the API process does, and not after it.
 
-A fork server does the importing, and the engine is forked from it. Workers are still spawned,
-because the variables that bind their threads count only at a program's start.
+A fork server does the importing, and they are forked from it. The variables that bind a worker's
+threads count only at a program's start, so a worker that needs others than it had is spawned.
 """
 
 import os
@@ -9,13 +9,15 @@ import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing import forkserver
-from multiprocessing.context import ForkServerContext, ForkServerProcess
+from multiprocessing.context import ForkServerProcess, SpawnContext, SpawnProcess
 from typing import Any
 from unittest.mock import patch
 
 from adapter_commons.templates.sandbox import import_path
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.cpu_launch import foreseen, read_early
 from adapter_server.bridge.importing import set_environment
 
 # The fork server's, if there is one.
@@ -29,10 +31,10 @@ def engine_head_start() -> Iterator[None]:
         yield
         return
     set_environment()
-    _environment.update(os.environ)
+    _environment.update({**os.environ, **foreseen()})
     forkserver.set_forkserver_preload(["adapter_server.bridge.scheduler.preload"])
     # By default it would import from the working directory first.
-    with patch.dict(os.environ, PYTHONSAFEPATH="1", PYTHONPATH=import_path()):
+    with patch.dict(os.environ, _environment, PYTHONSAFEPATH="1", PYTHONPATH=import_path()):
         forkserver.ensure_running()
     try:
         yield
@@ -53,25 +55,22 @@ def use_head_start(config: Any) -> None:
     needs_preload = runs_model and os.environ.get("LD_PRELOAD") != _environment.get("LD_PRELOAD")
     # vLLM does not fork in these cases either. What has touched CUDA here may have done so there.
     cannot_fork = parallel.numa_bind or in_wsl() or cuda_is_initialized()
-    if _environment and not needs_preload and not cannot_fork:
-        patches.ENGINE_PROCESS.set(utils, _Context)
+    is_bound = runs_model and "GOMP_CPU_AFFINITY" in _environment.keys() - os.environ.keys()
+    if _environment and not (needs_preload or cannot_fork or is_bound):
+        patches.ENGINE_PROCESS.set(utils, partial(_Context, _Engine))
 
 
-class _Engine(ForkServerProcess):
-    # What libraries in the engine then use for processes of their own.
+class _Forked(ForkServerProcess):
+    # What libraries in it then use for processes of their own.
     _start_method = "spawn"
 
     def start(self) -> None:
-        self._environment = dict(os.environ)
+        self._environment, self._cpus = dict(os.environ), os.sched_getaffinity(0)
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         super().start()
 
     def run(self) -> None:
         """Takes over what a spawned process would have inherited."""
-        import torch
-
-        if (threads := self._environment.get("OMP_NUM_THREADS")) != os.getenv("OMP_NUM_THREADS"):
-            torch.set_num_threads(int(threads or 1))
         # Only the differences, or `ps` would no longer show the title that vLLM sets.
         for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]
@@ -80,5 +79,24 @@ class _Engine(ForkServerProcess):
         super().run()
 
 
-class _Context(ForkServerContext):
-    Process = _Engine
+class _Engine(_Forked):
+    def run(self) -> None:
+        import torch
+        from vllm.v1.executor import multiproc_executor
+
+        if (threads := self._environment.get("OMP_NUM_THREADS")) != os.getenv("OMP_NUM_THREADS"):
+            torch.set_num_threads(int(threads or 1))
+        os.sched_setaffinity(0, self._cpus)
+        if "GOMP_CPU_AFFINITY" in (had := read_early(os.environ)):
+            # Or this process would start a fork server of its own.
+            vars(forkserver)["_forkserver"].ensure_running = lambda: None
+            patches.WORKER_PROCESS.set(
+                multiproc_executor,
+                lambda: _Context(_Forked if read_early(os.environ) == had else SpawnProcess),
+            )
+        super().run()
+
+
+class _Context(SpawnContext):
+    def __init__(self, process: Any) -> None:
+        self.Process = process

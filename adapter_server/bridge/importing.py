@@ -16,6 +16,7 @@ from packaging.version import Version
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.contract.check import NEWEST, OLDEST, changed_terms, missing_imports
 from adapter_server.bridge.contract.source import Source
+from adapter_server.bridge.cpu_launch import ALLOCATOR
 from adapter_server.terminal import error_console
 
 _KNOWN = f"{OLDEST} to {NEWEST}"
@@ -35,8 +36,6 @@ _ENVIRONMENT_DEFAULTS = {
     "TORCH_LOGS": "-torch._library.triton",
     "PYTHONWARNINGS": "ignore:`torch.distributed.reduce_op`,ignore:resource_tracker",
 }
-# For the workers. glibc would hand each step's buffers back to the system, and fault them in again.
-_CPU_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
 def thread_defaults() -> dict[str, str]:
@@ -62,7 +61,7 @@ def import_vllm() -> None:
         _check_release(_imported("vllm"))
         _imported("vllm.entrypoints.launchers.api_server.entry")
     if import_module("vllm.platforms").current_platform.is_cpu():
-        for name, value in _CPU_ALLOCATOR.items():
+        for name, value in ALLOCATOR.items():
             os.environ.setdefault(name, value)
 
 

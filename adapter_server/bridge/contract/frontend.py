@@ -12,6 +12,7 @@ _OWN_TEMPLATE = "The labels' tokens depend on the template, and vLLM finds them 
 _STRATEGY = "context read _generation_prompt() _render(read_request, messages) _read_request"
 
 ENGINE_PROCESS = Patch("v1.engine.utils:get_mp_context()", "The engine has imported vLLM ahead.")
+WORKER_PROCESS = Patch("v1.executor.multiproc_executor:get_mp_context()", "So has a CPU's worker.")
 LORA_TABLE = Patch(
     f"{_MODELS}.lora_requests", "Routes look `model` up here, and must get a ticket."
 )
