@@ -22,6 +22,10 @@ class AdapterError(RefusalError):
     """An adapter cannot be served exactly as PEFT would."""
 
 
+class MisfitError(AdapterError):
+    """An adapter's shapes are not those of the base model."""
+
+
 class RequestError(RefusalError):
     """A request cannot be answered as it stands."""
 
@@ -84,6 +88,31 @@ class OutageError(StorageError):
 
 class StartupError(RefusalError):
     """The server cannot start with these settings or on this machine."""
+
+
+class Reasons:
+    """Gathers the refusals of several checks, so that a user learns of all at once."""
+
+    def __init__(self) -> None:
+        self._errors: list[AdapterError] = []
+
+    def add(self, reason: str | None) -> None:
+        if reason:
+            self._errors.append(AdapterError(reason))
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except AdapterError as error:
+            self._errors.append(error)
+
+    def raise_any(self) -> None:
+        if self._errors[1:]:
+            joined = ". Also, ".join(dict.fromkeys(map(str, self._errors)))
+            raise type(self._errors[0])(joined) from self._errors[0]
+        if self._errors:
+            raise self._errors[0]
 
 
 @contextmanager

@@ -33,6 +33,8 @@ class Claim(Enum):
     STANDS_FOR_TOKENS = auto()
     # With it, each alias acts as its token.
     RENAMES_TOKENS = auto()
+    # With it, the id behind the base model's last acts as the first of the given tokens.
+    ADDS_A_TOKEN = auto()
     # It changes the answer, and in the same way whether it runs alone or beside another request.
     CHANGES_ANSWER = auto()
 
@@ -69,7 +71,7 @@ class AdapterKind(ABC):
     def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
         """Flags of `serve`, each with a true value if a server with `room` lacks it."""
 
-    def shapes(self, adapter: CanonicalAdapter) -> dict[str, LinearShape]:
+    def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         """The modules that the engine must be able to adapt."""
         return {}
 

@@ -6,15 +6,13 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.errors import Reasons, quote
 from lora_bridge.targets import TargetsConfig
 
 MERGE_REMEDY = "merge it into the base model with PEFT's merge_and_unload and serve the result"
 
-# With any of these set, PEFT computes or saves something other than `W x + B A x`.
+# With any of these set, PEFT computes or saves something that has no exact form here.
 _REFUSED_OPTIONS = {
-    "use_dora": MERGE_REMEDY,
-    "lora_bias": MERGE_REMEDY,
     "target_parameters": MERGE_REMEDY,
     "layer_replication": MERGE_REMEDY,
     "use_bdlora": MERGE_REMEDY,
@@ -26,6 +24,8 @@ _REFUSED_OPTIONS = {
     "arrow_config": "serve its experts as separate adapters",
 }
 
+# Tutorials for T5 set it. The weights are the same whatever it says.
+_MISTAKEN_TASK = "SEQ_2_SEQ_LM"
 ValueT = TypeVar("ValueT")
 TokenIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
 Rank = Annotated[int, Field(gt=0, lt=2**31)]
@@ -36,21 +36,24 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
 
     trainable_token_indices: TokenIndices | dict[str, TokenIndices] | None = None
     ensure_weight_tying: bool = False
+    use_dora: bool | None = False
+    lora_bias: bool | None = False
 
-    def check_supported(self) -> None:
-        if self.task_type not in (None, "CAUSAL_LM"):
-            raise AdapterError(
+    def check_supported(self, reasons: Reasons) -> list[str]:
+        """Returns warnings."""
+        if self.task_type not in (None, "CAUSAL_LM", _MISTAKEN_TASK):
+            reasons.add(
                 f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM'"
-            )
-        if whole := [m for m in self.modules_to_save or () if m.split(".")[-1] != "embed_tokens"]:
-            raise AdapterError(
-                f"it replaces whole modules (modules_to_save: {quote_some(whole)}); "
-                "save only embed_tokens whole, train the others with LoRA or "
-                f"trainable_token_indices, or {MERGE_REMEDY}"
             )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):
-                raise AdapterError(f"it uses {option}, which is not served; {remedy}")
+                reasons.add(f"it uses {option}, which is not served; {remedy}")
+        mistaken = f"its task_type is {_MISTAKEN_TASK}, and is taken for CAUSAL_LM"
+        return [mistaken] if self.task_type == _MISTAKEN_TASK else []
+
+    def saves(self, module: str) -> bool:
+        """Whether `modules_to_save` has PEFT train a copy of the whole module."""
+        return any(f".{module}".endswith(f".{name}") for name in self.modules_to_save or ())
 
     def tokens_of(self, module: str) -> list[int] | None:
         """The rows of `module` that were trained."""

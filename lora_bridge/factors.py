@@ -75,9 +75,7 @@ def adapts_embedding(stored_file: str) -> bool:
         return EMBEDDING in map(last_name, canonical_modules(opened.keys()))
 
 
-def sum_terms(
-    terms: Iterable[Term], peft_type: str, base: BaseModel, max_bytes: int
-) -> CanonicalAdapter:
+def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
     """Terms of one module are laid side by side, so the sum is exact and their ranks add up."""
     by_module: dict[str, list[Factors]] = {}
     ranks: dict[str, int] = {}
@@ -92,17 +90,24 @@ def sum_terms(
         check_largest_rank(ranks[module])
         size += factors.a.nbytes + factors.b.nbytes
         check_size("its form as a 16-bit LoRA", size // 2, max_bytes)
-    if not ranks:
-        raise AdapterError("it adapts no module; save it again with all weights gathered")
+    found = {}
+    for module in list(by_module):
+        parts = by_module.pop(module)
+        a, b = torch.cat([part.a for part in parts]), torch.cat([part.b for part in parts], dim=1)
+        found[module] = Factors(a.contiguous(), b.contiguous())
+    return found
 
-    tensors = {}
-    for module in sorted(by_module):
-        parts, (a_key, b_key) = by_module.pop(module), factor_keys(module)
-        tensors[a_key] = torch.cat([part.a for part in parts]).contiguous()
-        tensors[b_key] = torch.cat([part.b for part in parts], dim=1).contiguous()
+
+def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> CanonicalAdapter:
+    tensors: dict[str, torch.Tensor] = {}
+    ranks = {module: len(factors[module].a) for module in sorted(factors)}
+    for module in ranks:
+        tensors |= dict(
+            zip(factor_keys(module), (factors[module].a, factors[module].b), strict=True)
+        )
     for key, tensor in tensors.items():
         base.check_finite(key, tensor)
-    config = _unit_scale_config(dict(sorted(ranks.items())))
+    config = _unit_scale_config(ranks)
     return CanonicalAdapter(Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()))
 
 

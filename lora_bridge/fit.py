@@ -5,17 +5,21 @@ vLLM skips a tensor whose module it does not know and pads one that is too small
 
 from collections.abc import Mapping
 
-from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.errors import AdapterError, MisfitError, quote, quote_some
 from adapter_commons.identity.checkpoint import LinearShape
 from lora_bridge.config import MERGE_REMEDY
 
 # The values that vLLM takes for --max-lora-rank.
 _SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+LARGEST_RANK = _SLOT_RANKS[-1]
+# Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
+# A hybrid model keeps its convolution's weight in a linear layer that it never calls.
+BYPASSED_LAYERS = (".kv_b_proj", ".conv", "conv1d")
 
 
 def check_largest_rank(rank: int) -> None:
-    if rank > _SLOT_RANKS[-1]:
-        raise AdapterError(f"its rank {rank} is over vLLM's {_SLOT_RANKS[-1]}; {MERGE_REMEDY}")
+    if rank > LARGEST_RANK:
+        raise AdapterError(f"its rank {rank} is over vLLM's {LARGEST_RANK}; {MERGE_REMEDY}")
 
 
 def slot_rank_for(rank: int) -> int:
@@ -31,13 +35,14 @@ def check_modules(wanted: Mapping[str, LinearShape], offered: Mapping[str, Linea
             f"this engine adapts no module named {quote_some(missing)}; check that it was trained "
             f"on this base model and that --lora-target-modules allows them, or {MERGE_REMEDY}"
         )
+    check_shapes(wanted, offered)
+
+
+def check_shapes(wanted: Mapping[str, LinearShape], known: Mapping[str, LinearShape]) -> None:
     for module, shape in wanted.items():
-        if (actual := offered[module]) != shape:
-            one_side_fits = shape.inputs == actual.inputs or shape.outputs == actual.outputs
-            resized = one_side_fits and module.endswith(("embed_tokens", "lm_head"))
-            raise AdapterError(
+        if (actual := known.get(module, shape)) != shape:
+            raise MisfitError(
                 f"it was made for a {quote(module)} of shape [{shape.outputs}, {shape.inputs}] "
-                f"but the base model's is [{actual.outputs}, {actual.inputs}]"
-                f"{' (a resized vocabulary?)' if resized else ''}; serve it on the model that it "
-                "was trained for"
+                f"but the base model's is [{actual.outputs}, {actual.inputs}]; serve it on the "
+                "model that it was trained for"
             )

@@ -3,18 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import product
 
 import torch
 
-from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.errors import AdapterError, MisfitError, quote, quote_some
 from adapter_commons.identity.checkpoint import Checkpoint, LinearShape, bare
 from lora_bridge.config import MERGE_REMEDY
 
 _PEFT_PREFIX = "base_model.model."
 _KEY = re.compile(
     r"(?P<module>.+?)\.(?:token_adapter\.)?(?:base_layer\.)?(?P<name>"
-    r"lora_[AB](?:\.default)?\.weight|(?:lora|hada|vera|trainable)_\w+(?:\.default)?|weight|bias)"
+    r"lora_(?:[AB]|magnitude_vector)(?:\.default)?\.(?:weight|bias)"
+    r"|(?:lora|hada|vera|trainable|ia3|served)_\w+(?:\.default)?"
+    r"|(?:original_module\.|modules_to_save(?:\.default)?\.)?(?:weight|bias))"
 )
+# Tinker's name for the output head.
+_ALIASES = {"unembed_tokens": "lm_head"}
 
 
 class SavedTensors:
@@ -27,18 +32,23 @@ class SavedTensors:
         for key in tensors:
             if match := _KEY.fullmatch(key):
                 module = match["module"].removeprefix(_PEFT_PREFIX)
-                self._keys[module].setdefault(match["name"].replace(".default", ""), key)
+                name = match["name"].replace(".default", "").replace("vector.weight", "vector")
+                self._keys[module].setdefault(name, key)
+        # With a resized vocabulary, PEFT saves a whole module under two names.
+        for held, name in product(self._keys.values(), ("weight", "bias")):
+            key = held.pop(f"modules_to_save.{name}", "")
+            if key and held.setdefault(name, key) != key:
+                del self._tensors[key]
         self._by_bare_name: dict[str, list[str]] = defaultdict(list)
-        for module in base.modules:
+        for module in dict.fromkeys(name.rpartition(".")[0] for name in base.parameters):
             self._by_bare_name[bare(module)].append(module)
 
     def modules_with(self, *names: str) -> list[str]:
-        """Named as they were saved, which is how the config's patterns know them."""
-        return sorted(module for module, held in self._keys.items() if held.keys() & set(names))
+        """Named as they were saved, as the config's patterns know them. By default all."""
+        return sorted(m for m, held in self._keys.items() if held.keys() & set(names or held))
 
-    def holds(self, module: str | None = None) -> bool:
-        """Whether a tensor is left, of `module` or of any."""
-        return bool(self._keys.get(module) if module else self._tensors)
+    def holds(self, module: str, beginning: str) -> bool:
+        return any(name.startswith(beginning) for name in self._keys.get(module, ()))
 
     def take(self, module: str, name: str, *shape: int | None) -> torch.Tensor:
         """None in `shape` stands for any size."""
@@ -58,52 +68,33 @@ class SavedTensors:
             )
         return tensor
 
+    def take_if_there(self, module: str, name: str, *shape: int | None) -> torch.Tensor | None:
+        return self.take(module, name, *shape) if name in self._keys.get(module, ()) else None
+
+    def peek(self, module: str, name: str) -> torch.Tensor:
+        return self._tensors[self._keys[module][name]]
+
     def target(self, module: str) -> str:
         """The base model's name for `module`, which may have been saved inside other wrappers."""
-        candidates = self._by_bare_name.get(bare(module), [])
+        candidates = self._by_bare_name.get(_ALIASES.get(bare(module), bare(module)), [])
         return candidates[0] if module not in candidates and len(candidates) == 1 else module
 
     def shape(self, module: str) -> LinearShape:
         if shape := self.base.modules.get(self.target(module)):
             return shape
-        raise AdapterError(
+        raise MisfitError(
             f"the base model has no layer named {quote(module)}; serve it on the model that it "
             "was trained for"
         )
 
-    def drop_base_copies(self) -> None:
-        """PEFT saves the embeddings beside a LoRA on them. Unchanged, they have no effect."""
-        for module in self.modules_with("weight"):
-            if (target := self.target(module)) in self.base.modules:
-                key = self._keys[module].pop("weight")
-                _check_unchanged(key, self._tensors.pop(key), self.base.weight(target))
-                if key := self._keys[module].pop("bias", ""):
-                    _check_unchanged(key, self._tensors.pop(key), self.base.weight(target, "bias"))
-
     def check_all_taken(self) -> None:
-        if biases := [key for key in self._tensors if key.endswith(".bias")]:
-            raise AdapterError(
-                f"it trains biases ({quote_some(biases)}); train it with bias='none', or "
-                f"{MERGE_REMEDY}"
-            )
         if self._tensors:
             raise AdapterError(
                 f"{quote_some(self._tensors)} have no place in a LoRA; {MERGE_REMEDY}"
             )
 
 
-def _check_unchanged(key: str, saved: torch.Tensor, original: torch.Tensor) -> None:
-    if saved.shape != original.shape:
-        cause = "a resized vocabulary" if saved.shape[1:] == original.shape[1:] else "another model"
-        raise AdapterError(
-            f"it was trained on {cause}: {quote(key)} has shape {list(saved.shape)} but the base "
-            f"model's has {list(original.shape)}; serve it on a base model of that size, or "
-            f"{MERGE_REMEDY}"
-        )
-    # Training may have held the base model in fewer bits.
+def is_copy(saved: torch.Tensor, original: torch.Tensor) -> bool:
+    """Training may have held the base model in fewer bits."""
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
-    if not any(saved.equal(original.to(dtype).float()) for dtype in dtypes):
-        raise AdapterError(
-            f"its copy of {quote(key)} differs from the base model's; check that it was trained "
-            f"on this model, or {MERGE_REMEDY}"
-        )
+    return any(saved.equal(original.to(dtype).float()) for dtype in dtypes)

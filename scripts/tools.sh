@@ -37,7 +37,7 @@ postgresql() {
 }
 
 packages() {
-  "${pip[@]}" install --no-deps --target ".rigs/$1" --requirement "requirements/$1.txt"
+  "${pip[@]}" install --no-deps --target ".rigs/$1/${2:-}" --requirement "requirements/$1.txt"
 }
 
 # Ray Serve opens a port on every interface for each replica, and has no setting for it.
@@ -51,3 +51,5 @@ once postgresql 18.x postgresql
 once seaweedfs 4 program seaweedfs 4
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients
+# Datasets cannot hash its tables unless Arrow lies in a folder of this name.
+once trl "$(cksum <requirements/trl.txt)" packages trl site-packages

@@ -18,6 +18,8 @@ class Room:
     in_use: int
     # Why this engine does not serve the kind, with the remedy.
     off: str | None = None
+    # Likewise for only those that scale layers.
+    scales_off: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Limits:
     max_request_sequences: int
     max_activation_tokens: int
     max_activation_bytes: int
+    # The base model's token ids, and how many more the engine has for adapters.
+    vocabulary: int = 0
+    extra_tokens: int = 0
+    max_tokenizers: int = 1
+    # Why this engine cannot use an adapter's tokenizer, or rows of the head, with the remedy.
+    tokenizers_off: str | None = None
+    heads_off: str | None = None
 
     @property
     def soft_prompt_tokens(self) -> int:

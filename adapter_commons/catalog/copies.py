@@ -12,9 +12,9 @@ from enum import StrEnum
 from sqlalchemy import BigInteger, Connection, String, cast, func, select
 
 from adapter_commons.catalog.connections import Database
+from adapter_commons.catalog.rows import KINDS_WITH_PARTS
 from adapter_commons.catalog.schema import copies, versions
 from adapter_commons.errors import OutageError
-from adapter_commons.identity.adapter import Kind
 
 # How long a copy outlives its last version, and the last word from a replica that uses it.
 GRACE_SECONDS = 30
@@ -78,7 +78,7 @@ class Copies:
 
 
 def is_referenced(db: Connection, digest: str) -> bool:
-    has_parts = versions.c.kind.in_([Kind.PAIR, Kind.EMBEDDING])
+    has_parts = versions.c.kind.in_(KINDS_WITH_PARTS)
     as_a_part = has_parts & cast(versions.c.parts, String).contains(digest)
     return any(
         db.scalar(select(func.count()).select_from(versions).where(found))

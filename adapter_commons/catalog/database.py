@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,9 +13,10 @@ from sqlalchemy import ColumnElement, Connection, Row, func, select, true
 from adapter_commons.catalog import copies, upgrades
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.records import Entry, History, Origin, Version
+from adapter_commons.catalog.rows import as_row, from_row
 from adapter_commons.catalog.schema import names, versions
 from adapter_commons.errors import NotFoundError, RequestError, quote
-from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.names import is_name
 
 
@@ -157,8 +158,8 @@ class Catalog:
     def _insert(self, db: Connection, version: Version) -> None:
         if self._has_bucket:
             copies.require(db, (part.digest for part in version.adapter.stored))
-        fields = asdict(version)
-        db.execute(versions.insert().values(**fields.pop("adapter"), **fields))
+        fields = {name: value for name, value in asdict(version).items() if name != "adapter"}
+        db.execute(versions.insert().values(**as_row(version.adapter), **fields))
 
     def _delete(self, db: Connection, dropped: Iterable[Version]) -> None:
         for version in dropped:
@@ -209,20 +210,5 @@ def _history(row: Row[Any], kept: dict[int, Version]) -> History:
 
 
 def _version(row: Row[Any]) -> Version:
-    adapter, origin = _adapter(row._mapping), Origin(row.origin)
+    adapter, origin = from_row(row._mapping), Origin(row.origin)
     return Version(row.name, row.number, adapter, origin, row.created_at, row.replaced)
-
-
-def _adapter(record: Mapping[Any, Any]) -> Adapter:
-    return Adapter(
-        digest=record["digest"],
-        kind=Kind(record["kind"]),
-        peft_type=record["peft_type"],
-        size_bytes=record["size_bytes"],
-        virtual_tokens=record["virtual_tokens"],
-        rank=record["rank"],
-        warnings=tuple(record["warnings"]),
-        has_chat_template=record["has_chat_template"],
-        made_from=record["made_from"],
-        parts=tuple(map(_adapter, record["parts"])),
-    )

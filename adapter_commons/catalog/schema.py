@@ -52,6 +52,8 @@ versions = Table(
     Column("parts", JSON, nullable=False),
     # See `Version.replaced`.
     Column("replaced", Integer),
+    # See `rows.py`.
+    Column("traits", JSON),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.

@@ -1,9 +1,11 @@
 """An adapter's identity, apart from any name that it is served under."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+from adapter_commons.errors import AdapterError
 
 
 class Kind(StrEnum):
@@ -11,11 +13,15 @@ class Kind(StrEnum):
     PREFIX = "prefix"
     LORA = "lora"
     EMBEDDING = "embedding"
+    TOKEN_ROWS = "token_rows"
     PAIR = "pair"
+    # Only ever a part of another adapter. No worker holds it.
+    TOKENIZER = "tokenizer"
 
     @property
     def label(self) -> str:
         special = {Kind.LORA: "LoRA", Kind.EMBEDDING: "embedding table"}
+        special[Kind.TOKEN_ROWS] = "set of token rows"
         return special.get(self, self.value.replace("_", " "))
 
 
@@ -33,13 +39,23 @@ class Adapter:
     has_chat_template: bool = False
     # The versions that a merge or a pair was made from, for people.
     made_from: str | None = None
-    # A pair, or a table with a LoRA beside it, has no files but those of its parts.
+    # A pair, or what was saved with a table or a tokenizer, has no files but those of its parts.
     parts: tuple["Adapter", ...] = ()
+    # How many token ids it has, or 0 for as many as the base model.
+    vocabulary: int = 0
+    # Whether it brings rows for the output head.
+    has_head: bool = False
+    # Whether it scales or shifts layers, as DoRA does.
+    is_scaled: bool = False
 
     @property
     def stored(self) -> tuple["Adapter", ...]:
         """The adapters in the store that this one needs."""
         return self.parts or (self,)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(part.kind is Kind.TOKENIZER for part in self.parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,21 +74,28 @@ class Selection:
     weights: tuple[Adapter, ...] = ()
     # What goes in front of the text as virtual tokens: a soft prompt or a prefix.
     prompt: Adapter | None = None
+    # Those that were saved with them. Only one can be used, so a lease refuses more.
+    tokenizers: tuple[Adapter, ...] = ()
 
     @classmethod
     def of(cls, adapters: Iterable[Adapter]) -> "Selection | None":
         """None if two of `adapters` change the model, or if two have virtual tokens."""
         weights, prompts = [], []
+        tokenizers: dict[str, Adapter] = {}
         for adapter in adapters:
-            prompts += [part for part in adapter.stored if part.virtual_tokens]
-            if own := tuple(part for part in adapter.stored if not part.virtual_tokens):
+            held = [part for part in adapter.stored if part.kind is not Kind.TOKENIZER]
+            tokenizers |= {part.digest: part for part in adapter.stored if part not in held}
+            prompts += [part for part in held if part.virtual_tokens]
+            if own := tuple(part for part in held if not part.virtual_tokens):
                 weights.append(own)
         if len(weights) > 1 or len(prompts) > 1:
             return None
-        return cls(weights[0] if weights else (), *prompts)
+        prompt = prompts[0] if prompts else None
+        return cls(weights[0] if weights else (), prompt, tuple(tokenizers.values()))
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:
+        """Those that the workers hold."""
         return (self.prompt, *self.weights) if self.prompt else self.weights
 
     @property
@@ -80,15 +103,27 @@ class Selection:
         return self.prompt.virtual_tokens if self.prompt else 0
 
     @property
+    def vocabulary(self) -> int:
+        return max((part.vocabulary for part in self.weights), default=0)
+
+    @property
     def has_chat_template(self) -> bool:
         return any(adapter.has_chat_template for adapter in self.adapters)
 
+    def check_one_tokenizer(self) -> None:
+        if self.tokenizers[1:]:
+            raise AdapterError(
+                "the adapters have different tokenizers or generation settings; add them with the "
+                "same files, or one of them without its own"
+            )
+
     def as_one(self, made_from: str | None = None) -> Adapter:
-        parts = (*self.weights, self.prompt) if self.prompt else self.weights
+        held = (*self.weights, self.prompt) if self.prompt else self.weights
+        parts = (*held, *self.tokenizers)
         return Adapter(
             digest=hashlib.sha256("+".join(part.digest for part in parts).encode()).hexdigest(),
-            kind=Kind.PAIR if self.prompt else parts[-1].kind,
-            peft_type="+".join(dict.fromkeys(part.peft_type for part in parts)),
+            kind=Kind.PAIR if self.prompt and self.weights else kind_of(p.kind for p in held),
+            peft_type="+".join(dict.fromkeys(part.peft_type for part in held)),
             size_bytes=sum(part.size_bytes for part in parts),
             virtual_tokens=self.virtual_tokens,
             rank=max(part.rank for part in parts),
@@ -96,7 +131,23 @@ class Selection:
             has_chat_template=self.has_chat_template,
             made_from=made_from,
             parts=parts,
+            vocabulary=self.vocabulary,
+            has_head=any(part.has_head for part in parts),
+            is_scaled=any(part.is_scaled for part in parts),
         )
+
+
+def as_one(parts: Sequence[Adapter]) -> Adapter:
+    """Of what was saved together."""
+    selection = Selection.of([replace(parts[0], parts=tuple(parts))])
+    assert selection
+    return selection.as_one(parts[0].made_from) if parts[1:] else parts[0]
+
+
+def kind_of(parts: Iterable[Kind]) -> Kind:
+    """What to call parts that were saved together."""
+    kinds = list(parts)
+    return Kind.EMBEDDING if Kind.EMBEDDING in kinds else kinds[0]
 
 
 def describe_size(rank: int | None, virtual_tokens: int | None) -> str:

@@ -27,6 +27,8 @@ class BaseModel:
     dtype: torch.dtype
     max_model_len: int
     cache_shape: CacheShape
+    # How many token ids it has.
+    vocabulary: int
 
     @property
     def reorders_keys(self) -> bool:
@@ -53,13 +55,17 @@ class BaseModel:
 
     def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
         """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""
+        mismatch = self.mismatch(trained_on)
+        return (f"{mismatch}; make sure that they are the same weights",) if mismatch else ()
+
+    def mismatch(self, trained_on: str | None) -> str | None:
         source = self.checkpoint.source
         served = {_short_name(name).lower() for name in (source, *self.served_names)}
         if not trained_on or _short_name(trained_on).lower() in served:
-            return ()
+            return None
         return (
             f"its config names the base model {quote(_short_name(trained_on))}, but the server "
-            f"runs {quote(_short_name(source))}; make sure that they are the same weights",
+            f"runs {quote(_short_name(source))}"
         )
 
 

@@ -14,7 +14,7 @@ from adapter_commons.templates.chat_template import CONFIG_KEY
 class CanonicalAdapter:
     """`config` and `tensors` are all that decides the answers, and so all that is hashed.
 
-    Together they are a plain PEFT adapter, which the readers accept again.
+    The readers accept them again. Where PEFT has such a form, they are a plain PEFT adapter.
     """
 
     kind: Kind
@@ -25,12 +25,25 @@ class CanonicalAdapter:
     rank: int = 0
     warnings: tuple[str, ...] = ()
     made_from: str | None = None
-    # An embedding table that was saved beside this LoRA. It is stored as an adapter of its own.
-    table: "CanonicalAdapter | None" = None
+    # As in `Adapter`.
+    vocabulary: int = 0
+    has_head: bool = False
+    is_scaled: bool = False
+    # A table or a tokenizer that was saved with it. Each is stored as an adapter of its own.
+    beside: tuple["CanonicalAdapter", ...] = ()
 
     @property
     def stored(self) -> tuple["CanonicalAdapter", ...]:
-        return (self, self.table) if self.table else (self,)
+        return (self, *self.beside)
+
+    def with_parts(self, *parts: "CanonicalAdapter | None") -> "CanonicalAdapter":
+        return replace(self, beside=(*self.beside, *filter(None, parts)))
+
+    def with_warnings(self, *warnings: str) -> "CanonicalAdapter":
+        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+
+    def without_tensors(self) -> "CanonicalAdapter":
+        return replace(self, tensors={}, beside=tuple(p.without_tensors() for p in self.beside))
 
     def with_chat_templates(self, templates: Mapping[str, str]) -> "CanonicalAdapter":
         return replace(self, config={**self.config, CONFIG_KEY: templates}) if templates else self

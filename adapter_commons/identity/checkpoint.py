@@ -48,6 +48,12 @@ class Checkpoint:
         return shapes
 
     @cached_property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight and bias."""
+        named = self._skeleton.named_parameters(remove_duplicate=False)
+        return {name: tuple(parameter.shape) for name, parameter in named}
+
+    @cached_property
     def tied(self) -> dict[str, str]:
         """The output head and the embedding whose weight it shares, if it does."""
         shared = getattr(self._skeleton, "all_tied_weights_keys", {})
@@ -71,6 +77,18 @@ class Checkpoint:
         except Exception:  # Each tokenizer class fails in its own way.
             logger.debug("Transformers has no tokenizer for %s", self.source, exc_info=True)
             return None
+
+    @property
+    def config(self) -> Any:
+        """None if Transformers lacks the model."""
+        return getattr(self._skeleton, "config", None)
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """One of its JSON files. Empty if it has none of that name."""
+        try:
+            return dict(json.loads(self._fetch(file).read_bytes()))
+        except (OSError, ValueError):
+            return {}
 
     def weight(self, module: str, parameter: str = "weight") -> torch.Tensor:
         with self._open(module, parameter) as stored:

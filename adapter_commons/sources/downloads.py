@@ -34,6 +34,7 @@ def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> No
     bucket = Bucket(source.url)
     folder = _locate(bucket)
     tags, sizes = bucket.tags(folder), bucket.entries(folder)
+    layout.check_not_mlx(sizes)
     if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in sizes:
         inner = bucket.entries(folder + templates)
         sizes |= {f"{templates}/{name}": size for name, size in inner.items()}

@@ -36,8 +36,10 @@ def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> Path:
     sizes = _first(files, layout.MARKER_FILES)
     extras: Iterable[str] = layout.CAIKIT_EXTRAS
     if layout.CONFIG_FILE in sizes:
-        sizes |= _first(files, (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE))
-        extras = layout.TEMPLATE_FILES
+        weights = (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE, layout.MLX_WEIGHTS_FILE)
+        sizes |= _first(files, weights)
+        layout.check_not_mlx(sizes)
+        extras = layout.COMPANION_FILES
     sizes |= {name: size for name in extras if (size := files.size(name)) is not None}
     for name, size in sizes.items():
         layout.check_size(name, size, max_adapter_bytes)

@@ -66,9 +66,12 @@ def read_text(file: Path) -> str:
     try:
         with reading_source():
             check_text_size(file.name, file.stat().st_size)
-            return file.read_text(encoding="utf-8-sig")
+            text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise AdapterError(f"{file.name} is not UTF-8; save it as UTF-8") from error
+    if text.startswith("version https://git-lfs."):
+        raise AdapterError(f"{file.name} is a Git LFS pointer, not the file; run `git lfs pull`")
+    return text
 
 
 def read_tensors(file: Path, max_bytes: int) -> dict[str, torch.Tensor]:
@@ -91,6 +94,13 @@ def read_tensors(file: Path, max_bytes: int) -> dict[str, torch.Tensor]:
         ) from error
     if odd := [str(name) for name, value in saved.items() if not _is_weight(name, value)]:
         raise AdapterError(f"{quote_some(odd)} must be dense floating-point tensors; {_SAVE_AGAIN}")
+    # AdaLoRA prunes some of its tensors to nothing, but they keep their second dimension.
+    if not saved or any(tensor.shape == (0,) for tensor in saved.values()):
+        raise AdapterError(
+            f"{file.name} holds empty tensors, as DeepSpeed ZeRO-3 and FSDP leave them when the "
+            "weights are not gathered; save it again with all weights gathered "
+            "(stage3_gather_16bit_weights_on_model_save)"
+        )
     # A pickled tensor can be a view that is far larger than its file.
     check_size(file.name, sum(tensor.nbytes for tensor in saved.values()), max_bytes)
     return {name: tensor.detach().float().contiguous() for name, tensor in saved.items()}

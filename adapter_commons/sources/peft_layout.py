@@ -1,7 +1,8 @@
 """Where PEFT puts an adapter's files. The CLI uses it too, so it imports no torch."""
 
 import hashlib
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_some
@@ -13,24 +14,36 @@ TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILES = (TEMPLATE_FILE, TOOL_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE)
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+ADDED_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_FILES = (*VOCABULARY_FILES, *ADDED_TOKEN_FILES, GENERATION_FILE)
+# What a trainer may save beside the config and the weights.
+COMPANION_FILES = (*TEMPLATE_FILES, *TOKENIZER_FILES)
+MLX_WEIGHTS_FILE = "adapters.safetensors"
 CAIKIT_PROMPT_FILE = "decoder.pt"
 CAIKIT_CONFIG_FILE = "config.yml"
 CAIKIT_ENCODER_FILE = "encoder.pt"
 CAIKIT_EXTRAS = (CAIKIT_CONFIG_FILE, CAIKIT_ENCODER_FILE)
 # A folder with one of these holds an adapter.
 MARKER_FILES = (CONFIG_FILE, CAIKIT_PROMPT_FILE)
-# Every file that is ever read from a source.
-ADAPTER_FILES = (
+_HASHED_FILES = (
     *(CONFIG_FILE, WEIGHTS_FILE, PICKLED_WEIGHTS_FILE),
     *(*TEMPLATE_FILES, CAIKIT_PROMPT_FILE, *CAIKIT_EXTRAS),
 )
+# Every file that is ever read from a source.
+ADAPTER_FILES = (*_HASHED_FILES, *TOKENIZER_FILES)
 MAX_CONFIG_BYTES = 2**20
 _TEXT_LIMITS = {
     **dict.fromkeys((CONFIG_FILE, CAIKIT_CONFIG_FILE), MAX_CONFIG_BYTES),
     **dict.fromkeys((TEMPLATE_FILE, TOOL_TEMPLATE_FILE), MAX_CONFIG_BYTES // 8),
     # Older versions list every added token there, and Gemma 3 has thousands.
     TOKENIZER_CONFIG_FILE: 4 * MAX_CONFIG_BYTES,
+    **dict.fromkeys((*ADDED_TOKEN_FILES, GENERATION_FILE), MAX_CONFIG_BYTES),
+    # Gemma 3's tokenizer.json has 33 MB.
+    **dict.fromkeys(VOCABULARY_FILES, 64 * MAX_CONFIG_BYTES),
 }
+MAX_COMPANION_BYTES = 128 * MAX_CONFIG_BYTES
 
 
 def locate(source: Path) -> Path:
@@ -39,10 +52,31 @@ def locate(source: Path) -> Path:
         raise AdapterError(
             f"{quote(source.name)} is not a folder; give the folder that holds {CONFIG_FILE}"
         )
+    check_not_mlx([file.name for file in source.glob("*.safetensors")])
     if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
     found = [file for marker in MARKER_FILES for file in source.glob(f"*/{marker}")]
+    if not found and _is_chatglm_prefix(source / "config.json"):
+        raise AdapterError(
+            "it is a prefix from ChatGLM's own P-tuning code, which is no PEFT adapter; train it "
+            "with PEFT's PrefixTuningConfig"
+        )
     return source / only_subfolder({file.parent.name for file in found if file.is_file()})
+
+
+def check_not_mlx(files: Collection[str]) -> None:
+    if MLX_WEIGHTS_FILE in files and WEIGHTS_FILE not in files:
+        raise AdapterError(
+            f"it is in MLX-LM's format ({MLX_WEIGHTS_FILE}), not PEFT's; fuse it with "
+            "`mlx_lm.fuse` and serve the result, or train it with PEFT"
+        )
+
+
+def _is_chatglm_prefix(config: Path) -> bool:
+    if not config.is_file():
+        return False
+    with config.open("rb") as stream:
+        return bool(re.search(rb'"pre_seq_len":\s*\d', stream.read(MAX_CONFIG_BYTES)))
 
 
 def only_subfolder(choices: Collection[str]) -> str:
@@ -76,10 +110,10 @@ def check_text_size(file_name: str, size: int) -> None:
         )
 
 
-def hash_files(folder: Path) -> str:
-    """The SHA-256 of the adapter's config, followed by its weights and whatever else is read."""
+def hash_files(folder: Path, names: Iterable[str] = _HASHED_FILES) -> str:
+    """The SHA-256 of the adapter's config, followed by its weights and templates."""
     content = hashlib.sha256()
-    for file in (folder / name for name in ADAPTER_FILES):
+    for file in (folder / name for name in names):
         if file.is_file():
             with file.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: content)

@@ -66,6 +66,9 @@ class Store:
                     warnings=canonical.warnings,
                     has_chat_template=bool(canonical.chat_templates),
                     made_from=canonical.made_from,
+                    vocabulary=canonical.vocabulary,
+                    has_head=canonical.has_head,
+                    is_scaled=canonical.is_scaled,
                 )
 
     @contextmanager

@@ -1,8 +1,8 @@
 """How a worker keeps the adapters of one kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -12,6 +12,8 @@ from adapter_commons.worker.slots import SlotReport
 from adapter_commons.worker.step import Step
 
 Tensors = Mapping[str, torch.Tensor]
+# Digests, each with some of its rows.
+Spans = Iterable[tuple[str, Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,24 @@ class Site:
     adapts_head: bool
     # One of each sort of linear layer that takes a LoRA.
     linear_layers: Mapping[str, LinearShape]
+    # Columns of the logits beyond `vocabulary`, for adapters that add tokens.
+    extra_tokens: int = 0
+    # Whether a LoRA may scale and shift layers, and then the norms among those, with their widths.
+    takes_scales: bool = False
+    norms: Mapping[str, int] = field(default_factory=dict)
+    # The quickest `x @ weight.T` here.
+    linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch.nn.functional.linear
+
+    @property
+    def all_tokens(self) -> int:
+        return self.vocabulary + self.extra_tokens
 
     def empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
 class Holder(ABC):
-    """The API process decides what it holds. Only `apply` runs inside a step, and must not fail."""
+    """The API process decides what it holds. What runs inside a step must not fail."""
 
     # Lower ones edit a step first.
     order = 0
@@ -57,6 +70,13 @@ class Holder(ABC):
 
     def apply(self, step: Step) -> None:  # noqa: B027
         """Edits `step.embeds` in place, without waiting for the device."""
+
+    def edit_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:  # noqa: B027
+        """Likewise, before any soft cap. `hidden` is what the head has multiplied."""
+
+    def vocabulary(self, digest: str) -> int:
+        """How many token ids its requests may sample, or 0 for as many as the base model's."""
+        return 0
 
     def report(self) -> SlotReport:
         return SlotReport([])

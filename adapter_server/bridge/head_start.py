@@ -99,4 +99,4 @@ class _Engine(_Forked):
 
 class _Context(SpawnContext):
     def __init__(self, process: Any) -> None:
-        self.Process = process
+        vars(self)["Process"] = process

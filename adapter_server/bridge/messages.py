@@ -1,6 +1,6 @@
 """What the three processes tell each other inside vLLM's own messages."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.worker.step import Stamp, Stamps
@@ -8,12 +8,36 @@ from adapter_commons.worker.step import Stamp, Stamps
 # In `additional_config`: the slots' count and size for each kind that is on, and the class that
 # our scheduler extends.
 SLOTS_KEY, SCHEDULER_KEY = "adapter_server", "adapter_server_scheduler"
+# There too, an `EngineRoom`. vLLM keys its compiled models by all of these.
+ROOM_KEY = "adapter_server_room"
 # In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.
 RESERVED = "adapter_server_"
 STAMPS_KEY = f"{RESERVED}stamps"
+# There too, for a request with a grammar: the stored folder of its adapter's own tokenizer.
+TOKENIZER_KEY = f"{RESERVED}tokenizer"
 # As `stop_reason`: why the engine ended a request with an error. A dead end is a grammar that
 # allows none of the tokens that the request's other fields leave.
 OVERFLOW, BAD_GRAMMAR, DEAD_END = (f"adapter_server.{name}" for name in ("nan", "grammar", "stuck"))
+
+
+class EngineRoom(NamedTuple):
+    # The base model's token ids, and how many more there are for adapters.
+    vocabulary: int
+    extra_tokens: int
+    takes_scales: bool
+
+
+def engine_room(config: Any) -> EngineRoom:
+    return EngineRoom(*config.additional_config[ROOM_KEY])
+
+
+def widen(config: Any) -> None:
+    """Samplers and grammars get the extra ids. Layers go by `hf_config`, and keep their size.
+
+    The API process does not call it, so there vLLM refuses those ids to all other requests.
+    """
+    room = engine_room(config)
+    config.model_config.model_arch_config.vocab_size = room.vocabulary + room.extra_tokens
 
 
 def stamps_for(selection: Selection) -> dict[str, list[Any]]:

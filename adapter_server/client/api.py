@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from adapter_commons.errors import RefusalError, quote, reading_source
 from adapter_commons.identity.names import check_name
-from adapter_commons.sources.peft_layout import CONFIG_FILE, TEMPLATE_FILES, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import COMPANION_FILES, CONFIG_FILE, WEIGHTS_FILE
 
 Json = dict[str, Any]
 
@@ -87,8 +87,8 @@ class AdminClient:
         with ExitStack() as stack:
             files: list[tuple[str, tuple[str, BinaryIO]]] = []
             with reading_source():
-                templates = [file for file in TEMPLATE_FILES if (folder / file).is_file()]
-                for file in (CONFIG_FILE, WEIGHTS_FILE, *templates):
+                others = [file for file in COMPANION_FILES if (folder / file).is_file()]
+                for file in (CONFIG_FILE, WEIGHTS_FILE, *others):
                     stream = progress.open(folder / file, "rb", description=file)
                     files.append(("files", (file, stack.enter_context(stream))))
             return self._call("PUT", _path(name), files=files, data=options)

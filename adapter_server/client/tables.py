@@ -66,6 +66,7 @@ def show_removal(removal: Json) -> None:
 def _summary(adapter: Json) -> str:
     made_from = f", made from {adapter['made_from']}" if adapter["made_from"] else ""
     template = ", with its own chat template" if adapter["has_chat_template"] else ""
+    template += ", with its own tokenizer" if adapter.get("has_tokenizer") else ""
     return f"{adapter['name']}@{adapter['version']}: {_kind(adapter)}{made_from}{template}"
 
 

@@ -5,7 +5,12 @@ import { attempt, find, isUsable, setText } from "./dom.js";
 
 const CONFIG = "adapter_config.json";
 // What the server reads of an upload. A checkpoint's optimiser state stays here.
-const UPLOADED = [CONFIG, "adapter_model.safetensors", "chat_template.jinja", "additional_chat_templates/tool_use.jinja", "tokenizer_config.json"];
+const UPLOADED = [
+  ...[CONFIG, "adapter_model.safetensors", "adapters.safetensors"],
+  ...["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "tokenizer_config.json"],
+  ...["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"],
+  ...["special_tokens_map.json", "added_tokens.json", "generation_config.json"],
+];
 // A run's folder, its checkpoint, and the checkpoint's templates.
 const MAX_DEPTH = 3;
 const dialog = find("#add-dialog");

@@ -78,6 +78,8 @@ function facts(adapter) {
     tokens && `${tokens} virtual tokens`,
     size && `${formatCount(Math.ceil(size / 1024))} KiB`,
     adapter.has_chat_template && "its own chat template",
+    adapter.has_tokenizer && "its own tokenizer",
+    adapter.vocabulary && `${formatCount(adapter.vocabulary)} token ids`,
     parts && `made from ${parts}`,
   ]
     .filter(Boolean)

@@ -25,7 +25,7 @@ function picture({ kind, slots, held, loaded, max_loaded: maxLoaded, waiting }) 
   );
   const free = Array.from({ length: Math.min(slots - held.length, MAX_FREE_SHOWN) }, () => element("li", { ariaHidden: true }));
   const facts = [
-    slots ? `${held.length} of ${slots} slots` : "In the KV cache",
+    slots ? `${held.length} of ${slots} slots` : kind === "prefix" ? "In the KV cache" : "In host memory",
     `${formatCount(loaded)} of ${formatCount(maxLoaded)} loaded`,
     ...(waiting ? [`${waiting} waiting`] : []),
   ];

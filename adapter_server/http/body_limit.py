@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adapter_commons.errors import TooLargeError
-from adapter_commons.sources.peft_layout import MAX_CONFIG_BYTES
+from adapter_commons.sources.peft_layout import MAX_COMPANION_BYTES
 from adapter_server.http.errors import error_response
 
 
@@ -28,7 +28,7 @@ class BodyLimit:
         limit, flag = self._limits.max_request_bytes, "--max-request-mib"
         # That route checks the key first, and spools uploads to disk.
         if scope["method"] == "PUT" and "/v1/adapters/" in scope["path"] and is_upload(headers):
-            limit, flag = self._limits.max_adapter_bytes + 2 * MAX_CONFIG_BYTES, "--max-adapter-mib"
+            limit, flag = self._limits.max_adapter_bytes + MAX_COMPANION_BYTES, "--max-adapter-mib"
         received = 0
 
         async def refuse() -> None:

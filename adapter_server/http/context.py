@@ -33,13 +33,19 @@ class Context:
         self._manager, self._stack = manager, stack
         self._refusal: RefusalError | None = None
 
-    async def take_lease(self, model: str, soft_prompt: InlinePrompt | None) -> None:
+    async def take_lease(
+        self,
+        model: str,
+        soft_prompt: InlinePrompt | None,
+        prepare: Callable[[Lease], Awaitable[object]],
+    ) -> None:
         """A refusal waits for the route, which answers in its own API's shape."""
         self.model = model
         await self._manager.leasing.catch_up(model)
         try:
             lease = self._manager.leasing.lease(model, soft_prompt, counted=False)
             self.lease = self._stack.enter_context(lease)
+            await prepare(self.lease)
         except RefusalError as error:
             self._refusal = error
 

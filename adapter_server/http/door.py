@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -18,6 +18,7 @@ from adapter_server.http.errors import error_response
 from adapter_server.http.headers import ADAPTER_HEADER
 from adapter_server.http.long_lists import check_long_lists
 from adapter_server.http.roles import Role
+from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.soft.inline import SOFT_PROMPT, decode_soft_prompt
 
@@ -34,6 +35,8 @@ class Door:
     manager: AdapterManager
     # By path. A plugin's route may look `model` up too.
     roles: Mapping[str, Role]
+    # Loads the tokenizer of a lease, which routes read before they look `model` up.
+    prepare: Callable[[Lease], Awaitable[object]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
@@ -58,7 +61,7 @@ class Door:
             header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope["headers"] = [*scope["headers"], header]
         if role is not Role.BASE_ONLY:
-            await current_context.get().take_lease(model, soft_prompt)
+            await current_context.get().take_lease(model, soft_prompt, self.prepare)
         try:
             return await self.app(scope, replay(body, receive), send)
         except RecursionError:

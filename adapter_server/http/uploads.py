@@ -12,9 +12,10 @@ from starlette.requests import Request
 from adapter_commons.errors import AdapterError, RequestError, first_complaint
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_layout import (
+    COMPANION_FILES,
     CONFIG_FILE,
-    TEMPLATE_FILES,
     WEIGHTS_FILE,
+    check_not_mlx,
     check_size,
 )
 
@@ -32,7 +33,8 @@ async def receive_upload(
     try:
         async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS) as form:
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-            for name in (*_NEEDED, *TEMPLATE_FILES):
+            check_not_mlx([PureWindowsPath(part.filename or "").name for part in parts])
+            for name in (*_NEEDED, *COMPANION_FILES):
                 if part := _named(parts, name):
                     check_size(name, part.size or 0, max_adapter_bytes)
                     await asyncio.to_thread(_copy, part, folder / name)

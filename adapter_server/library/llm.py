@@ -147,6 +147,7 @@ class LLM:
         async def compute() -> Activations:
             await self._manager.leasing.catch_up(adapter)
             with self._manager.leasing.lease(adapter, inline) as lease:
+                await self._running.client.vocabularies.attach(lease)
                 return await self._running.activations.compute(lease, query)
 
         return self._call(compute())
@@ -193,12 +194,18 @@ class LLM:
 
         return self._call(listing())
 
-    def get_tokenizer(self) -> Any:
-        return self._running.client.renderer.get_tokenizer()
+    def get_tokenizer(self, adapter: str | None = None) -> Any:
+        return self._call(self._vocabulary(adapter)).renderer.get_tokenizer()
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        changes = self._running.client.model_config.get_diff_sampling_param()
-        return SamplingParams.from_optional(**changes)
+    def get_default_sampling_params(self, adapter: str | None = None) -> SamplingParams:
+        return SamplingParams.from_optional(
+            **self._call(self._vocabulary(adapter)).sampling_defaults
+        )
+
+    async def _vocabulary(self, adapter: str | None) -> Any:
+        await self._manager.leasing.catch_up(adapter)
+        with self._manager.leasing.lease(adapter, counted=False) as lease:
+            return await self._running.client.vocabularies.attach(lease)
 
     async def _run(
         self,
@@ -208,7 +215,7 @@ class LLM:
         adapters: tuple[Any, Any, Any, Any],
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
-        given = (params or self.get_default_sampling_params(), *adapters)
+        given = (params or None, *adapters)
         columns = [_one_each(*pair, len(prompts)) for pair in zip(_PER_PROMPT, given, strict=True)]
         manager, items = self._manager, []
         # By identity, so that what all prompts share is read once.
@@ -227,7 +234,9 @@ class LLM:
             model = "+".join([*parts, *(names[id(request)] for request in requests)])
             await manager.leasing.catch_up(model)
             with manager.leasing.lease(model, inlines[id(rows)], counted=False) as lease:
+                own = await self._running.client.vocabularies.attach(lease)
                 rendered = await render(prompt, lease)
+            params = params or SamplingParams.from_optional(**own.sampling_defaults)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
         return await run_batch(self._running, items, use_tqdm)
 

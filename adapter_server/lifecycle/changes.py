@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -12,12 +12,12 @@ from typing import TypeVar
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import AdapterError, naming_adapter, quote, reading_source
-from adapter_commons.identity.adapter import Adapter, Selection
+from adapter_commons.identity.adapter import Adapter, Kind, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.names import check_name
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import as_folder
-from adapter_commons.sources.peft_layout import hash_files, locate
+from adapter_commons.sources.peft_layout import TOKENIZER_FILES, hash_files, locate
 from adapter_commons.sources.source import Source
 from adapter_commons.store.folder import StoreFolder
 from adapter_server.kinds import read_adapter
@@ -85,7 +85,7 @@ class Changes:
                 if origin is not Origin.API and isinstance(source, Path):
                     with reading_source():
                         fingerprint = await self._in_source_thread(
-                            partial(_fingerprint, source, options)
+                            partial(_fingerprint, source, options, canonical)
                         )
                 await self._in_source_thread(before_commit)
                 record = partial(
@@ -115,12 +115,16 @@ class Changes:
         for digest in self._registry.set_unlisted(name, entry):
             self._collector.note(digest)
 
-    async def add_made(self, name: str, make: Callable[[], CanonicalAdapter]) -> Entry:
-        """Like `add`, for what `make` computes in a thread."""
+    async def add_made(
+        self, name: str, make: Callable[[], CanonicalAdapter], stored: Sequence[Adapter] = ()
+    ) -> Entry:
+        """Like `add`, for what `make` computes in a thread, with parts that the caller holds."""
         async with self._adding:
             canonical = await self._checker.check(make, self._source_threads)
             record = partial(self._catalog.add, origin=Origin.API)
-            entry = await self._in_source_thread(partial(self._commit, name, canonical, record))
+            entry = await self._in_source_thread(
+                partial(self._commit, name, canonical, record, stored)
+            )
         return await self._added(entry, Origin.API)
 
     async def add_stored(self, name: str, adapter: Adapter) -> Entry:
@@ -189,7 +193,11 @@ class Changes:
             return await self._read(folder, options)
 
     def _commit(
-        self, name: str, canonical: CanonicalAdapter, record: Callable[[str, Adapter], Entry]
+        self,
+        name: str,
+        canonical: CanonicalAdapter,
+        record: Callable[[str, Adapter], Entry],
+        stored: Sequence[Adapter] = (),
     ) -> Entry:
         # Until the catalog has it, the entry is an orphan that only `put`'s hold protects.
         with ExitStack() as holds:
@@ -199,7 +207,7 @@ class Changes:
             ]
             for part in parts:
                 self._residency.passed_checks(part.digest)
-            return record(name, Selection(tuple(parts)).as_one() if parts[1:] else parts[0])
+            return record(name, as_one([*parts, *stored]))
 
     async def _in_source_thread(self, work: Callable[[], ResultT]) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self._source_threads, work)
@@ -208,6 +216,10 @@ class Changes:
         return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work)
 
 
-def _fingerprint(source: Path, options: Options) -> str:
-    chosen = options.model_dump_json() if options != NO_OPTIONS else ""
-    return hash_files(locate(source)) + chosen
+def _fingerprint(source: Path, options: Options, canonical: CanonicalAdapter) -> str:
+    """A copy of the base model's tokenizer is no part of it."""
+    chosen, folder = options.model_dump_json() if options != NO_OPTIONS else "", locate(source)
+    has_tokenizer = any(part.kind is Kind.TOKENIZER for part in canonical.beside)
+    return (
+        hash_files(folder) + chosen + (hash_files(folder, TOKENIZER_FILES) if has_tokenizer else "")
+    )

@@ -7,9 +7,8 @@ from concurrent.futures import Executor
 from adapter_commons.admission.limits import Limits
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_server.kinds import KINDS, check_room
+from adapter_server.kinds import check_fit, wanted_shapes
 from adapter_server.lifecycle.workers import Workers
-from lora_bridge.fit import check_modules
 
 
 class Checker:
@@ -25,7 +24,7 @@ class Checker:
     ) -> CanonicalAdapter:
         """`make` reads or computes the adapter, in one of `threads`."""
         canonical = await asyncio.get_running_loop().run_in_executor(threads, make)
-        check_room(canonical, self.limits)
-        if wanted := KINDS[canonical.kind].shapes(canonical):
-            check_modules(wanted, await self._workers.adaptable_shapes(list(wanted)))
+        modules = list(wanted_shapes(canonical, self.base, self.limits))
+        offered = await self._workers.adaptable_shapes(modules) if modules else {}
+        check_fit(canonical, self.base, self.limits, offered)
         return canonical

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import AdapterError, naming_adapter, quote
-from adapter_commons.identity.adapter import Kind, Selection
+from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.manager import AdapterManager
@@ -15,17 +15,27 @@ from lora_bridge.lora.merge import merge
 
 async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, float]) -> Entry:
     async with _parts(manager, name, weights) as versions:
+        tokenizers: dict[str, Adapter] = {}
         for version in versions:
-            if version.adapter.kind is not Kind.LORA:
+            lora, *others = version.adapter.stored
+            tokenizers |= {part.digest: part for part in others}
+            kinds = {part.kind for part in version.adapter.stored} - {Kind.LORA, Kind.TOKENIZER}
+            if kinds or lora.is_scaled:
+                what = ", ".join(sorted(kind.label for kind in kinds)) or "it scales layers"
                 raise AdapterError(
-                    f"{quote(version.name)} is no plain LoRA ({version.adapter.kind.label}); "
-                    "merge LoRAs only"
+                    f"{quote(version.name)} is no plain LoRA ({what}); merge LoRAs only"
                 )
+        Selection(tokenizers=tuple(tokenizers.values())).check_one_tokenizer()
         terms = list(zip(versions, weights.values(), strict=True))
 
         def add_up() -> CanonicalAdapter:
             loras = (
-                (read_adapter(manager.store.path(version.adapter.digest), manager.base), weight)
+                (
+                    read_adapter(
+                        manager.store.path(version.adapter.stored[0].digest), manager.base
+                    ),
+                    weight,
+                )
                 for version, weight in terms
             )
             return replace(
@@ -34,7 +44,7 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
                 warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
             )
 
-        return await manager.changes.add_made(name, add_up)
+        return await manager.changes.add_made(name, add_up, list(tokenizers.values()))
 
 
 async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
@@ -44,6 +54,7 @@ async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> 
             raise AdapterError(
                 "its parts are no pair; compose one LoRA and one soft prompt or prefix"
             )
+        selection.check_one_tokenizer()
         await manager.residency.templates.of(selection)
         return await manager.changes.add_stored(
             name, selection.as_one("+".join(map(str, versions)))

@@ -35,6 +35,9 @@ class AdapterInfo(BaseModel):
     rank: int | None = None
     virtual_tokens: int | None = None
     has_chat_template: bool = False
+    has_tokenizer: bool = Field(default=False, description="Or generation settings of its own.")
+    vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
+    is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
     made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
     residency: str | None = Field(default=None, description="device, host or disk")
     versions: list[VersionInfo] = []
@@ -82,6 +85,9 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         rank=adapter.rank or None,
         virtual_tokens=adapter.virtual_tokens or None,
         has_chat_template=adapter.has_chat_template,
+        has_tokenizer=adapter.has_tokenizer,
+        vocabulary=adapter.vocabulary or None,
+        is_scaled=adapter.is_scaled,
         made_from=adapter.made_from,
         residency=manager.residency.tier(adapter).name.lower(),
         versions=[_describe_version(version) for version in entry.versions],

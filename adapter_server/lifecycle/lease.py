@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
 
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import (
@@ -47,7 +49,10 @@ class Lease:
                 f"{quote(str(self))} has virtual tokens of its own; send a soft_prompt to the base "
                 "model, a LoRA or an embedding table"
             )
+        selection.check_one_tokenizer()
         self.selection = selection
+        # The front end's own objects for its tokenizer and token ids, unless the base model's do.
+        self.vocabulary: Any = None
         self.failed = False
         self._residency, self._usage = residency, usage
         self._was_admitted = self._has_overflowed = False
@@ -61,7 +66,7 @@ class Lease:
     def held(self, store: Store, counted: bool) -> Iterator["Lease"]:
         """Keeps the versions' files, whatever happens to their names."""
         with ExitStack() as stack:
-            for adapter in self.selection.adapters:
+            for adapter in (*self.selection.adapters, *self.selection.tokenizers):
                 stack.enter_context(store.hold(adapter.digest))
             if counted:
                 self.count(stack)
@@ -75,6 +80,13 @@ class Lease:
         """As one request of each of its names, which is active until `stack` closes."""
         for version in self.versions:
             stack.enter_context(self._usage.request(version.name, lambda: self.failed))
+
+    async def tokenizer_folder(self, *, is_known: bool) -> Path | None:
+        """Its files are checked first, unless they are here and the caller has read them before."""
+        for part in self.selection.tokenizers:
+            with self.loading(part):
+                return await self._residency.folder_of(part, is_known=is_known)
+        return None
 
     async def reserve(self) -> None:
         """Get the first run's admission early, while a refusal can still be an HTTP status."""

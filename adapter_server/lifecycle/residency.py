@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
+from pathlib import Path
 
 from cachetools import TTLCache
 
@@ -68,7 +69,7 @@ class Residency:
     def tier(self, adapter: Adapter) -> Tier:
         """As of the last `refresh_slots`."""
         if adapter.parts:
-            return min(map(self.tier, adapter.parts))
+            return min(self.tier(part) for part in adapter.parts if part.kind in self.caches)
         if adapter.digest not in self.caches[adapter.kind]:
             return Tier.DISK
         return Tier.DEVICE if adapter.digest in self.slots[adapter.kind].digests else Tier.HOST
@@ -83,7 +84,8 @@ class Residency:
 
     def is_here(self, adapter: Adapter) -> bool:
         """Whether it can serve without a download."""
-        if isinstance(adapter, InlinePrompt) or adapter.digest in self._cache(adapter):
+        is_loaded = adapter.digest in self.caches.get(adapter.kind, ())
+        if isinstance(adapter, InlinePrompt) or is_loaded:
             return True
         return self._store.is_here(adapter.digest)
 
@@ -94,6 +96,11 @@ class Residency:
             task = self._downloads[digest] = asyncio.create_task(self.verify(adapter))
             task.add_done_callback(lambda _: self._downloads.pop(digest))
         await asyncio.shield(self._downloads[digest])
+
+    async def folder_of(self, adapter: Adapter, *, is_known: bool) -> Path:
+        if not (is_known and self._store.is_here(adapter.digest)):
+            await self.download(adapter)
+        return self._store.path(adapter.digest)
 
     def check_queue(self, selection: Selection) -> None:
         for adapter in selection.adapters:
@@ -150,7 +157,7 @@ class Residency:
         try:
             with store.hold(digest):
                 await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
-                if digest not in self._checked:
+                if digest not in self._checked and adapter.kind is not Kind.TOKENIZER:
                     read = partial(read_adapter, store.path(digest), self._checker.base)
                     await self._checker.check(read)
                 # Once it is loaded, it must serve chats too without its files.

@@ -18,6 +18,7 @@ DEFAULT_ADAPTER_MIB = 2048
 _LIMITS = (
     ("--max-cpu-prompt-adapters", 1024, "soft prompts in host memory"),
     ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
+    ("--max-cpu-tokenizers", 8, "adapters' own tokenizers in memory"),
     ("--max-waiting-requests", 1024, "requests that may wait for room for their adapter"),
     ("--keep-versions", 5, "versions kept of each name"),
     ("--max-cache-mib", 10240, "local copies of the files of an s3:// store"),
@@ -75,10 +76,22 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-embedding-adapters",
-        type=lambda text: 0 if text == "0" else positive(text),
-        default=0,
+        type=_count,
         metavar="N",
-        help="device slots for tuned embedding tables, each as large as the model's own (0)",
+        help="slots for adapters with a whole embedding table or output head (4 on a CPU; on a "
+        "GPU 1 if one is given or stored, else 0)",
+    )
+    group.add_argument(
+        "--max-extra-tokens",
+        type=_count,
+        metavar="N",
+        help="vocabulary rows for adapters that add tokens (enough for those given or stored)",
+    )
+    group.add_argument(
+        "--enable-scaled-adapters",
+        action=argparse.BooleanOptionalAction,
+        help="take DoRA, IA3, saved biases and saved norms; on for a CPU, and implied by one that "
+        "is given or stored",
     )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
@@ -201,6 +214,10 @@ def _named_source(text: str) -> NamedSource:
     if not name.strip() or not source.strip():
         raise argparse.ArgumentTypeError(f"{quote(text)} is not of the form NAME=SOURCE")
     return NamedSource(name.strip(), source.strip(), options)
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
 
 
 def positive(text: str) -> int:

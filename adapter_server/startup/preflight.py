@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, OutageError, naming_adapter, quote, with_cause
@@ -54,7 +54,5 @@ def measure(
                 logger.warning(line, quote(name), with_cause(error))
                 continue
             found = read_adapter(folder, base, max_bytes, given.options)
-        table = found.table and replace(found.table, tensors={})
-        sized = replace(found, tensors={}, table=table)
-        measured[name] = Measured(name, folder, given.options, sized)
+        measured[name] = Measured(name, folder, given.options, found.without_tensors())
     return list(measured.values())

@@ -2,17 +2,20 @@
 
 import json
 import sys
+from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError
-from adapter_commons.identity.adapter import Kind, describe_size
+from adapter_commons.identity.adapter import Kind, describe_size, kind_of
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.checkpoint import LinearShape, bare
 from adapter_commons.identity.options import Options
 from adapter_server.bridge.frontend.startup import defaults
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
-from adapter_server.kinds import KINDS, check_room, read_adapter
+from adapter_server.bridge.frontend.startup.obstacles import takes_lora
+from adapter_server.kinds import KINDS, check_fit, extra_tokens_for, read_adapter, wanted_shapes
 from adapter_server.terminal import console
-from lora_bridge.fit import check_modules
 
 
 @dataclass
@@ -24,6 +27,9 @@ class Verdict:
     rank: int | None = None
     virtual_tokens: int | None = None
     has_chat_template: bool = False
+    has_tokenizer: bool = False
+    vocabulary: int | None = None
+    is_scaled: bool = False
     # What a server needs to take it while running. One that gets it at start-up needs none.
     flags: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -49,23 +55,35 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     config = defaults.load_model_config(args)
     base = defaults.describe_base_model(args, config)
     adapter = read_adapter(folder, base, args.max_adapter_mib * 2**20, options)
-    verdict.kind, verdict.peft_type = adapter.stored[-1].kind, adapter.peft_type
+    verdict.kind, verdict.peft_type = kind_of(p.kind for p in adapter.stored), adapter.peft_type
+    verdict.has_tokenizer = any(part.kind is Kind.TOKENIZER for part in adapter.stored)
+    verdict.vocabulary = max(part.vocabulary for part in adapter.stored) or None
+    verdict.is_scaled = adapter.is_scaled
     verdict.rank, verdict.virtual_tokens = adapter.rank or None, adapter.virtual_tokens or None
     verdict.has_chat_template = bool(adapter.chat_templates)
     verdict.warnings = list(adapter.warnings)
 
     plain = defaults.choose_limits(args, config, base, [])
-    # No adapter implies this flag, since a table is large.
-    args.max_embedding_adapters = 1
-    check_room(adapter, defaults.choose_limits(args, config, base, [adapter]))
-    if (shapes := KINDS[adapter.kind].shapes(adapter)) and base.checkpoint.modules:
-        check_modules(shapes, base.checkpoint.modules)
-    elif shapes:
+    sized = defaults.choose_limits(args, config, base, [adapter])
+    offered = wanted_shapes(adapter, base, sized)
+    if base.checkpoint.modules:
+        offered = _offered(args, base)
+    elif offered:
         verdict.warnings.append("Transformers lacks this model, so only a server can check shapes")
-    for part in reversed(adapter.stored):
+    check_fit(adapter, base, sized, offered)
+    for part in (part for part in reversed(adapter.stored) if part.kind in KINDS):
         flags = KINDS[part.kind].missing_flags(part, plain.rooms[part.kind])
         verdict.flags += filter(flags.get, flags)
+    if (added := (verdict.vocabulary or 0) - base.vocabulary) > plain.extra_tokens:
+        verdict.flags.append(f"--max-extra-tokens {extra_tokens_for(added)}")
     verdict.fits = True
+
+
+def _offered(args: Namespace, base: BaseModel) -> dict[str, LinearShape]:
+    """What the engine would adapt, as far as that is known without one."""
+    modules = base.checkpoint.modules
+    offered = {name: shape for name, shape in modules.items() if takes_lora(args, name)}
+    return offered | {bare(name): shape for name, shape in offered.items() if "." not in bare(name)}
 
 
 def _show(verdict: Verdict) -> None:
@@ -73,6 +91,7 @@ def _show(verdict: Verdict) -> None:
     if verdict.kind:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
+        template += ", with its own tokenizer" if verdict.has_tokenizer else ""
         article = "an" if verdict.kind.label[0] in "aeiou" else "a"
         label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel, CacheShape
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.options import NO_OPTIONS, Options
@@ -14,7 +15,8 @@ from adapter_server.client.api import Json
 from adapter_server.kinds import read_adapter
 from adapter_server.trust.reference import read_config
 
-# Their factors come from a decomposition, whose last bits differ between machines.
+# Their factors come from a decomposition, whose last bits differ between machines. So do
+# DoRA's scales.
 _COMPUTED = ("pissa", "olora")
 
 
@@ -24,13 +26,16 @@ def digest_problems(
     """`served` is empty for a merge, which has no source. `card` is the base model's."""
     configs = [read_config(folder) for folder in folders]
     inits = {str(getattr(config, "init_lora_weights", "")).lower() for config in configs}
-    if not served or inits.intersection(_COMPUTED):
+    is_dora = any(getattr(config, "use_dora", False) for config in configs)
+    if not served or is_dora or inits.intersection(_COMPUTED):
         return []
     base = _base_model(card, base_source)
     given: list[str] = []
     for folder, config in zip(folders, configs, strict=True):
         own_options = options if config.is_prompt_learning else NO_OPTIONS
-        given += map(digest_of, read_adapter(folder, base, options=own_options).stored)
+        parts = read_adapter(folder, base, options=own_options).stored
+        # The chats compare the tokenizer.
+        given += (digest_of(part) for part in parts if part.kind is not Kind.TOKENIZER)
     if set(given) == set(served):
         return []
     return [
@@ -55,6 +60,7 @@ def _base_model(card: Json, source: str) -> BaseModel:
         dtype=getattr(torch, card["dtype"]),
         max_model_len=card["max_model_len"],
         cache_shape=shape,
+        vocabulary=config.vocab_size,
     )
 
 

@@ -1,5 +1,6 @@
 """PEFT's answers: float32, a batch of one, no padding. It shares no code with the readers."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ class Reference:
         """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter."""
         try:
             configs = {folder: read_config(folder) for folder in folders}
+            usual = len(self._model.get_input_embeddings().weight)
+            for size in {_vocabulary(folder, configs[folder], usual) for folder in folders} - {
+                usual
+            }:
+                self._model.resize_token_embeddings(size, mean_resizing=False)
             for folder in sorted(folders, key=lambda folder: configs[folder].is_prompt_learning):
                 if isinstance(self._model, peft.PeftModel):
                     self._model = _merged(self._model)
@@ -55,6 +61,11 @@ class Reference:
             self._arguments["task_ids"] = torch.tensor([task])
         if options.scale and config.is_prompt_learning:
             self._model.prompt_encoder["default"].embedding.weight.data.mul_(options.scale)
+
+    @property
+    def end_tokens(self) -> Any:
+        """As the base model's generation settings give them."""
+        return self._model.generation_config.eos_token_id
 
     @torch.no_grad()
     def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
@@ -77,6 +88,17 @@ def read_config(folder: Path) -> Any:
         config.prompt_tuning_init = "RANDOM"
     config.inference_mode = True
     return config
+
+
+def _vocabulary(folder: Path, config: Any, usual: int) -> int:
+    """PEFT wants a model that was resized as in training. Only the saved rows tell that size."""
+    tensors = peft.load_peft_weights(str(folder), device="cpu")
+    whole = re.compile(r".*\.(embed_tokens|lm_head)\.(token_adapter\.)?(base_layer\.)?weight")
+    if sizes := [len(tensor) for key, tensor in tensors.items() if whole.fullmatch(key)]:
+        return sizes[0]
+    ids = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", [])
+    lists = ids.values() if isinstance(ids, dict) else [ids]
+    return max([usual, *(int(at) + 1 for each in lists for at in each)])
 
 
 def _merged(model: Any) -> Any:

@@ -12,11 +12,10 @@ import torch
 import transformers
 
 from adapter_commons.errors import RefusalError
-from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.options import Options
-from adapter_commons.templates.chat_template import choose, own_templates
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console
+from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
 from adapter_server.trust.digests import digest_problems
 from adapter_server.trust.reference import Reference, read_config
 
@@ -26,8 +25,7 @@ PROMPTS = (
     "def fibonacci(n):\n",
     "Translate into German: The train leaves at seven in the morning.\n",
 )
-_CHAT = [{"role": "user", "content": "Name three primary colours."}]
-_GREEDY = {"temperature": 0, "max_tokens": 16, "ignore_eos": True, "return_token_ids": True}
+_GREEDY = {"temperature": 0, "max_tokens": 16, "return_token_ids": True}
 # The server's defaults may come from the model's generation_config.json.
 _GREEDY |= {"repetition_penalty": 1}
 # The largest logprob difference from PEFT in float32 that rounding explains.
@@ -54,26 +52,23 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     transformers.logging.disable_progress_bar()
     server = Connection(args.url, args.api_key or args.admin_key, "--api-key or --admin-key")
     card = server.call("GET", "/v1/models")["data"][0]
-    bodies = ({"model": args.name, "prompt": prompt} for prompt in args.prompt or PROMPTS)
-    choices = [
-        server.call("POST", "/v1/completions", json={**body, **_GREEDY, "logprobs": 0})["choices"][
-            0
-        ]
-        for body in bodies
-    ]
     base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
+    served = server.call("GET", f"/v1/models/{quote(args.name)}").get("digests", [])
     reference = Reference.load(base_source)
-    base_rows = _rows(reference, choices)
+    speech = Speech(folders, base_source, reference.end_tokens)
+    texts = {text: _complete(server, args.name, text) for text in args.prompt or PROMPTS}
+    chats = {text: _chat(server, args.name, text) for text in QUESTIONS if speech.can_chat}
+    choices = [*texts.values(), *chats.values()]
+    base_scores = _base_scores(reference, choices)
     reference.adapt(folders, options)
     tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
-    served = server.call("GET", f"/v1/models/{quote(args.name)}").get("digests", [])
     report = _compare(
         choices,
         _rows(reference, choices),
-        base_rows,
+        base_scores,
         card["dtype"],
         tolerance if args.tolerance is None else args.tolerance,
-        _template_problems(server, args.name, folders, base_source)
+        speech.problems(server, args.name, texts, chats)
         + digest_problems(served, folders, options, card, base_source),
     )
     if args.json:
@@ -84,30 +79,55 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
         sys.exit(1)
 
 
+def _complete(server: Connection, name: str, text: str) -> Json:
+    body = {"model": name, "prompt": text, **_GREEDY, "ignore_eos": True, "logprobs": 0}
+    choice = server.call("POST", "/v1/completions", json=body)["choices"][0]
+    return {**choice, "scores": choice["logprobs"]["token_logprobs"]}
+
+
+def _chat(server: Connection, name: str, question: str) -> Json:
+    body = {"model": name, "messages": as_chat(question), **_GREEDY, "logprobs": True}
+    reply = server.call("POST", "/v1/chat/completions", json=body)
+    choice = reply["choices"][0]
+    scores = [token["logprob"] for token in choice["logprobs"]["content"]]
+    return {**choice, "prompt_token_ids": reply["prompt_token_ids"], "scores": scores}
+
+
+def _base_scores(base: Reference, choices: Sequence[Json]) -> torch.Tensor:
+    """For each generated token. The base model reads an added token as its last one."""
+    last = base.logprobs([0]).shape[1] - 1
+    fields = ("prompt_token_ids", "token_ids")
+    known = [{key: [min(at, last) for at in choice[key]] for key in fields} for choice in choices]
+    tokens = [token for choice in known for token in choice["token_ids"]]
+    return _rows(base, known)[range(len(tokens)), tokens]
+
+
 def _rows(reference: Reference, choices: Sequence[Json]) -> torch.Tensor:
     """`[generated tokens, vocabulary]`."""
     rows = []
     for choice in choices:
         tokens = choice["prompt_token_ids"] + choice["token_ids"]
         try:
-            rows.append(reference.logprobs(tokens[:-1])[-len(choice["token_ids"]) :])
+            rows.append(reference.logprobs(tokens)[-len(choice["token_ids"]) - 1 : -1])
         except IndexError as error:
-            raise RefusalError("the server runs another base model; give it as --model") from error
+            raise RefusalError(
+                "the server has tokens that the source lacks; check --source and --model"
+            ) from error
     return torch.cat(rows)
 
 
 def _compare(
     choices: Sequence[Json],
     rows: torch.Tensor,
-    base_rows: torch.Tensor,
+    of_base: torch.Tensor,
     dtype: str,
     tolerance: float,
     other_problems: list[str],
 ) -> Report:
     problems = []
     tokens = torch.tensor([token for choice in choices for token in choice["token_ids"]])
-    served = torch.tensor([x for choice in choices for x in choice["logprobs"]["token_logprobs"]])
-    expected, of_base = (table[range(len(tokens)), tokens] for table in (rows, base_rows))
+    served = torch.tensor([x for choice in choices for x in choice["scores"]])
+    expected = rows[range(len(tokens)), tokens]
     difference, to_base = (served - expected).abs(), (served - of_base).abs()
     # Both sides of a near tie may be off, so a token may trail PEFT's best by twice the tolerance.
     if not max(difference.max(), (rows.amax(-1) - expected).max() / 2) <= tolerance:
@@ -129,24 +149,6 @@ def _compare(
         mean_difference_to_base=float(to_base.mean()),
         problems=problems,
     )
-
-
-def _template_problems(
-    server: Connection, name: str, folders: Sequence[Path], base_source: str
-) -> list[str]:
-    """Whether a chat becomes the tokens that the adapter's own template gives."""
-    base = Checkpoint(base_source)
-    for templates in filter(None, (own_templates(folder, base) for folder in folders)):
-        expected = base.tokenizer.apply_chat_template(
-            _CHAT,
-            chat_template=choose(templates, has_tools=False),
-            add_generation_prompt=True,
-            return_dict=False,
-        )
-        counted = server.call("POST", "/tokenize", json={"model": name, "messages": _CHAT})
-        if counted["tokens"] != expected:
-            return ["the server does not use the source's chat template"]
-    return []
 
 
 def _show(report: Report) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from adapter_commons.errors import AdapterError, quote
+from adapter_commons.errors import AdapterError, MisfitError, quote
 from lora_bridge.config import (
     MERGE_REMEDY,
     AdaloraConfig,
@@ -19,9 +19,9 @@ from lora_bridge.config import (
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, Term, factor_names, last_name
 from lora_bridge.fit import check_largest_rank
 from lora_bridge.saved import SavedTensors
+from lora_bridge.table.ends import TOKEN_ROWS, trained_tokens
 
 _LORA_FACTORS = (*factor_names(EMBEDDING), *factor_names(HEAD))
-_TOKEN_ROWS = "trainable_tokens_delta"
 
 
 def lora(saved: SavedTensors, config: LoraConfig) -> Iterator[Term]:
@@ -100,15 +100,17 @@ def vera(saved: SavedTensors, config: VeraConfig) -> Iterator[Term]:
 
 def tokens(saved: SavedTensors, config: UpdateConfig) -> Iterator[Term]:
     """The saved rows replace the base model's. A tied head gets them too, unless it has its own."""
-    modules = {saved.target(module): module for module in saved.modules_with(_TOKEN_ROWS)}
-    if not modules:
-        raise AdapterError("its trainable tokens were not saved; save it again with PEFT")
+    modules = {saved.target(module): module for module in saved.modules_with(TOKEN_ROWS)}
     for target, module in modules.items():
-        indices, shape = config.tokens_of(module) or [], saved.shape(module)
+        indices, shape = trained_tokens(saved, config, module), saved.shape(module)
         is_embedding = last_name(module) == EMBEDDING
         count, width = (shape.inputs, shape.outputs)[:: 1 if is_embedding else -1]
-        _check_indices(indices, count)
-        change = saved.take(module, _TOKEN_ROWS, len(indices), width)
+        if max(indices) >= count:
+            raise MisfitError(
+                f"{quote(module)} has no row {max(indices)}; serve it on its own model"
+            )
+        check_largest_rank(len(indices))
+        change = saved.take(module, TOKEN_ROWS, len(indices), width)
         change = change - saved.base.rows(target, indices)
         picks = torch.zeros(len(indices), count).scatter_(1, torch.tensor(indices)[:, None], 1)
         on_linear = Factors(change, picks.T)
@@ -116,11 +118,6 @@ def tokens(saved: SavedTensors, config: UpdateConfig) -> Iterator[Term]:
         for head, embedding in saved.base.tied.items():
             if embedding == target and head not in modules:
                 yield head, on_linear
-        if saved.base.tokenizer and max(indices) >= len(saved.base.tokenizer):
-            saved.warnings.append(
-                "it trained tokens that the server's tokenizer does not have; start the server "
-                "with --tokenizer and the one that it was trained with"
-            )
 
 
 # By `peft_type` and, for a LoRA whose initialisation changed the base weights, by that.
@@ -131,7 +128,9 @@ CONVERTERS: dict[str, tuple[type[UpdateConfig], Callable[[SavedTensors, Any], It
     "ADALORA": (AdaloraConfig, adalora),
     "LOHA": (LohaConfig, loha),
     "VERA": (VeraConfig, vera),
-    "TRAINABLE_TOKENS": (TokensConfig, tokens),
+    # These have no factors of their own.
+    "TRAINABLE_TOKENS": (TokensConfig, lambda *_: iter(())),
+    "IA3": (UpdateConfig, lambda *_: iter(())),
 }
 
 
@@ -162,14 +161,3 @@ def _check_tied(embedding: Factors | None, head: Factors | None) -> None:
 def _kaiming(rows: int, columns: int, generator: torch.Generator) -> torch.Tensor:
     bound = math.sqrt(6 / columns)
     return torch.empty(rows, columns).uniform_(-bound, bound, generator=generator)
-
-
-def _check_indices(indices: list[int], count: int) -> None:
-    if not indices or len(set(indices)) < len(indices):
-        raise AdapterError("its trainable token indices are missing or repeated; list each once")
-    if max(indices) >= count:
-        raise AdapterError(
-            f"it trained token {max(indices)} of a resized vocabulary, and the base model has "
-            f"{count}; serve it on a base model of that size, or {MERGE_REMEDY}"
-        )
-    check_largest_rank(len(indices))

@@ -23,6 +23,9 @@ _MAX_LOADED = 1024
 _CPU_SLOTS, _GPU_SLOTS = 32, 4
 # A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
 _SIZE_FACTOR = 18
+_SCALED = "it scales or shifts layers (DoRA, IA3, or saved biases or norms)"
+_NO_SCALES = f"{_SCALED}, and no room is set aside for that; restart with --enable-scaled-adapters"
+_DUAL_BATCHES = f"{_SCALED}, which a split batch would mix up; restart without --enable-dbo"
 
 
 class Loras(AdapterKind):
@@ -41,7 +44,12 @@ class Loras(AdapterKind):
         rank = flags.max_lora_rank or slot_rank_for(highest)
         values = base.cache_shape.layers * base.embedding_width * rank * _SIZE_FACTOR
         fitting = min(machine.host_bytes // 4 // (values * base.dtype.itemsize), _MAX_LOADED)
-        return Room(slots, rank, flags.max_cpu_loras or max(slots, fitting), slots)
+        # A CPU skips the scales in every step that has none.
+        if (is_scaled := flags.enable_scaled_adapters) is None:
+            is_scaled = machine.is_cpu or any(adapter.is_scaled for adapter in adapters)
+        scales_off = _DUAL_BATCHES if flags.enable_dbo else None if is_scaled else _NO_SCALES
+        loaded = flags.max_cpu_loras or max(slots, fitting)
+        return Room(slots, rank, loaded, slots, scales_off=scales_off)
 
     def check_room(self, adapter: Sized, room: Room) -> None:
         if adapter.rank > room.slot_size:
@@ -52,9 +60,13 @@ class Loras(AdapterKind):
 
     def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
         larger = f"--max-lora-rank {slot_rank_for(adapter.rank)}"
-        return {"--enable-lora": room.off, larger: adapter.rank > room.slot_size}
+        return {
+            "--enable-lora": room.off,
+            larger: adapter.rank > room.slot_size,
+            "--enable-scaled-adapters": adapter.is_scaled and room.scales_off,
+        }
 
-    def shapes(self, adapter: CanonicalAdapter) -> dict[str, LinearShape]:
+    def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         return {name: factors.shape for name, factors in canonical_factors(adapter.tensors).items()}
 
     def hold(self, site: Site, slots: int, slot_size: int) -> VocabularyLoras:

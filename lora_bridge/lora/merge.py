@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from lora_bridge.factors import Term, canonical_factors, sum_terms
+from lora_bridge.factors import Term, as_lora, canonical_factors, summed
 
 
 def merge(
@@ -21,7 +21,7 @@ def merge(
             for module, factors in canonical_factors(lora.tensors).items():
                 yield module, factors.times(weight)
 
-    merged = sum_terms(terms(), "LORA", base, max_bytes)
+    merged = as_lora(summed(terms(), max_bytes), "LORA", base)
     if len(templates) > 1:
         raise AdapterError("its parts have different chat templates; add them with the same one")
     return merged.with_chat_templates(templates[0] if templates else {})

@@ -5,7 +5,8 @@ from torch.nn.functional import one_hot
 
 from adapter_commons.kind import Claim, Probe
 from adapter_commons.worker.holder import Site, Tensors
-from lora_bridge.factors import EMBEDDING, HEAD, factor_keys
+from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, factor_keys
+from lora_bridge.lora.vectors import Role, keyed
 
 
 def _on_linear_layers(site: Site, *_: list[int]) -> Tensors:
@@ -15,6 +16,22 @@ def _on_linear_layers(site: Site, *_: list[int]) -> Tensors:
         a = torch.full((1, shape.inputs), 1 / shape.inputs)
         tensors |= _keyed(module, a, torch.full((shape.outputs, 1), 1.0 + at % 3))
     return tensors
+
+
+def _with_shifts(site: Site, *_: list[int]) -> Tensors:
+    """As above, but half of the constant comes as a shift."""
+    factors = canonical_factors(_on_linear_layers(site))
+    shifts = {(module, Role.SHIFT): each.b[:, 0].clone() for module, each in factors.items()}
+    return {**_on_linear_layers(site), **keyed(shifts)} if site.takes_scales else {}
+
+
+def _with_scales(site: Site, *_: list[int]) -> Tensors:
+    """Its factors change nothing."""
+    tensors = {key: torch.zeros_like(factor) for key, factor in _on_linear_layers(site).items()}
+    widths = {(module, Role.SCALE): shape.outputs for module, shape in site.linear_layers.items()}
+    widths |= {(module, Role.WEIGHT): width for module, width in [*site.norms.items()][:1]}
+    vectors = {key: torch.linspace(0.25, 2, width) for key, width in widths.items()}
+    return tensors | keyed(vectors) if site.takes_scales else {}
 
 
 def _on_embedding(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
@@ -37,6 +54,8 @@ def _keyed(module: str, *factors: torch.Tensor) -> dict[str, torch.Tensor]:
 
 PROBES = (
     Probe("a LoRA", Claim.CHANGES_ANSWER, _on_linear_layers),
+    Probe("a LoRA with biases", Claim.CHANGES_ANSWER, _with_shifts),
+    Probe("a scaled LoRA", Claim.CHANGES_ANSWER, _with_scales),
     Probe("a LoRA on the embedding", Claim.RENAMES_TOKENS, _on_embedding),
     Probe("a LoRA on the head", Claim.CHANGES_ANSWER, _on_head),
 )

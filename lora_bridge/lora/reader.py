@@ -2,18 +2,34 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
-from adapter_commons.errors import AdapterError, quote
+import torch
+
+from adapter_commons.errors import AdapterError, Reasons, quote
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
+from adapter_commons.tokenizer.files import has_vocabulary
 from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
-from lora_bridge.factors import HEAD, Term, last_name, sum_terms
+from lora_bridge.factors import (
+    EMBEDDING,
+    HEAD,
+    Factors,
+    Term,
+    as_lora,
+    canonical_factors,
+    last_name,
+    summed,
+)
+from lora_bridge.fit import check_shapes
 from lora_bridge.lora.converters import CONVERTERS, tokens
+from lora_bridge.lora.scales import check_saved_modules, check_targeted, take_vectors
+from lora_bridge.lora.vectors import keyed
 from lora_bridge.saved import SavedTensors
-from lora_bridge.table.reader import take_table
+from lora_bridge.table.ends import TOKEN_ROWS, Ends
+from lora_bridge.table.reader import table_of
 
 PEFT_TYPES = tuple(name for name in CONVERTERS if name.isupper())
 # These leave the base model's weights as they are.
@@ -23,30 +39,71 @@ _CHANGING_INITS = CONVERTERS.keys() - PEFT_TYPES
 
 def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
     options.allow_only()
-    method = _method(folder)
-    schema, convert = CONVERTERS[method]
-    config = folder.config(schema)
-    config.check_supported()
-    saved = SavedTensors(folder.tensors(), base.checkpoint)
-    if method in _CHANGING_INITS and any(
-        last_name(m) == HEAD for m in saved.modules_with("weight")
-    ):
+    reasons, method = Reasons(), folder.config(PeftConfig).peft_type
+    with reasons.gathering():
+        method = _method(folder)
+    config = folder.config(CONVERTERS[method][0])
+    warnings = base.mismatch_warnings(config.base_model_name_or_path)
+    warnings += tuple(config.check_supported(reasons))
+    with reasons.gathering():
+        saved = SavedTensors(folder.tensors(), base.checkpoint)
+        check_saved_modules(saved, config, base)
+    reasons.raise_any()
+    if method in _CHANGING_INITS and HEAD in map(last_name, saved.modules_with("lora_A.weight")):
         raise AdapterError(
             f"its initialisation ({method}) changed {HEAD}; train it without that module, or "
             f"{MERGE_REMEDY}"
         )
-    table = take_table(saved, config, base) if config.modules_to_save else None
-    saved.drop_base_copies()
-    doubts = base.mismatch_warnings(config.base_model_name_or_path)
-    if table and not saved.holds():
-        return replace(table, warnings=doubts)
-    terms = convert(saved, config)
-    if convert is not tokens:
-        terms = _targeted(terms, config, saved)
-    if config.trainable_token_indices and convert is not tokens:
-        terms = chain(terms, tokens(saved, config))
-    lora = sum_terms(_on_base(terms, saved, base), config.peft_type, base, folder.max_bytes)
-    return replace(lora, table=table, warnings=tuple(dict.fromkeys([*doubts, *saved.warnings])))
+    has_tokens = config.trainable_token_indices or method == "TRAINABLE_TOKENS"
+    if has_tokens and not saved.modules_with(TOKEN_ROWS):
+        raise AdapterError("its trainable tokens were not saved; save it again with PEFT")
+
+    ends = Ends(saved, config, base)
+    if has_tokens and not has_vocabulary(folder.path) and ends.trains_unknown_tokens:
+        saved.warnings.append(
+            "it trained tokens that the server's tokenizer does not have; save its own tokenizer "
+            "into its folder"
+        )
+    terms = ends.absorbing(_targeted(CONVERTERS[method][1](saved, config), config, saved))
+    lora = _lora(chain(terms, tokens(saved, config)), saved, config, base, ends, folder.max_bytes)
+    saved.check_all_taken()
+    table = table_of(ends, config.peft_type, base)
+    if not (first := lora or table):
+        raise AdapterError("it adapts no module; save it again with all weights gathered")
+    if lora and not (table or lora.is_scaled or _changes_weights(lora)):
+        saved.warnings.append("it changes nothing, since its lora_alpha or all its B factors are 0")
+    return first.with_parts(lora and table).with_warnings(*warnings, *saved.warnings)
+
+
+def _lora(
+    terms: Iterable[Term],
+    saved: SavedTensors,
+    config: UpdateConfig,
+    base: BaseModel,
+    ends: Ends,
+    max_bytes: int,
+) -> CanonicalAdapter | None:
+    factors = summed(_on_base(terms, saved, base), max_bytes)
+    check_shapes({module: each.shape for module, each in factors.items()}, saved.base.modules)
+    vectors = take_vectors(saved, config, base, factors, ends)
+    # Vectors ride on a LoRA's slot, and each linear layer that they reach gets factors too.
+    linears = [module for module, _ in vectors if module in saved.base.modules]
+    inner = (module for module in saved.base.modules if last_name(module) not in (EMBEDDING, HEAD))
+    for module in linears or (islice(inner, 1) if vectors and not factors else ()):
+        _check_order_of_rows(module, base)
+        shape = saved.shape(module)
+        factors.setdefault(
+            module, Factors(torch.zeros(1, shape.inputs), torch.zeros(shape.outputs, 1))
+        )
+    if not factors:
+        return None
+    lora = as_lora(factors, config.peft_type, base)
+    vectors = {key: values.contiguous() for key, values in vectors.items()}
+    return replace(lora, tensors=lora.tensors | keyed(vectors), is_scaled=bool(vectors))
+
+
+def _changes_weights(lora: CanonicalAdapter) -> bool:
+    return any(each.a.any() and each.b.any() for each in canonical_factors(lora.tensors).values())
 
 
 def _method(folder: PeftFolder) -> str:
@@ -65,13 +122,7 @@ def _method(folder: PeftFolder) -> str:
 
 def _targeted(terms: Iterable[Term], config: UpdateConfig, saved: SavedTensors) -> Iterator[Term]:
     for module, factors in terms:
-        target = saved.target(module)
-        tied = config.ensure_weight_tying and target in saved.base.tied
-        if not (tied or config.targets(module) or config.targets(target)):
-            raise AdapterError(
-                f"its config does not target {quote(module)}, so PEFT would ignore those tensors; "
-                "use the config and the weights of one training run"
-            )
+        check_targeted(saved, config, module)
         yield module, factors
 
 
@@ -85,15 +136,18 @@ def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Ite
                 f"{quote(module)} and {quote(sources[target])} are the same module; save it again "
                 "with one adapter active"
             )
-        if base.reorders_keys and last_name(module) in ("q_proj", "k_proj"):
-            raise AdapterError(
-                f"vLLM reorders the rows of this model's {last_name(module)}, but not a LoRA's; "
-                f"train it without q_proj and k_proj, or {MERGE_REMEDY}"
-            )
+        _check_order_of_rows(module, base)
         yield target, factors
-    saved.check_all_taken()
     if moved := [(module, target) for target, module in sources.items() if module != target]:
         saved.warnings.append(
             f"its keys were saved under other wrappers, so {quote(moved[0][0])} is taken for "
             f"{quote(moved[0][1])}; PEFT itself would ignore such keys on this model"
+        )
+
+
+def _check_order_of_rows(module: str, base: BaseModel) -> None:
+    if base.reorders_keys and last_name(module) in ("q_proj", "k_proj"):
+        raise AdapterError(
+            f"vLLM reorders the rows of this model's {last_name(module)}, but not a LoRA's; "
+            f"train it without q_proj and k_proj, or {MERGE_REMEDY}"
         )

@@ -4,18 +4,25 @@ vLLM's own wrappers exist for some models only, miss Gemma's embedding scale in 
 the engine or refuse when a request asks for prompt logprobs.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
+from torch.nn.functional import pad
 
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.checkpoint import LinearShape
-from adapter_commons.worker.holder import Holder, Site, Tensors
+from adapter_commons.worker.holder import Holder, Site, Spans, Tensors
 from adapter_commons.worker.slots import SlotCache, rows_by_digest
 from adapter_commons.worker.step import Step
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 
-Spans = Iterable[tuple[str, Sequence[int]]]
+
+def end_shapes(site: Site) -> dict[str, LinearShape]:
+    """Those of the embedding and the head that this engine can adapt."""
+    shapes = {HEAD: LinearShape(site.vocabulary, site.width)} if site.adapts_head else {}
+    if site.embedding_scale is not None:
+        shapes[EMBEDDING] = LinearShape(site.width, site.vocabulary)
+    return shapes
 
 
 class VocabularyLoras(Holder):
@@ -25,21 +32,17 @@ class VocabularyLoras(Holder):
     order = 1
 
     def __init__(self, site: Site, slots: int, rank: int) -> None:
-        """`shapes` has those of the two modules that this engine can adapt."""
         self._site = site
-        self.shapes: dict[str, LinearShape] = {}
-        if site.embedding_scale is not None:
-            self.shapes[EMBEDDING] = LinearShape(site.width, site.vocabulary)
-        if site.adapts_head:
-            self.shapes[HEAD] = LinearShape(site.vocabulary, site.width)
-        values = rank * (site.vocabulary + site.width)
-        self._caches = {module: SlotCache(site.empty(slots, values)) for module in self.shapes}
+        values = rank * (site.all_tokens + site.width)
+        self._caches = {module: SlotCache(site.empty(slots, values)) for module in end_shapes(site)}
 
     def load(self, digest: str, tensors: Tensors) -> None:
         for module, factors in canonical_factors(tensors).items():
             if (name := last_name(module)) in (EMBEDDING, HEAD):
-                scale = self._site.embedding_scale if name == EMBEDDING else None
-                self._caches[name].load(digest, factors.a, factors.b * (scale or 1))
+                a, b, extra = factors.a, factors.b, self._site.extra_tokens
+                if name == EMBEDDING:
+                    a, b = pad(a, (0, extra)), b * (self._site.embedding_scale or 1)
+                self._caches[name].load(digest, a, pad(b, (0, 0, 0, extra * (name == HEAD))))
 
     def drop(self, digest: str) -> None:
         for cache in self._caches.values():
@@ -55,7 +58,7 @@ class VocabularyLoras(Holder):
             picked = a.index_select(1, step.ids.index_select(0, rows))
             step.embeds.index_add_(0, rows, picked.T @ b.T)
 
-    def add_to_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+    def edit_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         """`logits[row] += b @ a @ hidden[row]` for the rows of each LoRA, in place."""
         for (a, b), rows in self._groups(HEAD, spans):
             shrunk = hidden.index_select(0, rows).to(a.dtype) @ a.T

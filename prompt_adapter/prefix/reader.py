@@ -5,7 +5,7 @@ from math import prod
 
 from pydantic import PositiveInt
 
-from adapter_commons.errors import AdapterError
+from adapter_commons.errors import AdapterError, MisfitError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel, CacheShape
 from adapter_commons.identity.canonical import CanonicalAdapter
@@ -31,7 +31,7 @@ def read_prefix(folder: PeftFolder, base: BaseModel, options: Options) -> Canoni
     heads = config.num_attention_heads
     shape = CacheShape(config.num_layers, heads, config.token_dim // heads)
     if shape != base.cache_shape:
-        raise AdapterError(
+        raise MisfitError(
             f"it was made for [layers, key-value heads, head size] of {list(astuple(shape))} but "
             f"the base model has {list(astuple(base.cache_shape))}; serve it on the model that it "
             "was trained for"

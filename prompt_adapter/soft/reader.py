@@ -2,7 +2,7 @@
 
 import torch
 
-from adapter_commons.errors import AdapterError
+from adapter_commons.errors import AdapterError, MisfitError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
@@ -31,7 +31,7 @@ def soft_prompt(
         options.allow_only("scale")
         rows = take_rows(tensors, config, base)
     if rows.shape[1] != base.embedding_width:
-        raise AdapterError(
+        raise MisfitError(
             f"its rows have shape {list(rows.shape)} but the base model needs "
             f"{[len(rows), base.embedding_width]}; serve it on the model that it was trained for"
         )

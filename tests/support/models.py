@@ -53,7 +53,8 @@ def save_tiny_model(architecture, folder, **changes):
 def describe(model):
     """A tiny Llama-like model, as the readers see it."""
     shape = CacheShape(2, 2, 64)
-    return BaseModel(Checkpoint(model), ("base",), "llama", WIDTH, torch.float32, CONTEXT, shape)
+    facts = (WIDTH, torch.float32, CONTEXT, shape, VOCAB)
+    return BaseModel(Checkpoint(model), ("base",), "llama", *facts)
 
 
 # For readers that need no file of the base model.

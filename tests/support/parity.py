@@ -47,7 +47,7 @@ def assert_parity(server, zoo, models, *, dtype="float32", seed=0, **options):
         gaps.append((gap_to_peft(zoo, model, prompt, reply["choices"][0]), model))
         # Parity proves nothing unless each adapter changes the answer.
         for other in _without_one_adapter(model):
-            change = zoo.logprobs(model, prompt)[-1] - zoo.logprobs(other, prompt)[-1]
+            change = zoo.logprobs(model, prompt)[-1, :256] - zoo.logprobs(other, prompt)[-1, :256]
             assert change.abs().max() > 2 * TOLERANCES[dtype], (model, other)
     print(f"largest gap to PEFT in {dtype}: {max(gaps)[0]:.2g}")
     assert all(gap <= TOLERANCES[dtype] for gap, _ in gaps), sorted(gaps, reverse=True)

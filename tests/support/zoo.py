@@ -22,6 +22,8 @@ class Zoo:
         self.prompts = {}
         self.loras = {}
         self.options = defaultdict(dict)
+        # Of the adapters that were trained on a resized vocabulary.
+        self.sizes = {}
         self._references = {}
 
     @cached_property
@@ -50,9 +52,10 @@ class Zoo:
         model.save_pretrained(self.folder / name)
         return self.folder / name
 
-    def add(self, name, config, *, noise=0.08, before_saving=None, **options):
+    def add(self, name, config, *, noise=0.08, before_saving=None, size=None, **options):
         """Any type, with noise on all that it would train. `options` go to the server."""
         config.task_type = "CAUSAL_LM"
+        self.sizes |= {name: size} if size else {}
         model = self._seeded(name, config)
         for weight in model.parameters():
             if weight.requires_grad:
@@ -98,6 +101,8 @@ class Zoo:
             assert model == "base" or {*names} <= {*self.prompts, *self.loras}
             loaded = copy.deepcopy(self._base) if self.loras.keys() & names else self._shared_base()
             for name in self.loras.keys() & names:
+                if name in self.sizes:
+                    loaded.resize_token_embeddings(self.sizes[name], mean_resizing=False)
                 loaded = peft.PeftModel.from_pretrained(
                     loaded, self.loras[name], torch_device="cpu"
                 )
@@ -138,7 +143,10 @@ class Zoo:
     def _seeded(self, name, config):
         torch.manual_seed(zlib.crc32(name.encode()))
         changes_weights = getattr(config, "init_lora_weights", None) in ("pissa", "olora")
+        changes_weights |= name in self.sizes or getattr(config, "bias", "none") != "none"
         base = copy.deepcopy(self._base) if changes_weights else self._shared_base()
+        if name in self.sizes:
+            base.resize_token_embeddings(self.sizes[name], mean_resizing=False)
         return peft.get_peft_model(base, config)
 
 

@@ -63,8 +63,28 @@ GRAMMAR_CHECK = Patch(
     "With this setting, vLLM parses each grammar on the event loop.",
 )
 
+_CHAT = "entrypoints.openai.chat_completion.serving:OpenAIServingChat"
+_OWN = "An adapter may have its own tokenizer, vocabulary and generation settings."
+_NO_TOKENS = "A parser stops the start if only an adapter's tokenizer has its tokens."
+RENDERER = Patch(f"{_CHAT}.renderer", _OWN)
+MODEL_CONFIG = Patch(f"{_CHAT}.model_config", _OWN)
+SAMPLING_DEFAULTS = Patch(f"{_CHAT}.default_sampling_params", _OWN)
+CHAT_PARSER = Patch(f"{_CHAT}.parser_cls", _OWN)
+PARSER = Patch(f"{_ONLINE}.parser", _OWN)
+INPUT_PROCESSOR = Patch("v1.engine.async_llm:AsyncLLM.input_processor", _OWN)
+DETOKENIZER = Patch("v1.engine.output_processor:OutputProcessor.tokenizer", _OWN)
+GENERATION_CONFIG = Patch("config:ModelConfig.try_get_generation_config()", _OWN)
+RENDER_THREADS = Patch(
+    "renderers.base:_SwappableExecutor.submit", "Its jobs must know which request they are for."
+)
+CHOOSE_PARSER = Patch("parser.parser_manager:ParserManager.get_parser(..., tokenizer)", _NO_TOKENS)
+THINKING_TOKENS = Patch("config.reasoning:ReasoningConfig.initialize_token_ids", _NO_TOKENS)
 DEFAULT_TEMPLATE = Use(_ONLINE, "preprocess_chat(..., default_template)", until="0.35")
 USES = (
+    Use(_HF, "__init__(config, tokenizer) tokenizer model_config _executor"),
+    Use(_HF, "mm_request_policy fingerprint_settings", since="0.36"),
+    Use("v1.engine.input_processor:InputProcessor", "generation_config_fields renderer"),
+    Use("config:ModelConfig", "model_arch_config multimodal_config get_diff_sampling_param()"),
     Use(_HF, "chat_template_config", since="0.36"),
     Use(_HF, "render_cmpl_async(..., skip_mm_cache) render_chat_async(..., skip_mm_cache)"),
     Use("renderers.hf", "_iter_nodes_assign_content_item(root)"),

@@ -13,14 +13,20 @@ CLEAR_BLOCKS = Patch(
 GRAMMAR_THREADS = Patch(
     f"{_GRAMMARS}.executor", "On a small machine, one slow grammar holds up all the others."
 )
-GRAMMAR_BACKEND = Patch(
-    f"{_GRAMMARS}.grammar_init(request)", "All get the first request's backend.", until="0.34"
+GRAMMAR_INIT = Patch(
+    f"{_GRAMMARS}.grammar_init(request)",
+    "All get the base model's tokenizer and, up to 0.34, the first request's backend.",
 )
+REASONER = Patch(f"{_GRAMMARS}._get_reasoner(request)", "It takes the base model's tokenizer.")
+ONE_BACKEND = Use(_GRAMMARS, "backend", until="0.34")
 CACHE_BAN = Patch(f"{_REQUEST}.skip_reading_prefix_cache", _BAN, until="0.33")
 CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
 
 TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
 USES = (
+    Use(_GRAMMARS, "tokenizer reasoner_cls _use_async_grammar_compilation"),
+    Use(_GRAMMARS, "backends", since="0.35"),
+    Use("v1.structured_output.request:StructuredOutputRequest", "_grammar reasoner"),
     Use(
         _SCHEDULER,
         "schedule update_from_output(scheduler_output, model_runner_output) running "

@@ -70,6 +70,19 @@ class Patch(Use):
 
         return install
 
+    def vary(self, owner: object, choose: Callable[[Any], Any]) -> None:
+        """Each read of an instance's attribute gives what `choose` makes of the original.
+
+        A copy of the instance varies too, until that attribute is assigned there.
+        """
+        original = self._original(owner)
+        del vars(owner)[self._name]
+        varying = type("Varying", (), {"__get__": lambda *_: choose(original)})()
+        owner.__class__ = type(type(owner).__name__, (type(owner),), {self._name: varying})
+
+    def is_on(self, owner: object) -> bool:
+        return self._name in getattr(owner, "__dict__", ())
+
     @contextmanager
     def during(self, owner: object, wrapper: Wrapper) -> Iterator[None]:
         """As `around`, until the block is left."""

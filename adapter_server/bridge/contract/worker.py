@@ -11,11 +11,12 @@ _LORA_LAYER = "lora.layers.base_linear:BaseLinearLayerWithLoRA"
 _ATTENTION = "model_executor.layers.attention:Attention"
 _GROUP = "distributed.parallel_state:GroupCoordinator"
 _EDIT = "Adapters edit the step's embeddings here, outside the compiled and captured model."
-_SCORE = "A LoRA on the head must know which rows are being scored."
+_SCORE = "An adapter of the head must know which rows are being scored."
 _OVERFLOW = "vLLM's count of NaNs misses some overflows, and blames wrongly under speculation."
 _PENALTY = "A position that came as an embedding has the id 0, which a penalty would count."
 _LOGPROBS = "A whole batch gets either top logprobs or those of `logprob_token_ids`."
 _LOCKSTEP = "A rank that has failed must not leave the others waiting."
+_SCALE = "DoRA, IA3, and saved biases and norms scale and shift each token's row here."
 _OUR_KERNEL = "The CPU kernel copies weights per token, and gives base requests the last slot."
 
 V2_EMBED = Patch(
@@ -65,12 +66,18 @@ V1_EXPAND = Patch(
 
 LOGITS = Patch(
     "model_executor.models.interfaces_base:VllmModelForTextGeneration.compute_logits",
-    "Overflows are found here, and a LoRA on the head learns which rows it has.",
+    "Overflows are found here, and each request is kept to its own token ids.",
 )
 PROJECT = Patch(
     "model_executor.layers.logits_processor:LogitsProcessor._get_logits(hidden_states, ...)",
-    "A LoRA on the head is added here, before soft caps and scales.",
+    "Adapters of the head edit the logits here, before soft caps and scales.",
 )
+EMBED = Patch(
+    "model_executor.models.interfaces_base:VllmModel.embed_input_ids(input_ids)",
+    "An added token has no row in the base model's table.",
+)
+SCALE_LINEAR = Patch(f"{_LORA_LAYER}.apply(x, bias)", _SCALE)
+SCALE_NORM = Patch("model_executor.layers.layernorm:RMSNorm.forward", _SCALE)
 WRAP_MODEL = Patch(
     f"{_V2}.load_lora_model(model, ...)",
     "vLLM's LoRA wrapper of `lm_head` kills the engine on prompt logprobs, so it is left out.",
@@ -85,7 +92,10 @@ MAP_TOKENS = Patch(
 )
 READ_LORA = Patch(
     "lora.worker_manager:WorkerLoRAManager._load_adapter(lora_request)",
-    "The self-check's LoRAs have no file.",
+    "The self-check's LoRAs have no file, and a scaled one's has more than factors.",
+)
+LORA_VOCABULARY = Patch(
+    "lora.worker_manager:WorkerLoRAManager.vocab_size", "A LoRA has no factors for added tokens."
 )
 WRAP_LAYER = Patch("lora.model_manager:from_layer(layer, max_loras, ...)", _OUR_KERNEL)
 KERNELS = Patch(f"{_LORAS}.punica_wrapper_mapping", _OUR_KERNEL)
@@ -121,7 +131,7 @@ USES = (
         "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens",
     ),
     Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
-    Use("config:ModelConfig", "enable_prompt_embeds"),
+    Use("config:ModelConfig", "enable_prompt_embeds model_arch_config"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
     Use(
         "v1.worker.gpu.input_batch:InputBatch",
@@ -132,7 +142,7 @@ USES = (
     Use(_V1, "discard_request_mask query_start_loc execute_model_state", until=_LAST_V1),
     Use(_V1_BATCH, "generators num_computed_tokens_cpu is_token_ids_tensor", until=_LAST_V1),
     Use("model_executor.models.interfaces:SupportsLoRA", "embedding_modules"),
-    Use(_LORAS, "lora_index_to_id modules packed_modules get_adapter"),
+    Use(_LORAS, "lora_index_to_id lora_slots modules packed_modules get_adapter"),
     Use(_LORA_LAYER, "set_mapping slice_lora_a slice_lora_b lora_a_stacked output_slices"),
     Use("lora.lora_model:LoRAModel", "from_lora_tensors(lora_model_id, tensors, peft_helper, ...)"),
     Use(

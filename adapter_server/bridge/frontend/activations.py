@@ -10,6 +10,7 @@ from adapter_commons.admission.limits import Limits
 from adapter_commons.errors import RequestError, UnavailableError
 from adapter_commons.identity.adapter import Selection
 from adapter_server.activations.query import Activations, Job, Output, Query, tensor_key
+from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.messages import stamps_for
 from adapter_server.lifecycle.lease import Lease
@@ -21,7 +22,8 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class ActivationService:
-    def __init__(self, workers: EngineWorkers, limits: Limits) -> None:
+    def __init__(self, workers: EngineWorkers, limits: Limits, vocabularies: Vocabularies) -> None:
+        self._vocabularies = vocabularies
         self._engine, self._workers, self._limits = workers.engine, workers, limits
         self._config = workers.engine.model_config
         # One at a time, so that steps run in between and replies do not pile up.
@@ -30,7 +32,7 @@ class ActivationService:
     async def compute(self, lease: Lease, query: Query, bytes_per_value: int = 4) -> Activations:
         layers, outputs = sorted(set(query.layers)), list(dict.fromkeys(query.outputs))
         self._check_layers(layers)
-        token_ids = await asyncio.to_thread(self._token_ids, query.prompt, lease.selection)
+        token_ids = await asyncio.to_thread(self._token_ids, query.prompt, lease)
         self._check_size(len(token_ids), len(layers), outputs, bytes_per_value)
         self._check_awake()
         async with lease.running(), self._turn:
@@ -71,20 +73,21 @@ class ActivationService:
                 f"the model has no layer {layers[-1]}; name some of 0 to {count - 1}"
             )
 
-    def _token_ids(self, prompt: str | list[int], selection: Selection) -> list[int]:
-        room = self._config.max_model_len - selection.virtual_tokens
+    def _token_ids(self, prompt: str | list[int], lease: Lease) -> list[int]:
+        own = self._vocabularies.of(lease)
+        room = self._config.max_model_len - lease.selection.virtual_tokens
         limit = min(self._limits.max_activation_tokens, room)
         if isinstance(prompt, str) and 0 < len(prompt) <= limit * _MAX_CHARACTERS_PER_TOKEN:
             if self._config.skip_tokenizer_init:
                 raise RequestError("this server has no tokenizer; send token ids")
-            prompt = self._engine.renderer.get_tokenizer().encode(prompt)
+            prompt = own.renderer.get_tokenizer().encode(prompt)
         if len(prompt) > limit:
             flag = "--max-model-len" if limit == room else "--max-activation-tokens"
             raise RequestError(f"the prompt is over {limit} tokens; shorten it, or raise {flag}")
         if not prompt:
             raise RequestError("the prompt is empty; send at least one token")
         assert isinstance(prompt, list)
-        if max(prompt) >= (vocabulary := self._config.get_vocab_size()):
+        if max(prompt) >= (vocabulary := own.model_config.get_vocab_size()):
             raise RequestError(f"the vocabulary ends at {vocabulary - 1}; leave {max(prompt)} out")
         return prompt
 

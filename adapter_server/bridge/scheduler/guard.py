@@ -32,6 +32,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     theirs.scheduler_cls = vllm_config.additional_config[messages.SCHEDULER_KEY]
     base = theirs.get_scheduler_cls()
     clear_new_blocks()
+    messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
     return type(base.__name__, (_Guard, base), {})(vllm_config=vllm_config, **options)

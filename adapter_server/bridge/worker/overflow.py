@@ -7,6 +7,8 @@ import torch
 
 # Temperature and penalties must not be able to make a logit infinite.
 _LARGEST_LOGIT = 1e20
+# Every vocabulary has these. Later ones may be masked.
+_SHARED_COLUMNS = 256
 
 
 class OverflowWatch:
@@ -19,7 +21,7 @@ class OverflowWatch:
 
         Rows that are not finite become zeros, since no sampler is safe with them.
         """
-        low, high = rows.amin(-1), rows.amax(-1)
+        low, high = rows[:, :_SHARED_COLUMNS].amin(-1), rows.amax(-1)
         is_wild = ~(high.float().abs() < _LARGEST_LOGIT)
         if not rows.is_cpu or is_wild.any():
             rows.masked_fill_(is_wild[:, None], 0)

@@ -11,15 +11,30 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.worker.holder import Site
+from adapter_server.bridge import messages
 from adapter_server.bridge.cache_shape import cache_shape
-from adapter_server.bridge.worker.lora.head import head_of
+from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.worker.cpu.linear import needs_widening, widened_linear
+from adapter_server.bridge.worker.head import head_of
+from adapter_server.bridge.worker.lora.scales import Scales
 
 
 def describe_site(
-    model: Any, config: Any, device: torch.device, linear_layers: dict[str, LinearShape]
+    model: Any,
+    config: Any,
+    device: torch.device,
+    linear_layers: dict[str, LinearShape],
+    scales: Scales | None,
 ) -> Site:
     """`config` is the `VllmConfig`."""
-    facts, group = config.model_config, get_tp_group()
+    facts, group, room = config.model_config, get_tp_group(), messages.engine_room(config)
+    if room.extra_tokens:
+        # Adapters then put their own rows in the place of the last one's.
+        @patches.EMBED.around(model)
+        def embed_known(embed: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return embed(input_ids.clamp(max=room.vocabulary - 1), *args, **kwargs)
+
+    widens = device.type == "cpu" and needs_widening(facts.dtype)
     shape = cache_shape(facts)
     first = group.rank_in_group * shape.heads // group.world_size
 
@@ -30,14 +45,18 @@ def describe_site(
     return Site(
         device,
         facts.dtype,
-        facts.get_vocab_size(),
+        room.vocabulary,
         facts.get_inputs_embeds_size(),
         shape,
         slice(first, first + facts.get_num_kv_heads(config.parallel_config)),
         embed,
-        _embedding_scale(model, facts.get_vocab_size(), device),
+        _embedding_scale(model, room.vocabulary, device),
         head_of(model, config) is not None,
         linear_layers,
+        room.extra_tokens,
+        scales is not None,
+        {name: len(each.norm.weight) for name, each in scales.norms.items()} if scales else {},
+        widened_linear if widens else torch.nn.functional.linear,
     )
 
 

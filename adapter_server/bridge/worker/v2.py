@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.lora.head import Head
+from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.steps import Edit
 

@@ -25,8 +25,9 @@ from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
 from adapter_server.bridge.worker.base_layers import match_transformers
 from adapter_server.bridge.worker.cpu.layers import speed_up_layers
+from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.lora import layers
-from adapter_server.bridge.worker.lora.head import Head, head_of
+from adapter_server.bridge.worker.lora.scales import Scales
 from adapter_server.bridge.worker.lora.slots import LoraSlots
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.prefixes import PrefixLayers
@@ -37,7 +38,7 @@ from adapter_server.bridge.worker.v1 import runner as v1
 from adapter_server.kinds import KINDS
 from adapter_server.log import log_events
 from lora_bridge.factors import vocabulary_tensors
-from lora_bridge.lora.vocabulary import VocabularyLoras
+from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
 from prompt_adapter.soft.overlay import Overlay
 
@@ -59,6 +60,7 @@ class AdapterWorker(PlatformWorker):
         # With this, a runner embeds each step's tokens into a buffer before it calls the model.
         # It is set here and not by flag, so that the `prompt_embeds` field stays closed.
         vllm_config.model_config.enable_prompt_embeds = True
+        messages.widen(vllm_config)
         log_events()
         clear_new_blocks()
         self._overflow = OverflowWatch()
@@ -78,23 +80,26 @@ class AdapterWorker(PlatformWorker):
         has_own_kernel = current_platform.get_punica_wrapper().endswith("CPU")
         with empty_slots() if has_own_kernel else nullcontext():
             super().load_model(*args, **kwargs)
-        model, linear_layers = self.get_model(), {}
+        model, linear_layers, scales = self.get_model(), {}, None
         match_transformers(model)
         if current_platform.is_cpu():
             speed_up_layers(model, config)
         with set_current_vllm_config(config):
             if self.lora_config:
                 manager = runner.lora_manager._adapter_manager
-                self._loras = LoraSlots(runner, has_own_kernel and FusedPunicaWrapper(manager))
+                if messages.engine_room(config).takes_scales:
+                    scales = Scales(manager, config, self.device)
+                kernel = has_own_kernel and FusedPunicaWrapper(manager)
+                self._loras = LoraSlots(runner, kernel, scales)
                 linear_layers = layers.one_of_each(manager)
-            self._site = describe_site(model, config, self.device, linear_layers)
-            self._holders = {
+            self._site = describe_site(model, config, self.device, linear_layers, scales)
+            holders = {
                 Kind(kind): KINDS[Kind(kind)].hold(self._site, *slots)
                 for kind, slots in config.additional_config[messages.SLOTS_KEY].items()
             }
-        if self.lora_config and self._site.adapts_head:
-            self._head = Head(model, head_of(model, config), self._vocabulary)
-        self._editors = sorted(self._holders.values(), key=lambda holder: holder.order)
+        self._holders = dict(sorted(holders.items(), key=lambda item: item[1].order))
+        if self._site.adapts_head:
+            self._head = Head(model, config, self._site, self._holders)
         self._steps = StepReader(self._holders)
         self._hooks.attach(runner, self._edit_batch, self._head)
 
@@ -160,7 +165,9 @@ class AdapterWorker(PlatformWorker):
         return bool(tensors), None
 
     def adaptable_lora_shapes(self, modules: list[str]) -> dict[str, tuple[int, ...]]:
-        shapes = layers.adaptable_shapes(self._loras.manager, self._vocabulary.shapes, modules)
+        shapes = end_shapes(self._site)
+        if self.lora_config:
+            shapes = layers.adaptable_shapes(self._loras.manager, shapes, modules)
         return {module: astuple(shape) for module, shape in shapes.items()}
 
     def slot_reports(self) -> dict[str, dict[str, Any]]:
@@ -200,7 +207,7 @@ class AdapterWorker(PlatformWorker):
         self._edit(step)
 
     def _edit(self, step: Step) -> None:
-        for holder in self._editors if step.segments else ():
+        for holder in self._holders.values() if step.segments else ():
             holder.apply(step)
 
     @property

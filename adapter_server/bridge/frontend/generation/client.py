@@ -24,6 +24,11 @@ from adapter_server.bridge.frontend.generation.request import (
     without_placeholders,
 )
 from adapter_server.bridge.frontend.generation.ticket import Ticket
+from adapter_server.bridge.frontend.generation.vocabulary import (
+    Vocabularies,
+    Vocabulary,
+    choose_vocabulary,
+)
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
@@ -37,7 +42,10 @@ _TEXT_INPUTS = ("token", "embeds")
 class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
-    def __init__(self, workers: EngineWorkers, manager: AdapterManager) -> None:
+    def __init__(
+        self, workers: EngineWorkers, manager: AdapterManager, vocabularies: Vocabularies
+    ) -> None:
+        self.vocabularies = vocabularies
         self._engine, self._workers, self._manager = workers.engine, workers, manager
         self._base, self._params = manager.base, ParamsCheck(workers.engine)
 
@@ -55,32 +63,37 @@ class AdapterEngineClient:
     ) -> Outputs:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
         selection = lora_request.lease.selection if lora_request else Selection()
+        own = self.vocabularies.of(lora_request.lease) if lora_request else self.vocabularies.base
         with as_vllm_errors():
             # From Python, each prompt has a window of its own.
             context = current_context.get(None)
             window = context.window if context else self.new_window()
             # A route calls this for all its prompts in one go, so later ones are checked in turn.
             if is_checked := window.is_empty:
-                self.check(sampling_params, **options)
-            prompt, params = self.prepare(prompt, sampling_params, selection)
+                self.check(sampling_params, own, **options)
+            prompt, params = self.prepare(prompt, sampling_params, selection, own)
             window.announce(params.n)
-        submit = partial(self._outputs, prompt, params, request_id, window, is_checked, **options)
+        submit = partial(
+            self._outputs, prompt, params, request_id, window, is_checked, own, **options
+        )
         if lora_request is None:
             with self._manager.leasing.lease(None) as empty:
                 return _of_base(submit(), empty, prompt["type"])
         deltas = params.output_kind == RequestOutputKind.DELTA
         return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
 
-    def check(self, params: SamplingParams, **options: Any) -> None:
-        self._params.check(params, options)
+    def check(self, params: SamplingParams, own: Vocabulary, **options: Any) -> None:
+        self._params.check(params, options, own.input_processor)
 
     def prepare(
-        self, prompt: EngineInput, params: SamplingParams, selection: Selection
+        self, prompt: EngineInput, params: SamplingParams, selection: Selection, own: Vocabulary
     ) -> tuple[EngineInput, SamplingParams]:
         """The request as the engine gets it, or a refusal."""
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
-        _check_ids(prompt, self._engine.model_config.get_vocab_size())
+        _check_ids(prompt, size := own.model_config.get_vocab_size())
+        if size < self._base.vocabulary + self._manager.limits.extra_tokens:
+            params = _with_logprobs_within(params, size)
         return stamped(prompt, _safe_params(prompt, params), selection, self._base.max_model_len)
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
@@ -122,15 +135,16 @@ class AdapterEngineClient:
         request_id: str,
         window: Window,
         is_checked: bool,
+        own: Vocabulary,
         **options: Any,
     ) -> Outputs:
         def submit(piece: SamplingParams) -> Outputs:
             if not is_checked:
-                self.check(piece, **options)
+                self.check(piece, own, **options)
             outputs: Outputs = self._engine.generate(prompt, piece, request_id, **options)
             return outputs
 
-        params, outcomes = await self._params.with_checked_grammar(params), Outcomes(params)
+        params, outcomes = await self._params.with_checked_grammar(params, own), Outcomes(params)
         async with aclosing(fan_out(submit, params, window)) as outputs:
             async for output in outputs:
                 outcomes.check(output)
@@ -143,6 +157,7 @@ class AdapterEngineClient:
         selection, virtual_tokens = lease.selection, lease.selection.virtual_tokens
         new_tokens: Counter[int] = Counter()
         prompt_tokens, first_token_s = 0, None
+        choose_vocabulary(lease.vocabulary)
         try:
             async with lease.running():
                 if input_type not in _TEXT_INPUTS and self._workers.changes_embedding(selection):
@@ -204,6 +219,14 @@ def _check_ids(prompt: EngineInput, vocabulary: int) -> None:
                 f"the prompt has token {token}, but the model's vocabulary starts at 0 and ends "
                 f"at {vocabulary - 1}; leave that token out"
             )
+
+
+def _with_logprobs_within(params: SamplingParams, vocabulary: int) -> SamplingParams:
+    """The engine's logits have more columns, whose ids this request must not see."""
+    for name in ("logprobs", "prompt_logprobs"):
+        if (count := getattr(params, name)) is not None and (count == -1 or count > vocabulary):
+            setattr(params := copy(params), name, vocabulary)
+    return params
 
 
 def _safe_params(prompt: EngineInput, params: SamplingParams) -> SamplingParams:

@@ -13,6 +13,8 @@ from adapter_commons.errors import ForbiddenError
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.contract.routes import ROUTES
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
+from adapter_server.bridge.frontend.generation.parsers import handlers, parsers_by_tokenizer
+from adapter_server.bridge.frontend.generation.vocabulary import vary_with_request
 from adapter_server.bridge.frontend.http.cards import describe_models_with
 from adapter_server.bridge.frontend.http.decisions import decide_with_own_templates
 from adapter_server.bridge.frontend.http.models import Tickets
@@ -41,7 +43,10 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     tasks = tuple(task for task in tasks if task == "generate")
     app: FastAPI = build_app(_admitting(admin_key, args), tasks, client.model_config)
     _close_unknown_routes(app)
-    await init_app_state(client, app.state, args, tasks)
+    with parsers_by_tokenizer(app.state):
+        await init_app_state(client, app.state, args, tasks)
+    for handler in handlers(app.state):
+        vary_with_request(handler)
     patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(manager.base.served_names[0]))
     prepare_while_rendering(app.state, manager.base, running.templates)
     decide_with_own_templates(app.state)
@@ -52,7 +57,9 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     app.include_router(activation_router(running.activations.compute, access))
     app.include_router(console_router())
     roles = {**ROUTES, "/v1/activations": Role.GENERATES}
-    app.router.middleware_stack = Door(app.router.middleware_stack, manager, roles)
+    app.router.middleware_stack = Door(
+        app.router.middleware_stack, manager, roles, client.vocabularies.attach
+    )
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack, metrics = app.middleware_stack or app.build_middleware_stack(), ResidencyMetrics(manager)
     stack = Entrance(stack, manager, access, client.new_window, metrics.refresh)

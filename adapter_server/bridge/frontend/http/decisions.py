@@ -1,4 +1,4 @@
-"""Has `/v1/systemone` and `/v1/decisions` find their labels behind an adapter's template."""
+"""Has `/v1/systemone` and `/v1/decisions` find their labels with an adapter's own tokens."""
 
 from copy import copy
 from functools import partial
@@ -20,7 +20,7 @@ def decide_with_own_templates(state: Any) -> None:
 
 async def _decide(handler: Any, decide: Any, *args: Any, **kwargs: Any) -> Any:
     context = current_context.get()
-    if context.lease and context.lease.selection.has_chat_template:
+    if context.lease and (context.lease.selection.has_chat_template or context.lease.vocabulary):
         handler = copy(handler)
         with as_vllm_errors():
             handler.strategy = await _for_template(copy(handler.strategy), context.model)
@@ -28,7 +28,7 @@ async def _decide(handler: Any, decide: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _for_template(strategy: Any, model: str) -> Any:
-    refusal = f"this route cannot use the chat template of {quote(model)}"
+    refusal = f"this route cannot use the chat template or tokenizer of {quote(model)}"
     # Other strategies make their prompts without the renderer.
     methods = (getattr(strategy, name, None) for name in ("read", "_generation_prompt"))
     if not all(getattr(m, "__qualname__", "").startswith("NextTokenStrategy.") for m in methods):

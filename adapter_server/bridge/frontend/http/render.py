@@ -29,7 +29,7 @@ from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
 def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTemplates) -> None:
     """Change the `OnlineRenderer` that `init_app_state` left in `state`."""
     renderer = state.online_renderer
-    plain, counting = copy(renderer), copy(renderer)
+    plain, counting, of_base = copy(renderer), copy(renderer), renderer.renderer
     by_argument = patches.DEFAULT_TEMPLATE.applies
     trusted = (plain if by_argument else plain.chat_template_config).chat_template
 
@@ -44,6 +44,8 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
     async def render_chat(online: Any, request: Any, messages: Any, **options: Any) -> Any:
         (model, lease), online = _named_by(request), copy(online)
         selection = lease.selection if lease else Selection()
+        if not lease:
+            online.renderer = of_base
         with as_vllm_errors():
             await check_embeds(messages)
             has_tools = options.get("tool_dicts") is not None

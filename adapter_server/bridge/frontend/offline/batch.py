@@ -37,8 +37,9 @@ async def run_batch(
     """The outputs in the order of `items`. One refusal ends them all."""
     for item in items:
         with running.manager.leasing.lease(item.model, item.inline, counted=False) as lease:
-            running.client.check(item.params)
-            running.client.prepare(item.prompt, item.params, lease.selection)
+            own = await running.client.vocabularies.attach(lease)
+            running.client.check(item.params, own)
+            running.client.prepare(item.prompt, item.params, lease.selection, own)
     outputs: list[Any] = [None] * len(items)
     waiting = iter(enumerate(items))
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
@@ -64,6 +65,7 @@ async def _generate(running: Running, item: Item) -> RequestOutput:
     params = copy(item.params)
     params.output_kind = RequestOutputKind.FINAL_ONLY
     with running.manager.leasing.lease(item.model, item.inline) as lease:
+        await running.client.vocabularies.attach(lease)
         ticket = Ticket(item.model or "", lease) if lease.selection.adapters else None
         outputs = running.client.generate(
             item.prompt, params, uuid.uuid4().hex, lora_request=ticket

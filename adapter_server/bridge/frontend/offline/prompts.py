@@ -33,9 +33,10 @@ class ChatStyle:
 
 
 async def completion(
-    running: Running, tokenization: dict[str, Any], prompt: Any, _: Lease
+    running: Running, tokenization: dict[str, Any], prompt: Any, lease: Lease
 ) -> EngineInput:
-    renderer, config = running.client.renderer, running.client.model_config
+    own = running.client.vocabularies.of(lease)
+    renderer, config = own.renderer, own.model_config
     if isinstance(prompt, list):
         prompt = _plain_ids(prompt)
     if isinstance(prompt, dict) and prompt.get(_IDS) is not None:
@@ -63,7 +64,7 @@ def _plain_ids(ids: Any) -> list[int]:
 
 
 async def chat(running: Running, style: ChatStyle, messages: Any, lease: Lease) -> EngineInput:
-    renderer, template = running.client.renderer, style.chosen_template
+    renderer, template = running.client.vocabularies.of(lease).renderer, style.chosen_template
     is_hf, has_tools = isinstance(renderer, HfRenderer), style.variables["tools"] is not None
     if template is None:
         template = await running.templates.own(renderer, lease.selection, has_tools=has_tools)

@@ -21,9 +21,14 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.kind import Machine, Sized
 from adapter_server.bridge.cache_shape import cache_shape
-from adapter_server.bridge.frontend.startup.obstacles import WHY_OFF, why_embeddings_cannot_run
-from adapter_server.bridge.messages import SLOTS_KEY
-from adapter_server.kinds import KINDS
+from adapter_server.bridge.frontend.startup.obstacles import (
+    WHY_OFF,
+    why_embeddings_cannot_run,
+    why_heads_are_off,
+    why_tokenizers_are_off,
+)
+from adapter_server.bridge.messages import ROOM_KEY, SLOTS_KEY, EngineRoom
+from adapter_server.kinds import KINDS, extra_tokens_for
 
 _WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
 _CONNECTOR = {
@@ -64,6 +69,7 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
         dtype=config.dtype,
         max_model_len=config.max_model_len,
         cache_shape=cache_shape(config),
+        vocabulary=config.get_vocab_size(),
     )
 
 
@@ -82,6 +88,11 @@ def choose_limits(
             rooms[name] = replace(rooms[name], off=WHY_OFF[name](args, config, base, bool(own)))
     return Limits(
         rooms,
+        vocabulary=base.vocabulary,
+        extra_tokens=_extra_tokens(args, base, adapters),
+        max_tokenizers=args.max_cpu_tokenizers,
+        heads_off=why_heads_are_off(args),
+        tokenizers_off=why_tokenizers_are_off(config),
         max_activation_tokens=args.max_activation_tokens,
         max_activation_bytes=args.max_activation_mib * 2**20,
         max_waiting=args.max_waiting_requests,
@@ -89,6 +100,16 @@ def choose_limits(
         max_request_bytes=args.max_request_mib * 2**20,
         max_request_sequences=args.max_request_sequences,
     )
+
+
+def _extra_tokens(args: Namespace, base: BaseModel, adapters: Sequence[Sized]) -> int:
+    obstacle = why_heads_are_off(args)
+    if args.max_extra_tokens and obstacle:
+        raise StartupError(f"--max-extra-tokens is not supported: {obstacle}")
+    if args.max_extra_tokens is not None or obstacle:
+        return int(args.max_extra_tokens or 0)
+    largest = max((part.vocabulary for each in adapters for part in each.stored), default=0)
+    return extra_tokens_for(largest - base.vocabulary)
 
 
 def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
@@ -101,7 +122,8 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     flags.enable_lora, flags.max_cpu_loras = not loras.off, loras.loaded
     flags.max_loras, flags.max_lora_rank = loras.slots, loras.slot_size
     slots = {kind.value: [r.slots, r.slot_size] for kind, r in limits.rooms.items() if not r.off}
-    flags.additional_config = {**args.additional_config, SLOTS_KEY: slots}
+    room = EngineRoom(limits.vocabulary, limits.extra_tokens, not (loras.off or loras.scales_off))
+    flags.additional_config = {**args.additional_config, SLOTS_KEY: slots, ROOM_KEY: list(room)}
     flags.worker_cls = _worker_class(args.worker_cls)
     flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.
     if not limits.rooms[Kind.PREFIX].off:

@@ -18,7 +18,9 @@ from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
 from adapter_server.bridge.frontend.activations import ActivationService
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
+from adapter_server.bridge.frontend.generation.parsers import thinking_tokens_optional
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
+from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.startup import defaults
 from adapter_server.bridge.frontend.startup.self_check import self_check
@@ -79,7 +81,8 @@ async def start(
     with step("Starting the engine"):
         workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
     with step("Running the self-check"):
-        await self_check(workers, limits)
+        vocabularies = Vocabularies(workers.engine, limits.max_tokenizers)
+        await self_check(workers, limits, vocabularies)
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
@@ -87,7 +90,8 @@ async def start(
         await stack.enter_async_context(manager.running())
         await stack.enter_async_context(declared_adapters(manager, given, args))
         downloads.close()
-    client, activations = AdapterEngineClient(workers, manager), ActivationService(workers, limits)
+    client = AdapterEngineClient(workers, manager, vocabularies)
+    activations = ActivationService(workers, limits, vocabularies)
     templates = SandboxedTemplates(manager.residency.templates)
     return Running(flags, client, manager, activations, templates, gone)
 
@@ -117,7 +121,8 @@ def _plan(
 class _EngineArgs(AsyncEngineArgs):
     def create_engine_config(self, *args: Any, **kwargs: Any) -> Any:
         """Some models choose a scheduler in here, and refuse one that is given by flag."""
-        config = super().create_engine_config(*args, **kwargs)
+        with thinking_tokens_optional():
+            config = super().create_engine_config(*args, **kwargs)
         config.additional_config[SCHEDULER_KEY] = config.scheduler_config.scheduler_cls
         config.scheduler_config.scheduler_cls = _SCHEDULER
         use_head_start(config)

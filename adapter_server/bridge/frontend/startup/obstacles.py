@@ -8,14 +8,18 @@ import torch
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.platforms import current_platform
+from vllm.tokenizers.registry import tokenizer_args_from_config
 
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from lora_bridge.config import MERGE_REMEDY
+from lora_bridge.factors import EMBEDDING, HEAD, last_name
+from lora_bridge.fit import BYPASSED_LAYERS
 
 # vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
 _FROM_IDS_ONLY = ("Inkling2", "LongcatFlashNgram")
+_FUSED = ({"qkv_proj", "q_proj", "k_proj", "v_proj"}, {"gate_up_proj", "gate_proj", "up_proj"})
 
 
 def why_embeddings_cannot_run(config: Any) -> str | None:
@@ -26,6 +30,38 @@ def why_embeddings_cannot_run(config: Any) -> str | None:
         return f"has per-layer token embeddings, which vLLM leaves out with {needed}"
     if config.architecture.startswith(_FROM_IDS_ONLY) or config.is_diffusion:
         return f"needs token ids, and vLLM cannot give it {needed}"
+    return None
+
+
+def takes_lora(args: Namespace, module: str) -> bool:
+    """vLLM adapts a fused layer whole if `--lora-target-modules` names it, or any of its parts."""
+    name, chosen = last_name(module), set(args.lora_target_modules or ())
+    together = next((names for names in _FUSED if name in names), {name})
+    is_chosen = not chosen or chosen & together or name in (EMBEDDING, HEAD)
+    return bool(is_chosen) and not module.endswith(BYPASSED_LAYERS)
+
+
+def why_heads_are_off(args: Namespace) -> str | None:
+    """An adapter of the head must know which rows of the logits are its own."""
+    speculation, needs = (
+        args.speculative_config,
+        "an adapter of the output head or of the vocabulary",
+    )
+    if speculation and speculation.get("method") != "ngram":
+        return f"{needs} cannot run beside a draft model; restart with ngram speculation, or none"
+    if getattr(args, "enable_batch_sharded_sampling", False):
+        return f"{needs} needs whole logits; restart without --enable-batch-sharded-sampling"
+    return None
+
+
+def why_tokenizers_are_off(config: Any) -> str | None:
+    own = "it has a tokenizer or generation settings of its own"
+    if config.skip_tokenizer_init:
+        return f"{own}, and the server has no tokenizer; restart without --skip-tokenizer-init"
+    if config.hf_text_config.model_type == "gpt_oss":
+        return f"{own}, which vLLM's chats with this model would ignore; remove those files"
+    if (mode := tokenizer_args_from_config(config)[0]) != "hf":
+        return f"{own}, and the server's is in the mode {mode!r}; restart with --tokenizer-mode hf"
     return None
 
 

@@ -17,6 +17,7 @@ from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.kind import Claim
 from adapter_server.bridge.frontend.generation.request import stamped, without_placeholders
+from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, using
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.kinds import KINDS
 
@@ -30,12 +31,15 @@ _ONE_SCORE_FACTOR = 4
 _BASE = Selection()
 
 
-async def self_check(workers: EngineWorkers, limits: Limits) -> None:
+async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocabularies) -> None:
     """Raises `StartupError` unless every probe passes."""
+    one_more = vocabularies.build(limits.vocabulary + 1)
     for name, room in limits.rooms.items():
         kind, trial = KINDS[name], _Trial(workers, room.slot_size or _PROBE_TOKENS)
         for number, probe in enumerate(() if room.off else kind.probes):
-            if problem := await trial.run(name, number, probe.claim):
+            with using(one_more if probe.claim is Claim.ADDS_A_TOKEN else None):
+                problem = await trial.run(name, number, probe.claim)
+            if problem:
                 without = f", or start with {kind.off_flag}" if kind.off_flag else ""
                 raise StartupError(
                     f"the start-up self-check failed: {probe.what} would be answered wrongly "
@@ -74,6 +78,8 @@ class _Trial:
         tolerance = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
         limits = [tolerance, _ONE_SCORE_FACTOR * tolerance]
         head = self._aliases if claim is Claim.RENAMES_TOKENS else []
+        if claim is Claim.ADDS_A_TOKEN:
+            head = [config.get_vocab_size(), *self._head[1:]]
         if claim is Claim.CHANGES_ANSWER:
             head, expected = self._head, await self._score(self._head, selection)
             if not any(effects := _gaps(expected, self._of_base)):

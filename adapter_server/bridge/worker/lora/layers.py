@@ -12,10 +12,8 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from adapter_commons.identity.checkpoint import LinearShape, bare
 from adapter_server.bridge.contract import worker as patches
 from lora_bridge.factors import EMBEDDING, HEAD, factor_keys, last_name
+from lora_bridge.fit import BYPASSED_LAYERS
 
-# Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
-# A hybrid model keeps its convolution's weight in a linear layer that it never calls.
-_BYPASSED_LAYERS = (".kv_b_proj", ".conv", "conv1d")
 # Layers of other names may take inputs of a form of their own.
 _USUAL_LAYERS = re.compile(r"(q|k|v|qkv|o|gate|up|gate_up|down)_proj")
 
@@ -42,33 +40,42 @@ def adaptable_shapes(
     manager: Any, vocabulary: Mapping[str, LinearShape], modules: Iterable[str]
 ) -> dict[str, LinearShape]:
     """Those of `modules`, named as in PEFT, that a `LoRAModelManager` or `vocabulary` adapts."""
-    offered = {**dict(_offered(manager)), **vocabulary}
-    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
-    renames = mapper.get_rename_mapper() if mapper else None
-    shapes = {}
+    offered = {m: shape for m, shape in _offered(manager) if last_name(m) not in (EMBEDDING, HEAD)}
+    renames, shapes = rename_mapper(manager), {}
     for module in modules:
-        name, _ = parse_fine_tuned_lora_name(factor_keys(module)[0], renames)
-        if bare(module) in (EMBEDDING, HEAD):
-            name = bare(module)
-        elif last_name(module) in (EMBEDDING, HEAD):
-            continue
+        name = vllm_name(module, renames)
         # Popped, since two modules with one name in vLLM would overwrite each other.
-        if shape := offered.pop(name, None):
+        if shape := vocabulary.get(bare(module)) or offered.pop(name, None):
             shapes[module] = shape
     return shapes
 
 
+def rename_mapper(manager: Any) -> Any:
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    return mapper.get_rename_mapper() if mapper else None
+
+
+def vllm_name(module: str, renames: Any) -> str:
+    return str(parse_fine_tuned_lora_name(factor_keys(module)[0], renames)[0])
+
+
 def _offered(manager: Any) -> Iterator[tuple[str, LinearShape]]:
+    for layer, widths in offered_parts(manager):
+        for part, width in widths.items():
+            yield part, LinearShape(width, layer.base_layer.input_size)
+
+
+def offered_parts(manager: Any) -> Iterator[tuple[Any, dict[str, int]]]:
+    """Each layer that takes a LoRA, with the outputs of each module that it fuses."""
     for name, layer in manager.modules.items():
-        if not isinstance(layer, BaseLinearLayerWithLoRA) or name.endswith(_BYPASSED_LAYERS):
+        if not isinstance(layer, BaseLinearLayerWithLoRA) or name.endswith(BYPASSED_LAYERS):
             continue
         widths = _unsharded_widths(layer.base_layer)
         parts = manager.packed_modules.get(name, [name])
         if len(parts) == 1:
             widths = [sum(widths)]
         if len(parts) == len(widths):
-            for part, width in zip(parts, widths, strict=True):
-                yield part, LinearShape(width, layer.base_layer.input_size)
+            yield layer, dict(zip(parts, widths, strict=True))
 
 
 def _unsharded_widths(linear: Any) -> list[int]:

@@ -1,23 +1,31 @@
 """vLLM's own LoRA slots: what goes into them, and what they hold."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 
+from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.worker.holder import Tensors
 from adapter_commons.worker.slots import SlotReport
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.messages import engine_room
+from adapter_server.bridge.worker.lora.layers import rename_mapper, vllm_name
+from adapter_server.bridge.worker.lora.scales import Scales
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors
+from lora_bridge.lora.vectors import Role, has_vectors, split_vectors
 
 
 class LoraSlots:
-    def __init__(self, runner: Any, kernel: Any) -> None:
+    def __init__(self, runner: Any, kernel: Any, scales: Scales | None) -> None:
         """`kernel` is our `FusedPunicaWrapper`, or None if vLLM's kernels run."""
+        self._scales = scales
         self._loader, self._kernel, self._config = runner.lora_manager, kernel, runner.vllm_config
         self.manager = manager = self._loader._adapter_manager
         self._digests: dict[int, str] = {}
@@ -25,6 +33,7 @@ class LoraSlots:
         self._unused: set[int] = set()
         self._hits = self._misses = self._evictions = 0
         patches.KNOWN_MODULES.set(manager, [*manager.supported_lora_modules, EMBEDDING, HEAD])
+        patches.LORA_VOCABULARY.set(self._loader, engine_room(self._config).vocabulary)
         patches.ACTIVATE.around(manager)(self._activate_and_count)
 
     def skip_idle_mappings(self) -> None:
@@ -42,7 +51,13 @@ class LoraSlots:
     def load(self, request: LoRARequest) -> None:
         self._digests[request.lora_int_id] = request.lora_name
         self._unused.add(request.lora_int_id)
-        self._add(request)
+        # vLLM's reader would refuse the vectors.
+        if has_vectors(file := str(Path(request.lora_path, WEIGHTS_FILE))):
+            self._add_tensors(
+                request, load_file(file, backend="pread"), rename_mapper(self.manager)
+            )
+        else:
+            self._add(request)
 
     def drop(self, lora_id: int) -> str:
         """Returns its digest."""
@@ -50,21 +65,21 @@ class LoraSlots:
         self._loader.remove_adapter(lora_id)
         if self._kernel:
             self._kernel.drop(lora_id)
+        if self._scales:
+            self._scales.scaling.drop(lora_id)
         return self._digests.pop(lora_id, "")
 
     def load_probe(self, request: LoRARequest, tensors: Tensors) -> str | None:
         """Loads a LoRA of the self-check, and says which layer applies it wrongly, if any does."""
-        factors = canonical_factors(tensors)
-        rank = max(len(each.a) for each in factors.values())
-        peft = PEFTHelper(r=rank, lora_alpha=rank, target_modules=list(factors))
-        dtype = self._config.lora_config.lora_dtype
-        lora = LoRAModel.from_lora_tensors(request.lora_int_id, tensors, peft, "cpu", dtype)
-        with patches.READ_LORA.during(self._loader, lambda *_: lora):
-            self._add(request)
-        wrong = []
+        self._add_tensors(request, tensors, None)
+        vectors, wrong = split_vectors(tensors)[1], []
+        constants = {
+            part: float(factors.b[0, 0] + vectors.get((part, Role.SHIFT), [0])[0])
+            for part, factors in canonical_factors(tensors).items()
+        }
         for name, layer in self.manager.modules.items():
             parts = self.manager.packed_modules.get(name, [name])
-            added = [float(factors[part].b[0, 0]) if part in factors else 0 for part in parts]
+            added = [constants.get(part, 0) for part in parts]
             if any(added) and not self._adds(request, layer, added):
                 wrong.append(name)
         return f"the layer {wrong[0]} applies a LoRA wrongly" if wrong else None
@@ -90,6 +105,21 @@ class LoraSlots:
     def report(self) -> SlotReport:
         digests = filter(None, map(self._digests.get, self.manager.lora_index_to_id))
         return SlotReport(list(digests), self._hits, self._misses, self._evictions)
+
+    def _add_tensors(self, request: LoRARequest, tensors: Tensors, renames: Any) -> None:
+        (factors, vectors), lora_id = split_vectors(tensors), request.lora_int_id
+        if vectors:
+            assert self._scales
+            renamed = {(vllm_name(name, renames), role): v for (name, role), v in vectors.items()}
+            self._scales.load(lora_id, renamed)
+        modules, dtype = canonical_factors(factors), self._config.lora_config.lora_dtype
+        rank = max(len(each.a) for each in modules.values())
+        peft = PEFTHelper(r=rank, lora_alpha=rank, target_modules=list(modules))
+        lora = LoRAModel.from_lora_tensors(
+            lora_id, factors, peft, "cpu", dtype, weights_mapper=renames
+        )
+        with patches.READ_LORA.during(self._loader, lambda *_: lora):
+            self._add(request)
 
     def _add(self, request: LoRARequest) -> None:
         self._loader.add_adapter(request)

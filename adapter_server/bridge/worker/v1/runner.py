@@ -10,7 +10,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.slots import device_indices
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import stamps_in
-from adapter_server.bridge.worker.lora.head import Head
+from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.steps import Edit
 from adapter_server.bridge.worker.v1.sampler import mend_sampler

@@ -1,0 +1,14 @@
+"""Adds the kinds `token_rows` and `tokenizer`, vocabularies, heads and scaled LoRAs.
+
+Replicas of revision 005 keep running beside it; `rows.py` says how they read the new versions.
+"""
+
+from alembic import op
+from sqlalchemy import JSON, Column
+
+revision = "006"
+down_revision = "005"
+
+
+def upgrade() -> None:
+    op.add_column("versions", Column("traits", JSON))

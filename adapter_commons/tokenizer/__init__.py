@@ -1,0 +1,1 @@
+"""The tokenizer and the generation settings that a trainer saved beside an adapter."""

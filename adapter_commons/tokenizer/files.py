@@ -1,0 +1,85 @@
+"""Has Transformers load a tokenizer from a cleaned copy of an adapter's files."""
+
+import json
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from adapter_commons.errors import AdapterError, quote
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.sources import peft_layout as layout
+from adapter_commons.sources.peft_folder import read_text
+from adapter_commons.tokenizer.stored import OPTIONS
+
+FILES = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
+REMEDY = "save it again with save_pretrained, or remove its files to use the base model's"
+_SPECIAL_TOKENS_FILE = layout.ADDED_TOKEN_FILES[0]
+# Beside the special tokens. Other keys may name code, or files anywhere on the server.
+_KEPT_KEYS = {
+    *OPTIONS,
+    *("tokenizer_class", "added_tokens_decoder", "backend", "legacy", "errors"),
+    *("add_prefix_space", "trim_offsets", "do_lower_case", "fix_mistral_regex"),
+}
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty if the file is not there."""
+    try:
+        found = json.loads(read_text(file)) if file.is_file() else {}
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{file.name} is not valid JSON ({error}); {REMEDY}") from error
+    if not isinstance(found, dict):
+        raise AdapterError(f"{file.name} holds no JSON object; {REMEDY}")
+    return found
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in layout.VOCABULARY_FILES)
+
+
+def needs_code(config: dict[str, Any]) -> bool:
+    import transformers
+
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    return "auto_map" in config and name not in dir(transformers)
+
+
+def load(folder: Path, base: Checkpoint, **options: Any) -> Any:
+    """The base model's files stand in for a missing vocabulary, or a missing config."""
+    from transformers import AutoTokenizer
+
+    config, is_whole = read_json(folder / layout.TOKENIZER_CONFIG_FILE), has_vocabulary(folder)
+    with TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        if not (is_whole and config) and base.tokenizer is not None:
+            base.tokenizer.save_pretrained(copy)
+            config = read_json(copy / layout.TOKENIZER_CONFIG_FILE) | config
+            for name in layout.VOCABULARY_FILES if is_whole else ():
+                (copy / name).unlink(missing_ok=True)
+        for file in filter(Path.is_file, (folder / name for name in FILES)):
+            _copy(file, copy / file.name)
+        (copy / layout.TOKENIZER_CONFIG_FILE).write_text(json.dumps(_cleaned(config)))
+        try:
+            return AutoTokenizer.from_pretrained(
+                copy, trust_remote_code=False, local_files_only=True, **options
+            )
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # A panic in the tokenizers library is no `Exception`.
+            cause = quote(str(error).replace(scratch, "its folder"))
+            raise AdapterError(f"its tokenizer cannot be loaded ({cause}); {REMEDY}") from error
+
+
+def _copy(file: Path, target: Path) -> None:
+    if file.suffix == ".model":
+        layout.check_text_size(file.name, file.stat().st_size)
+        shutil.copyfile(file, target)
+    elif file.name == _SPECIAL_TOKENS_FILE:
+        target.write_text(json.dumps(_cleaned(read_json(file))))
+    else:
+        target.write_text(read_text(file), encoding="utf-8")
+
+
+def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if k in _KEPT_KEYS or k.endswith(("_token", "_tokens"))}

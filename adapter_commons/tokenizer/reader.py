@@ -1,0 +1,179 @@
+"""Decides whether an adapter has a tokenizer of its own, and whether that can be honoured."""
+
+import json
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache, cached
+
+from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.sources.peft_layout import (
+    GENERATION_FILE,
+    TOKENIZER_CONFIG_FILE,
+    check_text_size,
+    hash_files,
+)
+from adapter_commons.tokenizer import files
+from adapter_commons.tokenizer.generation import own_generation
+from adapter_commons.tokenizer.stored import OPTIONS, Description, as_part
+
+_SAMPLE = " Zoë's 12,345 naïve cafés\tin 東京 🙂  def f(x):\n    return x\r\n"
+# Checkpoints of one run all bring the same files.
+_KEPT_READINGS = 4
+
+
+@dataclass(frozen=True)
+class _Reading:
+    description: Description
+    warnings: tuple[str, ...] = ()
+
+
+def with_own_tokenizer(
+    adapter: CanonicalAdapter, folder: Path, base: BaseModel
+) -> CanonicalAdapter:
+    """`adapter` gains a part only if its files differ from the base model's in what they do."""
+    size = max(part.vocabulary for part in adapter.stored) or base.vocabulary
+    generation, warnings = own_generation(folder, base.checkpoint)
+    if ends := [end for end in (generation or {}).get("eos_token_id", ()) if end >= size]:
+        raise AdapterError(
+            f"{GENERATION_FILE} ends an answer at token {ends[0]}, but the vocabulary ends at "
+            f"{size - 1}; correct or remove the file"
+        )
+    own = None
+    if any((folder / name).is_file() for name in files.FILES):
+        if _is_beyond_reading(folder, base.checkpoint):
+            warnings.append("its tokenizer cannot be read here, and is taken for the base model's")
+        else:
+            reading = _read(folder, base.checkpoint, size)
+            warnings += reading.warnings
+            templates = adapter.chat_templates.values()
+            if not _acts_as_base(reading.description, base.checkpoint, templates):
+                own = reading.description
+    if size > base.vocabulary and not own:
+        warnings.append(
+            "it adds tokens, but no tokenizer of its own was saved with it, so they have no text; "
+            "save the tokenizer into its folder"
+        )
+    part = as_part(own, generation) if own or generation is not None else None
+    return adapter.with_parts(part).with_warnings(*warnings)
+
+
+def _is_beyond_reading(folder: Path, base: Checkpoint) -> bool:
+    """Refuses such a tokenizer unless it names the same tokens as the base model's."""
+    config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
+    has_no_vocabulary = not files.has_vocabulary(folder) and _of_base(base) is None
+    if not (has_no_vocabulary or files.needs_code(config)):
+        return False
+    bases = _named_tokens(base.settings(TOKENIZER_CONFIG_FILE))
+    if _named_tokens(config).items() <= bases.items():
+        return True
+    lack = (
+        "has no vocabulary" if has_no_vocabulary else "needs code from its folder, which never runs"
+    )
+    raise AdapterError(
+        f"its tokenizer differs from the base model's and {lack}; save it with a tokenizer.json "
+        "and without auto_map, or serve it alone with --tokenizer"
+    )
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    added = config.get("added_tokens_decoder")
+    named = {key: config[key] for key in ("eos_token", "bos_token") if config.get(key)}
+    named |= added if isinstance(added, dict) else {}
+    return {k: str(v.get("content") if isinstance(v, dict) else v) for k, v in named.items()}
+
+
+@lru_cache(1)
+def _of_base(base: Checkpoint) -> Description | None:
+    return Description.of(base.tokenizer) if hasattr(base.tokenizer, "backend_tokenizer") else None
+
+
+def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) -> bool:
+    """Most trainers choose a padding token, which matters only to a template that names it."""
+    if (bases := _of_base(base)) is None or own.backend != bases.backend:
+        return False
+    text = "".join(templates) or str(base.tokenizer.chat_template)
+    return not any(
+        own.settings.get(name) != bases.settings.get(name)
+        for name in {*own.settings, *bases.settings}
+        if name in ("eos_token", *OPTIONS) or name in text
+    )
+
+
+def _key(folder: Path, base: Checkpoint, size: int) -> tuple[str, Checkpoint, int]:
+    names = [name for name in files.FILES if (folder / name).is_file()]
+    for name in names:
+        check_text_size(name, (folder / name).stat().st_size)
+    return f"{names} {hash_files(folder, names)}", base, size
+
+
+@cached(LRUCache(_KEPT_READINGS), key=_key, lock=threading.Lock())
+def _read(folder: Path, base: Checkpoint, size: int) -> _Reading:
+    """`size` is how many token ids have rows."""
+    tokenizer, bases = files.load(folder, base), _of_base(base)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise AdapterError(f"its tokenizer has no form as a tokenizer.json; {files.REMEDY}")
+    own = Description.of(tokenizer)
+    if bases and own.backend != bases.backend and type(tokenizer) is not type(base.tokenizer):
+        # For some models, Transformers overrules the class that their files name.
+        as_base = Description.of(files.load(folder, base, config=base.config))
+        own = as_base if as_base.backend == bases.backend else own
+    if (tokenizer.eos_token_id or 0) >= size:
+        raise AdapterError(
+            f"its end token {quote(tokenizer.eos_token)} lies beyond the {size} rows of its model; "
+            "resize the model's embeddings, and save it with save_embedding_layers=True"
+        )
+    if bases and own.backend == bases.backend:
+        return _Reading(own)
+    vocabulary, known = tokenizer.get_vocab(), base.tokenizer.get_vocab() if bases else {}
+    config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
+    has_ids = "added_tokens_decoder" in config or (folder / "added_tokens.json").is_file()
+    if vocabulary.keys() - known.keys() and not (has_ids or files.has_vocabulary(folder)):
+        raise AdapterError("its tokenizer has new tokens, but no tokenizer.json; add that file")
+    _try_out(own, tokenizer)
+    # Some base models have tokens without rows too.
+    rowless = [token for token, at in vocabulary.items() if size <= at != known.get(token)]
+    if rowless == [tokenizer.pad_token] != [tokenizer.eos_token]:
+        warning = f"its padding token {quote(rowless[0])} has no saved row, and is left out"
+        return _Reading(_without_token(own, rowless[0]), (warning,))
+    if rowless:
+        raise AdapterError(
+            f"its tokenizer has {quote_some(rowless)} beyond the {size} rows of its model, and "
+            "rows that were not saved are random; save it again with save_embedding_layers=True"
+        )
+    return _Reading(own)
+
+
+def _try_out(own: Description, original: Any) -> None:
+    """A decoder that fails while answers stream would end them all."""
+    text = _SAMPLE.join(["", *list(original.get_added_vocab())[-256:], ""])
+    try:
+        built = own.build()
+        ids = built.encode(text)
+        backend = built.backend_tokenizer
+        backend.decode_batch([[], *([at] for at in built.get_vocab().values())], False)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # A panic in the tokenizers library is no `Exception`.
+        raise AdapterError(f"its tokenizer fails ({quote(str(error))}); {files.REMEDY}") from error
+    if ids != original.encode(text) or len(built) != len(original):
+        raise AdapterError(
+            f"its tokenizer's class {type(original).__name__} does more than its tokenizer.json "
+            "says; serve it alone, with --tokenizer"
+        )
+
+
+def _without_token(own: Description, token: str) -> Description:
+    from tokenizers import Tokenizer
+
+    backend = json.loads(own.backend)
+    backend["added_tokens"] = [each for each in backend["added_tokens"] if each["content"] != token]
+    settings = {name: value for name, value in own.settings.items() if value != token}
+    return Description(Tokenizer.from_str(json.dumps(backend)).to_str().encode(), settings)

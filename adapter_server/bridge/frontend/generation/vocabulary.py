@@ -1,0 +1,148 @@
+"""Gives vLLM's front end the tokenizer, token ids and generation settings of the request at hand.
+
+vLLM keeps one of each, in attributes of its engine client and of its routes' handlers. We make
+those attributes vary with the request.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+from vllm.tokenizers.hf import get_cached_tokenizer
+
+from adapter_commons.tokenizer.stored import StoredTokenizer
+from adapter_server.bridge.contract import frontend as patches
+from adapter_server.http.context import current_context
+from adapter_server.lifecycle.lease import Lease
+
+# From vLLM 0.36, the application sets these on the renderer.
+_RENDERER_SETTINGS = ("chat_template_config", "mm_request_policy", "fingerprint_settings")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Copies of vLLM's objects, for the adapters that differ from the base model in one way."""
+
+    model_config: Any
+    renderer: Any
+    input_processor: Any
+    sampling_defaults: Mapping[str, Any]
+    # The stored tokenizer, unless the base model's applies.
+    folder: Path | None = None
+    # The class that parses its tool calls and reasoning, once a route has asked.
+    parsers: list[Any] = field(default_factory=list)
+    # The renderer of which `renderer` is a copy. Equal tokenizers share it.
+    original: Any = None
+
+
+_chosen: ContextVar[Vocabulary | None] = ContextVar("vocabulary")
+
+
+def current_vocabulary() -> Vocabulary | None:
+    """None for the base model's."""
+    context = current_context.get(None)
+    return _chosen.get(context.lease.vocabulary if context and context.lease else None)
+
+
+def choose_vocabulary(vocabulary: Vocabulary | None) -> None:
+    """For the rest of this task."""
+    _chosen.set(vocabulary)
+
+
+@contextmanager
+def using(vocabulary: Vocabulary | None) -> Iterator[None]:
+    token = _chosen.set(vocabulary)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def vary_with_request(owner: object) -> None:
+    """For those of its attributes that it has."""
+    for patch, name in (
+        (patches.RENDERER, "renderer"),
+        (patches.MODEL_CONFIG, "model_config"),
+        (patches.INPUT_PROCESSOR, "input_processor"),
+        (patches.SAMPLING_DEFAULTS, "sampling_defaults"),
+    ):
+        if patch.is_on(owner):
+            patch.vary(owner, lambda base, name=name: getattr(current_vocabulary(), name, base))  # type: ignore[misc]
+
+
+class Vocabularies:
+    def __init__(self, engine: Any, capacity: int) -> None:
+        config, self._engine_config = engine.model_config, engine.vllm_config
+        defaults = config.get_diff_sampling_param()
+        self.base = Vocabulary(config, engine.renderer, engine.input_processor, defaults)
+        self._cached: LRUCache[tuple[str, int], Vocabulary] = LRUCache(capacity)
+        self._renderers: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        # One is built at a time, since a large tokenizer takes hundreds of megabytes.
+        self._building = asyncio.Lock()
+        patches.RENDER_THREADS.around(engine.renderer._executor)(
+            lambda submit, *args, **kwargs: submit(copy_context().run, *args, **kwargs)
+        )
+        patches.DETOKENIZER.vary(engine.output_processor, lambda _: engine.renderer.tokenizer)
+        vary_with_request(engine)
+
+    async def attach(self, lease: Lease) -> Vocabulary:
+        """Comes before anything is rendered or checked for the lease."""
+        selection = lease.selection
+        if not (selection.tokenizers or selection.vocabulary):
+            return self.base
+        key = ("".join(part.digest for part in selection.tokenizers), selection.vocabulary)
+        folder = await lease.tokenizer_folder(is_known=key in self._cached)
+        if (found := self._cached.get(key)) is None:
+            async with self._building:
+                found = self._cached.get(key) or await asyncio.to_thread(self.build, key[1], folder)
+                self._cached[key] = found
+        lease.vocabulary = found
+        return self.of(lease)
+
+    def of(self, lease: Lease) -> Vocabulary:
+        selection = lease.selection
+        assert lease.vocabulary or not (selection.tokenizers or selection.vocabulary), "attach it"
+        return lease.vocabulary or self.base
+
+    def build(self, size: int, folder: Path | None = None) -> Vocabulary:
+        """`size` is 0 for the base model's."""
+        stored = StoredTokenizer.open(folder) if folder else None
+        config, processor = copy(self.base.model_config), copy(self.base.input_processor)
+        config.model_arch_config = copy(config.model_arch_config)
+        config.model_arch_config.vocab_size = size or config.get_vocab_size()
+        if stored and stored.generation is not None:
+            # As in a trainer, the tokenizer's end token counts too. vLLM adds it.
+            ends = processor.generation_config_fields.get("eos_token_id")
+            fields = processor.generation_config_fields = {
+                "eos_token_id": ends,
+                **stored.generation,
+            }
+            patches.GENERATION_CONFIG.set(config, fields.copy)
+        original = self.base.renderer
+        if stored and stored.content:
+            # vLLM's processors for images and audio hold the base model's tokenizer.
+            config.multimodal_config = None
+            original = self._renderers.get(stored.content) or self._renderer(stored, config)
+            self._renderers[stored.content] = original
+        renderer = processor.renderer = copy(original)
+        renderer.model_config = processor.model_config = config
+        own = folder if stored and stored.content else None
+        defaults = config.get_diff_sampling_param()
+        return Vocabulary(config, renderer, processor, defaults, own, original=original)
+
+    def _renderer(self, stored: StoredTokenizer, model_config: Any) -> Any:
+        base, config = self.base.renderer, copy(self._engine_config)
+        config.model_config = model_config
+        # An adapter's own template comes by another way.
+        shared = ("chat_template", "name_or_path", "truncation_side")
+        tokenizer = stored.build(**{name: getattr(base.tokenizer, name) for name in shared})
+        renderer = type(base)(config, get_cached_tokenizer(tokenizer))
+        vars(renderer).update({k: v for k, v in vars(base).items() if k in _RENDERER_SETTINGS})
+        return renderer
