@@ -16,6 +16,7 @@ from benchmarks import (
     page,
     peers,
     prefix,
+    saved,
     scale,
     stalls,
     start_up,
@@ -24,6 +25,7 @@ from benchmarks import (
 SECTIONS = {
     "peers": peers.run,
     "prefix": prefix.run,
+    "saved": saved.run,
     "scale": scale.run,
     "activations": activations.run,
     "defaults": defaults.run,

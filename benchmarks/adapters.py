@@ -22,6 +22,7 @@ WORK = ROOT / ".bench"
 PREFIX_TOKENS = 2048
 # How many of each family the servers hold, unless a case says otherwise.
 FEW = 8
+_LORAS = {"lora": {}, "dora": {"use_dora": True}, "headed": {"modules_to_save": ["lm_head"]}}
 
 
 def names(family: str, count: int = FEW) -> list[str]:
@@ -29,11 +30,12 @@ def names(family: str, count: int = FEW) -> list[str]:
 
 
 def folder(name: str) -> Path:
-    """`lora-N`, `soft100-N`, `soft20-N` or `prefix-N`, saved by PEFT on first use."""
+    """Such as `lora-3` or `soft100-3`, saved by PEFT on first use."""
     zoo, family = Zoo(SMOLLM, WORK / "adapters"), name.partition("-")[0]
     if not (zoo.folder / name / "adapter_config.json").exists():
-        if family == "lora":
-            zoo.add(name, peft.LoraConfig(r=16, target_modules="all-linear"), noise=0.01)
+        if family in _LORAS:
+            config = peft.LoraConfig(r=16, target_modules="all-linear", **_LORAS[family])
+            zoo.add(name, config, noise=0.01)
         elif family == "prefix":
             zoo.add_prefix(name, PREFIX_TOKENS)
         else:
@@ -52,7 +54,7 @@ def store(**counts: int) -> Path:
         shutil.rmtree(path, ignore_errors=True)
         with open_store(path, SMOLLM, 1) as opened:
             for family, count in counts.items():
-                first = read_adapter(folder(f"{family}-0"), _base_model())
+                first = read_adapter(folder(f"{family}-0"), base_model())
                 for number, name in enumerate(names(family, count)):
                     # Another digest, and so another adapter for every cache.
                     tensors = {key: t * (1 + number / 2**15) for key, t in first.tensors.items()}
@@ -62,8 +64,9 @@ def store(**counts: int) -> Path:
     return path
 
 
-def _base_model() -> BaseModel:
+def base_model() -> BaseModel:
     config = transformers.AutoConfig.from_pretrained(SMOLLM)
     cache = CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim)
     width, context = config.hidden_size, config.max_position_embeddings
-    return BaseModel(Checkpoint(SMOLLM), (), "llama", width, torch.bfloat16, context, cache)
+    facts = (width, torch.bfloat16, context, cache, config.vocab_size)
+    return BaseModel(Checkpoint(SMOLLM), (), "llama", *facts)

@@ -5,6 +5,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.hostile import hostile_adapters  # noqa: E402
 from tests.support.models import describe, save_tiny_model  # noqa: E402
+from tests.support.saved import saved_zoo  # noqa: E402
 from tests.support.types import zoo_of_every_type  # noqa: E402
 from tests.support.zoo import standard_zoo  # noqa: E402
 
@@ -37,3 +38,9 @@ def types_zoo(tiny_llama, tmp_path_factory):
 @pytest.fixture(scope="session")
 def hostile(tiny_llama, tmp_path_factory):
     return hostile_adapters(tiny_llama, tmp_path_factory.mktemp("hostile"))
+
+
+@pytest.fixture(scope="session")
+def parts_zoo(tiny_llama, tmp_path_factory):
+    """With added tokens, heads and scales."""
+    return saved_zoo(tiny_llama, tmp_path_factory.mktemp("parts"), every=False)

@@ -26,6 +26,7 @@ from benchmarks.crowd.shrink import shrink
 from tests.support.hostile import hostile_adapters
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.rigs import VERSIONS, rig_environment
+from tests.support.saved import add_saved_parts
 from tests.support.server import Server
 from tests.support.zoo import NGRAM, standard_zoo
 
@@ -39,6 +40,7 @@ class _Subject:
         self._hostile = hostile_adapters(model, folder)
         if "prefix" not in self._zoo.prompts:
             del self._hostile["hot-prefix"]
+        add_saved_parts(self._zoo)
         self._flags = [*self._zoo.flags(), *FLAGS, "--enforce-eager"]
         self._flags += NGRAM if args.speculation else []
         self._env = ENV | (rig_environment(args.rig) if args.rig else {})

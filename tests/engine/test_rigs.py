@@ -13,6 +13,7 @@ from tests.support.isolation import (
 )
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.rigs import VERSIONS, rig_environment
+from tests.support.saved import SAVED_FLAGS, add_all, assert_own_tokenizer, assert_saved_parts
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, run_cli
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo
@@ -55,8 +56,11 @@ def test_v2_runner(rig, llama_zoo, hostile, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_the_gpu_kernels_for_lora(rig, llama_zoo, tmp_path, version):
-    with rig(version, llama_zoo, "--max-lora-rank", 32, dtype="float16") as server:
+def test_the_gpu_kernels_for_lora(rig, llama_zoo, parts_zoo, tmp_path, version):
+    with rig(version, llama_zoo, "--max-lora-rank", 32, *SAVED_FLAGS, dtype="float16") as server:
+        add_all(server, parts_zoo)
+        assert_saved_parts(server, parts_zoo, "float16", max_tokens=2)
+        assert_own_tokenizer(server, parts_zoo, tmp_path)
         models = every_model(llama_zoo)
         assert_parity(server, llama_zoo, models, dtype="float16", echo=True, max_tokens=2)
         server.complete("base", [5], max_tokens=1)

@@ -32,12 +32,14 @@ def test_the_self_check_stops_a_broken_server(tiny_llama):
 
 
 def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
-    kinds = {"enable_prefix_adapters": True, "max_embedding_adapters": 1}
+    kinds = {"enable_prefix_adapters": True, "max_extra_tokens": 1}
     found = {
         "leak": "a LoRA would be answered wrongly .the layer",
         "lora": "a LoRA on the embedding would",
         "head": "a LoRA on the head would",
         "embedding": "an embedding table would",
+        "scales": "a LoRA with biases would",
+        "token_rows": "an added token would",
         "swap": "a prefix made of real tokens would",
     }
     settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
@@ -46,7 +48,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
         for fault, words in found.items():
             llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
             with pytest.raises(StartupError, match=words):
-                llm._call(self_check(workers, limits))
+                llm._call(self_check(workers, limits, llm._running.client.vocabularies))
             print(f"the fault {fault!r} was found")
 
 

@@ -1,4 +1,4 @@
-"""The overlay under a captured CUDA graph. Needs torch and a GPU, but no vLLM."""
+"""The overlay and the scales in a CUDA graph. They need torch and a GPU, but no vLLM."""
 
 import random
 
@@ -8,6 +8,7 @@ import torch
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.step import Step
 from prompt_adapter.soft.overlay import Overlay
+from tests.support import scaling
 from tests.support.holders import segment
 
 pytestmark = pytest.mark.gpu
@@ -51,3 +52,22 @@ def test_a_replay_sees_changing_slots_and_nothing_waits_for_the_gpu(dtype):
             rows = prompts[span.stamps[Kind.SOFT_PROMPT].digest][span.computed :]
             expected[span.rows.start : span.rows.stop] = rows
         assert torch.equal(actual.cpu(), expected * 2)
+
+
+def test_a_replay_sees_each_steps_scales():
+    block = scaling.ScaledBlock("cuda", is_eager=False)
+    x, graph = torch.randn(scaling.TOKENS, scaling.WIDTH, device="cuda"), torch.cuda.CUDAGraph()
+    block(x)
+    with torch.cuda.graph(graph):
+        y = block(x)
+    results = []
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for ids in scaling.MAPPINGS:
+            block.scaling.plan(ids)
+            graph.replay()
+            results.append(y.clone())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for ids, result in zip(scaling.MAPPINGS, results, strict=True):
+        torch.testing.assert_close(result, block.expected(x, ids), atol=1e-3, rtol=1e-3)

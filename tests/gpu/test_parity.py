@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.isolation import assert_overflows_fail_alone
 from tests.support.parity import assert_core_cases, assert_preemption
+from tests.support.saved import assert_saved_parts, saved_zoo
 from tests.support.server import Server
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
@@ -33,3 +34,11 @@ def test_requests_do_not_harm_each_other(llama_zoo, hostile):
     flags += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
     with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
         assert_overflows_fail_alone(server, llama_zoo, hostile, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("mode", ["--no-enforce-eager", "--enforce-eager"])
+def test_added_tokens_heads_and_scales(tiny_llama, tmp_path, mode):
+    zoo = saved_zoo(tiny_llama, tmp_path)
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", "float16", mode]
+    with Server([*flags, "--gpu-memory-utilization", "0.1"]) as server:
+        assert_saved_parts(server, zoo, "float16")

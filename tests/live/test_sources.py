@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
@@ -106,6 +107,25 @@ def test_the_hub_gives_a_chat_template_and_a_caikit_prompt(server, hub, folders,
     hub.publish("team/caikit", "main", caikit)
     assert put(server, source="team/templated").json()["has_chat_template"]
     assert put(server, source="team/caikit").json()["virtual_tokens"] == 5
+
+
+def test_the_hub_and_the_watched_folder_carry_a_tokenizer(server, hub, home, llama_zoo, tmp_path):
+    folder = shutil.copytree(llama_zoo.loras["qv"], tmp_path / "own")
+    watched = shutil.copytree(folder, home / "watched" / "speaks")
+    wait_until(lambda: server.show("speaks").get("version") == 1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama_zoo.model)
+    tokenizer.save_pretrained(folder)
+    text = (folder / "tokenizer.json").read_text().replace('"<310>"', '"<renamed>"')
+    (folder / "tokenizer.json").write_text(text)
+    hub.publish("team/speaks", "main", folder)
+    assert put(server, source="team/speaks").json()["has_tokenizer"]
+    shutil.copytree(folder, watched, dirs_exist_ok=True)
+    wait_until(lambda: server.show("speaks")["has_tokenizer"])
+    for model in ("x", "speaks"):
+        assert server.post("/detokenize", model=model, tokens=[310])["prompt"] == "<renamed>"
+    shutil.rmtree(watched)
+    wait_until(lambda: "speaks" not in server.http.get("/v1/adapters").text)
+    server.http.delete("/v1/adapters/speaks").raise_for_status()
 
 
 def test_a_slow_source_holds_up_nothing_else(server, hub, folders, answers_as):

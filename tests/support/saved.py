@@ -1,13 +1,16 @@
 """Adapters that change more than LoRA factors, as PEFT saves them, and what a server owes them."""
 
+import shutil
 import warnings
 
 import peft
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import VOCAB
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, gap_to_peft, random_tokens
+from tests.support.tokenizers import NEW_TOKENS, beside, with_new_tokens
 from tests.support.zoo import Zoo
 
 GROWN, SHRUNK = VOCAB + 4, VOCAB - 20
@@ -99,3 +102,29 @@ def assert_saved_parts(server, zoo, dtype="float32", **options):
 def add_all(server, zoo):
     for name, folder in (zoo.loras | zoo.prompts).items():
         server.add(name, folder)
+
+
+def assert_own_tokenizer(server, zoo, scratch):
+    """In a chat with a grammar, which takes it through the API process and the engine's."""
+    folder = shutil.copytree(zoo.loras["new-tokens"], scratch / "marked")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(zoo.model)
+    with_new_tokens(tokenizer)
+    tokenizer.save_pretrained(folder)
+    files = [("files", (file.name, file.read_bytes())) for file in folder.iterdir()]
+    server.http.put("/v1/adapters/marked", files=files).raise_for_status()
+    chat, (over, snow) = [{"role": "user", "content": "a"}], NEW_IDS[2:]
+    body = {"structured_outputs": {"choice": NEW_TOKENS[3:]}, "logit_bias": {over: 50, snow: 50}}
+    body |= {"messages": chat, "temperature": 0, "return_token_ids": True}
+    reply = server.post("/v1/chat/completions", model="marked", **body)
+    choice = reply["choices"][0]
+    assert reply["prompt_token_ids"] == tokenizer.apply_chat_template(chat)["input_ids"]
+    assert (choice["token_ids"], choice["message"]["content"]) == ([snow, over], NEW_TOKENS[3])
+
+
+def add_saved_parts(zoo):
+    """A few for a crowd, which has its other adapters already."""
+    with warnings.catch_warnings(action="ignore"):
+        zoo.add("dora", lora(use_dora=True, modules_to_save=["norm"]))
+        zoo.add("grown", lora(modules_to_save=_ENDS), size=GROWN)
+        zoo.add("shrunk", lora(), size=SHRUNK)
+    beside(zoo, "grown", "marked", with_new_tokens)

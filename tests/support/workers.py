@@ -57,6 +57,9 @@ class BrokenWorker(AdapterWorker):
         def leaking_plan(ids, loras):
             plan([max(ids)] * len(ids) if self.fault == "leak" else ids, loras)
 
+        scaling = self._loras._scales.scaling
+        plan_scales = scaling.plan
+        scaling.plan = lambda ids: plan_scales(ids[::-1] if self.fault == "scales" else ids)
         self._steps.step, kernel.plan = misplacing_step, leaking_plan
         if writer:
             keep = writer.keep

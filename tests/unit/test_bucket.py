@@ -90,6 +90,13 @@ def test_a_source_never_joins_the_files_of_two_saves(s3, tmp_path):
         as_folder(parse_source("s3://bucket/run"), tmp_path, 100)
 
 
+def test_a_source_carries_its_tokenizer(s3, tmp_path):
+    names = {CONFIG_FILE, WEIGHTS_FILE, "tokenizer.json", "generation_config.json"}
+    s3.objects = {f"run/{name}": b"{}" for name in (*names, "optimizer.pt")}
+    as_folder(parse_source("s3://bucket/run"), tmp_path, 100)
+    assert {file.name for file in tmp_path.iterdir()} == names
+
+
 @pytest.mark.parametrize("fault", [BROKEN, CUT], ids=str)
 def test_one_bad_key_is_no_outage_for_the_others(s3, bucket, fault):
     s3.fail(repeat(lambda: fault if s3.requests[-1][1] == "run/small" else None))

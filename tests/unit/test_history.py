@@ -1,6 +1,7 @@
 """Rollbacks, hidden names, and changes whose sequel fails."""
 
 import asyncio
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,6 +11,7 @@ import pytest
 
 from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import NotFoundError, OutageError, RequestError
+from adapter_commons.identity.adapter import Adapter, Kind, as_one
 from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.registry import Registry
@@ -121,3 +123,18 @@ def test_an_unexpected_error_in_one_watched_subfolder_spares_the_later_ones(tmp_
     for now in (0, 5):
         asyncio.run(watcher.scan(now))
     assert (added, list(manager.source_errors)) == (["b"], ["a"])
+
+
+def test_an_older_replica_can_parse_newer_parts_and_keeps_their_files(folder):
+    parts = [
+        Adapter("l" * 64, Kind.LORA, "LORA", 1, rank=1, is_scaled=True),
+        Adapter("r" * 64, Kind.TOKEN_ROWS, "LORA", 1, vocabulary=9, has_head=True),
+        Adapter("t" * 64, Kind.TOKENIZER, "TOKENIZER", 1),
+    ]
+    assert folder.catalog.add("a", as_one(parts), Origin.API).current.adapter == as_one(parts)
+    assert all(folder.catalog.is_referenced(part.digest) for part in parts)
+    with closing(sqlite3.connect(folder.path / "catalog.sqlite")) as database:
+        kind, recorded = database.execute("SELECT kind, parts FROM versions").fetchone()
+    assert [kind, *(part["kind"] for part in json.loads(recorded))] == [
+        *("embedding", "lora", "embedding", "embedding")
+    ]

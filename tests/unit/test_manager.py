@@ -131,4 +131,4 @@ def test_a_pair_has_one_part_for_the_weights_and_one_in_front():
 
 
 def test_every_kind_that_the_catalog_may_store_has_an_object():
-    assert {*KINDS, Kind.PAIR} == {*Kind}
+    assert {*KINDS, Kind.PAIR, Kind.TOKENIZER} == {*Kind}

@@ -21,7 +21,7 @@ from adapter_server.kinds import read_adapter
 from lora_bridge.fit import check_modules
 from lora_bridge.lora.kind import Loras
 from tests.support.folders import edit_config, edit_tensors, rename_keys, tensors_of
-from tests.support.models import describe, load_model, save_tiny_model
+from tests.support.models import describe, save_tiny_model
 from tests.support.zoo import Zoo
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -55,7 +55,7 @@ def as_old_pickle(folder):
 
 
 def as_trainer_checkpoint(folder):
-    for extra in ("optimizer.pt", "tokenizer.json", "training_args.bin", "adapter_model.bin"):
+    for extra in ("optimizer.pt", "rng_state.pth", "training_args.bin", "adapter_model.bin"):
         (folder / extra).write_text("not an adapter")
 
 
@@ -65,7 +65,7 @@ def in_a_subfolder(folder):
 
 
 def from_a_newer_peft(folder):
-    edit_config(folder, a_future_key={"x": 1}, chat_template="chatml")
+    edit_config(folder, a_future_key=None, use_a_future_option=False)
 
 
 @pytest.mark.parametrize("name", ["short", "patterned", "prefix"])
@@ -85,7 +85,7 @@ def test_ordinary_variations_give_the_same_digest(copy_of, tmp_path, name, chang
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("short", {"peft_type": "IA3"}, "peft_type 'IA3' is not served"),
+        ("short", {"peft_type": "OFT"}, "peft_type 'OFT' is not served"),
         ("short", {"task_type": "SEQ_CLS"}, "'SEQ_CLS'"),
         ("short", {"num_virtual_tokens": 4}, "4 virtual tokens but its tensor has shape [3, 128]"),
         ("short", {"num_virtual_tokens": "many"}, "'num_virtual_tokens'"),
@@ -118,7 +118,7 @@ def test_a_bad_config_is_refused_by_name(copy_of, name, changes, words, refusal)
         ),
         ("short", {"prompt_embeddings": torch.full((3, 128), torch.nan)}, "NaN"),
         ("short", {"prompt_embeddings": torch.ones(3, 128).long()}, "floating-point"),
-        ("short", {"prompt_embeddings": None}, "no tensor"),
+        ("short", {"prompt_embeddings": None, "rows": torch.ones(1)}, "no tensor"),
         ("short", {"lm_head.weight": torch.ones(1)}, "'lm_head.weight'"),
         ("qv", {f"{Q}.lora_B.weight": None}, "lacks lora_B"),
         ("qv", {f"{Q}.lora_A.weight": torch.full((4, 128), torch.inf)}, "infinite"),
@@ -135,33 +135,20 @@ def test_bad_tensors_are_refused_by_name(copy_of, name, changes, words, refusal)
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (peft.LoraConfig(use_dora=True), "use_dora"),
-        (peft.LoraConfig(modules_to_save=["norm"]), "modules_to_save: 'norm'"),
-        (peft.LoraConfig(lora_bias=True), "lora_bias"),
+        (peft.LoraConfig(modules_to_save=["o_proj"]), "self_attn.o_proj' whole (modules_to_save)"),
+        (peft.LoraConfig(modules_to_save=["mlp"]), "layers.1.mlp' whole (modules_to_save)"),
         (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer_replication"),
         (peft.LoraConfig(target_modules=["lm_head"], init_lora_weights="olora"), "changed lm_head"),
         (
-            peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head"]),
-            "modules_to_save: 'lm_head'",
+            peft.IA3Config(target_modules=["up_proj"], feedforward_modules=["up_proj"]),
+            "scales the input of 'model.layers.0.mlp.up_proj'",
         ),
-        (peft.IA3Config(), "'IA3' is not served; merge it"),
         (peft.LoKrConfig(target_modules=["q_proj"]), "'LOKR' is not served"),
         (peft.LoHaConfig(r=32, target_modules=["q_proj"]), "rank 1024 is over vLLM's 512"),
     ],
 )
 def test_what_has_no_exact_form_is_refused(tiny_llama, tmp_path, config, words, refusal):
     assert words in refusal(Zoo(tiny_llama, tmp_path).add("odd", config))
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_resized_or_retrained_embedding_is_refused(tiny_llama, tmp_path, refusal):
-    resized, retrained = load_model(tiny_llama), load_model(tiny_llama)
-    resized.resize_token_embeddings(330, mean_resizing=False)
-    retrained.get_input_embeddings().weight.data[5] += 1
-    for model, words in ((resized, "a resized vocabulary"), (retrained, "differs from the base")):
-        adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
-        adapted.save_pretrained(tmp_path, save_embedding_layers=True)
-        assert words in refusal(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -271,7 +258,7 @@ def test_doubts_about_the_base_model_are_warnings(copy_of, tiny_base):
 
 def test_a_lora_must_fit_the_engine(llama_zoo, tiny_base):
     lora = read_adapter(llama_zoo.loras["qv"], tiny_base)
-    wanted = Loras().shapes(lora)
+    wanted = Loras().shapes(lora, tiny_base)
     check_modules(wanted, wanted)
     with pytest.raises(AdapterError, match=r"\[256, 128\] but the base model's is \[512, 256\]"):
         check_modules(wanted, dict.fromkeys(wanted, LinearShape(512, 256)))
