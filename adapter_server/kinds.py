@@ -16,7 +16,7 @@ from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.peft_keys import unknown_key_warnings
 from adapter_commons.sources.peft_layout import CONFIG_FILE, locate
 from adapter_commons.templates.chat_template import own_templates
-from adapter_commons.tokenizer.reader import with_own_tokenizer
+from adapter_commons.tokenizer.reader import own_tokenizer
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.factors import HEAD, last_name
 from lora_bridge.fit import check_modules
@@ -49,11 +49,15 @@ def read_adapter(
             templates = own_templates(path, base.checkpoint)
         if templates and base.model_type == "gpt_oss":
             reasons.add("vLLM renders this model's chats without a template; remove the adapter's")
+        adapter = None
         with reasons.gathering():
             adapter = _read_weights(folder, base, options).with_chat_templates(templates)
-            adapter = with_own_tokenizer(adapter, path, base)
+        with reasons.gathering():
+            tokenizer, warnings = own_tokenizer(path, base, adapter)
         reasons.raise_any()
-    return adapter.with_warnings(*unknown_key_warnings(folder.config_text))
+    assert adapter
+    warnings += unknown_key_warnings(folder.config_text)
+    return adapter.with_parts(tokenizer).with_warnings(*warnings)
 
 
 def _read_weights(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:

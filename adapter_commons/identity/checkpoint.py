@@ -65,6 +65,15 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """None if Transformers has none for this model."""
+        return self._tokenizer()
+
+    @cached_property
+    def plain_tokenizer(self) -> Any:
+        """As trainers save it. For Mistral's models, the other one is Mistral's own library."""
+        is_plain = hasattr(self.tokenizer, "backend_tokenizer")
+        return self.tokenizer if is_plain else self._tokenizer(mistral_format=False)
+
+    def _tokenizer(self, **options: Any) -> Any:
         from transformers import AutoTokenizer
 
         try:
@@ -73,6 +82,7 @@ class Checkpoint:
                 revision=self.tokenizer_revision or self.revision,
                 cache_dir=self.cache_dir,
                 trust_remote_code=False,
+                **options,
             )
         except Exception:  # Each tokenizer class fails in its own way.
             logger.debug("Transformers has no tokenizer for %s", self.source, exc_info=True)

@@ -14,7 +14,7 @@ from adapter_commons.tokenizer.stored import OPTIONS
 
 FILES = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
 REMEDY = "save it again with save_pretrained, or remove its files to use the base model's"
-_SPECIAL_TOKENS_FILE = layout.ADDED_TOKEN_FILES[0]
+_CONFIG, _SPECIAL_TOKENS_FILE = layout.TOKENIZER_CONFIG_FILE, layout.ADDED_TOKEN_FILES[0]
 # Beside the special tokens. Other keys may name code, or files anywhere on the server.
 _KEPT_KEYS = {
     *OPTIONS,
@@ -28,9 +28,11 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         found = json.loads(read_text(file)) if file.is_file() else {}
     except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{file.name} is not valid JSON ({error}); {REMEDY}") from error
+        raise AdapterError(
+            f"{file.name} is not valid JSON ({error}); correct or remove it"
+        ) from error
     if not isinstance(found, dict):
-        raise AdapterError(f"{file.name} holds no JSON object; {REMEDY}")
+        raise AdapterError(f"{file.name} holds no JSON object; correct or remove it")
     return found
 
 
@@ -41,25 +43,31 @@ def has_vocabulary(folder: Path) -> bool:
 def needs_code(config: dict[str, Any]) -> bool:
     import transformers
 
-    name = str(config.get("tokenizer_class")).removesuffix("Fast")
-    return "auto_map" in config and name not in dir(transformers)
+    return "auto_map" in config and _class_of(config) not in dir(transformers)
 
 
-def load(folder: Path, base: Checkpoint, **options: Any) -> Any:
+def _class_of(config: dict[str, Any]) -> str:
+    return str(config.get("tokenizer_class") or "").removesuffix("Fast")
+
+
+def load(folder: Path, base: Checkpoint) -> Any:
     """The base model's files stand in for a missing vocabulary, or a missing config."""
     from transformers import AutoTokenizer
 
-    config, is_whole = read_json(folder / layout.TOKENIZER_CONFIG_FILE), has_vocabulary(folder)
+    config, is_whole = read_json(folder / _CONFIG), has_vocabulary(folder)
+    # For some models Transformers overrules the class that their files name, as it did in training.
+    names_own_class = _class_of(config) not in ("", _class_of(base.settings(_CONFIG)))
+    options = {} if names_own_class or base.config is None else {"config": base.config}
     with TemporaryDirectory() as scratch:
         copy = Path(scratch)
-        if not (is_whole and config) and base.tokenizer is not None:
-            base.tokenizer.save_pretrained(copy)
-            config = read_json(copy / layout.TOKENIZER_CONFIG_FILE) | config
+        if not (is_whole and config) and base.plain_tokenizer is not None:
+            base.plain_tokenizer.save_pretrained(copy)
+            config = read_json(copy / _CONFIG) | config
             for name in layout.VOCABULARY_FILES if is_whole else ():
                 (copy / name).unlink(missing_ok=True)
         for file in filter(Path.is_file, (folder / name for name in FILES)):
             _copy(file, copy / file.name)
-        (copy / layout.TOKENIZER_CONFIG_FILE).write_text(json.dumps(_cleaned(config)))
+        (copy / _CONFIG).write_text(json.dumps(_cleaned(config)))
         try:
             return AutoTokenizer.from_pretrained(
                 copy, trust_remote_code=False, local_files_only=True, **options

@@ -1,5 +1,6 @@
 """An adapter's `generation_config.json`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,15 +27,20 @@ class _Settings(BaseModel):
     )
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     top_p: Annotated[_Share, Field(gt=0)] | None = None
     min_p: _Share | None = None
     repetition_penalty: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
     max_new_tokens: PositiveInt | None = None
 
 
-def own_generation(folder: Path, base: Checkpoint) -> tuple[dict[str, Any] | None, list[str]]:
-    """None if it has no settings, or those of the base model. Then come warnings."""
+def own_generation(
+    folder: Path, base: Checkpoint, size: int
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """None if it has no settings, or those of the base model. Then come warnings.
+
+    `size` is how many token ids the adapter has.
+    """
     if not (given := read_json(folder / GENERATION_FILE)):
         return None, []
     bases = base.settings(GENERATION_FILE) or base.settings("config.json")
@@ -44,13 +50,27 @@ def own_generation(folder: Path, base: Checkpoint) -> tuple[dict[str, Any] | Non
     if all(given.get(key) == bases.get(key) for key in _Settings.model_fields):
         return None, warnings
     try:
-        own = _Settings.model_validate(given).model_dump(exclude_none=True)
+        own = _for_vllm(given)
     except ValidationError as error:
         raise AdapterError(
             f"{GENERATION_FILE} is not valid ({first_complaint(error)}); correct or remove it"
         ) from error
-    if own.pop("do_sample", None) is False:
-        own["temperature"] = 0
-    if isinstance(end := own.get("eos_token_id"), int):
-        own["eos_token_id"] = [end]
+    if (end := max(own.get("eos_token_id") or [0])) >= size:
+        raise AdapterError(
+            f"{GENERATION_FILE} ends an answer at token {end}, but the vocabulary ends at "
+            f"{size - 1}; correct or remove the file"
+        )
+    with suppress(ValidationError):
+        usual = _for_vllm(bases)
+        if {"eos_token_id": usual.get("eos_token_id"), **own} == {"eos_token_id": None, **usual}:
+            return None, warnings
     return own, warnings
+
+
+def _for_vllm(given: dict[str, Any]) -> dict[str, Any]:
+    settings = _Settings.model_validate(given).model_dump(exclude_none=True)
+    if settings.pop("do_sample", None) is False:
+        settings["temperature"] = 0
+    if (ends := settings.get("eos_token_id")) is not None:
+        settings["eos_token_id"] = [ends] if isinstance(ends, int) else sorted(set(ends))
+    return settings

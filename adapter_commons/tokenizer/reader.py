@@ -1,8 +1,9 @@
 """Decides whether an adapter has a tokenizer of its own, and whether that can be honoured."""
 
 import json
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,12 +11,11 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from adapter_commons.errors import AdapterError, quote, quote_some
+from adapter_commons.errors import AdapterError, Reasons, quote, quote_some
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.sources.peft_layout import (
-    GENERATION_FILE,
     TOKENIZER_CONFIG_FILE,
     check_text_size,
     hash_files,
@@ -25,6 +25,10 @@ from adapter_commons.tokenizer.generation import own_generation
 from adapter_commons.tokenizer.stored import OPTIONS, Description, as_part
 
 _SAMPLE = " Zoë's 12,345 naïve cafés\tin 東京 🙂  def f(x):\n    return x\r\n"
+_ROWS_REMEDY = (
+    "save a LoRA again from the resized model with save_embedding_layers=True. Add a soft prompt "
+    "or a prefix without tokenizer files, since a pair takes the LoRA's"
+)
 # Checkpoints of one run all bring the same files.
 _KEPT_READINGS = 4
 
@@ -35,44 +39,45 @@ class _Reading:
     warnings: tuple[str, ...] = ()
 
 
-def with_own_tokenizer(
-    adapter: CanonicalAdapter, folder: Path, base: BaseModel
-) -> CanonicalAdapter:
-    """`adapter` gains a part only if its files differ from the base model's in what they do."""
-    size = max(part.vocabulary for part in adapter.stored) or base.vocabulary
-    generation, warnings = own_generation(folder, base.checkpoint)
-    if ends := [end for end in (generation or {}).get("eos_token_id", ()) if end >= size]:
-        raise AdapterError(
-            f"{GENERATION_FILE} ends an answer at token {ends[0]}, but the vocabulary ends at "
-            f"{size - 1}; correct or remove the file"
-        )
-    own = None
-    if any((folder / name).is_file() for name in files.FILES):
-        if _is_beyond_reading(folder, base.checkpoint):
+def own_tokenizer(
+    folder: Path, base: BaseModel, weights: CanonicalAdapter | None
+) -> tuple[CanonicalAdapter | None, list[str]]:
+    """A part, if the files differ from the base model's in what they do. Then come warnings.
+
+    `weights` is None if they were refused, and then any number of tokens may have rows.
+    """
+    size = (
+        (max(p.vocabulary for p in weights.stored) or base.vocabulary) if weights else sys.maxsize
+    )
+    reasons, own, generation = Reasons(), None, None
+    warnings: list[str] = []
+    with reasons.gathering():
+        generation, warnings = own_generation(folder, base.checkpoint, size)
+    is_grown = weights is not None and size > base.vocabulary
+    with reasons.gathering():
+        has_files = any((folder / name).is_file() for name in files.FILES)
+        if has_files and _is_beyond_reading(folder, base.checkpoint):
             warnings.append("its tokenizer cannot be read here, and is taken for the base model's")
-        else:
-            reading = _read(folder, base.checkpoint, size)
+        elif has_files and (reading := _read(folder, base.checkpoint, size)):
             warnings += reading.warnings
-            templates = adapter.chat_templates.values()
+            templates = weights.chat_templates.values() if weights else ()
             if not _acts_as_base(reading.description, base.checkpoint, templates):
                 own = reading.description
-    if size > base.vocabulary and not own:
+    reasons.raise_any()
+    if is_grown and not own:
         warnings.append(
             "it adds tokens, but no tokenizer of its own was saved with it, so they have no text; "
             "save the tokenizer into its folder"
         )
-    part = as_part(own, generation) if own or generation is not None else None
-    return adapter.with_parts(part).with_warnings(*warnings)
+    return as_part(own, generation) if own or generation is not None else None, warnings
 
 
 def _is_beyond_reading(folder: Path, base: Checkpoint) -> bool:
     """Refuses such a tokenizer unless it names the same tokens as the base model's."""
-    config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     has_no_vocabulary = not files.has_vocabulary(folder) and _of_base(base) is None
-    if not (has_no_vocabulary or files.needs_code(config)):
+    if not (has_no_vocabulary or files.needs_code(files.read_json(folder / TOKENIZER_CONFIG_FILE))):
         return False
-    bases = _named_tokens(base.settings(TOKENIZER_CONFIG_FILE))
-    if _named_tokens(config).items() <= bases.items():
+    if _named_tokens(lambda name: files.read_json(folder / name)) <= _named_tokens(base.settings):
         return True
     lack = (
         "has no vocabulary" if has_no_vocabulary else "needs code from its folder, which never runs"
@@ -83,23 +88,29 @@ def _is_beyond_reading(folder: Path, base: Checkpoint) -> bool:
     )
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    added = config.get("added_tokens_decoder")
-    named = {key: config[key] for key in ("eos_token", "bos_token") if config.get(key)}
-    named |= added if isinstance(added, dict) else {}
-    return {k: str(v.get("content") if isinstance(v, dict) else v) for k, v in named.items()}
+def _named_tokens(read: Callable[[str], dict[str, Any]]) -> set[tuple[str, str]]:
+    """The first and last tokens by role, and the added ones by id, wherever they are listed."""
+    config, listed = read(TOKENIZER_CONFIG_FILE), read("tokenizer.json").get("added_tokens")
+    named = [(key, config[key]) for key in ("eos_token", "bos_token") if config.get(key)]
+    named += [(at, token) for token, at in read("added_tokens.json").items()]
+    if isinstance(added := config.get("added_tokens_decoder"), dict):
+        named += added.items()
+    if isinstance(listed, list):
+        named += [(token.get("id"), token) for token in listed if isinstance(token, dict)]
+    return {(str(k), str(v.get("content") if isinstance(v, dict) else v)) for k, v in named}
 
 
 @lru_cache(1)
 def _of_base(base: Checkpoint) -> Description | None:
-    return Description.of(base.tokenizer) if hasattr(base.tokenizer, "backend_tokenizer") else None
+    tokenizer = base.plain_tokenizer
+    return Description.of(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
 
 
 def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) -> bool:
     """Most trainers choose a padding token, which matters only to a template that names it."""
     if (bases := _of_base(base)) is None or own.backend != bases.backend:
         return False
-    text = "".join(templates) or str(base.tokenizer.chat_template)
+    text = "".join(templates) or str(base.plain_tokenizer.chat_template)
     return not any(
         own.settings.get(name) != bases.settings.get(name)
         for name in {*own.settings, *bases.settings}
@@ -115,24 +126,26 @@ def _key(folder: Path, base: Checkpoint, size: int) -> tuple[str, Checkpoint, in
 
 
 @cached(LRUCache(_KEPT_READINGS), key=_key, lock=threading.Lock())
-def _read(folder: Path, base: Checkpoint, size: int) -> _Reading:
-    """`size` is how many token ids have rows."""
-    tokenizer, bases = files.load(folder, base), _of_base(base)
+def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
+    """`size` is how many token ids have rows. None for a copy of a tokenizer in Python alone."""
+    tokenizer, usual, bases = files.load(folder, base), base.plain_tokenizer, _of_base(base)
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise AdapterError(f"its tokenizer has no form as a tokenizer.json; {files.REMEDY}")
+        traits = [(type(t), t.eos_token, t.get_vocab()) for t in filter(None, (tokenizer, usual))]
+        if traits[1:] == traits[:1]:
+            return None
+        raise AdapterError(
+            "its tokenizer differs from the base model's, and has no form as a tokenizer.json; "
+            "serve it alone, with --tokenizer"
+        )
     own = Description.of(tokenizer)
-    if bases and own.backend != bases.backend and type(tokenizer) is not type(base.tokenizer):
-        # For some models, Transformers overrules the class that their files name.
-        as_base = Description.of(files.load(folder, base, config=base.config))
-        own = as_base if as_base.backend == bases.backend else own
     if (tokenizer.eos_token_id or 0) >= size:
         raise AdapterError(
             f"its end token {quote(tokenizer.eos_token)} lies beyond the {size} rows of its model; "
-            "resize the model's embeddings, and save it with save_embedding_layers=True"
+            f"{_ROWS_REMEDY}"
         )
     if bases and own.backend == bases.backend:
         return _Reading(own)
-    vocabulary, known = tokenizer.get_vocab(), base.tokenizer.get_vocab() if bases else {}
+    vocabulary, known = tokenizer.get_vocab(), usual.get_vocab() if bases else {}
     config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     has_ids = "added_tokens_decoder" in config or (folder / "added_tokens.json").is_file()
     if vocabulary.keys() - known.keys() and not (has_ids or files.has_vocabulary(folder)):
@@ -146,7 +159,7 @@ def _read(folder: Path, base: Checkpoint, size: int) -> _Reading:
     if rowless:
         raise AdapterError(
             f"its tokenizer has {quote_some(rowless)} beyond the {size} rows of its model, and "
-            "rows that were not saved are random; save it again with save_embedding_layers=True"
+            f"rows that were not saved are random; {_ROWS_REMEDY}"
         )
     return _Reading(own)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from adapter_commons.errors import RefusalError, quote
 from adapter_server.client.api import Connection, Json
@@ -21,16 +22,14 @@ class Speech:
 
     def __init__(self, folders: Sequence[Path], base_source: str, base_ends: Any) -> None:
         base = _tokenizer(base_source)
-        own = [
-            _tokenizer(f) for f in folders if any(f.glob("tokenizer.*")) or any(f.glob("vocab.*"))
-        ]
-        # In a pair, a copy of the base model's gives way.
-        own.sort(key=lambda t: (t.eos_token, t.get_vocab()) == (base.eos_token, base.get_vocab()))
-        self._tokenizer = next(iter(own), base)
-        self._template = self._tokenizer.chat_template or base.chat_template
+        saved = (_saved_tokenizer(folder, base_source) for folder in folders)
+        own = [t for t in saved if t is not None and _traits(t) != _traits(base)]
+        self._tokenizer, self._is_own = next(iter(own), base), bool(own)
+        self._template, self._has_template = base.chat_template, False
         for folder in folders:
             text = _template_in(folder)
-            self._template = text if text and text != base.chat_template else self._template
+            if text and text != base.chat_template:
+                self._template, self._has_template = text, True
             if (folder / "generation_config.json").is_file():
                 ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
                 base_ends = base_ends if ends is None else ends
@@ -43,10 +42,18 @@ class Speech:
 
     def problems(self, server: Connection, name: str, texts: Json, chats: Json) -> list[str]:
         """`texts` and `chats` have the server's choice for each prompt and each question."""
-        problems = []
-        if any(c["prompt_token_ids"] != self._tokenizer.encode(text) for text, c in texts.items()):
+
+        def of_base(**body: Any) -> list[int]:
+            """What an adapter leaves to the base model, the server's flags may have changed."""
+            return list(server.call("POST", "/tokenize", json=body)["tokens"])
+
+        problems, own = [], self._tokenizer
+        ids = [own.encode(text) if self._is_own else of_base(prompt=text) for text in texts]
+        if ids != [choice["prompt_token_ids"] for choice in texts.values()]:
             problems.append(f"the server tokenizes text otherwise than the source; {_ADD_AGAIN}")
-        if any(c["prompt_token_ids"] != self._chat(question) for question, c in chats.items()):
+        if (self._is_own or self._has_template) and any(
+            choice["prompt_token_ids"] != self._chat(question) for question, choice in chats.items()
+        ):
             problems.append(
                 f"the server does not use the source's chat template and tokenizer; {_ADD_AGAIN}"
             )
@@ -54,7 +61,7 @@ class Speech:
         stops = [*chats.values(), *(_forced(server, name, end) for end in sorted(self._ends))]
         if not all(map(self._stops_rightly, stops)):
             problems.append(f"the server does not stop at the source's end tokens; {_ADD_AGAIN}")
-        if not all(map(self._reads_rightly, [*texts.values(), *chats.values()])):
+        if self._is_own and not all(map(self._reads_rightly, [*texts.values(), *chats.values()])):
             problems.append(f"the server decodes tokens otherwise than the source; {_ADD_AGAIN}")
         return problems
 
@@ -106,15 +113,36 @@ def _plain(text: str) -> str:
 def _template_in(folder: Path) -> Any:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text(encoding="utf-8-sig")
-    from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
     template = get_tokenizer_config(folder).get("chat_template")
     return template if isinstance(template, str) else None
 
 
-def _tokenizer(source: str | Path) -> Any:
+def _traits(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.eos_token, tokenizer.encode(QUESTIONS[1]), tokenizer.get_vocab()
+
+
+def _saved_tokenizer(folder: Path, base_source: str) -> Any:
+    """None if the folder has none that Transformers loads without its code."""
+    config = get_tokenizer_config(folder)
+    name, usual = (
+        str(each.get("tokenizer_class") or "").removesuffix("Fast")
+        for each in (config, get_tokenizer_config(base_source))
+    )
+    if "auto_map" in config and name not in dir(transformers):
+        return None
+    if any(folder.glob("tokenizer.*")) or any(folder.glob("vocab.json")):
+        # As in training, the model's type may overrule the class that its files name.
+        model = transformers.AutoConfig.from_pretrained(base_source)
+        return _tokenizer(folder, **{"config": model} if name in ("", usual) else {})
+    end = config.get("eos_token")
+    return _tokenizer(base_source, eos_token=end) if isinstance(end, str) else None
+
+
+def _tokenizer(source: str | Path, **options: Any) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **options
+        )
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise RefusalError(
             f"Transformers cannot load the tokenizer of {quote(Path(source).name)} "

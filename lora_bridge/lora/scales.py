@@ -86,6 +86,10 @@ def _ia3(saved: SavedTensors, config: UpdateConfig) -> _Found:
     for module in saved.modules_with("ia3_l") if config.peft_type == "IA3" else ():
         check_targeted(saved, config, module)
         shape, target = saved.shape(module), saved.target(module)
+        if last_name(target) == HEAD:
+            raise AdapterError(
+                f"it has IA3 on {HEAD}; train it without that module, or {MERGE_REMEDY}"
+            )
         if saved.peek(module, "ia3_l").shape[:1] == (1,):
             yield module, Role.INPUT_SCALE, saved.take(module, "ia3_l", 1, shape.inputs)[0]
             continue

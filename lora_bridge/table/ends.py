@@ -222,7 +222,8 @@ def unsaved_rows(vocabulary: int) -> AdapterError:
     return AdapterError(
         f"it was trained with more than the base model's {vocabulary} tokens, and some new rows of "
         "its embedding or head were not saved, so PEFT would draw them at random; save it again "
-        "with save_embedding_layers=True"
+        "with save_embedding_layers=True. That saves both only if the adapter targets both or "
+        f"neither, so otherwise train it with modules_to_save=['{EMBEDDING}', '{HEAD}']"
     )
 
 

@@ -13,7 +13,7 @@ from tests.support.isolation import (
 )
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
 from tests.support.rigs import VERSIONS, rig_environment
-from tests.support.saved import SAVED_FLAGS, add_all, assert_own_tokenizer, assert_saved_parts
+from tests.support.saved import assert_own_tokenizer, assert_saved_parts
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, run_cli
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo
@@ -56,11 +56,9 @@ def test_v2_runner(rig, llama_zoo, hostile, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_the_gpu_kernels_for_lora(rig, llama_zoo, parts_zoo, tmp_path, version):
-    with rig(version, llama_zoo, "--max-lora-rank", 32, *SAVED_FLAGS, dtype="float16") as server:
-        add_all(server, parts_zoo)
-        assert_saved_parts(server, parts_zoo, "float16", max_tokens=2)
-        assert_own_tokenizer(server, parts_zoo, tmp_path)
+def test_the_gpu_kernels_for_lora(rig, llama_zoo, tmp_path, version):
+    flags = ["--max-lora-rank", 32, "--no-enable-scaled-adapters"]
+    with rig(version, llama_zoo, *flags, dtype="float16") as server:
         models = every_model(llama_zoo)
         assert_parity(server, llama_zoo, models, dtype="float16", echo=True, max_tokens=2)
         server.complete("base", [5], max_tokens=1)
@@ -69,6 +67,15 @@ def test_the_gpu_kernels_for_lora(rig, llama_zoo, parts_zoo, tmp_path, version):
         assert_parity(server, llama_zoo, ["base", "short", "base"], dtype="float16", max_tokens=2)
         assert (tmp_path / "mappings").read_text() == mappings
         assert_parity(server, llama_zoo, ["qv", "base"], dtype="float16", seed=1, max_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.wide), VERSIONS[1]]
+)
+def test_what_trainers_save_on_the_gpu_kernels(rig, parts_zoo, tmp_path, version):
+    with rig(version, parts_zoo, "--max-lora-rank", 8, "--max-loras", 4, dtype="float16") as server:
+        assert_saved_parts(server, parts_zoo, "float16", brief=True)
+        assert_own_tokenizer(server, parts_zoo, tmp_path)
 
 
 def test_adapters_own_templates_on_the_newest_release(rig, tmp_path):

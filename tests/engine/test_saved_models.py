@@ -56,7 +56,7 @@ def test_every_model_whose_norms_are_served(tmp_path, architecture):
 def test_on_the_newest_release(tmp_path, architecture):
     zoo = saved_zoo(model_of(architecture, tmp_path), tmp_path, every=architecture == "phi")
     with Server([*zoo.flags(), *_FLAGS], rig_environment(VERSIONS[-1]) | ONE_PROCESS) as server:
-        assert_saved_parts(server, zoo, max_tokens=2)
+        assert_saved_parts(server, zoo, brief=True)
 
 
 def test_what_trl_wrote_answers_as_its_trainer(tiny_llama, tmp_path):

@@ -15,7 +15,6 @@ from tests.support.zoo import Zoo
 
 GROWN, SHRUNK = VOCAB + 4, VOCAB - 20
 NEW_IDS = list(range(VOCAB, GROWN))
-SAVED_FLAGS = ["--max-extra-tokens", 64, "--enable-scaled-adapters"]
 _ENDS, _NORMS = ["embed_tokens", "lm_head"], ["input_layernorm", "norm", "final_layernorm"]
 
 
@@ -81,12 +80,13 @@ def give_biases(folder):
     return folder
 
 
-def assert_saved_parts(server, zoo, dtype="float32", **options):
-    """All in one batch with the base model, alone and in pairs. The server must have them."""
+def assert_saved_parts(server, zoo, dtype="float32", *, brief=False):
+    """All in one batch with the base model, alone and in pairs. Triton's interpreter gets it `brief`."""
     prompts = list(zoo.prompts)
     pairs = [f"{name}+{prompts[at % len(prompts)]}" for at, name in enumerate(("grown", "dora"))]
     models = [*zoo.loras, "base", *pairs, "base"]
-    assert_parity(server, zoo, models, dtype=dtype, **options)
+    if not brief:
+        assert_parity(server, zoo, models, dtype=dtype)
     assert_parity(server, zoo, models, dtype=dtype, seed=1, echo=True, max_tokens=2)
     prompt = [*NEW_IDS, *random_tokens("added", 5), 7, NEW_IDS[0]]
     grown = [
@@ -97,11 +97,6 @@ def assert_saved_parts(server, zoo, dtype="float32", **options):
     )
     for (name,), reply in zip(grown, replies, strict=True):
         assert gap_to_peft(zoo, name, prompt, reply["choices"][0]) <= TOLERANCES[dtype], name
-
-
-def add_all(server, zoo):
-    for name, folder in (zoo.loras | zoo.prompts).items():
-        server.add(name, folder)
 
 
 def assert_own_tokenizer(server, zoo, scratch):

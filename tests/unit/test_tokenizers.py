@@ -1,6 +1,8 @@
 """When an adapter has a tokenizer of its own, and when that is refused."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import transformers
@@ -8,9 +10,11 @@ import transformers
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.sources.peft_layout import COMPANION_FILES
-from adapter_commons.store.files import digest_of
+from adapter_commons.store.files import Store, digest_of
+from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.kinds import read_adapter
 from tests.support import tokenizers as own
+from tests.support.models import describe, save_tiny_model
 from tests.support.saved import GROWN, lora
 from tests.support.server import ROOT
 from tests.support.zoo import Zoo
@@ -119,3 +123,52 @@ def test_a_decoder_that_panics_is_refused(zoo, tokenizer_in):
 def test_the_console_uploads_every_file_that_the_server_reads():
     script = (ROOT / "adapter_server/console/add.js").read_text()
     assert [name for name in COMPANION_FILES if f'"{name}"' not in script] == []
+
+
+def base_of(tmp_path, architecture, **config):
+    """A model whose tokenizer's config has these changes, and a LoRA with copies of its files."""
+    model = Path(save_tiny_model(architecture, tmp_path / architecture))
+    edit_json(model / "tokenizer_config.json", **config)
+    folder = Zoo(str(model), tmp_path).save_lora("copied", target_modules=["q_proj"])
+    for file in model.glob("tokenizer*"):
+        shutil.copy(file, folder)
+    return describe(str(model)), folder
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizerFast", None])
+def test_the_models_type_overrules_the_class_as_in_training(tmp_path, name):
+    base, folder = base_of(tmp_path, "qwen2", tokenizer_class=name, unk_token="<pad>")
+    assert read_adapter(folder, base).beside == ()
+    file = folder / "tokenizer.json"
+    file.write_text(file.read_text().replace('"<310>"', '"<renamed>"'))
+    with Store(tmp_path).put(read_adapter(folder, base).beside[0]) as part:
+        served = StoredTokenizer.open(Store(tmp_path).path(part.digest)).build()
+    assert served.encode("a b\nc") == base.checkpoint.tokenizer.encode("a b\nc")
+    assert served.decode([310]) == "<renamed>"
+
+
+def test_a_tokenizer_with_code_passes_only_as_a_copy(zoo, tokenizer_in):
+    code = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
+    copy = own.beside(zoo, "plain", "copy", lambda _: None)
+    other = own.beside(zoo, "plain", "other", lambda tokenizer: tokenizer.add_tokens(["<301>"]))
+    for folder in (copy, other):
+        edit_json(folder / "tokenizer_config.json", **code)
+    assert tokenizer_in(copy) is None
+    with pytest.raises(AdapterError, match="needs code"):
+        tokenizer_in(other)
+
+
+def test_generation_settings_count_by_what_they_do(zoo, tokenizer_in):
+    file = zoo.loras["plain"] / "generation_config.json"
+    for settings, is_own in (({"eos_token_id": [2]}, False), ({"top_k": -1}, True)):
+        file.write_text(json.dumps(settings))
+        assert bool(tokenizer_in(file.parent)) == is_own
+
+
+def test_a_refusal_has_the_faults_of_weights_settings_and_tokenizer(zoo, tokenizer_in):
+    folder = own.beside(zoo, "plain", "ending", own.with_end_token)
+    edit_json(folder / "adapter_config.json", use_qalora=True)
+    for name in ("generation_config.json", "tokenizer.json"):
+        (folder / name).write_text("{")
+    with pytest.raises(AdapterError, match=r"use_qalora.*generation_config.*cannot be loaded"):
+        tokenizer_in(folder)
