@@ -26,7 +26,7 @@ def run() -> list[str]:
                 family: partial(server.rate, Workload(names, requests=32, new_tokens=new_tokens))
                 for family, names in (("LoRA", loras), ("DoRA", doras))
             }
-            ratio = alternate(sides, rounds=10, seconds_per_side=70).ratio("DoRA", "LoRA")
+            ratio = alternate(sides, rounds=10, seconds_per_side=45).ratio("DoRA", "LoRA")
             target = f"8 DoRAs, {new_tokens} new tokens: at least {_DORA_TARGET} of 8 LoRAs"
             rows.append([target, f"{ratio:.2f}", page.verdict(ratio >= _DORA_TARGET)])
 
@@ -36,7 +36,7 @@ def run() -> list[str]:
             return server.load(workload.bodies(), 2).per_token_ms.median
 
         sides = {"plain": partial(step_ms, loras[0]), "headed": partial(step_ms, headed)}
-        times = alternate({**sides, "product": _head_product()}, rounds=20, seconds_per_side=60)
+        times = alternate({**sides, "product": _head_product()}, rounds=20, seconds_per_side=25)
     added = times["plain"] * (times.ratio("headed", "plain") - 1)
     measured = (
         f"{added:.1f} ms on a step of {times['plain']:.0f}; a product takes {times['product']:.1f}"

@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -137,11 +137,13 @@ class Checkpoint:
             with safe_open(self._fetch(_WEIGHTS), "pt") as opened:
                 return dict.fromkeys(opened.keys(), _WEIGHTS)
 
-    def _fetch(self, name: str) -> Path:
+    @cached_property
+    def _fetch(self) -> Callable[[str], Path]:
+        """Each file once, since a Hub model's look-up is a request."""
         from transformers.utils.hub import cached_file
 
-        file = cached_file(self.source, name, revision=self.revision, cache_dir=self.cache_dir)
-        return Path(str(file))
+        where = {"revision": self.revision, "cache_dir": self.cache_dir}
+        return cache(lambda name: Path(str(cached_file(self.source, name, **where))))
 
     @contextmanager
     def _open(self, module: str, parameter: str = "weight") -> Iterator[Any]:
@@ -150,7 +152,9 @@ class Checkpoint:
         needs = f"it needs the base model's {quote(name)}"
         try:
             # A file's names may be nested differently from the modules'.
-            keys = [key for key in self._files if bare(key) == bare(name)]
+            keys = (
+                [name] if name in self._files else [k for k in self._files if bare(k) == bare(name)]
+            )
             if len(keys) != 1:
                 raise AdapterError(f"{needs}, which its files do not have; {_REMEDY}")
             with safe_open(self._fetch(self._files[keys[0]]), "pt") as opened:

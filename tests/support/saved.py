@@ -81,7 +81,7 @@ def give_biases(folder):
 
 
 def assert_saved_parts(server, zoo, dtype="float32", *, brief=False):
-    """All in one batch with the base model, alone and in pairs. Triton's interpreter gets it `brief`."""
+    """All in one batch with the base model, alone and in pairs. A rig gets it `brief`."""
     prompts = list(zoo.prompts)
     pairs = [f"{name}+{prompts[at % len(prompts)]}" for at, name in enumerate(("grown", "dora"))]
     models = [*zoo.loras, "base", *pairs, "base"]
