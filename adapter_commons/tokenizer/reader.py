@@ -96,7 +96,7 @@ def _named_tokens(read: Callable[[str], dict[str, Any]]) -> set[tuple[str, str]]
     if isinstance(added := config.get("added_tokens_decoder"), dict):
         named += added.items()
     if isinstance(listed, list):
-        named += [(token.get("id"), token) for token in listed if isinstance(token, dict)]
+        named += [(str(token.get("id")), token) for token in listed if isinstance(token, dict)]
     return {(str(k), str(v.get("content") if isinstance(v, dict) else v)) for k, v in named}
 
 

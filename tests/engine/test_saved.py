@@ -1,6 +1,7 @@
 """What trainers save beside LoRA factors: tokenizers, tokens, heads, scales, biases and norms."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -250,6 +251,17 @@ def test_a_tokenizer_is_stored_once_and_goes_with_its_last_adapter(server, zoo):
         assert chat(server, name, logit_bias={310: 100})["choices"][0]["finish_reason"] == "stop"
         server.http.delete(f"/v1/adapters/{name}").raise_for_status()
     wait_until(lambda: server.stored() == before)
+
+
+def test_check_agrees_with_the_server(server, zoo, capsys, monkeypatch):
+    monkeypatch.setattr("os.environ", os.environ.copy())  # The command sets vLLM's defaults.
+    fields = ("kind", "rank", "has_chat_template", "has_tokenizer", "vocabulary", "is_scaled")
+    served = {each["name"]: each for each in server.http.get("/v1/adapters").json()["data"]}
+    for name, folder in (zoo.loras | zoo.prompts).items():
+        if name in served:
+            main(["check", str(folder), "--model", zoo.model, "--dtype", "float32", "--json"])
+            verdict = json.loads(capsys.readouterr().out)
+            assert [verdict[key] for key in fields] == [served[name][key] for key in fields], name
 
 
 def test_verify_compares_what_a_user_sees(server, zoo, capsys):

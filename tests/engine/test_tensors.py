@@ -82,10 +82,13 @@ def test_tables_share_no_cache_and_their_files_go_with_their_last_name(server, z
     wait_until(lambda: server.stored() == stored)
 
 
-def test_a_table_that_is_also_the_head_is_refused(server, zoo):
+def test_a_table_that_is_also_the_head(server, zoo):
     whole = {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}
     folder = zoo.add("tied", peft.LoraConfig(ensure_weight_tying=True, **whole))
-    assert "ensure_weight_tying" in server.upload("x", folder).text
+    server.add("tied", folder)
+    choice = server.complete("tied", PROMPT, echo=True)["choices"][0]
+    assert gap_to_peft(zoo, "tied", PROMPT, choice) <= EXACT
+    server.http.delete("/v1/adapters/tied").raise_for_status()
 
 
 def test_a_soft_prompt_in_the_request_answers_as_the_stored_one(server, zoo):
