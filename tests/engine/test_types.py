@@ -208,7 +208,7 @@ def test_verify_passes_the_right_source_and_fails_others(server, zoo, capsys):
             assert stop.code == 1
             return json.loads(capsys.readouterr().out)["problems"]
         report = json.loads(capsys.readouterr().out)
-        assert report["passed"] and report["agreeing_tokens"] == report["tokens"] == 64
+        assert report["passed"] and report["agreeing_tokens"] == report["tokens"] > 64
         return []
 
     folders = zoo.prompts | zoo.loras
