@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from vllm.lora.layers import RowParallelLinearWithLoRA
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.lora.layers import offered_parts
@@ -31,7 +31,7 @@ class Scales:
         is_known = facts.hf_text_config.model_type in NORM_MODELS
         for name, norm in list(manager.model.named_modules()) if is_known else ():
             is_gemmas = isinstance(norm, GemmaRMSNorm)
-            is_plain = isinstance(norm, RMSNorm | torch.nn.LayerNorm)
+            is_plain = isinstance(norm, RMSNorm | LayerNorm | torch.nn.LayerNorm)
             if last_name(name) in NORMS and (is_gemmas or is_plain):
                 self.norms[name] = ScaledNorm(scaling, norm, neutral_weight=int(not is_gemmas))
                 patches.SCALE_NORM.around(norm)(self.norms[name].run)
