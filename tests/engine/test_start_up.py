@@ -39,7 +39,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
         "head": "a LoRA on the head would",
         "embedding": "an embedding table would",
         "scales": "a LoRA with biases would",
-        "token_rows": "an added token would",
+        "token_rows": "rows of the head would",
         "swap": "a prefix made of real tokens would",
     }
     settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
