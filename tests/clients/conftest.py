@@ -18,7 +18,8 @@ CREATE TEMP TABLE more AS WITH RECURSIVE numbers(n) AS
     SELECT printf('zoo/%04d', n) AS name FROM numbers;
 INSERT INTO names SELECT name, 1, 1, 'api', NULL, 1, NULL FROM more;
 INSERT INTO versions SELECT more.name, number, digest, kind, peft_type, size_bytes, virtual_tokens,
-    rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0 FROM more, versions;
+    rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0, traits
+    FROM more, versions;
 """
 
 
