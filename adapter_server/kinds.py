@@ -17,6 +17,8 @@ from adapter_commons.sources.peft_keys import unknown_key_warnings
 from adapter_commons.sources.peft_layout import CONFIG_FILE, locate
 from adapter_commons.templates.chat_template import own_templates
 from adapter_commons.tokenizer.reader import own_tokenizer
+from lora_bridge.classifier.kind import Classifiers
+from lora_bridge.classifier.reader import is_classifier, read_classifier
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.factors import HEAD, last_name
 from lora_bridge.fit import check_modules
@@ -27,7 +29,8 @@ from prompt_adapter.soft.caikit import read_caikit
 from prompt_adapter.soft.kind import SoftPrompts
 
 KINDS = {
-    kind.name: kind for kind in (Loras(), SoftPrompts(), EmbeddingTables(), Prefixes(), TokenRows())
+    kind.name: kind
+    for kind in (Loras(), SoftPrompts(), EmbeddingTables(), Prefixes(), TokenRows(), Classifiers())
 }
 _READERS = {name: read for kind in KINDS.values() for name, read in kind.readers.items()}
 # These add layers or route between them, so PEFT cannot merge them either.
@@ -69,6 +72,8 @@ def _read_weights(folder: PeftFolder, base: BaseModel, options: Options) -> Cano
             f"{', '.join(filter(str.isupper, _READERS))}"
         )
     try:
+        if is_classifier(folder):
+            return read_classifier(_READERS[peft_type], folder, base, options)
         return _READERS[peft_type](folder, base, options)
     except MisfitError as error:
         if mismatch := base.mismatch(config.base_model_name_or_path):

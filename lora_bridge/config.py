@@ -1,7 +1,9 @@
 """The `adapter_config.json` of each type that becomes a LoRA, and the options that are refused."""
 
 import math
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, TypeVar
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
@@ -13,7 +15,6 @@ MERGE_REMEDY = "merge it into the base model with PEFT's merge_and_unload and se
 
 # With any of these set, PEFT computes or saves something that has no exact form here.
 _REFUSED_OPTIONS = {
-    "target_parameters": MERGE_REMEDY,
     "layer_replication": MERGE_REMEDY,
     "use_bdlora": MERGE_REMEDY,
     "use_qalora": "train it without that option",
@@ -43,7 +44,8 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
         """Returns warnings."""
         if self.task_type not in (None, "CAUSAL_LM", _MISTAKEN_TASK):
             reasons.add(
-                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM'"
+                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM' "
+                "or 'SEQ_CLS'"
             )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):
@@ -81,10 +83,20 @@ class PatternConfig(UpdateConfig, frozen=True):
     def _match(self, pattern: Mapping[str, ValueT] | None, module: str, default: ValueT) -> ValueT:
         """As in PEFT, the first key that matches the end of the module's name wins."""
         match = self._patterns.match
+        name = f"{module}.weight" if self.targets_parameter(f"{module}.weight") else module
         for key, value in (pattern or {}).items():
-            if match("match", key, module, r"(.*\.)?({})$"):
+            listed = _listed_modules(key)
+            if name in listed if listed else match("match", key, name, r"(.*\.)?({})$"):
                 return value
         return default
+
+
+@lru_cache(64)
+def _listed_modules(key: str) -> frozenset[str]:
+    """A stored LoRA's keys list whole names, more than a regular expression may have here."""
+    names = key.split("|")
+    is_list = all(re.fullmatch(r"\^\w+(\\\.\w+)*", name) for name in names)
+    return frozenset(name[1:].replace("\\", "") for name in names if is_list)
 
 
 class LoraConfig(PatternConfig, frozen=True):

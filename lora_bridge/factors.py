@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
-from safetensors import safe_open
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.identity.checkpoint import USUAL_NAMES, LinearShape
 from adapter_commons.sources.peft_layout import check_size
 from lora_bridge.fit import check_largest_rank
 
@@ -21,14 +20,21 @@ _KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:A\.weight|embedding_A)")
 
 @dataclass(frozen=True)
 class Factors:
-    """Adds `b @ a` to a weight. a: `[rank, inputs]`; b: `[outputs, rank]`."""
+    """Adds `b @ a` to a weight. a: `[rank, inputs]`; b: `[outputs, rank]`.
+
+    On a layer of experts, both have one more dimension in front, for the expert.
+    """
 
     a: torch.Tensor
     b: torch.Tensor
 
     @property
     def shape(self) -> LinearShape:
-        return LinearShape(len(self.b), self.a.shape[1])
+        return LinearShape(self.b.shape[-2], self.a.shape[-1], *self.a.shape[:-2])
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
 
     def times(self, scale: float) -> "Factors":
         return Factors(self.a, self.b * scale)
@@ -39,7 +45,9 @@ Term = tuple[str, Factors]
 
 
 def last_name(module: str) -> str:
-    return module.rpartition(".")[2]
+    """As most models have it."""
+    name = module.rpartition(".")[2]
+    return USUAL_NAMES.get(name, name)
 
 
 def factor_names(module: str) -> tuple[str, str]:
@@ -64,17 +72,6 @@ def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]
     }
 
 
-def vocabulary_tensors(stored_file: str) -> dict[str, torch.Tensor]:
-    with safe_open(stored_file, "pt", backend="pread") as opened:
-        ends = [m for m in canonical_modules(opened.keys()) if last_name(m) in (EMBEDDING, HEAD)]
-        return {key: opened.get_tensor(key) for module in ends for key in factor_keys(module)}
-
-
-def adapts_embedding(stored_file: str) -> bool:
-    with safe_open(stored_file, "pt", backend="pread") as opened:
-        return EMBEDDING in map(last_name, canonical_modules(opened.keys()))
-
-
 def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
     """Terms of one module are laid side by side, so the sum is exact and their ranks add up."""
     by_module: dict[str, list[Factors]] = {}
@@ -86,21 +83,21 @@ def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
         if earlier and earlier[0].shape != factors.shape:
             raise AdapterError("its tensors disagree on a module's shape; save it again with PEFT")
         earlier.append(factors)
-        ranks[module] = ranks.get(module, 0) + len(factors.a)
+        ranks[module] = ranks.get(module, 0) + factors.rank
         check_largest_rank(ranks[module])
         size += factors.a.nbytes + factors.b.nbytes
         check_size("its form as a 16-bit LoRA", size // 2, max_bytes)
     found = {}
     for module in list(by_module):
         parts = by_module.pop(module)
-        a, b = torch.cat([part.a for part in parts]), torch.cat([part.b for part in parts], dim=1)
+        a, b = torch.cat([p.a for p in parts], dim=-2), torch.cat([p.b for p in parts], dim=-1)
         found[module] = Factors(a.contiguous(), b.contiguous())
     return found
 
 
 def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> CanonicalAdapter:
     tensors: dict[str, torch.Tensor] = {}
-    ranks = {module: len(factors[module].a) for module in sorted(factors)}
+    ranks = {module: factors[module].rank for module in sorted(factors)}
     for module in ranks:
         tensors |= dict(
             zip(factor_keys(module), (factors[module].a, factors[module].b), strict=True)
@@ -108,7 +105,10 @@ def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> 
     for key, tensor in tensors.items():
         base.check_finite(key, tensor)
     config = _unit_scale_config(ranks)
-    return CanonicalAdapter(Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()))
+    on_experts = max((each.rank for each in factors.values() if each.shape.experts), default=0)
+    return CanonicalAdapter(
+        Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()), expert_rank=on_experts
+    )
 
 
 def _unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:

@@ -42,7 +42,6 @@ def check_shapes(wanted: Mapping[str, LinearShape], known: Mapping[str, LinearSh
     for module, shape in wanted.items():
         if (actual := known.get(module, shape)) != shape:
             raise MisfitError(
-                f"it was made for a {quote(module)} of shape [{shape.outputs}, {shape.inputs}] "
-                f"but the base model's is [{actual.outputs}, {actual.inputs}]; serve it on the "
-                "model that it was trained for"
+                f"it was made for a {quote(module)} of shape {shape} but the base model's is "
+                f"{actual}; serve it on the model that it was trained for"
             )

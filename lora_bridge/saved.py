@@ -13,13 +13,11 @@ from lora_bridge.config import MERGE_REMEDY
 
 _PEFT_PREFIX = "base_model.model."
 _KEY = re.compile(
-    r"(?P<module>.+?)\.(?:token_adapter\.)?(?:base_layer\.)?(?P<name>"
+    r"(?P<module>.+?)\.(?:token_adapter\.)?(?:base_layer\.(?!lora_[AB]))?(?P<name>"
     r"lora_(?:[AB]|magnitude_vector)(?:\.default)?\.(?:weight|bias)"
     r"|(?:lora|hada|vera|trainable|ia3|served)_\w+(?:\.default)?"
     r"|(?:original_module\.|modules_to_save(?:\.default)?\.)?(?:weight|bias))"
 )
-# Tinker's name for the output head.
-_ALIASES = {"unembed_tokens": "lm_head"}
 
 
 class SavedTensors:
@@ -76,7 +74,7 @@ class SavedTensors:
 
     def target(self, module: str) -> str:
         """The base model's name for `module`, which may have been saved inside other wrappers."""
-        candidates = self._by_bare_name.get(_ALIASES.get(bare(module), bare(module)), [])
+        candidates = self._by_bare_name.get(bare(module), [])
         return candidates[0] if module not in candidates and len(candidates) == 1 else module
 
     def shape(self, module: str) -> LinearShape:

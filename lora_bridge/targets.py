@@ -14,11 +14,18 @@ class TargetsConfig(PeftConfig, frozen=True):
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
+    # The ends of parameters' names. PEFT sets it by itself for experts and their routers.
+    target_parameters: list[str] | None = None
 
     _patterns: Patterns = PrivateAttr(default_factory=Patterns)
 
     def targets(self, module: str) -> bool:
+        if self.targets_parameter(f"{module}.weight"):
+            return True
         return not self._matches(self.exclude_modules, module) and self._includes(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        return bool(self.target_parameters) and self._matches(self.target_parameters, name)
 
     def _includes(self, module: str) -> bool:
         wanted, layers = self.target_modules, self.layers_to_transform

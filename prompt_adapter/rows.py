@@ -19,7 +19,8 @@ class PromptConfig(PeftConfig, frozen=True):
     def check_supported(self) -> None:
         if self.task_type != "CAUSAL_LM":
             raise AdapterError(
-                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM'"
+                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM' "
+                "or 'SEQ_CLS'"
             )
 
 

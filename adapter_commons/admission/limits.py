@@ -20,6 +20,9 @@ class Room:
     off: str | None = None
     # Likewise for only those that scale layers.
     scales_off: str | None = None
+    # And for those that adapt experts, and the rank that a slot has for each expert.
+    experts_off: str | None = None
+    expert_rank: int = 0
 
 
 @dataclass(frozen=True)

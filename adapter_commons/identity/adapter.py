@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from adapter_commons.errors import AdapterError
+from adapter_commons.identity.classes import Classes
 
 
 class Kind(StrEnum):
@@ -14,6 +15,8 @@ class Kind(StrEnum):
     LORA = "lora"
     EMBEDDING = "embedding"
     TOKEN_ROWS = "token_rows"
+    # The head of a classifier, and the whole of an adapter that has one.
+    CLASSIFIER = "classifier"
     PAIR = "pair"
     # Only ever a part of another adapter. No worker holds it.
     TOKENIZER = "tokenizer"
@@ -47,6 +50,11 @@ class Adapter:
     has_head: bool = False
     # Whether it scales or shifts layers, as DoRA does.
     is_scaled: bool = False
+    # Its highest rank on a layer of experts.
+    expert_rank: int = 0
+    # Whether it has trained a vision tower, which is left out, so that it must not see images.
+    is_text_only: bool = False
+    classes: Classes | None = None
 
     @property
     def stored(self) -> tuple["Adapter", ...]:
@@ -110,6 +118,11 @@ class Selection:
     def has_chat_template(self) -> bool:
         return any(adapter.has_chat_template for adapter in self.adapters)
 
+    @property
+    def classes(self) -> Classes | None:
+        """None unless it is a classifier."""
+        return next((part.classes for part in self.weights if part.classes), None)
+
     def check_one_tokenizer(self) -> None:
         if self.tokenizers[1:]:
             raise AdapterError(
@@ -120,9 +133,10 @@ class Selection:
     def as_one(self, made_from: str | None = None) -> Adapter:
         held = (*self.weights, self.prompt) if self.prompt else self.weights
         parts = (*held, *self.tokenizers)
+        is_pair = self.prompt and self.weights and not self.classes
         return Adapter(
             digest=hashlib.sha256("+".join(part.digest for part in parts).encode()).hexdigest(),
-            kind=Kind.PAIR if self.prompt and self.weights else kind_of(p.kind for p in held),
+            kind=Kind.PAIR if is_pair else kind_of(p.kind for p in held),
             peft_type="+".join(dict.fromkeys(part.peft_type for part in held)),
             size_bytes=sum(part.size_bytes for part in parts),
             virtual_tokens=self.virtual_tokens,
@@ -134,6 +148,9 @@ class Selection:
             vocabulary=self.vocabulary,
             has_head=any(part.has_head for part in parts),
             is_scaled=any(part.is_scaled for part in parts),
+            expert_rank=max(part.expert_rank for part in parts),
+            is_text_only=any(part.is_text_only for part in parts),
+            classes=self.classes,
         )
 
 
@@ -147,7 +164,7 @@ def as_one(parts: Sequence[Adapter]) -> Adapter:
 def kind_of(parts: Iterable[Kind]) -> Kind:
     """What to call parts that were saved together."""
     kinds = list(parts)
-    return Kind.EMBEDDING if Kind.EMBEDDING in kinds else kinds[0]
+    return next((kind for kind in (Kind.CLASSIFIER, Kind.EMBEDDING) if kind in kinds), kinds[0])
 
 
 def describe_size(rank: int | None, virtual_tokens: int | None) -> str:

@@ -8,6 +8,12 @@ import torch
 from adapter_commons.errors import AdapterError, quote
 from adapter_commons.identity.checkpoint import Checkpoint
 
+# How the names of quantised copies end, as in `unsloth/Llama-3.2-1B-unsloth-bnb-4bit`.
+_QUANTISED = re.compile(
+    r"([-_.](unsloth|bnb|quantized|dynamic))*"
+    r"([-_.]([48]-?bits?|int[48]|nf4|fp[48]|gptq|awq|w[48]a(8|16)|dynamic))+$"
+)
+
 
 @dataclass(frozen=True)
 class CacheShape:
@@ -29,6 +35,8 @@ class BaseModel:
     cache_shape: CacheShape
     # How many token ids it has.
     vocabulary: int
+    # vLLM's name for the method, if the weights are quantised.
+    quantization: str | None = None
 
     @property
     def reorders_keys(self) -> bool:
@@ -55,8 +63,18 @@ class BaseModel:
 
     def mismatch_warnings(self, trained_on: str | None) -> tuple[str, ...]:
         """Shapes cannot tell sibling models apart, and a name is only a hint: so warn."""
-        mismatch = self.mismatch(trained_on)
-        return (f"{mismatch}; make sure that they are the same weights",) if mismatch else ()
+        if not (mismatch := self.mismatch(trained_on)):
+            return ()
+        names = (str(trained_on), self.checkpoint.source, *self.served_names)
+        own, *served = (_QUANTISED.sub("", _short_name(name).lower()) for name in names)
+        if own not in served:
+            return (f"{mismatch}; make sure that they are the same weights",)
+        weights = f"quantised ({self.quantization})" if self.quantization else "unquantised"
+        return (
+            f"{mismatch}, which is that model in another precision. It is applied to the server's "
+            f"{weights} weights, so its answers can differ from those in training; evaluate it "
+            "on this server",
+        )
 
     def mismatch(self, trained_on: str | None) -> str | None:
         source = self.checkpoint.source

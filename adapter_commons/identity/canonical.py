@@ -7,6 +7,7 @@ from typing import cast
 import torch
 
 from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.classes import Classes
 from adapter_commons.templates.chat_template import CONFIG_KEY
 
 
@@ -29,7 +30,10 @@ class CanonicalAdapter:
     vocabulary: int = 0
     has_head: bool = False
     is_scaled: bool = False
-    # A table or a tokenizer that was saved with it. Each is stored as an adapter of its own.
+    expert_rank: int = 0
+    is_text_only: bool = False
+    classes: Classes | None = None
+    # A table, a classifier's head or a tokenizer that was saved with it. Each is stored apart.
     beside: tuple["CanonicalAdapter", ...] = ()
 
     @property

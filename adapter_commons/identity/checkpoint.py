@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PLAIN_DTYPES = ("F16", "BF16", "F32", "F64")
 _REMEDY = "serve the base model from unquantised safetensors files"
+_ROUTERS = ("gate", "router")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class LinearShape:
 
     outputs: int
     inputs: int
+    # How many such maps a layer of experts has. It is 0 for any other layer.
+    experts: int = 0
+
+    def __str__(self) -> str:
+        return str([self.experts] * bool(self.experts) + [self.outputs, self.inputs])
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,35 @@ class Checkpoint:
                 shapes[name] = LinearShape(module.out_features, module.in_features)
             elif isinstance(module, torch.nn.Embedding):
                 shapes[name] = LinearShape(module.embedding_dim, module.num_embeddings)
+            elif _is_turned(module):
+                shapes[name] = LinearShape(*reversed(self.parameters[f"{name}.weight"]))
+            elif name.endswith(_ROUTERS) and len(self.parameters.get(f"{name}.weight", ())) == 2:
+                shapes[name] = LinearShape(*self.parameters[f"{name}.weight"])
         return shapes
+
+    @cached_property
+    def experts(self) -> dict[str, LinearShape]:
+        """The parameters that hold a matrix for each expert, in the order of their definition."""
+        shapes = {}
+        for name, shape in self.parameters.items():
+            if (owner := name.rpartition(".")[0]).endswith(".experts") and len(shape) == 3:
+                is_turned = getattr(self._skeleton.get_submodule(owner), "is_transposed", False)
+                outputs, inputs = shape[:0:-1] if is_turned else shape[1:]
+                shapes[name] = LinearShape(outputs, inputs, shape[0])
+        return shapes
+
+    def is_in_tower(self, name: str) -> bool:
+        """Whether a module or tensor belongs to what turns images or sounds into embeddings."""
+        return bare(name).partition(".")[0] in self._towers
+
+    @cached_property
+    def _towers(self) -> set[str]:
+        model: Any = self._skeleton
+        if self.config is None or self.config.get_text_config() is self.config:
+            return set()
+        language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        tops = {bare(n).partition(".")[0]: p in language for n, p in model.named_parameters()}
+        return {top for top, is_language in tops.items() if not is_language}
 
     @cached_property
     def parameters(self) -> dict[str, tuple[int, ...]]:
@@ -103,7 +137,8 @@ class Checkpoint:
     def weight(self, module: str, parameter: str = "weight") -> torch.Tensor:
         with self._open(module, parameter) as stored:
             tensor: torch.Tensor = stored[:].float()
-            return tensor
+        is_turned = module in self.modules and _is_turned(self._skeleton.get_submodule(module))
+        return tensor.t() if is_turned else tensor
 
     def rows(self, module: str, indices: Sequence[int]) -> torch.Tensor:
         with self._open(module) as stored:
@@ -166,6 +201,17 @@ class Checkpoint:
             raise AdapterError(f"{needs}, which cannot be read; {_REMEDY}") from error
 
 
+def _is_turned(module: torch.nn.Module) -> bool:
+    """GPT-2's linear layers keep their weight as `[inputs, outputs]`."""
+    return type(module).__name__ == "Conv1D"
+
+
+# Other names of the input embedding and of the output head. The last is Tinker's.
+USUAL_NAMES = {
+    "wte": "embed_tokens",
+    "word_embeddings": "embed_tokens",
+    "unembed_tokens": "lm_head",
+}
 # What PEFT, torch.compile, DDP, FSDP and multimodal classes put around a language model.
 _WRAPPERS = {
     "base_model",
@@ -180,5 +226,6 @@ _WRAPPERS = {
 
 
 def bare(name: str) -> str:
-    """A module's or tensor's name without the parts that only wrap."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    """A module's or tensor's usual name, without the parts that only wrap."""
+    parts = (part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(USUAL_NAMES.get(part, part) for part in parts)

@@ -1,8 +1,31 @@
 """What an adapter's files leave open, and whoever adds it decides."""
 
-from pydantic import BaseModel, Field
+import json
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
 from adapter_commons.errors import AdapterError
+from adapter_commons.identity.classes import ProblemType
+
+MAX_LABELS = 1024
+_OWNERS = {
+    "task": "multitask prompts take a task",
+    "scale": "soft prompts take a scale",
+    "label_names": "classifiers take label_names",
+    "problem_type": "classifiers take a problem_type",
+}
+
+
+def _listed(given: object) -> object:
+    """A flag or a form has them as one text: a JSON list, or names with commas between them."""
+    if not isinstance(given, str):
+        return given
+    return json.loads(given) if given.lstrip().startswith("[") else given.split(",")
+
+
+_Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=128)]
+_Labels = Annotated[tuple[_Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_listed)]
 
 
 class Options(BaseModel, frozen=True):
@@ -12,12 +35,23 @@ class Options(BaseModel, frozen=True):
     scale: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="Multiplies a soft prompt's rows."
     )
+    label_names: _Labels | None = Field(
+        default=None, description="A classifier's labels, in the order of its outputs."
+    )
+    problem_type: ProblemType | None = Field(
+        default=None, description="How a classifier's logits become its `probs`."
+    )
 
     def allow_only(self, *names: str) -> None:
         """An option that would have no effect is a mistake about what the adapter is."""
-        for name, owners in (("task", "multitask prompts"), ("scale", "soft prompts")):
+        for name, owners in _OWNERS.items():
             if name not in names and getattr(self, name) is not None:
-                raise AdapterError(f"only {owners} take a {name}; leave it out")
+                raise AdapterError(f"only {owners}; leave it out")
+
+    def as_text(self) -> str:
+        """For the fingerprints in a catalog, so it must stay the same in later releases."""
+        unset = {name for name in ("label_names", "problem_type") if getattr(self, name) is None}
+        return "" if self == NO_OPTIONS else self.model_dump_json(exclude=unset)
 
 
 NO_OPTIONS = Options()

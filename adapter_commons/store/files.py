@@ -69,6 +69,9 @@ class Store:
                     vocabulary=canonical.vocabulary,
                     has_head=canonical.has_head,
                     is_scaled=canonical.is_scaled,
+                    expert_rank=canonical.expert_rank,
+                    is_text_only=canonical.is_text_only,
+                    classes=canonical.classes,
                 )
 
     @contextmanager

@@ -42,6 +42,8 @@ class Site:
     norms: Mapping[str, int] = field(default_factory=dict)
     # The quickest `x @ weight.T` here.
     linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = torch.nn.functional.linear
+    # The matrices of one layer of experts, if those take a LoRA.
+    expert_layers: Mapping[str, LinearShape] = field(default_factory=dict)
 
     @property
     def all_tokens(self) -> int:
@@ -73,6 +75,9 @@ class Holder(ABC):
 
     def edit_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:  # noqa: B027
         """Likewise, before any soft cap. `hidden` is what the head has multiplied."""
+
+    def replace_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:  # noqa: B027
+        """Likewise, but last of all, and only for the rows that are sampled from."""
 
     def vocabulary(self, digest: str) -> int:
         """How many token ids its requests may sample, or 0 for as many as the base model's."""

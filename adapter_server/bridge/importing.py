@@ -84,7 +84,7 @@ def _imported(name: str) -> Any:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise StartupError(
             f"vLLM is installed but fails to import ({cause}). If that names torchvision, "
-            "torchaudio or torchcodec, uninstall those: text models do not need them. Otherwise "
+            "torchaudio or torchcodec, uninstall those, or see docs/install.md. Otherwise "
             f"install vLLM again: {_INSTALL}"
         ) from error
 

@@ -25,6 +25,7 @@ class EngineRoom(NamedTuple):
     vocabulary: int
     extra_tokens: int
     takes_scales: bool
+    adapts_experts: bool
 
 
 def engine_room(config: Any) -> EngineRoom:

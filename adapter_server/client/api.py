@@ -1,5 +1,6 @@
 """The routes, from the client's side."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -91,7 +92,8 @@ class AdminClient:
                 for file in (CONFIG_FILE, WEIGHTS_FILE, *others):
                     stream = progress.open(folder / file, "rb", description=file)
                     files.append(("files", (file, stack.enter_context(stream))))
-            return self._call("PUT", _path(name), files=files, data=options)
+            fields = {k: json.dumps(v) if isinstance(v, list) else v for k, v in options.items()}
+            return self._call("PUT", _path(name), files=files, data=fields)
 
     def rollback(self, name: str, version: int | None) -> Json:
         return self._call("POST", f"{_path(name)}/rollback", json={"version": version})

@@ -85,7 +85,7 @@ def _add(api: AdminClient, args: Namespace) -> Json:
     with naming_adapter(args.name), reading_source():
         source = parse_source(args.source, args.subfolder, args.revision)
         folder = locate(source) if isinstance(source, Path) and source.is_dir() else None
-    options = source_options(args).model_dump(exclude_none=True)
+    options = source_options(args).model_dump(mode="json", exclude_none=True)
     if folder is None:
         where = {"source": args.source, "subfolder": args.subfolder, "revision": args.revision}
         return api.add(args.name, where | options)

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from rich.filesize import decimal
 
+from adapter_commons.errors import quote
 from adapter_commons.identity.adapter import Kind, describe_size
 from adapter_server.client.api import Json
 from adapter_server.terminal import console, new_table, show_notes
@@ -72,7 +73,8 @@ def _summary(adapter: Json) -> str:
 
 def _kind(adapter: Json) -> str:
     size = describe_size(adapter["rank"], adapter["virtual_tokens"])
-    return f"{Kind(adapter['kind']).label}, {size}"
+    labels = f", labels {quote(adapter['label_names'])}" if adapter.get("label_names") else ""
+    return f"{Kind(adapter['kind']).label}, {size}{labels}"
 
 
 def _show_notes(adapter: Json) -> None:

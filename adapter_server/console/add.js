@@ -109,7 +109,8 @@ async function filesIn(entries, depth) {
 }
 
 function body() {
-  const options = ["task", "scale"].filter((name) => form[name].value).map((name) => [name, Number(form[name].value)]);
+  const filled = ["task", "scale", "label_names", "problem_type"].map((name) => form[name]).filter(({ value }) => value.trim());
+  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
   if (!files.length) {
     if (!form.source.value.trim()) throw new Error("there is nothing to add; give a folder or a source");
     return { source: form.source.value.trim(), ...Object.fromEntries(options) };

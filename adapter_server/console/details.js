@@ -80,6 +80,8 @@ function facts(adapter) {
     adapter.has_chat_template && "its own chat template",
     adapter.has_tokenizer && "its own tokenizer",
     adapter.vocabulary && `${formatCount(adapter.vocabulary)} token ids`,
+    adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
+    adapter.is_text_only && "for text alone",
     parts && `made from ${parts}`,
   ]
     .filter(Boolean)

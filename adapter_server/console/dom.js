@@ -31,6 +31,6 @@ export async function attempt(button, refusal, work) {
   }
 }
 
-const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embedding: "Embedding table", token_rows: "Token rows", pair: "Pair" };
+const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embedding: "Embedding table", token_rows: "Token rows", classifier: "Classifier", pair: "Pair" };
 export const kindLabel = (kind) => KINDS[kind] ?? kind ?? "";
 export const formatCount = (number) => number.toLocaleString("en");

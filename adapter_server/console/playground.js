@@ -5,6 +5,8 @@ import { element, find, setText, setUsable } from "./dom.js";
 
 // A browser opens six connections to a server. Further columns would wait, and show false timings.
 const MAX_COLUMNS = 5;
+const MAX_LABELS = 10;
+const CLASSIFY = "../classify";
 const form = find("#ask");
 const chooser = find("#choose");
 const columns = new Map();
@@ -64,21 +66,40 @@ function addColumn(model) {
   return column;
 }
 
-function body(model) {
+// The route and the body. A name may have become a classifier since the last run.
+async function requestFor(model, signal) {
   const text = form.prompt.value;
-  const input = form.route.value === "completions" ? { prompt: text } : { messages: [{ role: "user", content: text }] };
-  return { model, ...input, max_tokens: form.tokens.valueAsNumber, temperature: form.temperature.valueAsNumber };
+  const messages = form.route.value === "completions" ? undefined : [{ role: "user", content: text }];
+  const card = await api.call(`models/${encodeURIComponent(model)}`, { signal }).catch(() => ({}));
+  if (card.classes) return [CLASSIFY, { model, ...(messages ? { messages } : { input: text }) }];
+  const sampling = { max_tokens: form.tokens.valueAsNumber, temperature: form.temperature.valueAsNumber };
+  return [form.route.value, { model, ...(messages ? { messages } : { prompt: text }), ...sampling }];
+}
+
+// The most likely labels first.
+async function scores(model, reply) {
+  const [{ data: [{ probs }] }, { classes }] = await Promise.all([reply.json(), api.call(`models/${encodeURIComponent(model)}`)]);
+  const ranked = probs.map((value, at) => [value, classes.label_names[at]]).sort(([one], [other]) => other - one);
+  return ranked.slice(0, MAX_LABELS).map(([value, label]) => `${label}: ${value.toFixed(3)}`).join("\n");
 }
 
 async function stream(model, column, run) {
   const [answer, refusal, timings] = [".answer", ".refusal", ".timings"].map((part) => find(part, column));
   for (const part of [answer, refusal, timings, find(".curl", column), find(".copied", column)]) setText(part, "");
+  const [route, body] = await requestFor(model, run.signal);
   const started = performance.now();
   const elapsed = () => performance.now() - started;
   let firstToken;
   try {
-    const streamed = { ...body(model), stream: true, stream_options: { include_usage: true } };
-    const reply = await api.request(form.route.value, { method: "POST", body: streamed, signal: run.signal });
+    const streamed = route === CLASSIFY ? body : { ...body, stream: true, stream_options: { include_usage: true } };
+    const reply = await api.request(route, { method: "POST", body: streamed, signal: run.signal });
+    if (route === CLASSIFY) {
+      const facts = [`classified in ${Math.round(elapsed())} ms`, reply.headers.get("X-Adapter-Versions")];
+      const text = await scores(model, reply);
+      if (run !== running) return;
+      setText(answer, text);
+      return setText(timings, facts.join(" · "));
+    }
     for await (const { choices: [choice], usage } of api.events(reply)) {
       if (run !== running) return;
       const text = choice?.text ?? choice?.delta.content ?? choice?.delta.reasoning;
@@ -103,8 +124,9 @@ async function copyCurl(model, column) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   // The key itself stays out of clipboards and shell histories.
   const key = api.hasKey() ? ' -H "Authorization: Bearer $VLLM_API_KEY"' : "";
-  const json = quoted(JSON.stringify(body(model)));
-  const line = `curl ${quoted(api.url(form.route.value))}${key} -H 'Content-Type: application/json' -d ${json}`;
+  const [route, body] = await requestFor(model);
+  const json = quoted(JSON.stringify(body));
+  const line = `curl ${quoted(api.url(route))}${key} -H 'Content-Type: application/json' -d ${json}`;
   try {
     await navigator.clipboard.writeText(line);
     setText(find(".copied", column), "Copied");

@@ -37,6 +37,14 @@ class AdminAccess:
         elif not _is_own_origin(request):
             raise ForbiddenError(f"admin routes are closed to other origins and hosts; {_SET_KEY}")
 
+    def check_inference(self, request: Request) -> None:
+        """For a route of ours outside `/v1`, where vLLM does not ask for `--api-key`."""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        sent = token.encode("latin-1") if scheme.lower() == "bearer" else b""
+        has_key = any(compare_digest(sent, key.encode()) for key in self.inference_keys)
+        if self.inference_keys and not (has_key or request.scope.get(_HAS_KEY)):
+            raise UnauthorizedError("this route needs a key; send `Authorization: Bearer KEY`")
+
     def with_caller(self, scope: Scope) -> Scope:
         """Marks a request that bears the admin key.
 

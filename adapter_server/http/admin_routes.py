@@ -40,7 +40,7 @@ from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.slots import describe_slots
 
 MAX_PAGE = 1000
-_WHERE_OPTIONS_GO = f"the options are {' and '.join(Options.model_fields)}, and go into the body"
+_WHERE_OPTIONS_GO = f"the options are {', '.join(Options.model_fields)}, and go into the body"
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FIELDS = {"files": _FILES, **Options.model_json_schema()["properties"]}
@@ -90,9 +90,8 @@ def admin_router(
             return await add_pair(manager, name, (await parsed(request, ComposeBody)).compose)
         body = await parsed(request, SourceBody)
         source = await asyncio.to_thread(permitted_source, name, body)
-        return await manager.changes.add(
-            name, source, options=Options(task=body.task, scale=body.scale)
-        )
+        options = Options.model_validate(body.model_dump())
+        return await manager.changes.add(name, source, options=options)
 
     @router.get("/adapters")
     async def list_adapters(

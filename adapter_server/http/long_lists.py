@@ -44,7 +44,8 @@ def check_long_lists(
     lists = {name: bytes(fields[name]) for name in _FORMS.keys() & fields.keys()}
     limit = max(max_sequences // _SEQUENCES_PER_PROMPT, _MIN_BATCH)
     for name, given in lists.items():
-        if not given.startswith(b"[") or given.count(b",") < _LONG:
+        # Our own route stops at the first wrong entry.
+        if not given.startswith(b"[") or given.count(b",") < _LONG or path == "/classify":
             continue
         is_batch = any(path.endswith(end) and name == field for end, field in _BATCHES.items())
         if len(_decoded(name, given)) > limit and is_batch:

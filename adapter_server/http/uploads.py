@@ -38,7 +38,10 @@ async def receive_upload(
                 if part := _named(parts, name):
                     check_size(name, part.size or 0, max_adapter_bytes)
                     await asyncio.to_thread(_copy, part, folder / name)
-            options = Options.model_validate({name: value or None for name, value in form.items()})
+            fields: dict[str, object] = {name: value or None for name, value in form.items()}
+            if len(labels := form.getlist("label_names")) > 1:
+                fields["label_names"] = labels
+            options = Options.model_validate(fields)
             texts = {name for name, value in form.multi_items() if isinstance(value, str)}
             return options, sorted(texts - Options.model_fields.keys())
     except HTTPException as error:

@@ -3,6 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from tempfile import TemporaryDirectory
@@ -21,7 +22,9 @@ from adapter_server.bridge.frontend.offline.batch import Item, run_batch
 from adapter_server.bridge.frontend.offline.names import LoRARequest, RequestOutput, SamplingParams
 from adapter_server.bridge.frontend.startup.engine import start
 from adapter_server.bridge.frontend.startup.flags import parse_settings
+from adapter_server.classification import Classification, ClassifyQuery
 from adapter_server.library.background import Background
+from adapter_server.library.classifying import classify_each
 from adapter_server.library.porting import add_requested
 from adapter_server.library.requests import PromptAdapterRequest
 from adapter_server.lifecycle.combine import add_merge, add_pair
@@ -53,9 +56,6 @@ class LLM:
                 self._running = self._background.call(
                     start(args, stack, CollectorRegistry(), progress, hides_abandoned=False)
                 )
-            self._chat_template = vllm.load_chat_template(args.chat_template)
-            self._chat_format = args.chat_template_content_format
-            self._chat_variables = args.default_chat_template_kwargs or {}
         except BaseException:
             self.close()
             raise
@@ -114,22 +114,35 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As vLLM's, for one conversation or a list. An adapter's own template applies."""
-        style = rendering.ChatStyle(
-            chat_template,
-            self._chat_template,
-            chat_template_content_format or self._chat_format,
+        style = self._running.chat_style.with_variables(
             {
-                **self._chat_variables,
                 **(chat_template_kwargs or {}),
                 "add_generation_prompt": add_generation_prompt,
                 "continue_final_message": continue_final_message,
                 "tools": tools,
-            },
+            }
         )
+        content_format = chat_template_content_format or style.content_format
+        style = replace(style, chosen_template=chat_template, content_format=content_format)
         render = partial(rendering.chat, self._running, style)
         adapters = (adapter, lora_request, prompt_adapter_request, soft_prompt)
         chats = vllm.conversation_to_seq(messages)
         return self._call(self._run(chats, render, sampling_params, adapters, use_tqdm))
+
+    def classify(
+        self, prompts: Any, *, adapter: str | Sequence[str], **fields: Any
+    ) -> list[Classification]:
+        """A text, its token ids or a chat, or a list of one of those, with one adapter or one each.
+
+        `fields` are those of `POST /classify`, such as `truncate_prompt_tokens`.
+        """
+        first = prompts
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        source = "messages" if isinstance(first, Mapping) else "input"
+        query = _validated(ClassifyQuery, **{source: prompts}, **fields)
+        names = _one_each("adapter", adapter, len(query.prompts))
+        return self._call(classify_each(self._running, query, names))
 
     def activations(
         self,
@@ -161,9 +174,12 @@ class LLM:
         revision: str | None = None,
         task: int | None = None,
         scale: float | None = None,
+        label_names: Sequence[str] | None = None,
+        problem_type: str | None = None,
     ) -> AdapterInfo:
         """Adds or replaces, from a folder, a Hub id or an `s3://` URL."""
-        options = _validated(Options, task=task, scale=scale)
+        classes = {"label_names": label_names, "problem_type": problem_type}
+        options = _validated(Options, task=task, scale=scale, **classes)
         with naming_adapter(name):
             found = parse_source(str(source), subfolder, revision)
         return describe(

@@ -218,7 +218,7 @@ class Changes:
 
 def _fingerprint(source: Path, options: Options, canonical: CanonicalAdapter) -> str:
     """A copy of the base model's tokenizer is no part of it."""
-    chosen, folder = options.model_dump_json() if options != NO_OPTIONS else "", locate(source)
+    chosen, folder = options.as_text(), locate(source)
     has_tokenizer = any(part.kind is Kind.TOKENIZER for part in canonical.beside)
     return (
         hash_files(folder) + chosen + (hash_files(folder, TOKENIZER_FILES) if has_tokenizer else "")

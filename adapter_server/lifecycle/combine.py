@@ -50,7 +50,7 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
 async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
     async with _parts(manager, name, parts) as versions:
         selection = Selection.of(version.adapter for version in versions)
-        if not selection or not selection.weights or not selection.prompt:
+        if not selection or not selection.weights or not selection.prompt or selection.classes:
             raise AdapterError(
                 "its parts are no pair; compose one LoRA and one soft prompt or prefix"
             )

@@ -4,6 +4,7 @@ from pydantic import BaseModel, Field
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.classes import ProblemType
 from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
 from adapter_server.lifecycle.manager import AdapterManager
 
@@ -38,6 +39,9 @@ class AdapterInfo(BaseModel):
     has_tokenizer: bool = Field(default=False, description="Or generation settings of its own.")
     vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
     is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
+    is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
+    label_names: list[str] | None = Field(default=None, description="Of a classifier.")
+    problem_type: ProblemType | None = None
     made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
     residency: str | None = Field(default=None, description="device, host or disk")
     versions: list[VersionInfo] = []
@@ -88,6 +92,9 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         has_tokenizer=adapter.has_tokenizer,
         vocabulary=adapter.vocabulary or None,
         is_scaled=adapter.is_scaled,
+        is_text_only=adapter.is_text_only,
+        label_names=list(adapter.classes.label_names) if adapter.classes else None,
+        problem_type=adapter.classes.problem_type if adapter.classes else None,
         made_from=adapter.made_from,
         residency=manager.residency.tier(adapter).name.lower(),
         versions=[_describe_version(version) for version in entry.versions],

@@ -49,6 +49,8 @@ class Lease:
                 f"{quote(str(self))} has virtual tokens of its own; send a soft_prompt to the base "
                 "model, a LoRA or an embedding table"
             )
+        if selection.classes and len(versions) + bool(inline) > 1:
+            raise RequestError(f"{quote(str(self))} pairs a classifier; name the classifier alone")
         selection.check_one_tokenizer()
         self.selection = selection
         # The front end's own objects for its tokenizer and token ids, unless the base model's do.
@@ -61,6 +63,13 @@ class Lease:
     def __str__(self) -> str:
         """A `model` that asks for exactly these versions."""
         return "+".join(map(str, self.versions))
+
+    def check_generates(self) -> None:
+        if self.selection.classes:
+            raise RequestError(
+                f"{quote(str(self))} is a classifier, and generates no text; send it to "
+                "POST /classify, or to LLM.classify"
+            )
 
     @contextmanager
     def held(self, store: Store, counted: bool) -> Iterator["Lease"]:

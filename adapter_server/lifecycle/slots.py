@@ -16,7 +16,7 @@ class HeldSlot(BaseModel):
 
 class KindSlots(BaseModel):
     kind: Kind
-    slots: int = Field(description="0 for prefixes and token rows, which take none.")
+    slots: int = Field(description="0 for the kinds that take none, such as prefixes.")
     held: list[HeldSlot]
     loaded: int
     max_loaded: int

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
+from adapter_commons.identity.classes import ProblemType
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.bucket import SCHEME
 from adapter_commons.sources.source import BucketSource, parse_bucket_url
@@ -93,6 +94,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="take DoRA, IA3, saved biases and saved norms; on for a CPU, and implied by one that "
         "is given or stored",
     )
+    group.add_argument(
+        "--enable-expert-adapters",
+        action=argparse.BooleanOptionalAction,
+        help="take LoRAs on the experts of a mixture; implied by one that is given or stored. A "
+        "CPU then keeps the experts' weights twice, and a GPU's slots hold factors for each expert",
+    )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
             flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
@@ -158,11 +165,17 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the adapter's branch, tag or commit on the Hub")
     parser.add_argument("--task", type=int, metavar="N", help="the task of a multitask prompt")
     parser.add_argument("--scale", type=float, metavar="X", help="multiplies a soft prompt's rows")
+    parser.add_argument("--label-names", metavar="A,B", help="a classifier's labels, in order")
+    parser.add_argument(
+        "--problem-type",
+        choices=list(map(str, ProblemType)),
+        help="how a classifier's logits become probabilities",
+    )
 
 
 def source_options(args: argparse.Namespace) -> Options:
     try:
-        return Options(task=args.task, scale=args.scale)
+        return Options.model_validate(vars(args))
     except ValidationError as error:
         raise RequestError(f"{first_complaint(error)}; correct that flag") from error
 

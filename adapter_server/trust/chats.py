@@ -23,7 +23,8 @@ class Speech:
     def __init__(self, folders: Sequence[Path], base_source: str, base_ends: Any) -> None:
         base = _tokenizer(base_source)
         saved = (_saved_tokenizer(folder, base_source) for folder in folders)
-        own = [t for t in saved if t is not None and _traits(t) != _traits(base)]
+        self._saved = [tokenizer for tokenizer in saved if tokenizer is not None]
+        own = [tokenizer for tokenizer in self._saved if _traits(tokenizer) != _traits(base)]
         self._tokenizer, self._is_own = next(iter(own), base), bool(own)
         self._template, self._has_template = base.chat_template, False
         for folder in folders:
@@ -35,6 +36,13 @@ class Speech:
                 base_ends = base_ends if ends is None else ends
         listed = base_ends if isinstance(base_ends, list) else [base_ends]
         self._ends = {self._tokenizer.eos_token_id, *listed} - {None}
+
+    @property
+    def saved_pad_token(self) -> int | None:
+        return self._saved[0].pad_token_id if self._saved else None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text))
 
     @property
     def can_chat(self) -> bool:
@@ -52,7 +60,8 @@ class Speech:
         if ids != [choice["prompt_token_ids"] for choice in texts.values()]:
             problems.append(f"the server tokenizes text otherwise than the source; {_ADD_AGAIN}")
         if (self._is_own or self._has_template) and any(
-            choice["prompt_token_ids"] != self._chat(question) for question, choice in chats.items()
+            choice["prompt_token_ids"] != self.chat(question, prompts=True)
+            for question, choice in chats.items()
         ):
             problems.append(
                 f"the server does not use the source's chat template and tokenizer; {_ADD_AGAIN}"
@@ -65,11 +74,11 @@ class Speech:
             problems.append(f"the server decodes tokens otherwise than the source; {_ADD_AGAIN}")
         return problems
 
-    def _chat(self, question: str) -> list[int]:
+    def chat(self, question: str, *, prompts: bool) -> list[int]:
         ids: list[int] = self._tokenizer.apply_chat_template(
             as_chat(question),
             chat_template=self._template if isinstance(self._template, str) else None,
-            add_generation_prompt=True,
+            add_generation_prompt=prompts,
             return_dict=False,
         )
         return ids

@@ -6,13 +6,14 @@ from argparse import Namespace
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from adapter_commons.errors import AdapterError
+from adapter_commons.errors import AdapterError, quote
 from adapter_commons.identity.adapter import Kind, describe_size, kind_of
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.checkpoint import LinearShape, bare
 from adapter_commons.identity.options import Options
 from adapter_server.bridge.frontend.startup import defaults
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
+from adapter_server.bridge.frontend.startup.model import load_model_config
 from adapter_server.bridge.frontend.startup.obstacles import takes_lora
 from adapter_server.kinds import KINDS, check_fit, extra_tokens_for, read_adapter, wanted_shapes
 from adapter_server.terminal import console
@@ -30,6 +31,8 @@ class Verdict:
     has_tokenizer: bool = False
     vocabulary: int | None = None
     is_scaled: bool = False
+    is_text_only: bool = False
+    label_names: list[str] | None = None
     # What a server needs to take it while running. One that gets it at start-up needs none.
     flags: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -52,13 +55,16 @@ def run_check(folder: Path, options: Options, serve_flags: list[str], *, as_json
 def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[str]) -> None:
     """Fills in `verdict` as far as it gets."""
     args = parse_serve_flags(serve_flags)
-    config = defaults.load_model_config(args)
+    config = load_model_config(args)
     base = defaults.describe_base_model(args, config)
     adapter = read_adapter(folder, base, args.max_adapter_mib * 2**20, options)
     verdict.kind, verdict.peft_type = kind_of(p.kind for p in adapter.stored), adapter.peft_type
     verdict.has_tokenizer = any(part.kind is Kind.TOKENIZER for part in adapter.stored)
     verdict.vocabulary = max(part.vocabulary for part in adapter.stored) or None
-    verdict.is_scaled = adapter.is_scaled
+    verdict.is_scaled, verdict.is_text_only = adapter.is_scaled, adapter.is_text_only
+    verdict.label_names = next(
+        (list(p.classes.label_names) for p in adapter.stored if p.classes), None
+    )
     verdict.rank, verdict.virtual_tokens = adapter.rank or None, adapter.virtual_tokens or None
     verdict.has_chat_template = bool(adapter.chat_templates)
     verdict.warnings = list(adapter.warnings)
@@ -81,8 +87,10 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
 
 def _offered(args: Namespace, base: BaseModel) -> dict[str, LinearShape]:
     """What the engine would adapt, as far as that is known without one."""
-    modules = base.checkpoint.modules
+    modules = base.checkpoint.modules | base.checkpoint.experts
     offered = {name: shape for name, shape in modules.items() if takes_lora(args, name)}
+    if base.model_type == "mixtral":  # Its router, as Transformers 4 named it.
+        offered |= {n.replace(".mlp.", ".block_sparse_moe."): s for n, s in offered.items()}
     return offered | {bare(name): shape for name, shape in offered.items() if "." not in bare(name)}
 
 
@@ -92,6 +100,7 @@ def _show(verdict: Verdict) -> None:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
         template += ", with its own tokenizer" if verdict.has_tokenizer else ""
+        template += f", with the labels {quote(verdict.label_names)}" if verdict.label_names else ""
         article = "an" if verdict.kind.label[0] in "aeiou" else "a"
         label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")

@@ -32,7 +32,7 @@ def digest_problems(
     base = _base_model(card, base_source)
     given: list[str] = []
     for folder, config in zip(folders, configs, strict=True):
-        own_options = options if config.is_prompt_learning else NO_OPTIONS
+        own_options = options if config.is_prompt_learning or not folders[1:] else NO_OPTIONS
         parts = read_adapter(folder, base, options=own_options).stored
         # The chats compare the tokenizer.
         given += (digest_of(part) for part in parts if part.kind is not Kind.TOKENIZER)

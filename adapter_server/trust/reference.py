@@ -19,11 +19,14 @@ class Reference:
         self._arguments: dict[str, Any] = {}
 
     @classmethod
-    def load(cls, source: str) -> "Reference":
+    def load(cls, source: str, folders: Sequence[Path], labels: int = 0) -> "Reference":
+        """In the class that `folders` were trained on. With `labels`, that is a classifier."""
+        options = {"num_labels": labels} if labels else {}
         try:
+            auto = _auto_class(transformers.AutoConfig.from_pretrained(source), folders, labels)
             # The default attention leaves out Gemma 2's soft cap.
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                source, dtype=torch.float32, attn_implementation="eager"
+            model = auto.from_pretrained(
+                source, dtype=torch.float32, attn_implementation="eager", **options
             )
         except (OSError, ValueError) as error:
             raise RefusalError(
@@ -74,6 +77,29 @@ class Reference:
         rows: torch.Tensor = output.logits[0, -len(tokens) :].log_softmax(-1)
         return rows
 
+    @torch.no_grad()
+    def class_logits(self, tokens: Sequence[int], saved_pad_token: int | None) -> torch.Tensor:
+        """Training gives a model without a padding token that of its tokenizer."""
+        if (config := self._model.config.get_text_config()).pad_token_id is None:
+            config.pad_token_id = saved_pad_token
+        logits: torch.Tensor = self._model(
+            input_ids=torch.tensor([tokens]), **self._arguments
+        ).logits
+        return logits[0]
+
+
+def _auto_class(config: Any, folders: Sequence[Path], labels: int) -> Any:
+    """Some models that take images, such as Qwen3.5, also have a class for text alone."""
+    if labels:
+        return transformers.AutoModelForSequenceClassification
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForCausalLM
+    keys = (key for folder in folders for key in peft.load_peft_weights(str(folder), device="cpu"))
+    is_wrapped = any(".language_model." in key for key in keys)
+    if is_wrapped or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
 
 def read_config(folder: Path) -> Any:
     try:
@@ -93,7 +119,9 @@ def read_config(folder: Path) -> Any:
 def _vocabulary(folder: Path, config: Any, usual: int) -> int:
     """PEFT wants a model that was resized as in training. Only the saved rows tell that size."""
     tensors = peft.load_peft_weights(str(folder), device="cpu")
-    whole = re.compile(r".*\.(embed_tokens|lm_head)\.(token_adapter\.)?(base_layer\.)?weight")
+    whole = re.compile(
+        r".*\.(embed_tokens|wte|word_embeddings|lm_head)\.(token_adapter\.)?(base_layer\.)?weight"
+    )
     if sizes := [len(tensor) for key, tensor in tensors.items() if whole.fullmatch(key)]:
         return sizes[0]
     ids = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", [])

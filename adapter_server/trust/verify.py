@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from adapter_commons.identity.options import Options
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console
 from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
+from adapter_server.trust.classifiers import ClassifierReport, class_logits, compare_logits
 from adapter_server.trust.digests import digest_problems
 from adapter_server.trust.reference import Reference, read_config
 
@@ -47,30 +49,43 @@ class Report:
     mean_difference_to_base: float
     problems: list[str]
 
+    def __str__(self) -> str:
+        return (
+            f"{self.agreeing_tokens} of {self.tokens} greedy tokens agree with PEFT.\n"
+            f"Largest logprob difference: {self.largest_difference:.2g} (limit {self.tolerance:g} "
+            f"in {self.dtype}).\nMean difference: {self.mean_difference:.2g} to PEFT, "
+            f"{self.mean_difference_to_base:.2g} to the base model."
+        )
+
 
 def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> None:
     transformers.logging.disable_progress_bar()
     server = Connection(args.url, args.api_key or args.admin_key, "--api-key or --admin-key")
     card = server.call("GET", "/v1/models")["data"][0]
     base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
-    served = server.call("GET", f"/v1/models/{quote(args.name)}").get("digests", [])
-    reference = Reference.load(base_source)
-    speech = Speech(folders, base_source, reference.end_tokens)
-    texts = {text: _complete(server, args.name, text) for text in args.prompt or PROMPTS}
-    chats = {text: _chat(server, args.name, text) for text in QUESTIONS if speech.can_chat}
-    choices = [*texts.values(), *chats.values()]
-    base_scores = _base_scores(reference, choices)
-    reference.adapt(folders, options)
+    own = server.call("GET", f"/v1/models/{quote(args.name)}")
+    classes = own.get("classes") or {}
+    # The labels' names are no part of the source, so the server's stand unless others are given.
+    options = Options.model_validate(classes | options.model_dump(exclude_none=True))
+    reference = Reference.load(base_source, folders, len(classes.get("label_names", ())))
+    speech = Speech(folders, base_source, None if classes else reference.end_tokens)
     tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
-    report = _compare(
-        choices,
-        _rows(reference, choices),
-        base_scores,
-        card["dtype"],
-        tolerance if args.tolerance is None else args.tolerance,
-        speech.problems(server, args.name, texts, chats)
-        + digest_problems(served, folders, options, card, base_source),
-    )
+    limit = (card["dtype"], tolerance if args.tolerance is None else args.tolerance)
+    digests = partial(digest_problems, own.get("digests", []), folders, options, card, base_source)
+    report: Report | ClassifierReport
+    if classes:
+        reference.adapt(folders, options)
+        logits = class_logits(server, args.name, reference, speech, args.prompt or PROMPTS)
+        report = compare_logits(*logits, *limit, digests())
+    else:
+        texts = {text: _complete(server, args.name, text) for text in args.prompt or PROMPTS}
+        chats = {text: _chat(server, args.name, text) for text in QUESTIONS if speech.can_chat}
+        choices = [*texts.values(), *chats.values()]
+        base_scores = _base_scores(reference, choices)
+        reference.adapt(folders, options)
+        rows = _rows(reference, choices)
+        problems = speech.problems(server, args.name, texts, chats) + digests()
+        report = _compare(choices, rows, base_scores, *limit, problems)
     if args.json:
         print(json.dumps(asdict(report), indent=2))
     else:
@@ -151,12 +166,7 @@ def _compare(
     )
 
 
-def _show(report: Report) -> None:
-    console.print(
-        f"{report.agreeing_tokens} of {report.tokens} greedy tokens agree with PEFT.\n"
-        f"Largest logprob difference: {report.largest_difference:.2g} (limit {report.tolerance:g} "
-        f"in {report.dtype}).\nMean difference: {report.mean_difference:.2g} to PEFT, "
-        f"{report.mean_difference_to_base:.2g} to the base model."
-    )
+def _show(report: Report | ClassifierReport) -> None:
+    console.print(str(report))
     verdict = "Passed." if report.passed else f"Failed: {'; and '.join(report.problems)}."
     console.print(verdict, style="green" if report.passed else "red", soft_wrap=True)

@@ -18,6 +18,7 @@ from lora_bridge.config import (
 )
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, Term, factor_names, last_name
 from lora_bridge.fit import check_largest_rank
+from lora_bridge.lora.experts import experts
 from lora_bridge.saved import SavedTensors
 from lora_bridge.table.ends import TOKEN_ROWS, trained_tokens
 
@@ -25,6 +26,7 @@ _LORA_FACTORS = (*factor_names(EMBEDDING), *factor_names(HEAD))
 
 
 def lora(saved: SavedTensors, config: LoraConfig) -> Iterator[Term]:
+    yield from experts(saved, config)
     ends = {}
     for module in saved.modules_with(*_LORA_FACTORS):
         rank, (a_name, b_name) = config.rank(module), factor_names(module)

@@ -18,6 +18,8 @@ from lora_bridge.lora.reader import PEFT_TYPES, read_lora
 from lora_bridge.lora.vocabulary import VocabularyLoras
 
 _DEFAULT_RANK = 64
+# A GPU's slot has factors of this rank for every expert.
+_DEFAULT_RANK_WITH_EXPERTS = 16
 _MAX_LOADED = 1024
 # On a CPU a slot holds no weights, so it costs nothing.
 _CPU_SLOTS, _GPU_SLOTS = 32, 4
@@ -26,6 +28,9 @@ _SIZE_FACTOR = 18
 _SCALED = "it scales or shifts layers (DoRA, IA3, or saved biases or norms)"
 _NO_SCALES = f"{_SCALED}, and no room is set aside for that; restart with --enable-scaled-adapters"
 _DUAL_BATCHES = f"{_SCALED}, which a split batch would mix up; restart without --enable-dbo"
+_NO_EXPERTS = (
+    "it adapts experts, and no room is set aside for that; restart with --enable-expert-adapters"
+)
 
 
 class Loras(AdapterKind):
@@ -40,22 +45,36 @@ class Loras(AdapterKind):
         """By default, as many of the largest are loaded as fit into a quarter of the memory."""
         default_slots = _CPU_SLOTS if machine.is_cpu else _GPU_SLOTS
         slots = flags.max_loras or min(default_slots, flags.max_cpu_loras or default_slots)
-        highest = max([_DEFAULT_RANK, *(adapter.rank for adapter in adapters)])
-        rank = flags.max_lora_rank or slot_rank_for(highest)
+        if (has_experts := flags.enable_expert_adapters) is None:
+            has_experts = any(adapter.expert_rank for adapter in adapters)
+        least = _DEFAULT_RANK_WITH_EXPERTS if has_experts and not machine.is_cpu else _DEFAULT_RANK
+        rank = flags.max_lora_rank or slot_rank_for(max([least, *(a.rank for a in adapters)]))
+        # vLLM has this flag from 0.36.
+        expert_rank = getattr(flags, "max_expert_lora_rank", None) or rank
         values = base.cache_shape.layers * base.embedding_width * rank * _SIZE_FACTOR
+        for shape in base.checkpoint.experts.values() if has_experts else ():
+            values += shape.experts * (shape.inputs + shape.outputs) * expert_rank
         fitting = min(machine.host_bytes // 4 // (values * base.dtype.itemsize), _MAX_LOADED)
         # A CPU skips the scales in every step that has none.
         if (is_scaled := flags.enable_scaled_adapters) is None:
             is_scaled = machine.is_cpu or any(adapter.is_scaled for adapter in adapters)
         scales_off = _DUAL_BATCHES if flags.enable_dbo else None if is_scaled else _NO_SCALES
         loaded = flags.max_cpu_loras or max(slots, fitting)
-        return Room(slots, rank, loaded, slots, scales_off=scales_off)
+        experts_off = None if has_experts else _NO_EXPERTS
+        return Room(slots, rank, loaded, slots, None, scales_off, experts_off, expert_rank)
 
     def check_room(self, adapter: Sized, room: Room) -> None:
         if adapter.rank > room.slot_size:
             raise AdapterError(
                 f"it has rank {adapter.rank} but slots hold rank {room.slot_size}; restart with "
                 f"--max-lora-rank {slot_rank_for(adapter.rank)}"
+            )
+        if adapter.expert_rank and room.experts_off:
+            raise AdapterError(room.experts_off)
+        if adapter.expert_rank > room.expert_rank:
+            raise AdapterError(
+                f"it has rank {adapter.expert_rank} on experts but slots hold rank "
+                f"{room.expert_rank} there; restart with a larger --max-expert-lora-rank"
             )
 
     def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
@@ -64,6 +83,7 @@ class Loras(AdapterKind):
             "--enable-lora": room.off,
             larger: adapter.rank > room.slot_size,
             "--enable-scaled-adapters": adapter.is_scaled and room.scales_off,
+            "--enable-expert-adapters": adapter.expert_rank and room.experts_off,
         }
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:

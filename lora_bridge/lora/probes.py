@@ -20,9 +20,9 @@ def _on_linear_layers(site: Site, *_: list[int]) -> Tensors:
 
 def _with_shifts(site: Site, *_: list[int]) -> Tensors:
     """As above, but half of the constant comes as a shift."""
-    factors = canonical_factors(_on_linear_layers(site))
+    factors = canonical_factors(tensors := _on_linear_layers(site))
     shifts = {(module, Role.SHIFT): each.b[:, 0].clone() for module, each in factors.items()}
-    return {**_on_linear_layers(site), **keyed(shifts)} if site.takes_scales else {}
+    return {**tensors, **keyed(shifts)} if site.takes_scales else {}
 
 
 def _with_scales(site: Site, *_: list[int]) -> Tensors:
@@ -32,6 +32,15 @@ def _with_scales(site: Site, *_: list[int]) -> Tensors:
     widths |= {(module, Role.WEIGHT): width for module, width in [*site.norms.items()][:1]}
     vectors = {key: torch.linspace(0.25, 2, width) for key, width in widths.items()}
     return tensors | keyed(vectors) if site.takes_scales else {}
+
+
+def _on_experts(site: Site, *_: list[int]) -> Tensors:
+    noise = torch.Generator().manual_seed(0)
+    tensors: dict[str, torch.Tensor] = {}
+    for module, shape in site.expert_layers.items():
+        a = torch.randn(shape.experts, 1, shape.inputs, generator=noise) / shape.inputs**0.5
+        tensors |= _keyed(module, a, torch.randn(shape.experts, shape.outputs, 1, generator=noise))
+    return tensors
 
 
 def _on_embedding(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
@@ -56,6 +65,7 @@ PROBES = (
     Probe("a LoRA", Claim.CHANGES_ANSWER, _on_linear_layers),
     Probe("a LoRA with biases", Claim.CHANGES_ANSWER, _with_shifts),
     Probe("a scaled LoRA", Claim.CHANGES_ANSWER, _with_scales),
+    Probe("a LoRA on experts", Claim.CHANGES_ANSWER, _on_experts),
     Probe("a LoRA on the embedding", Claim.RENAMES_TOKENS, _on_embedding),
     Probe("a LoRA on the head", Claim.CHANGES_ANSWER, _on_head),
 )

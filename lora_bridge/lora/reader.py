@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 import torch
 
@@ -26,6 +26,7 @@ from lora_bridge.factors import (
 from lora_bridge.fit import check_shapes
 from lora_bridge.lora.converters import CONVERTERS, tokens
 from lora_bridge.lora.scales import check_saved_modules, check_targeted, take_vectors
+from lora_bridge.lora.towers import for_text_only, take_tower
 from lora_bridge.lora.vectors import keyed
 from lora_bridge.saved import SavedTensors
 from lora_bridge.table.ends import TOKEN_ROWS, Ends
@@ -46,7 +47,9 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
     warnings = base.mismatch_warnings(config.base_model_name_or_path)
     warnings += tuple(config.check_supported(reasons))
     with reasons.gathering():
-        saved = SavedTensors(folder.tensors(), base.checkpoint)
+        tensors = folder.tensors()
+        has_tower = take_tower(tensors, base.checkpoint)
+        saved = SavedTensors(tensors, base.checkpoint)
         check_saved_modules(saved, config, base)
     reasons.raise_any()
     if method in _CHANGING_INITS and HEAD in map(last_name, saved.modules_with("lora_A.weight")):
@@ -68,6 +71,12 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
     lora = _lora(chain(terms, tokens(saved, config)), saved, config, base, ends, folder.max_bytes)
     saved.check_all_taken()
     table = table_of(ends, config.peft_type, base)
+    if has_tower and not lora:
+        raise AdapterError(
+            "it trains the vision tower, which cannot be applied here, and has no LoRA on the "
+            f"language model; {MERGE_REMEDY}"
+        )
+    lora = for_text_only(lora) if lora and has_tower else lora
     if not (first := lora or table):
         raise AdapterError("it adapts no module; save it again with all weights gathered")
     if lora and not (table or lora.is_scaled or _changes_weights(lora)):
@@ -84,11 +93,13 @@ def _lora(
     max_bytes: int,
 ) -> CanonicalAdapter | None:
     factors = summed(_on_base(terms, saved, base), max_bytes)
-    check_shapes({module: each.shape for module, each in factors.items()}, saved.base.modules)
+    shapes = {module: each.shape for module, each in factors.items()}
+    check_shapes(shapes, saved.base.modules | saved.base.experts)
     vectors = take_vectors(saved, config, base, factors, ends)
     # Vectors ride on a LoRA's slot, and each linear layer that they reach gets factors too.
     linears = [module for module, _ in vectors if module in saved.base.modules]
-    inner = (module for module in saved.base.modules if last_name(module) not in (EMBEDDING, HEAD))
+    language = filterfalse(saved.base.is_in_tower, saved.base.modules)
+    inner = (module for module in language if last_name(module) not in (EMBEDDING, HEAD))
     for module in linears or (islice(inner, 1) if vectors and not factors else ()):
         _check_order_of_rows(module, base)
         shape = saved.shape(module)
@@ -122,7 +133,9 @@ def _method(folder: PeftFolder) -> str:
 
 def _targeted(terms: Iterable[Term], config: UpdateConfig, saved: SavedTensors) -> Iterator[Term]:
     for module, factors in terms:
-        check_targeted(saved, config, module)
+        # The experts' reader has checked them under the names that they were saved with.
+        if not factors.shape.experts:
+            check_targeted(saved, config, module)
         yield module, factors
 
 
@@ -141,7 +154,7 @@ def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Ite
     if moved := [(module, target) for target, module in sources.items() if module != target]:
         saved.warnings.append(
             f"its keys were saved under other wrappers, so {quote(moved[0][0])} is taken for "
-            f"{quote(moved[0][1])}; PEFT itself would ignore such keys on this model"
+            f"{quote(moved[0][1])}; PEFT itself may ignore such keys on this model"
         )
 
 

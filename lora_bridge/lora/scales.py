@@ -18,19 +18,21 @@ _Found = Iterator[tuple[str, Role, torch.Tensor]]
 
 def check_saved_modules(saved: SavedTensors, config: UpdateConfig, base: BaseModel) -> None:
     """PEFT passes over a name in `modules_to_save` that the model lacks."""
+    if not (names := config.modules_to_save):
+        return
     paths = [
         name.split(".")
         for name in (*saved.base.parameters, *(f"{m}.x" for m in saved.modules_with()))
     ]
     modules = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
-    names = config.modules_to_save or ()
     found = {name: {m for m in modules if f".{m}".endswith(f".{name}")} for name in names}
     if absent := [name for name in names if not found[name]]:
         saved.warnings.append(
             f"its modules_to_save names {quote_some(absent)}, which the model lacks"
         )
     wanted = {saved.target(module) for each in found.values() for module in each}
-    wanted = {module for module in wanted if last_name(module) not in (EMBEDDING, HEAD)}
+    wanted = {m for m in wanted if last_name(m) not in (EMBEDDING, HEAD)}
+    wanted = {module for module in wanted if not saved.base.is_in_tower(module)}
     if others := [module for module in wanted if not _is_norm(module, base)]:
         raise AdapterError(
             f"it replaces {quote_some(others)} whole (modules_to_save), which is served only for "

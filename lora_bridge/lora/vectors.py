@@ -4,12 +4,11 @@ import re
 from enum import StrEnum
 
 import torch
-from safetensors import safe_open
 
 from adapter_commons.worker.holder import Tensors
 
 # Their inputs may be scaled. vLLM fuses the other layers of an MLP, which then share an input.
-SCALED_INPUTS = ("down_proj", "fc1", "fc2", "dense_h_to_4h", "dense_4h_to_h")
+SCALED_INPUTS = ("down_proj", "fc1", "fc2", "c_fc", "c_proj", "dense_h_to_4h", "dense_4h_to_h")
 # Each of these has one row per token, and is called as a module in the models below. Others hand
 # a norm's weight to a fused kernel.
 NORMS = (
@@ -38,13 +37,5 @@ def keyed(vectors: ModuleVectors) -> dict[str, torch.Tensor]:
     return {f"base_model.model.{module}.{role}": v for (module, role), v in vectors.items()}
 
 
-def split_vectors(tensors: Tensors) -> tuple[dict[str, torch.Tensor], ModuleVectors]:
-    """The factors, and the vectors."""
-    matches = {key: _KEY.fullmatch(key) for key in tensors}
-    vectors = {(m[1], Role(m[2])): tensors[key] for key, m in matches.items() if m}
-    return {key: tensors[key] for key, match in matches.items() if not match}, vectors
-
-
-def has_vectors(stored_file: str) -> bool:
-    with safe_open(stored_file, "pt", backend="pread") as opened:
-        return any(map(_KEY.fullmatch, opened.keys()))
+def vectors_in(tensors: Tensors) -> ModuleVectors:
+    return {(m[1], Role(m[2])): tensors[m[0]] for m in map(_KEY.fullmatch, tensors) if m}

@@ -8,7 +8,6 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_folder import PeftFolder
-from lora_bridge.factors import EMBEDDING
 from lora_bridge.table.ends import End, Ends, unsaved_rows
 from lora_bridge.table.table import FEW_ROWS, Rows, Table
 
@@ -24,7 +23,7 @@ def table_of(ends: Ends, peft_type: str, base: BaseModel) -> CanonicalAdapter | 
     is_alone = not size and ends.head.matrix is None and ends.bias is None
     if is_alone and matrix is not None and ends.embedding.is_whole:
         base.check_finite(key := f"base_model.model.{ends.embedding.target}.weight", matrix)
-        config = {"peft_type": "LORA", "modules_to_save": [EMBEDDING]}
+        config = {"peft_type": "LORA", "modules_to_save": [key.split(".")[-2]]}
         return CanonicalAdapter(Kind.EMBEDDING, peft_type, config, {key: matrix})
     embedding, head = (_changed(end, ends.size, base) for end in (ends.embedding, ends.head))
     if embedding and head and _are_equal(embedding, head):

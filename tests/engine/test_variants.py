@@ -14,7 +14,6 @@ from tests.support.isolation import (
 )
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, every_model
-from tests.support.quantised import quantise
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, standard_zoo
@@ -89,12 +88,3 @@ def test_an_overflow_with_a_sliding_window_and_speculation(tmp_path):
     flags = [*zoo.flags(), *FLOAT32, *NGRAM, "--num-gpu-blocks-override", "20"]
     with Server(flags, ONE_PROCESS) as server:
         assert_overflows_fail_alone(server, zoo, hostile)
-
-
-def test_a_quantised_base_model(tiny_llama, tmp_path):
-    packed, plain = quantise(tiny_llama, tmp_path)
-    zoo = standard_zoo(plain, tmp_path)
-    flags = [packed, *zoo.flags()[1:], *TIGHT_FLAGS, "--dtype", "float16"]
-    with Server(flags, ONE_PROCESS) as server:
-        assert server.http.get("/v1/models").json()["data"][0]["quantization"]
-        assert_core_cases(server, zoo, "float16")

@@ -9,9 +9,10 @@ from adapter_commons.identity.checkpoint import Checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, WIDTH, CONTEXT = 320, 128, 512
+FIRST_MARK = 259
 
-_SPECIALS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_LLAMA_LIKE = {
+SPECIALS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LLAMA_LIKE = {
     "hidden_size": WIDTH,
     "intermediate_size": 192,
     "num_hidden_layers": 2,
@@ -21,18 +22,19 @@ _LLAMA_LIKE = {
     "max_position_embeddings": CONTEXT,
 }
 _CONFIGS = {
-    "llama": _LLAMA_LIKE,
+    "llama": LLAMA_LIKE,
     # vLLM's Qwen2 derives the head size.
-    "qwen2": {**_LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1},
-    "mistral": {**_LLAMA_LIKE, "sliding_window": 64},
-    "gemma": _LLAMA_LIKE,
+    "qwen2": {**LLAMA_LIKE, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "mistral": {**LLAMA_LIKE, "sliding_window": 64},
+    "gemma": LLAMA_LIKE,
     # One sliding-window layer and one full one, in cache groups of their own, and soft caps.
-    "gemma2": {**_LLAMA_LIKE, "sliding_window": 48, "attn_logit_softcapping": 2.0},
-    "qwen3": {**_LLAMA_LIKE, "tie_word_embeddings": True},
+    "gemma2": {**LLAMA_LIKE, "sliding_window": 48, "attn_logit_softcapping": 2.0},
+    "qwen3": {**LLAMA_LIKE, "tie_word_embeddings": True},
     "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
     "bloom": {"hidden_size": WIDTH, "n_layer": 2, "n_head": 2},
 }
 ARCHITECTURES = list(_CONFIGS)
+_CONFIGS["falcon"] = {"max_position_embeddings": CONTEXT}
 
 
 def save_tiny_model(architecture, folder, **changes):
@@ -41,12 +43,12 @@ def save_tiny_model(architecture, folder, **changes):
         architecture,
         vocab_size=VOCAB,
         initializer_range=0.08,
-        **_SPECIALS,
-        **_CONFIGS.get(architecture, _LLAMA_LIKE) | changes,
+        **SPECIALS,
+        **_CONFIGS.get(architecture, LLAMA_LIKE) | changes,
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -64,19 +66,26 @@ TINY_BASE = describe("tiny-llama-without-files")
 def load_model(source):
     """With plain attention, since Transformers' default one leaves out Gemma 2's soft cap."""
     options = {"dtype": "float32", "attn_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(source, **options).eval()
+    auto = transformers.AutoModelForCausalLM
+    if hasattr(transformers.AutoConfig.from_pretrained(source), "vision_config"):
+        auto = transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(source, **options).eval()
 
 
-def _byte_tokenizer():
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def byte_tokenizer(*marks, words=(), **options):
+    """`marks` are special tokens. They get the ids from `FIRST_MARK` on."""
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *marks, *words]
     tokens += [f"<{number}>" for number in range(len(tokens), VOCAB)]
     tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(marks))
+    tokenizer.add_tokens(list(words))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",
         chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:",
+        **options,
     )

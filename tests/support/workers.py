@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from adapter_commons.identity.adapter import Kind
@@ -14,6 +15,8 @@ class RigWorker(AdapterWorker):
     def load_model(self, *args, **kwargs):
         assert hasattr(self.model_runner, "req_states"), "this is not the V2 runner"
         assert self.scheduler_config.async_scheduling
+        if os.environ["RIG_GPU_LORA"]:
+            import_module("tests.support.rig_experts").install()
         super().load_model(*args, **kwargs)
         (kernels,) = set(self._loras.manager.punica_wrapper_mapping.values())
         assert (type(kernels).__name__ == "PunicaWrapperGPU") == bool(os.environ["RIG_GPU_LORA"])
@@ -57,7 +60,7 @@ class BrokenWorker(AdapterWorker):
         def leaking_plan(ids, loras):
             plan([max(ids)] * len(ids) if self.fault == "leak" else ids, loras)
 
-        scaling = self._loras._scales.scaling
+        scaling = self._loras.scales.scaling
         plan_scales = scaling.plan
         scaling.plan = lambda ids: plan_scales(ids[::-1] if self.fault == "scales" else ids)
         self._steps.step, kernel.plan = misplacing_step, leaking_plan

@@ -7,8 +7,13 @@ from vllm.platforms import current_platform
 
 from adapter_commons.errors import AdapterError, StartupError
 from adapter_commons.identity.adapter import Adapter, Kind
-from adapter_server.bridge.frontend.startup import defaults, obstacles
-from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
+from adapter_server.bridge.frontend.startup import defaults
+from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
+from adapter_server.bridge.frontend.startup.model import (
+    load_model_config,
+    parse_settings,
+    why_embeddings_cannot_run,
+)
 from adapter_server.startup import preflight
 from adapter_server.startup.flags import NamedSource
 from tests.support.models import TINY_BASE, save_tiny_model
@@ -126,12 +131,12 @@ def test_a_wrong_shared_store_is_refused_without_showing_its_password(settings, 
 )
 def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, words):
     with pytest.raises(StartupError, match=words):
-        defaults.load_model_config(parse_serve_flags([tiny_llama, *flags]))
+        load_model_config(parse_serve_flags([tiny_llama, *flags]))
 
 
 @pytest.fixture(scope="module")
 def settle(tiny_llama):
-    config = defaults.load_model_config(parse_serve_flags([tiny_llama]))
+    config = load_model_config(parse_serve_flags([tiny_llama]))
 
     def settle(*flags, tokens=(), ranks=(), prefixes=()):
         adapters = [Adapter("", Kind.SOFT_PROMPT, "", 0, count) for count in tokens]
@@ -168,7 +173,7 @@ def test_the_ranks_share_the_memory_for_loras(settle, monkeypatch):
 
 def test_lora_is_refused_on_experts_with_data_parallelism(tmp_path):
     args = parse_serve_flags([save_tiny_model("mixtral", tmp_path), "-dp", "2", "--enable-lora"])
-    limits = defaults.choose_limits(args, defaults.load_model_config(args), TINY_BASE, [])
+    limits = defaults.choose_limits(args, load_model_config(args), TINY_BASE, [])
     assert "--data-parallel-size on a mixture of experts" in limits.rooms[Kind.LORA].off
 
 
@@ -177,7 +182,7 @@ def test_lora_is_refused_on_experts_with_data_parallelism(tmp_path):
 )
 def test_a_model_that_needs_token_ids_gets_the_real_reason(name):
     config = SimpleNamespace(architecture=name, hf_text_config=None)
-    assert obstacles.why_embeddings_cannot_run(config).startswith("needs token ids")
+    assert why_embeddings_cannot_run(config).startswith("needs token ids")
 
 
 def test_a_cpu_whose_runner_takes_no_embeddings_gets_the_real_reason(monkeypatch):

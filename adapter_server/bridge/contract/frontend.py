@@ -77,6 +77,10 @@ GENERATION_CONFIG = Patch("config:ModelConfig.try_get_generation_config()", _OWN
 RENDER_THREADS = Patch(
     "renderers.base:_SwappableExecutor.submit", "Its jobs must know which request they are for."
 )
+IMAGE_CACHE = Patch(
+    "multimodal.cache.factories:_get_cache_type(vllm_config)",
+    "An image goes to the engine only with its first request, which may wait or be refused here.",
+)
 CHOOSE_PARSER = Patch("parser.parser_manager:ParserManager.get_parser(..., tokenizer)", _NO_TOKENS)
 THINKING_TOKENS = Patch("config.reasoning:ReasoningConfig.initialize_token_ids", _NO_TOKENS)
 DEFAULT_TEMPLATE = Use(_ONLINE, "preprocess_chat(..., default_template)", until="0.35")

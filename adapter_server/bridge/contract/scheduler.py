@@ -31,7 +31,8 @@ USES = (
         _SCHEDULER,
         "schedule update_from_output(scheduler_output, model_runner_output) running "
         "_preempt_request(request, timestamp, drop_stale_output) dynamic_sd_lookup num_spec_tokens "
-        "finish_requests(request_ids, finished_status) grammar_compile_error_reqs",
+        "finish_requests(request_ids, finished_status) grammar_compile_error_reqs "
+        "_try_schedule_encoder_inputs(request, num_computed_tokens, num_new_tokens, ...)",
     ),
     Use(
         _REQUEST,

@@ -17,6 +17,10 @@ _PENALTY = "A position that came as an embedding has the id 0, which a penalty w
 _LOGPROBS = "A whole batch gets either top logprobs or those of `logprob_token_ids`."
 _LOCKSTEP = "A rank that has failed must not leave the others waiting."
 _SCALE = "DoRA, IA3, and saved biases and norms scale and shift each token's row here."
+_MOE = "model_executor.layers.fused_moe"
+_NO_EXPERTS = "With any LoRA, experts get slow kernels and large slots, and a CPU has neither."
+_CPU_EXPERTS = "A CPU's kernel for experts takes no LoRA, and packs their weights."
+_SCHEDULE_ATTENTION = "cpu_attn_get_scheduler_metadata(num_reqs, ..., causal, kv_cache_dtype)"
 _OUR_KERNEL = "The CPU kernel copies weights per token, and gives base requests the last slot."
 
 V2_EMBED = Patch(
@@ -82,9 +86,6 @@ WRAP_MODEL = Patch(
     f"{_V2}.load_lora_model(model, ...)",
     "vLLM's LoRA wrapper of `lm_head` kills the engine on prompt logprobs, so it is left out.",
 )
-KNOWN_MODULES = Patch(
-    f"{_LORAS}.supported_lora_modules", "It refuses a file with factors for the embedding or head."
-)
 ACTIVATE = Patch(f"{_LORAS}.activate_adapter(lora_id)", "Slot misses are counted here.")
 MAP_TOKENS = Patch(
     f"{_LORAS}.set_adapter_mapping(mapping)",
@@ -92,12 +93,28 @@ MAP_TOKENS = Patch(
 )
 READ_LORA = Patch(
     "lora.worker_manager:WorkerLoRAManager._load_adapter(lora_request)",
-    "The self-check's LoRAs have no file, and a scaled one's has more than factors.",
+    "A stored LoRA has PEFT's names and order of rows, and more than vLLM's reader takes.",
 )
-LORA_VOCABULARY = Patch(
-    "lora.worker_manager:WorkerLoRAManager.vocab_size", "A LoRA has no factors for added tokens."
+EXPERTS_CONFIG = Patch(f"{_MOE}.layer:FusedMoEConfig", _NO_EXPERTS)
+FIND_KERNELS = Patch(f"{_LORAS}._get_punica_wrapper(module_name)", _NO_EXPERTS)
+PACK_EXPERTS = Patch(
+    f"{_MOE}.experts.cpu_moe:CPUUnquantizedExperts.process_weights_after_loading(layer)",
+    _CPU_EXPERTS,
+)
+RUN_EXPERTS = Patch(
+    f"{_MOE}.routed_experts:RoutedExperts.forward_modular(x, topk_weights, topk_ids, ...)",
+    _CPU_EXPERTS,
+)
+IMAGE_POSITIONS = Patch(
+    "model_executor.models.interfaces:SupportsMRoPE.get_mrope_input_positions"
+    "(input_tokens, mm_features)",
+    "Behind a soft prompt, PEFT counts an image's positions as those of a text.",
 )
 WRAP_LAYER = Patch("lora.model_manager:from_layer(layer, max_loras, ...)", _OUR_KERNEL)
+LORA_DEVICE = Patch(
+    "lora.layers.base_linear:_get_lora_device(base_layer)",
+    "It reads a weight that the CPU's kernel for 8-bit integers has taken away.",
+)
 KERNELS = Patch(f"{_LORAS}.punica_wrapper_mapping", _OUR_KERNEL)
 FILL_SLOT = Patch(f"{_LORA_LAYER}.set_lora(index, lora_a, lora_b)", _OUR_KERNEL)
 CLEAR_SLOT = Patch(f"{_LORA_LAYER}.reset_lora(index)", _OUR_KERNEL)
@@ -109,13 +126,17 @@ CPU_LINEAR = Patch(
     "model_executor.layers.utils:dispatch_cpu_unquantized_gemm.cpu_linear",
     "Without 16-bit instructions, torch multiplies a batch one dot product at a time.",
 )
+GEMMA_3_WEIGHTS = Patch(
+    "model_executor.models.gemma3_mm:Gemma3ForConditionalGeneration.load_weights(weights)",
+    "Transformers now saves the vision tower without `vision_model` in its names.",
+)
 BLOOM_GELU = Patch(
     "model_executor.models.bloom:BloomMLP.gelu_impl", "Bloom was trained with the tanh form."
 )
 ATTEND = Patch(f"{_ATTENTION}.forward(query, key, value, ...)", "Activations use no KV cache.")
 RECORD = Patch(
     "v1.attention.backend:AttentionImpl.forward(layer, query, key, value, ...)",
-    "The self-check makes a prefix of real keys and values.",
+    "The self-check makes a prefix of real keys and values. On a CPU, images cannot look ahead.",
 )
 ALL_REDUCE = Patch(f"{_GROUP}.all_reduce", _LOCKSTEP)
 ALL_GATHER = Patch(f"{_GROUP}.all_gather", _LOCKSTEP)
@@ -131,6 +152,27 @@ USES = (
         "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens",
     ),
     Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
+    Use("v1.core.sched.output:NewRequestData", "mm_features"),
+    Use("multimodal.inputs:PlaceholderRange", "offset length is_embed extract_embeds_range()"),
+    Use("config:ModelConfig", "is_mm_prefix_lm uses_mrope"),
+    Use("_custom_ops", _SCHEDULE_ATTENTION, until="0.33"),
+    Use("_cpu_ops", _SCHEDULE_ATTENTION, since="0.34"),
+    Use(
+        "v1.attention.backends.cpu_attn:CPUAttentionMetadata",
+        "num_actual_tokens query_start_loc seq_lens block_table scheduler_metadata causal",
+    ),
+    Use(
+        f"{_MOE}.config:FusedMoEConfig",
+        "is_lora_enabled hidden_dim_unpadded intermediate_size_per_partition_unpadded num_experts "
+        "is_act_and_mul tp_size tp_rank ep_size",
+    ),
+    Use("lora.layers.fused_moe:FusedMoEWithLoRA", "set_lora use_ep ep_rank local_num_experts"),
+    Use(
+        "lora.lora_weights:PackedLoRALayerWeights",
+        "__init__(module_name, rank, lora_alphas, lora_a, lora_b, ...)",
+    ),
+    Use("model_executor.models.falcon:FalconAttention", "query_key_value total_num_kv_heads"),
+    Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
     Use("config:ModelConfig", "enable_prompt_embeds model_arch_config"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
     Use(

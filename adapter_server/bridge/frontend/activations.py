@@ -18,7 +18,7 @@ from adapter_server.lifecycle.lease import Lease
 # What a decoder layer returns differs between vLLM's models. These are tested.
 MODEL_TYPES = ("bloom", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")
 # No tokenizer has tokens this long on average, so a longer text need not be tokenised.
-_MAX_CHARACTERS_PER_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class ActivationService:
@@ -77,7 +77,7 @@ class ActivationService:
         own = self._vocabularies.of(lease)
         room = self._config.max_model_len - lease.selection.virtual_tokens
         limit = min(self._limits.max_activation_tokens, room)
-        if isinstance(prompt, str) and 0 < len(prompt) <= limit * _MAX_CHARACTERS_PER_TOKEN:
+        if isinstance(prompt, str) and 0 < len(prompt) <= limit * MAX_CHARACTERS_PER_TOKEN:
             if self._config.skip_tokenizer_init:
                 raise RequestError("this server has no tokenizer; send token ids")
             prompt = own.renderer.get_tokenizer().encode(prompt)

@@ -11,7 +11,6 @@ from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.files import Store
 from adapter_commons.worker.slots import SlotReport
-from lora_bridge.factors import adapts_embedding
 
 
 class EngineWorkers:
@@ -21,8 +20,6 @@ class EngineWorkers:
         self._loras: dict[str, LoRARequest] = {}
         self._lora_ids = count(1)
         self._shapes: dict[str, LinearShape] = {}
-        # The digests of the loaded LoRAs that adapt the input embedding.
-        self._on_embedding: set[str] = set()
         # A sleeping engine has released its device memory, so loads and unloads wait for this.
         self.awake = asyncio.Event()
         self.awake.set()
@@ -45,8 +42,6 @@ class EngineWorkers:
     async def _load(self, adapter: Adapter) -> None:
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
-        if adapter.kind is Kind.LORA and await asyncio.to_thread(adapts_embedding, file):
-            self._on_embedding.add(digest)
         await self.awake.wait()
         if isinstance(adapter, InlinePrompt):
             await self._call("load_inline_prompt", digest, adapter.content)
@@ -70,7 +65,6 @@ class EngineWorkers:
     async def unload(self, adapter: Adapter) -> None:
         await self.awake.wait()
         if lora := self._loras.pop(adapter.digest, None):
-            self._on_embedding.discard(adapter.digest)
             await self.engine.remove_lora(lora.lora_int_id)
         else:
             await self._call("drop_adapter", adapter.digest)
@@ -79,10 +73,6 @@ class EngineWorkers:
         """What vLLM itself must know of adapters that are loaded."""
         loras = (self._loras[a.digest] for a in selection.weights if a.kind is Kind.LORA)
         return next(loras, None)
-
-    def changes_embedding(self, selection: Selection) -> bool:
-        weights = selection.weights
-        return any(a.kind is not Kind.LORA or a.digest in self._on_embedding for a in weights)
 
     async def slot_reports(self) -> dict[Kind, SlotReport]:
         replies = await self._call("slot_reports")

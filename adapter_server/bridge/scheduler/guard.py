@@ -93,6 +93,16 @@ class _Guard(_Base):
             self._suspects = {suspect for suspect in self._suspects if suspect in self.requests}
         return by_client
 
+    def _try_schedule_encoder_inputs(
+        self, request: Any, computed: int, count: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """vLLM keeps an image in one step, unless a cache hit has ended inside it."""
+        if self.scheduler_config.disable_chunked_mm_input:
+            places = (feature.mm_position for feature in request.mm_features)
+            if any(p.offset <= computed and computed + count < p.offset + p.length for p in places):
+                count = 0
+        return super()._try_schedule_encoder_inputs(request, computed, count, *args, **kwargs)
+
     def _takes_no_drafts(self, request: Any) -> bool:
         """Whether a seeded request gets drafts depends on the crowd, and so would its tokens."""
         params = request.sampling_params

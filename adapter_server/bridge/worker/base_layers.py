@@ -1,8 +1,25 @@
-"""Corrects base layers that vLLM computes otherwise than Transformers, in the worker process."""
+"""Corrects base layers that vLLM reads or computes otherwise than Transformers."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from vllm.model_executor.model_loader.utils import get_model_cls
 
 from adapter_server.bridge.contract import worker as patches
+
+
+def reading_new_names(config: Any) -> AbstractContextManager[None]:
+    """Load the model within it. `config` is the `ModelConfig`."""
+
+    def load_renamed(load: Any, model: Any, weights: Any) -> Any:
+        tower = re.compile(r"vision_tower\.(?!vision_model\.)")
+        return load(model, ((tower.sub("vision_tower.vision_model.", k), w) for k, w in weights))
+
+    if (model := get_model_cls(config)).__name__ != "Gemma3ForConditionalGeneration":
+        return nullcontext()
+    return patches.GEMMA_3_WEIGHTS.during(model, load_renamed)
 
 
 def match_transformers(model: torch.nn.Module) -> None:

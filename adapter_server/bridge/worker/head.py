@@ -42,6 +42,8 @@ class Head:
             # Only after it, since a soft cap would make minus infinity finite.
             if (logits := compute(hidden, *args, **kwargs)) is not None:
                 self._mask(logits)
+                for kind, spans in self._spans.items() if self._scored is None else ():
+                    self._holders[kind].replace_logits(spans, hidden, logits)
             return logits
         finally:
             self._spans = {}

@@ -1,5 +1,6 @@
 """Describes this worker's model to the kinds."""
 
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,31 +10,33 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.worker.holder import Site
 from adapter_server.bridge import messages
 from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.cpu.linear import needs_widening, widened_linear
 from adapter_server.bridge.worker.head import head_of
-from adapter_server.bridge.worker.lora.scales import Scales
+from adapter_server.bridge.worker.lora.layers import one_of_each
+from adapter_server.bridge.worker.lora.slots import LoraSlots
+
+
+def embed_added_tokens_as_the_last(model: Any, vocabulary: int) -> None:
+    """Adapters then put their own rows in its place."""
+
+    @patches.EMBED.around(model)
+    def embed_known(embed: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return embed(input_ids.clamp(max=vocabulary - 1), *args, **kwargs)
 
 
 def describe_site(
     model: Any,
     config: Any,
     device: torch.device,
-    linear_layers: dict[str, LinearShape],
-    scales: Scales | None,
+    loras: LoraSlots | None,
 ) -> Site:
     """`config` is the `VllmConfig`."""
     facts, group, room = config.model_config, get_tp_group(), messages.engine_room(config)
-    if room.extra_tokens:
-        # Adapters then put their own rows in the place of the last one's.
-        @patches.EMBED.around(model)
-        def embed_known(embed: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            return embed(input_ids.clamp(max=room.vocabulary - 1), *args, **kwargs)
-
+    scales = loras.scales if loras else None
     widens = device.type == "cpu" and needs_widening(facts.dtype)
     shape = cache_shape(facts)
     first = group.rank_in_group * shape.heads // group.world_size
@@ -52,11 +55,12 @@ def describe_site(
         embed,
         _embedding_scale(model, room.vocabulary, device),
         head_of(model, config) is not None,
-        linear_layers,
+        one_of_each(loras.manager) if loras else {},
         room.extra_tokens,
         scales is not None,
         {name: len(each.norm.weight) for name, each in scales.norms.items()} if scales else {},
         widened_linear if widens else torch.nn.functional.linear,
+        dict(islice(loras.experts.shapes.items(), 2)) if loras else {},
     )
 
 

@@ -9,6 +9,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.holder import Holder
 from adapter_commons.worker.step import Segment, Stamps, Step
 from adapter_server.bridge.messages import stamps_in
+from adapter_server.bridge.worker.images import token_positions, treat_like_text
 
 # A runner's batch: request `i` has `computed[i]` positions behind it, and its rows start at
 # `starts[i]`. Then come the step's token ids and embeddings.
@@ -28,8 +29,10 @@ class StepReader:
             self._requests.pop(request_id, None)
         for request in output.scheduled_new_reqs:
             stamps = stamps_in(request.sampling_params)
+            if Kind.SOFT_PROMPT in stamps:
+                treat_like_text(request)
             if any(self._holders[kind].needs_steps(stamp.digest) for kind, stamp in stamps.items()):
-                self._requests[request.req_id] = stamps, request.prompt_is_token_ids or ()
+                self._requests[request.req_id] = stamps, token_positions(request)
 
     def step(
         self,

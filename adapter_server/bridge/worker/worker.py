@@ -23,29 +23,27 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
-from adapter_server.bridge.worker.base_layers import match_transformers
+from adapter_server.bridge.worker.base_layers import match_transformers, reading_new_names
+from adapter_server.bridge.worker.cpu.image_attention import ImageAttention
 from adapter_server.bridge.worker.cpu.layers import speed_up_layers
 from adapter_server.bridge.worker.head import Head
-from adapter_server.bridge.worker.lora import layers
-from adapter_server.bridge.worker.lora.scales import Scales
+from adapter_server.bridge.worker.images import count_positions_like_peft
+from adapter_server.bridge.worker.lora.setup import LoraSetup
 from adapter_server.bridge.worker.lora.slots import LoraSlots
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
-from adapter_server.bridge.worker.site import describe_site
+from adapter_server.bridge.worker.site import describe_site, embed_added_tokens_as_the_last
 from adapter_server.bridge.worker.steps import StepReader
 from adapter_server.bridge.worker.v1 import runner as v1
 from adapter_server.kinds import KINDS
 from adapter_server.log import log_events
-from lora_bridge.factors import vocabulary_tensors
 from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
 from prompt_adapter.soft.overlay import Overlay
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
-
-    from adapter_server.bridge.worker.cpu.punica import FusedPunicaWrapper, empty_slots
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
 
@@ -55,6 +53,7 @@ class AdapterWorker(PlatformWorker):
     _loras: LoraSlots
     _prefix_layers: PrefixLayers
     _head: Head | None = None
+    _images: ImageAttention | None = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # With this, a runner embeds each step's tokens into a buffer before it calls the model.
@@ -76,23 +75,26 @@ class AdapterWorker(PlatformWorker):
                 f"vLLM's {type(runner).__name__} has no prompt embeds, which soft prompts need; "
                 "use an engine that docs/install.md lists"
             )
-        layers.leave_embeddings_unwrapped(runner)
-        has_own_kernel = current_platform.get_punica_wrapper().endswith("CPU")
-        with empty_slots() if has_own_kernel else nullcontext():
+        setup = LoraSetup(runner, self.device)
+        with (
+            reading_new_names(self.model_config),
+            setup.loading() if self.lora_config else nullcontext(),
+        ):
             super().load_model(*args, **kwargs)
-        model, linear_layers, scales = self.get_model(), {}, None
+        model, room = self.get_model(), messages.engine_room(config)
         match_transformers(model)
+        if room.extra_tokens:
+            embed_added_tokens_as_the_last(model, room.vocabulary)
+        if self.model_config.uses_mrope:
+            count_positions_like_peft(model)
         if current_platform.is_cpu():
             speed_up_layers(model, config)
+            if self.model_config.is_mm_prefix_lm:
+                self._images = ImageAttention(model)
         with set_current_vllm_config(config):
-            if self.lora_config:
-                manager = runner.lora_manager._adapter_manager
-                if messages.engine_room(config).takes_scales:
-                    scales = Scales(manager, config, self.device)
-                kernel = has_own_kernel and FusedPunicaWrapper(manager)
-                self._loras = LoraSlots(runner, kernel, scales)
-                linear_layers = layers.one_of_each(manager)
-            self._site = describe_site(model, config, self.device, linear_layers, scales)
+            if loras := setup.slots() if self.lora_config else None:
+                self._loras = loras
+            self._site = describe_site(model, config, self.device, loras)
             holders = {
                 Kind(kind): KINDS[Kind(kind)].hold(self._site, *slots)
                 for kind, slots in config.additional_config[messages.SLOTS_KEY].items()
@@ -114,15 +116,17 @@ class AdapterWorker(PlatformWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._steps.track(scheduler_output)
+        if self._images:
+            self._images.track(scheduler_output)
         if self.lora_config:
             self._loras.track(scheduler_output)
         return super().execute_model(scheduler_output)
 
     @last_rank_raises
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        file = Path(lora_request.lora_path, WEIGHTS_FILE)
-        self._loras.load(lora_request)
-        self._vocabulary.load(lora_request.lora_name, vocabulary_tensors(str(file)))
+        tensors = load_file(Path(lora_request.lora_path, WEIGHTS_FILE), backend="pread")
+        self._loras.load(lora_request, tensors)
+        self._vocabulary.load(lora_request.lora_name, tensors)
         return True
 
     @last_rank_raises
@@ -167,7 +171,7 @@ class AdapterWorker(PlatformWorker):
     def adaptable_lora_shapes(self, modules: list[str]) -> dict[str, tuple[int, ...]]:
         shapes = end_shapes(self._site)
         if self.lora_config:
-            shapes = layers.adaptable_shapes(self._loras.manager, shapes, modules)
+            shapes = self._loras.layout.adaptable(modules, shapes)
         return {module: astuple(shape) for module, shape in shapes.items()}
 
     def slot_reports(self) -> dict[str, dict[str, Any]]:
@@ -202,6 +206,8 @@ class AdapterWorker(PlatformWorker):
     def _edit_batch(self, *batch: Any) -> None:
         step = self._steps.step(*batch)
         self._overflow.embeds = step.embeds
+        if self._images:
+            self._images.plan(*batch[:3])
         if self._head:
             self._head.step = step
         self._edit(step)

@@ -20,6 +20,7 @@ from adapter_server.bridge.frontend.generation.params import ParamsCheck
 from adapter_server.bridge.frontend.generation.request import (
     EngineInput,
     stamped,
+    text_ids,
     with_ids_for_embeds,
     without_placeholders,
 )
@@ -36,7 +37,6 @@ from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.window import Window
 
 Emit = Callable[[RequestOutput], None]
-_TEXT_INPUTS = ("token", "embeds")
 
 
 class AdapterEngineClient:
@@ -59,12 +59,15 @@ class AdapterEngineClient:
         request_id: str,
         *,
         lora_request: Ticket | None = None,
+        classifies: bool = False,
         **options: Any,
     ) -> Outputs:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
         selection = lora_request.lease.selection if lora_request else Selection()
         own = self.vocabularies.of(lora_request.lease) if lora_request else self.vocabularies.base
         with as_vllm_errors():
+            if lora_request and not classifies:
+                lora_request.lease.check_generates()
             # From Python, each prompt has a window of its own.
             context = current_context.get(None)
             window = context.window if context else self.new_window()
@@ -160,11 +163,6 @@ class AdapterEngineClient:
         choose_vocabulary(lease.vocabulary)
         try:
             async with lease.running():
-                if input_type not in _TEXT_INPUTS and self._workers.changes_embedding(selection):
-                    raise RequestError(
-                        f"an adapter of the embedding cannot take {input_type} input; send text or "
-                        "token ids"
-                    )
                 async for output in submit(lora_request=self._workers.lora_request(selection)):
                     if virtual_tokens:
                         output = without_placeholders(output, virtual_tokens)
@@ -212,7 +210,7 @@ async def _detached(
 
 def _check_ids(prompt: EngineInput, vocabulary: int) -> None:
     """vLLM 0.32 admits any id that the tokenizer has, and the engine dies on one past the table."""
-    ids = prompt["prompt_token_ids"] if prompt["type"] in _TEXT_INPUTS else ()
+    ids = text_ids(prompt)
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocabulary:
             raise RequestError(

@@ -1,6 +1,7 @@
 """Puts adapters into a vLLM request, and takes their placeholders out of its output."""
 
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from torch.nn.functional import pad
@@ -8,9 +9,10 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import RequestError, quote
-from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.identity.base_model import BaseModel
 from adapter_server.bridge.messages import RESERVED, STAMPS_KEY, stamps_for
+from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
 
@@ -46,6 +48,8 @@ def stamped(
             raise RequestError(
                 f"{quote(key)} is reserved; remove it and pick adapters with `model`"
             )
+    if prompt["type"] == "multimodal":
+        _check_takes_images(selection)
     digests = (adapter.digest for adapter in selection.adapters)
     prompt = {**prompt, "cache_salt": cache_salt(digests, prompt.get("cache_salt"))}
     if selection.adapters:
@@ -54,6 +58,25 @@ def stamped(
     if selection.virtual_tokens:
         _add_placeholders(prompt, params, selection.virtual_tokens, max_model_len)
     return prompt, params
+
+
+def text_ids(prompt: EngineInput) -> list[int]:
+    """Those that are looked up in the embedding table, as an image's are not."""
+    ids = list(prompt["prompt_token_ids"])
+    for places in prompt.get("mm_placeholders", {}).values():
+        for place in places:
+            ids[place.offset : place.offset + place.length] = [NO_TOKEN] * place.length
+    return ids
+
+
+def _check_takes_images(selection: Selection) -> None:
+    if any(adapter.is_text_only for adapter in selection.weights):
+        raise RequestError(
+            "this adapter has trained the vision tower, which cannot be applied here; send text "
+            f"alone, or {MERGE_REMEDY}"
+        )
+    if selection.prompt and selection.prompt.kind is Kind.PREFIX:
+        raise RequestError("a prefix cannot go in front of images or sounds; send text alone")
 
 
 def _add_placeholders(
@@ -66,6 +89,11 @@ def _add_placeholders(
         front = [NO_TOKEN] * count
         prompt["prompt_embeds"] = pad(prompt["prompt_embeds"], (0, 0, count, 0))
         prompt["is_token_ids"] = [False] * count + prompt["is_token_ids"]
+    if prompt["type"] == "multimodal":
+        prompt["mm_placeholders"] = {
+            modality: [replace(place, offset=place.offset + count) for place in places]
+            for modality, places in prompt["mm_placeholders"].items()
+        }
     prompt["prompt_token_ids"] = [*front, *tokens]
     params.max_tokens = min(params.max_tokens or room, room)
     if params.min_tokens > params.max_tokens:
@@ -80,10 +108,6 @@ def _add_placeholders(
 
 def room_to_generate(prompt: EngineInput, virtual_tokens: int, max_model_len: int) -> int:
     """How many tokens fit behind the virtual ones and `prompt`. Refuses one that cannot run."""
-    if prompt["type"] not in ("token", "embeds"):
-        raise RequestError(
-            f"virtual tokens cannot go in front of {prompt['type']} input; send text or token ids"
-        )
     length = len(prompt["prompt_embeds" if prompt["type"] == "embeds" else "prompt_token_ids"])
     if not length:
         raise RequestError("the prompt is empty; send at least one token")

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 from vllm.tokenizers.hf import get_cached_tokenizer
 
+from adapter_commons.identity.adapter import Selection
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.http.context import current_context
@@ -77,12 +79,18 @@ def vary_with_request(owner: object) -> None:
             patch.vary(owner, lambda base, name=name: getattr(current_vocabulary(), name, base))  # type: ignore[misc]
 
 
+def _key(selection: Selection) -> tuple[str, int, bool]:
+    """All that a `Vocabulary` depends on."""
+    digests = "".join(part.digest for part in selection.tokenizers)
+    return digests, selection.vocabulary, bool(selection.classes)
+
+
 class Vocabularies:
     def __init__(self, engine: Any, capacity: int) -> None:
         config, self._engine_config = engine.model_config, engine.vllm_config
         defaults = config.get_diff_sampling_param()
         self.base = Vocabulary(config, engine.renderer, engine.input_processor, defaults)
-        self._cached: LRUCache[tuple[str, int], Vocabulary] = LRUCache(capacity)
+        self._cached: LRUCache[tuple[str, int, bool], Vocabulary] = LRUCache(capacity)
         self._renderers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         # One is built at a time, since a large tokenizer takes hundreds of megabytes.
         self._building = asyncio.Lock()
@@ -95,28 +103,31 @@ class Vocabularies:
     async def attach(self, lease: Lease) -> Vocabulary:
         """Comes before anything is rendered or checked for the lease."""
         selection = lease.selection
-        if not (selection.tokenizers or selection.vocabulary):
+        if not any(key := _key(selection)):
             return self.base
-        key = ("".join(part.digest for part in selection.tokenizers), selection.vocabulary)
         folder = await lease.tokenizer_folder(is_known=key in self._cached)
         if (found := self._cached.get(key)) is None:
             async with self._building:
-                found = self._cached.get(key) or await asyncio.to_thread(self.build, key[1], folder)
+                build = partial(self.build, key[1], folder, classifies=key[2])
+                found = self._cached.get(key) or await asyncio.to_thread(build)
                 self._cached[key] = found
         lease.vocabulary = found
         return self.of(lease)
 
     def of(self, lease: Lease) -> Vocabulary:
-        selection = lease.selection
-        assert lease.vocabulary or not (selection.tokenizers or selection.vocabulary), "attach it"
+        assert lease.vocabulary or not any(_key(lease.selection)), "attach it"
         return lease.vocabulary or self.base
 
-    def build(self, size: int, folder: Path | None = None) -> Vocabulary:
+    def build(
+        self, size: int, folder: Path | None = None, *, classifies: bool = False
+    ) -> Vocabulary:
         """`size` is 0 for the base model's."""
         stored = StoredTokenizer.open(folder) if folder else None
         config, processor = copy(self.base.model_config), copy(self.base.input_processor)
         config.model_arch_config = copy(config.model_arch_config)
         config.model_arch_config.vocab_size = size or config.get_vocab_size()
+        if classifies:
+            config.max_logprobs = -1  # Each label comes back as one.
         if stored and stored.generation is not None:
             # As in a trainer, the tokenizer's end token counts too. vLLM adds it.
             ends = processor.generation_config_fields.get("eos_token_id")

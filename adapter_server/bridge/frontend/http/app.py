@@ -16,6 +16,7 @@ from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
 from adapter_server.bridge.frontend.generation.parsers import handlers, parsers_by_tokenizer
 from adapter_server.bridge.frontend.generation.vocabulary import vary_with_request
 from adapter_server.bridge.frontend.http.cards import describe_models_with
+from adapter_server.bridge.frontend.http.classify_route import classify_router
 from adapter_server.bridge.frontend.http.decisions import decide_with_own_templates
 from adapter_server.bridge.frontend.http.models import Tickets
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
@@ -55,6 +56,7 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     app.include_router(admin_router(manager, access, args.adapter_roots, args.hub_sources))
     app.include_router(activation_router(running.activations.compute, access))
+    app.include_router(classify_router(running, access))
     app.include_router(console_router())
     roles = {**ROUTES, "/v1/activations": Role.GENERATES}
     app.router.middleware_stack = Door(

@@ -78,6 +78,7 @@ def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
             # For `adapter-server verify`. A merge has no source whose digest could match.
             parts = lease.selection.adapters
             card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
+            card.classes = msgspec.to_builtins(lease.selection.classes)
             return card
 
     # In front of vLLM's route, which stays for the OpenAPI schema.

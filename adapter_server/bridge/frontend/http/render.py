@@ -62,6 +62,8 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
         model, lease = _named_by(request)
         virtual_tokens = lease.selection.virtual_tokens if lease else 0
         with as_vllm_errors():
+            if lease:
+                lease.check_generates()
             with _shortened(plain, virtual_tokens, model or base.served_names[0]) as shorter:
                 rendered = await render(shorter, request, *args, **options)
             if virtual_tokens:

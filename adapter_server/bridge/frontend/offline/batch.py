@@ -1,6 +1,5 @@
 """Runs a list of rendered prompts through the engine, each with its own adapters."""
 
-import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -13,6 +12,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_commons.errors import UnavailableError
 from adapter_commons.identity.adapter import InlinePrompt
+from adapter_server.bridge.frontend.generation.pool import work_through
 from adapter_server.bridge.frontend.generation.request import EngineInput
 from adapter_server.bridge.frontend.generation.ticket import Ticket
 from adapter_server.bridge.frontend.startup.engine import Running
@@ -38,27 +38,20 @@ async def run_batch(
     for item in items:
         with running.manager.leasing.lease(item.model, item.inline, counted=False) as lease:
             own = await running.client.vocabularies.attach(lease)
+            lease.check_generates()
             running.client.check(item.params, own)
             running.client.prepare(item.prompt, item.params, lease.selection, own)
-    outputs: list[Any] = [None] * len(items)
-    waiting = iter(enumerate(items))
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
 
-    async def work() -> None:
-        for index, item in waiting:
-            outputs[index] = await _generate(running, item)
-            bar.update()
+    async def generate(item: Item) -> RequestOutput:
+        output = await _generate(running, item)
+        bar.update()
+        return output
 
     # Few enough that none is turned away for the length of a queue.
-    count = min(len(items), running.manager.limits.max_waiting, _MAX_RUNNING)
+    count = min(running.manager.limits.max_waiting, _MAX_RUNNING)
     with make_bar(total=len(items), desc="Processed prompts", disable=not use_tqdm) as bar:
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(count):
-                    group.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-    return outputs
+        return await work_through(items, generate, count)
 
 
 async def _generate(running: Running, item: Item) -> RequestOutput:

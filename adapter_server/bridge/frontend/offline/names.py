@@ -2,7 +2,6 @@
 
 from vllm.lora.request import LoRARequest as LoRARequest
 from vllm.outputs import RequestOutput as RequestOutput
-from vllm.renderers.chat_utils import load_chat_template as load_chat_template
 from vllm.renderers.inputs.preprocess import conversation_to_seq as conversation_to_seq
 from vllm.renderers.inputs.preprocess import prompt_to_seq as prompt_to_seq
 from vllm.sampling_params import SamplingParams as SamplingParams

@@ -1,12 +1,10 @@
 """Renders the Python API's prompts and chats, as vLLM's own `LLM` does.
 
-vLLM's multimodal cache is skipped. It sends an image with the first prompt that has it only, and
-here a later prompt may reach the engine first.
+vLLM's multimodal cache is skipped, since a whole batch is rendered before any of it is sent.
 """
 
 import operator
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from vllm.renderers import ChatParams
@@ -14,6 +12,7 @@ from vllm.renderers.hf import HfRenderer
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 
 from adapter_commons.errors import RequestError
+from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
 from adapter_server.bridge.frontend.generation.request import EngineInput
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.lifecycle.lease import Lease
@@ -21,15 +20,6 @@ from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
 
 Render = Callable[[Any, Lease], Awaitable[EngineInput]]
 _IDS = "prompt_token_ids"
-
-
-@dataclass(frozen=True)
-class ChatStyle:
-    # The call's template wins over an adapter's, and that over the engine's.
-    chosen_template: str | None
-    engine_template: str | None
-    content_format: str
-    variables: dict[str, Any]
 
 
 async def completion(
@@ -64,6 +54,24 @@ def _plain_ids(ids: Any) -> list[int]:
 
 
 async def chat(running: Running, style: ChatStyle, messages: Any, lease: Lease) -> EngineInput:
+    renderer, params = await _for_chats(running, style, lease)
+    tokenization = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
+    rendered: list[EngineInput] = (
+        await renderer.render_chat_async([messages], params, tokenization, skip_mm_cache=True)
+    )[1]
+    return rendered[0]
+
+
+async def chat_text(
+    running: Running, style: ChatStyle, messages: Any, lease: Lease
+) -> str | list[int]:
+    """Of any length. Some tokenizers give only token ids."""
+    renderer, params = await _for_chats(running, style, lease)
+    prompt = (await renderer.render_messages_async(messages, params))[1]
+    return list(prompt[_IDS]) if _IDS in prompt else str(prompt["prompt"])
+
+
+async def _for_chats(running: Running, style: ChatStyle, lease: Lease) -> tuple[Any, ChatParams]:
     renderer, template = running.client.vocabularies.of(lease).renderer, style.chosen_template
     is_hf, has_tools = isinstance(renderer, HfRenderer), style.variables["tools"] is not None
     if template is None:
@@ -71,13 +79,8 @@ async def chat(running: Running, style: ChatStyle, messages: Any, lease: Lease) 
         if template:
             renderer = running.templates.renderer(renderer, str(lease), template, None)
     tokenize = not is_hf or running.client.model_config.enable_prompt_embeds
-    params = ChatParams(
+    return renderer, ChatParams(
         chat_template=template or style.engine_template,
         chat_template_content_format=style.content_format,
         chat_template_kwargs={**style.variables, "tokenize": tokenize},
     )
-    tokenization = renderer.default_chat_tok_params.with_kwargs(add_special_tokens=False)
-    rendered: list[EngineInput] = (
-        await renderer.render_chat_async([messages], params, tokenization, skip_mm_cache=True)
-    )[1]
-    return rendered[0]

@@ -9,7 +9,6 @@ from typing import Any
 import psutil
 from vllm import envs
 from vllm.config import CacheConfig, KVTransferConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -23,7 +22,7 @@ from adapter_commons.kind import Machine, Sized
 from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.frontend.startup.obstacles import (
     WHY_OFF,
-    why_embeddings_cannot_run,
+    why_experts_cannot_run,
     why_heads_are_off,
     why_tokenizers_are_off,
 )
@@ -42,22 +41,6 @@ _CPU_BLOCK_SIZE = 32
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 
 
-def load_model_config(args: Namespace) -> Any:
-    """vLLM's `ModelConfig`, without an engine."""
-    try:
-        config = AsyncEngineArgs.from_cli_args(args).create_model_config()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"the base model {args.model!r} cannot be set up: {error}") from error
-    if config.runner_type != "generate" or config.is_encoder_decoder:
-        raise StartupError(
-            f"{args.model!r} would not run as a causal language model (see --runner); serve "
-            "pooling and encoder-decoder models with plain `vllm serve`"
-        )
-    if reason := why_embeddings_cannot_run(config):
-        raise StartupError(f"{args.model!r} {reason}; serve it with plain `vllm serve`")
-    return config
-
-
 def describe_base_model(args: Namespace, config: Any) -> BaseModel:
     return BaseModel(
         checkpoint=Checkpoint(
@@ -70,6 +53,7 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
         max_model_len=config.max_model_len,
         cache_shape=cache_shape(config),
         vocabulary=config.get_vocab_size(),
+        quantization=config.quantization,
     )
 
 
@@ -86,6 +70,12 @@ def choose_limits(
         rooms[name] = kind.size(args, base, machine, own)
         if name in WHY_OFF:
             rooms[name] = replace(rooms[name], off=WHY_OFF[name](args, config, base, bool(own)))
+    if obstacle := why_experts_cannot_run(args, config):
+        if args.enable_expert_adapters:
+            raise StartupError(f"--enable-expert-adapters is not supported: {obstacle}")
+        rooms[Kind.LORA] = replace(
+            rooms[Kind.LORA], experts_off=f"it adapts experts, but {obstacle}"
+        )
     return Limits(
         rooms,
         vocabulary=base.vocabulary,
@@ -122,15 +112,19 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     flags.enable_lora, flags.max_cpu_loras = not loras.off, loras.loaded
     flags.max_loras, flags.max_lora_rank = loras.slots, loras.slot_size
     slots = {kind.value: [r.slots, r.slot_size] for kind, r in limits.rooms.items() if not r.off}
-    room = EngineRoom(limits.vocabulary, limits.extra_tokens, not (loras.off or loras.scales_off))
+    takes = (not (loras.off or off) for off in (loras.scales_off, loras.experts_off))
+    room = EngineRoom(limits.vocabulary, limits.extra_tokens, *takes)
     flags.additional_config = {**args.additional_config, SLOTS_KEY: slots, ROOM_KEY: list(room)}
     flags.worker_cls = _worker_class(args.worker_cls)
     flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.
+    # The readers have brought every layout of experts into one.
+    flags.enable_mixed_moe_lora_format = flags.enable_moe_shared_loras = False
     if not limits.rooms[Kind.PREFIX].off:
         flags.kv_transfer_config = _with_prefix_connector(args.kv_transfer_config)
     if current_platform.is_cpu():
         # LoRA turns compilation off there anyway, but only this turns vLLM's own kernels on.
         flags.enforce_eager = args.enforce_eager or flags.enable_lora
+        flags.disable_chunked_mm_input = args.disable_chunked_mm_input or config.is_mm_prefix_lm
         flags.block_size = args.block_size or _CPU_BLOCK_SIZE
         sized = args.kv_cache_memory_bytes or envs.VLLM_CPU_KVCACHE_SPACE
         if not sized and args.gpu_memory_utilization == CacheConfig.gpu_memory_utilization:

@@ -10,19 +10,23 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client_from_engine_args
+from vllm.multimodal.cache import factories as caches
 
 from adapter_commons.admission.limits import Limits
 from adapter_commons.catalog.records import Entry, Origin
 from adapter_commons.errors import StartupError, naming_adapter
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
+from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.activations import ActivationService
+from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
 from adapter_server.bridge.frontend.generation.parsers import thinking_tokens_optional
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.startup import defaults
+from adapter_server.bridge.frontend.startup.model import in_one_line, load_model_config
 from adapter_server.bridge.frontend.startup.self_check import self_check
 from adapter_server.bridge.head_start import use_head_start
 from adapter_server.bridge.messages import SCHEDULER_KEY
@@ -45,6 +49,7 @@ class Running:
     manager: AdapterManager
     activations: ActivationService
     templates: SandboxedTemplates
+    chat_style: ChatStyle
     # The stored names whose flag or watched subfolder is gone, and which of the two it was.
     abandoned: Mapping[str, Origin]
 
@@ -68,7 +73,7 @@ async def start(
     With `hides_abandoned`, the engine has no room for the names that `hide_abandoned` will hide.
     """
     with step(f"Reading {args.model} and its adapters"):
-        config = defaults.load_model_config(args)
+        config = load_model_config(args)
         folder = stack.enter_context(_open(args))
         downloads = stack.enter_context(ExitStack())
         histories, declared = folder.catalog.histories(), declared_names(args)
@@ -93,7 +98,7 @@ async def start(
     client = AdapterEngineClient(workers, manager, vocabularies)
     activations = ActivationService(workers, limits, vocabularies)
     templates = SandboxedTemplates(manager.residency.templates)
-    return Running(flags, client, manager, activations, templates, gone)
+    return Running(flags, client, manager, activations, templates, ChatStyle.of(args), gone)
 
 
 def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:
@@ -129,14 +134,20 @@ class _EngineArgs(AsyncEngineArgs):
         return config
 
 
+def _sending_every_image(cache_type: Any, config: Any) -> Any:
+    """Images are still processed only once."""
+    return "processor_only" if (chosen := cache_type(config)) == "lru" else chosen
+
+
 async def _start_engine(flags: Namespace, stack: AsyncExitStack) -> Any:
     # vLLM kills its processes without waiting, so the next engine might find their memory taken.
     after_shutdown = stack.enter_context(ExitStack())
+    stack.enter_context(patches.IMAGE_CACHE.during(caches, _sending_every_image))
     try:
         starting = build_async_engine_client_from_engine_args(_EngineArgs.from_cli_args(flags))
         engine: Any = await stack.enter_async_context(starting)
     except (RuntimeError, ValueError) as error:
-        raise StartupError(f"vLLM's engine did not start: {error}") from error
+        raise StartupError(f"vLLM's engine did not start: {in_one_line(error)}") from error
     # Engines that are Ray actors have no processes here.
     for process in getattr(engine.engine_core.resources.engine_manager, "processes", ()):
         after_shutdown.callback(process.join, _EXIT_SECONDS)

@@ -1,4 +1,4 @@
-"""Why vLLM cannot run a model as we need it, or a kind of adapter, with these flags."""
+"""Why vLLM cannot run a kind of adapter on this model with these flags."""
 
 import os
 from argparse import Namespace
@@ -13,29 +13,20 @@ from vllm.tokenizers.registry import tokenizer_args_from_config
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
+from adapter_server.bridge.older_models import FUSED_ATTENTION
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.factors import EMBEDDING, HEAD, last_name
 from lora_bridge.fit import BYPASSED_LAYERS
 
-# vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
-_FROM_IDS_ONLY = ("Inkling2", "LongcatFlashNgram")
+# Other mixtures of experts take LoRA only when one is wanted, since it may stop their start.
+_CPU_MIXTURES = ("gpt_oss", "mixtral", "qwen3_moe")
 _FUSED = ({"qkv_proj", "q_proj", "k_proj", "v_proj"}, {"gate_up_proj", "gate_proj", "up_proj"})
-
-
-def why_embeddings_cannot_run(config: Any) -> str | None:
-    """Every request runs from input embeddings, since that is where adapters come in."""
-    needed = "input embeddings, which this server runs every request from"
-    # The self-check cannot see this one, since both of its runs start from embeddings.
-    if getattr(config.hf_text_config, "hidden_size_per_layer_input", None):
-        return f"has per-layer token embeddings, which vLLM leaves out with {needed}"
-    if config.architecture.startswith(_FROM_IDS_ONLY) or config.is_diffusion:
-        return f"needs token ids, and vLLM cannot give it {needed}"
-    return None
 
 
 def takes_lora(args: Namespace, module: str) -> bool:
     """vLLM adapts a fused layer whole if `--lora-target-modules` names it, or any of its parts."""
-    name, chosen = last_name(module), set(args.lora_target_modules or ())
+    name = "experts" if ".experts." in module else last_name(module)
+    chosen = set(args.lora_target_modules or ())
     together = next((names for names in _FUSED if name in names), {name})
     is_chosen = not chosen or chosen & together or name in (EMBEDDING, HEAD)
     return bool(is_chosen) and not module.endswith(BYPASSED_LAYERS)
@@ -54,6 +45,20 @@ def why_heads_are_off(args: Namespace) -> str | None:
     return None
 
 
+def why_experts_cannot_run(args: Namespace, config: Any) -> str | None:
+    if not config.is_moe:
+        return "this model has none; leave the flag out, or serve another model"
+    if args.lora_target_modules and "experts" not in args.lora_target_modules:
+        return "--lora-target-modules leaves them out; add `experts` to it"
+    if args.enable_eplb:
+        return "--enable-eplb moves experts away from their LoRA; restart without it"
+    if current_platform.is_cpu() and config.quantization:
+        return "a CPU adapts no quantised experts; serve the model's 16-bit weights"
+    if current_platform.is_cpu() and args.enable_expert_parallel:
+        return "a CPU cannot adapt them with --enable-expert-parallel; restart without it"
+    return None
+
+
 def why_tokenizers_are_off(config: Any) -> str | None:
     own = "it has a tokenizer or generation settings of its own"
     if config.skip_tokenizer_init:
@@ -68,7 +73,8 @@ def why_tokenizers_are_off(config: Any) -> str | None:
 def _why_lora_is_off(args: Namespace, config: Any, base: BaseModel, wanted: bool) -> str | None:
     if args.enable_lora is False:
         return "LoRA is turned off; restart without --no-enable-lora"
-    if not supports_lora(get_model_cls(config)):
+    model = get_model_cls(config)
+    if not (supports_lora(model) or model.__name__ in FUSED_ATTENTION):
         return f"vLLM has no LoRA support for {config.architecture}; {MERGE_REMEDY}"
     if config.dtype == torch.float32 and not current_platform.is_cpu():
         return "vLLM's GPU kernels for LoRA take 16 bits only; restart with --dtype bfloat16"
@@ -78,9 +84,12 @@ def _why_lora_is_off(args: Namespace, config: Any, base: BaseModel, wanted: bool
             "unload them; use --tensor-parallel-size, or several replicas"
         )
     compiles = current_platform.is_cpu() and args.compilation_config.mode
-    conflicts = config.is_moe or args.enable_dbo or args.speculative_config or compiles
+    is_proven = current_platform.is_cpu() and base.model_type in _CPU_MIXTURES
+    conflicts = (
+        (config.is_moe and not is_proven) or args.enable_dbo or args.speculative_config or compiles
+    )
     conflicts = conflicts or getattr(args, "enable_batch_sharded_sampling", False)
-    if conflicts and not (wanted or args.enable_lora):
+    if conflicts and not (wanted or args.enable_lora or args.enable_expert_adapters):
         return "LoRA is off by default with this model or these flags; restart with --enable-lora"
     return None
 

@@ -1,13 +1,15 @@
 """Puts our kernel in the place of vLLM's CPU one, in the worker process.
 
-vLLM still picks the layers, reads the files and keeps track of slots, but its slots stay empty.
+vLLM still picks the layers and keeps track of slots, but its slots stay empty.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from vllm.lora import model_manager
+from vllm.lora.layers import base_linear
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.linear import LinearBase
@@ -21,13 +23,18 @@ from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
 _PLAIN_LAYERS = (".base_linear", ".column_parallel_linear")
 
 
-def empty_slots() -> AbstractContextManager[None]:
+@contextmanager
+def empty_slots() -> Iterator[None]:
     """Meanwhile, vLLM wraps linear layers without setting memory aside for their factors."""
 
     def wrap_without_slots(wrap: Any, layer: Any, slots: int, *args: Any) -> Any:
         return wrap(layer, 0 if isinstance(layer, LinearBase) else slots, *args)
 
-    return patches.WRAP_LAYER.during(model_manager, wrap_without_slots)
+    with (
+        patches.WRAP_LAYER.during(model_manager, wrap_without_slots),
+        patches.LORA_DEVICE.during(base_linear, lambda *_: torch.device("cpu")),
+    ):
+        yield
 
 
 class FusedPunicaWrapper(PunicaWrapperCPU):

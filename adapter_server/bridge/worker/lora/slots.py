@@ -1,39 +1,38 @@
 """vLLM's own LoRA slots: what goes into them, and what they hold."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 
-from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.worker.holder import Tensors
 from adapter_commons.worker.slots import SlotReport
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.messages import engine_room
-from adapter_server.bridge.worker.lora.layers import rename_mapper, vllm_name
+from adapter_server.bridge.worker.lora.layout import Layout
 from adapter_server.bridge.worker.lora.scales import Scales
-from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors
-from lora_bridge.lora.vectors import Role, has_vectors, split_vectors
+from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors, factor_keys, last_name
+from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 
 
 class LoraSlots:
-    def __init__(self, runner: Any, kernel: Any, scales: Scales | None) -> None:
-        """`kernel` is our `FusedPunicaWrapper`, or None if vLLM's kernels run."""
-        self._scales = scales
+    def __init__(self, runner: Any, kernel: Any, scales: Scales | None, experts: Any) -> None:
+        """`kernel` is our `FusedPunicaWrapper`, or None if vLLM's kernels run.
+
+        `experts` is an `Experts` or a `CpuExperts`.
+        """
+        self.scales, self.experts = scales, experts
         self._loader, self._kernel, self._config = runner.lora_manager, kernel, runner.vllm_config
         self.manager = manager = self._loader._adapter_manager
         self._digests: dict[int, str] = {}
         # Loaded, and so given a slot, but not yet used by a request.
         self._unused: set[int] = set()
         self._hits = self._misses = self._evictions = 0
-        patches.KNOWN_MODULES.set(manager, [*manager.supported_lora_modules, EMBEDDING, HEAD])
-        patches.LORA_VOCABULARY.set(self._loader, engine_room(self._config).vocabulary)
+        self.layout = Layout(manager, experts.shapes)
         patches.ACTIVATE.around(manager)(self._activate_and_count)
 
     def skip_idle_mappings(self) -> None:
@@ -48,34 +47,32 @@ class LoraSlots:
                 map_tokens(mapping)
             was_idle = is_idle
 
-    def load(self, request: LoRARequest) -> None:
+    def load(self, request: LoRARequest, tensors: Tensors) -> None:
         self._digests[request.lora_int_id] = request.lora_name
         self._unused.add(request.lora_int_id)
-        # vLLM's reader would refuse the vectors.
-        if has_vectors(file := str(Path(request.lora_path, WEIGHTS_FILE))):
-            self._add_tensors(
-                request, load_file(file, backend="pread"), rename_mapper(self.manager)
-            )
-        else:
-            self._add(request)
+        self._add(request, *self.layout.arrange(tensors))
 
     def drop(self, lora_id: int) -> str:
         """Returns its digest."""
         self._unused.discard(lora_id)
         self._loader.remove_adapter(lora_id)
+        self.experts.drop(lora_id)
         if self._kernel:
             self._kernel.drop(lora_id)
-        if self._scales:
-            self._scales.scaling.drop(lora_id)
+        if self.scales:
+            self.scales.scaling.drop(lora_id)
         return self._digests.pop(lora_id, "")
 
     def load_probe(self, request: LoRARequest, tensors: Tensors) -> str | None:
         """Loads a LoRA of the self-check, and says which layer applies it wrongly, if any does."""
-        self._add_tensors(request, tensors, None)
-        vectors, wrong = split_vectors(tensors)[1], []
+        found = canonical_factors(tensors).items()
+        inner = {name: each for name, each in found if last_name(name) not in (EMBEDDING, HEAD)}
+        vectors, wrong = vectors_in(tensors), []
+        self._add(request, inner, vectors)
         constants = {
             part: float(factors.b[0, 0] + vectors.get((part, Role.SHIFT), [0])[0])
-            for part, factors in canonical_factors(tensors).items()
+            for part, factors in inner.items()
+            if not factors.shape.experts
         }
         for name, layer in self.manager.modules.items():
             parts = self.manager.packed_modules.get(name, [name])
@@ -106,25 +103,30 @@ class LoraSlots:
         digests = filter(None, map(self._digests.get, self.manager.lora_index_to_id))
         return SlotReport(list(digests), self._hits, self._misses, self._evictions)
 
-    def _add_tensors(self, request: LoRARequest, tensors: Tensors, renames: Any) -> None:
-        (factors, vectors), lora_id = split_vectors(tensors), request.lora_int_id
+    def _add(
+        self, request: LoRARequest, factors: Mapping[str, Factors], vectors: ModuleVectors
+    ) -> None:
+        """Both have vLLM's names."""
+        lora_id, dtype = request.lora_int_id, self._config.lora_config.lora_dtype
         if vectors:
-            assert self._scales
-            renamed = {(vllm_name(name, renames), role): v for (name, role), v in vectors.items()}
-            self._scales.load(lora_id, renamed)
-        modules, dtype = canonical_factors(factors), self._config.lora_config.lora_dtype
-        rank = max(len(each.a) for each in modules.values())
-        peft = PEFTHelper(r=rank, lora_alpha=rank, target_modules=list(modules))
-        lora = LoRAModel.from_lora_tensors(
-            lora_id, factors, peft, "cpu", dtype, weights_mapper=renames
-        )
+            assert self.scales
+            self.scales.load(lora_id, vectors)
+        linear = {name: each for name, each in factors.items() if not each.shape.experts}
+        # vLLM takes no LoRA without factors, and passes over those of a layer that it lacks.
+        linear = linear or {"no_layer": Factors(torch.zeros(1, 1), torch.zeros(1, 1))}
+        tensors = {
+            key: factor
+            for name, each in linear.items()
+            for key, factor in zip(factor_keys(name), (each.a, each.b), strict=True)
+        }
+        rank = max(each.rank for each in linear.values())
+        peft = PEFTHelper(r=rank, lora_alpha=rank, target_modules=list(linear))
+        lora = LoRAModel.from_lora_tensors(lora_id, tensors, peft, "cpu", dtype)
+        lora.loras |= self.experts.load(lora_id, factors)
         with patches.READ_LORA.during(self._loader, lambda *_: lora):
-            self._add(request)
-
-    def _add(self, request: LoRARequest) -> None:
-        self._loader.add_adapter(request)
+            self._loader.add_adapter(request)
         if self._kernel:
-            self._kernel.pack(request.lora_int_id)
+            self._kernel.pack(lora_id)
 
     def _adds(self, request: LoRARequest, layer: Any, added: list[float]) -> bool:
         """Whether, of two rows of ones, only the one with the LoRA gets `added` on its parts."""

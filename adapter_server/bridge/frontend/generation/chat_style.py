@@ -1,0 +1,28 @@
+"""How chats are rendered outside of vLLM's own routes."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.renderers.chat_utils import load_chat_template
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    engine_template: str | None
+    content_format: str
+    variables: Mapping[str, Any]
+    # A call's template wins over an adapter's, and that over the engine's.
+    chosen_template: str | None = None
+
+    @classmethod
+    def of(cls, flags: Namespace) -> "ChatStyle":
+        template, variables = (
+            load_chat_template(flags.chat_template),
+            flags.default_chat_template_kwargs,
+        )
+        return cls(template, flags.chat_template_content_format, variables or {})
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatStyle":
+        return replace(self, variables={**self.variables, **variables})

@@ -1,0 +1,93 @@
+"""Lets the tokens of one image see each other on a CPU, as Gemma 3 was trained to.
+
+vLLM's CPU attention only looks backwards, and says nothing of it. So an image's rows go through
+its kernel a second time, as a sequence of their own that may look ahead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backends import cpu_attn
+
+from adapter_server.bridge.contract import worker as patches
+
+
+class ImageAttention:
+    def __init__(self, model: torch.nn.Module) -> None:
+        # By request, the first and the last position of each image.
+        self._images: dict[str, list[tuple[int, int]]] = {}
+        # For each image of the step: its request, its rows, and the request's length up to its end.
+        self._planned: list[tuple[int, slice, int]] = []
+        for layer in model.modules():
+            if isinstance(layer, Attention):
+                patches.RECORD.around(layer.impl)(self._attend)
+
+    def track(self, output: Any) -> None:
+        """As `StepReader.track`."""
+        self._planned = []
+        for request_id in output.finished_req_ids:
+            self._images.pop(request_id, None)
+        for request in output.scheduled_new_reqs:
+            seen = (f for f in request.mm_features or () if f.modality in ("image", "video"))
+            if spans := [span for f in seen for span in f.mm_position.extract_embeds_range()]:
+                self._images[request.req_id] = spans
+
+    def plan(self, request_ids: Sequence[str], computed: Sequence[int], starts: Any) -> None:
+        """The scheduler ends no step inside an image."""
+        for at, request_id in enumerate(request_ids if self._images else ()):
+            shift = int(starts[at] - computed[at])
+            for first, last in self._images.get(request_id, ()):
+                rows = slice(max(first + shift, starts[at]), min(last + 1 + shift, starts[at + 1]))
+                if rows.start < rows.stop:
+                    self._planned.append((at, rows, int(rows.stop) - shift))
+
+    def _attend(
+        self,
+        attend: Any,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Any,
+        *,
+        output: torch.Tensor,
+        **options: Any,
+    ) -> torch.Tensor:
+        attend(layer, query, key, value, cache, batch, output=output, **options)
+        for at, rows, length in self._planned if batch else ():
+            alone = _looking_ahead(layer, batch, at, query[rows], length)
+            attend(layer, query[rows], key[rows], value[rows], cache, alone, output=output[rows])
+        return output
+
+
+def _looking_ahead(layer: Any, batch: Any, at: int, query: torch.Tensor, length: int) -> Any:
+    """A `CPUAttentionMetadata` for `query`, the last rows of request `at` of `batch`."""
+    shared = {
+        "query_start_loc": torch.tensor([0, len(query)], dtype=torch.int32),
+        "seq_lens": torch.tensor([length], dtype=torch.int32),
+        "causal": False,
+    }
+    impl = layer.impl
+    schedule = cpu_attn.ops.cpu_attn_get_scheduler_metadata(
+        num_reqs=1,
+        num_heads=impl.num_heads,
+        num_kv_heads=impl.num_kv_heads,
+        head_dim=impl.head_size,
+        dtype=query.dtype,
+        sliding_window_size=impl.sliding_window,
+        isa=layer.isa,
+        enable_kv_split=False,
+        kv_cache_dtype=impl.kv_cache_dtype,
+        **shared,
+    )
+    return replace(
+        batch,
+        num_actual_tokens=len(query),
+        block_table=batch.block_table[at : at + 1],
+        scheduler_metadata=schedule,
+        **shared,
+    )

@@ -1,0 +1,48 @@
+"""Chooses the kernels for LoRA, and readies the model for them as it loads."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+from adapter_server.bridge.messages import engine_room
+from adapter_server.bridge.worker.lora.experts import Experts, experts_unwrapped
+from adapter_server.bridge.worker.lora.layers import wrap_linear_layers
+from adapter_server.bridge.worker.lora.scales import Scales
+from adapter_server.bridge.worker.lora.slots import LoraSlots
+
+if current_platform.is_cpu():
+    from adapter_server.bridge.worker.cpu.experts import CpuExperts
+    from adapter_server.bridge.worker.cpu.punica import FusedPunicaWrapper, empty_slots
+
+
+class LoraSetup:
+    def __init__(self, runner: Any, device: torch.device) -> None:
+        self._runner, self._device, self._room = runner, device, engine_room(runner.vllm_config)
+        self._has_own_kernel = current_platform.get_punica_wrapper().endswith("CPU")
+        self._experts: CpuExperts | None = None
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Load the model within it."""
+        wrap_linear_layers(self._runner)
+        with ExitStack() as stack:
+            if self._has_own_kernel or not self._room.adapts_experts:
+                stack.enter_context(experts_unwrapped())
+            if self._has_own_kernel:
+                stack.enter_context(empty_slots())
+            if self._has_own_kernel and self._room.adapts_experts:
+                self._experts = CpuExperts(self._runner.model_config.dtype)
+                stack.enter_context(self._experts.keeping_weights())
+            yield
+
+    def slots(self) -> LoraSlots:
+        """Once it has loaded."""
+        manager, config = self._runner.lora_manager._adapter_manager, self._runner.vllm_config
+        scales = Scales(manager, config, self._device) if self._room.takes_scales else None
+        kernel = FusedPunicaWrapper(manager) if self._has_own_kernel else None
+        if self._experts:
+            self._experts.attach(manager)
+        return LoraSlots(self._runner, kernel, scales, self._experts or Experts(manager))

@@ -1,0 +1,46 @@
+"""The kind `classifier`."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+import torch
+
+from adapter_commons.admission.limits import Room
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
+from adapter_commons.worker.holder import Site, Tensors
+from lora_bridge.classifier.holder import Heads
+from lora_bridge.classifier.reader import STORED_TYPE, WEIGHT, read_stored_head
+from lora_bridge.factors import HEAD
+
+_LOADED = 1024
+
+
+def _head(site: Site, *_: list[int]) -> Tensors:
+    noise = torch.randn(3, site.width, generator=torch.Generator().manual_seed(0))
+    return {WEIGHT: noise / site.width**0.5} if site.adapts_head else {}
+
+
+class Classifiers(AdapterKind):
+    name = Kind.CLASSIFIER
+    # PEFT saves a head as a part of another adapter, where `read_classifier` finds it.
+    readers = MappingProxyType({STORED_TYPE: read_stored_head})
+    probes = (Probe("a classifier", Claim.CHANGES_ANSWER, _head),)
+
+    def size(
+        self, flags: Namespace, base: BaseModel, machine: Machine, adapters: Sequence[Sized]
+    ) -> Room:
+        return Room(0, 0, _LOADED, _LOADED)
+
+    def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
+        return {}
+
+    def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
+        return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
+
+    def hold(self, site: Site, slots: int, slot_size: int) -> Heads:
+        return Heads(site)

@@ -1,0 +1,49 @@
+"""Each family of models against PEFT, with all its kinds of adapter in mixed batches."""
+
+import pytest
+from vllm.platforms import current_platform
+
+from tests.support.families import FAMILIES
+from tests.support.family_checks import FamilyZoo
+from tests.support.rigs import VERSIONS, rig_environment
+from tests.support.server import ONE_PROCESS, Server
+from tests.support.zoo import TIGHT_FLAGS
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build"),
+]
+
+
+def cases(families, is_in_ci):
+    marks = {True: (), False: pytest.mark.wide}
+    return [pytest.param(each, id=each.id, marks=marks[is_in_ci(each)]) for each in families]
+
+
+@pytest.mark.parametrize("family", cases(FAMILIES, lambda family: family.in_ci))
+def test_on_a_cpu(family, tmp_path):
+    zoo = FamilyZoo(family, tmp_path)
+    with Server([*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype], ONE_PROCESS) as server:
+        zoo.assert_served(server, family.dtype)
+
+
+@pytest.mark.parametrize(
+    "family", cases((f for f in FAMILIES if f.over_two_ranks), lambda _: False)
+)
+def test_over_two_ranks(family, tmp_path):
+    zoo = FamilyZoo(family, tmp_path)
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype, "--tensor-parallel-size", 2]
+    with Server(flags, {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}) as server:
+        zoo.assert_served(server, family.dtype, brief=True)
+
+
+@pytest.mark.parametrize(
+    "family", cases((f for f in FAMILIES if f.on_rig), lambda f: f.model_type == "qwen3_moe")
+)
+def test_on_the_gpu_kernels(family, tmp_path):
+    zoo = FamilyZoo(family, tmp_path)
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", "float16", "--max-lora-rank", 16]
+    flags += ["--worker-cls", "tests.support.workers.RigWorker"]
+    env = rig_environment(VERSIONS[-1], gpu_lora=True) | ONE_PROCESS
+    with Server(flags, env | {"MAPPINGS": str(tmp_path / "mappings")}) as server:
+        zoo.assert_served(server, "float16", brief=True)

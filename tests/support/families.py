@@ -1,0 +1,107 @@
+"""The families of models that are served, and what the tests prove of each.
+
+`python -m tests.support.families` writes the table in docs/models.md from this list.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+LORA, SCALED, EXPERTS, SOFT, PREFIX, CLASSIFIER, IMAGES = KINDS = (
+    *("LoRA", "DoRA", "Expert LoRA", "Soft prompt", "Prefix", "Classifier", "Images"),
+)
+_TEXT = (LORA, SCALED, SOFT, PREFIX, CLASSIFIER)
+_MIXTURE = (*_TEXT, EXPERTS)
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_FALCON = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_type: str
+    kinds: tuple[str, ...]
+    changes: dict = field(default_factory=dict)
+    # On a CPU. vLLM's GPU kernels for LoRA take 16 bits, so the rig runs float16.
+    dtype: str = "float32"
+    on_rig: bool = False
+    over_two_ranks: bool = False
+    # Whether CI runs it on a CPU. `make test-all` runs all.
+    in_ci: bool = False
+
+    @property
+    def id(self):
+        return re.sub(r"\W+", "-", self.name.lower()).strip("-")
+
+
+FAMILIES = (
+    Family("Llama", "llama", _TEXT, on_rig=True),
+    Family("Mistral", "mistral", _TEXT),
+    Family("Qwen2", "qwen2", _TEXT),
+    Family("Qwen3", "qwen3", _TEXT),
+    Family("Gemma", "gemma", _TEXT),
+    Family("Gemma 2", "gemma2", _TEXT),
+    Family("Phi", "phi", _TEXT, {"num_attention_heads": 2}),
+    Family("Phi-3", "phi3", _TEXT, {"num_attention_heads": 2}),
+    Family("GPT-2", "gpt2", _TEXT, on_rig=True),
+    Family("Bloom", "bloom", _TEXT),
+    Family("Falcon, one key-value head", "falcon", (LORA, SCALED, SOFT, CLASSIFIER), _FALCON),
+    Family(
+        "Falcon, grouped heads",
+        "falcon",
+        (LORA, SCALED, SOFT, CLASSIFIER),
+        _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
+        on_rig=True,
+        over_two_ranks=True,
+        in_ci=True,
+    ),
+    Family(
+        "Qwen3-MoE",
+        "qwen3_moe",
+        _MIXTURE,
+        _EXPERTS | {"moe_intermediate_size": 192},
+        on_rig=True,
+        over_two_ranks=True,
+        in_ci=True,
+    ),
+    Family("Mixtral", "mixtral", _MIXTURE, _EXPERTS, on_rig=True),
+    Family(
+        "gpt-oss",
+        "gpt_oss",
+        _MIXTURE,
+        _EXPERTS | {"intermediate_size": 128, "sliding_window": 48},
+        on_rig=True,
+        over_two_ranks=True,
+    ),
+    Family(
+        "Qwen3.5", "qwen3_5", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), dtype="bfloat16", in_ci=True
+    ),
+    Family("Gemma 3", "gemma3", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), on_rig=True, in_ci=True),
+    Family("Mistral 3", "mistral3", (LORA, SCALED, SOFT, IMAGES)),
+    Family("Qwen2.5-VL", "qwen2_5_vl", (LORA, SCALED, SOFT, IMAGES)),
+    Family("Qwen3-VL", "qwen3_vl", (LORA, SCALED, SOFT, IMAGES), on_rig=True),
+)
+
+
+def table():
+    rows = [["Model", *KINDS, "Tested on"], ["---"] * (len(KINDS) + 2)]
+    for family in FAMILIES:
+        places = {
+            f"CPU in {family.dtype}": True,
+            "two CPU ranks": family.over_two_ranks,
+            "GPU rig": family.on_rig,
+        }
+        marks = ("yes" if kind in family.kinds else "" for kind in KINDS)
+        rows.append([family.name, *marks, ", ".join(filter(places.get, places))])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def page_with_table():
+    return re.sub(
+        r"^\| Model \|.*\n(\|.*\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.M
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_with_table())

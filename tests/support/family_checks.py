@@ -1,0 +1,140 @@
+"""Gives a family of models one adapter of each of its kinds, and compares a server with PEFT."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support import families
+from tests.support.classifiers import Classifiers
+from tests.support.experts import add_expert_loras
+from tests.support.models import save_tiny_model
+from tests.support.parity import TOLERANCES, assert_parity, concurrently
+from tests.support.vision import as_url, picture, save_vision_model
+from tests.support.zoo import Zoo
+
+_ALL = {"r": 4, "lora_alpha": 4, "target_modules": "all-linear"}
+
+
+class FamilyZoo(Zoo):
+    def __init__(self, family, folder):
+        self.kinds = family.kinds
+        if families.IMAGES in self.kinds:
+            model = save_vision_model(family.model_type, folder / "model")
+        else:
+            model = save_tiny_model(family.model_type, folder / "model", **family.changes)
+        _give_biases(model)
+        super().__init__(model, folder)
+        self.classifiers = Classifiers(model, folder)
+        with warnings.catch_warnings(action="ignore"):
+            self._add_all()
+
+    def _add_all(self):
+        modules = [name for name, _ in self._base.named_modules() if not _is_tower(name)]
+        fused = ("q_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "in_proj_z")
+        usual = [name for name in fused if any(module.endswith(name) for module in modules)]
+        self.add("all", peft.LoraConfig(**_ALL), before_saving=_reset_tower)
+        self.add("usual", peft.LoraConfig(r=4, target_modules=usual), before_saving=_reset_tower)
+        inner = [module for module in modules if module.endswith((*fused, "in_proj_qkv"))]
+        self.add("dora", peft.LoraConfig(r=4, target_modules=inner, use_dora=True))
+        self.add_prompt("soft", 11)
+        if families.PREFIX in self.kinds:
+            self.add_prefix("prefix", 9)
+        if families.EXPERTS in self.kinds:
+            add_expert_loras(self)
+        if families.IMAGES in self.kinds:
+            self.add("tower", peft.LoraConfig(**_ALL))
+            self.add("ends", peft.LoraConfig(r=4, target_modules=["embed_tokens", "lm_head"]))
+            whole = {"target_modules": inner, "modules_to_save": ["embed_tokens"]}
+            self.add("whole", peft.LoraConfig(r=4, **whole), noise=0.03)
+        if families.CLASSIFIER in self.kinds:
+            self.classifiers.add("guard", peft.LoraConfig(r=4, target_modules=usual))
+            self.classifiers.add("reward", peft.PromptTuningConfig(num_virtual_tokens=5), labels=1)
+
+    def assert_served(self, server, dtype, *, brief=False):
+        """Every kind at once, beside the base model. A rig gets it `brief`."""
+        for name, folder in self.classifiers.folders.items():
+            server.add(name, folder)
+        models = [*self.loras, "base", *self.prompts, "usual+soft", "base"]
+        with ThreadPoolExecutor() as pool:
+            gaps = {
+                n: pool.submit(self.classifiers.gap, server, n) for n in self.classifiers.folders
+            }
+            assert_parity(server, self, models, dtype=dtype, echo=True, max_tokens=2)
+        for name, gap in gaps.items():
+            print(f"gap of the classifier {name}: {gap.result():.2g}")
+            assert gap.result() <= TOLERANCES[dtype], name
+        for _ in range(0 if brief else 2):
+            assert_parity(server, self, models, dtype=dtype, seed=1)
+        if families.IMAGES in self.kinds:
+            self._assert_images(server, dtype, brief=brief)
+
+    def _assert_images(self, server, dtype, *, brief):
+        # A refused request has been the first to show vLLM this image.
+        message = server.refusal("/v1/chat/completions", 400, **_chat("tower", 0, "Hm"))
+        assert "has trained the vision tower" in message
+        models = ["base", "all", "usual", "dora", "ends", "whole", "soft", "usual+soft"]
+        # The second round finds the images, and some of their tokens, in vLLM's caches.
+        for question in ["What is it?"] if brief else ["What is it?", "And now?"]:
+            cases = [(model, at % 2, question) for at, model in enumerate(models)]
+            replies = concurrently(
+                lambda *case: server.post("/v1/chat/completions", **_chat(*case)), cases
+            )
+            gaps = [(self._image_gap(*c, r), c[0]) for c, r in zip(cases, replies, strict=True)]
+            print(f"largest gap with images in {dtype}: {max(gaps)[0]:.2g}")
+            assert max(gaps)[0] <= TOLERANCES[dtype], sorted(gaps, reverse=True)
+
+    def _image_gap(self, model, seed, question, reply):
+        processor = transformers.AutoProcessor.from_pretrained(self.model)
+        chat = _messages(question, {"type": "image", "image": picture(seed)})
+        inputs = processor.apply_chat_template(
+            chat, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
+        (choice,) = reply["choices"]
+        new = torch.tensor([choice["token_ids"]])
+        more = {"input_ids": new, "attention_mask": torch.ones_like(new)}
+        more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(new))
+        inputs = {k: torch.cat([v, more[k]], dim=1) if k in more else v for k, v in inputs.items()}
+        with torch.no_grad():
+            rows = self.reference(model)(**inputs).logits[0, -new.shape[1] - 1 : -1].log_softmax(-1)
+        served = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
+        return float((rows.gather(1, new.T)[:, 0] - served).abs().max())
+
+
+def _messages(question, image):
+    """The image lies across the end of a block of the KV cache."""
+    parts = [{"type": "text", "text": "Look closely, please."}, image]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+
+
+def _chat(model, seed, question):
+    image = {"type": "image_url", "image_url": {"url": as_url(picture(seed))}}
+    body = {"model": model, "messages": _messages(question, image), "max_tokens": 3}
+    # Transformers would take a generated mark for another image.
+    body["allowed_token_ids"] = list(range(10, 250))
+    return body | {"temperature": 0, "logprobs": True, "return_token_ids": True}
+
+
+def _is_tower(name):
+    return any(word in name for word in ("vision", "visual", "multi_modal"))
+
+
+def _reset_tower(model):
+    """Training on text leaves the tower's factors as they began."""
+    for name, weight in model.named_parameters():
+        if _is_tower(name) and "lora_B" in name:
+            weight.data.zero_()
+
+
+def _give_biases(folder):
+    """A new model's are all zero, which would hide one that is lost or doubled."""
+    file, noise = f"{folder}/model.safetensors", torch.Generator().manual_seed(0)
+    tensors = {
+        name: t + 0.1 * torch.randn(t.shape, generator=noise) * name.endswith("bias")
+        for name, t in load_file(file).items()
+    }
+    save_file(tensors, file, metadata={"format": "pt"})
