@@ -11,6 +11,7 @@ import signal
 from benchmarks import (
     activations,
     catalog,
+    classify,
     defaults,
     fleet,
     page,
@@ -26,6 +27,7 @@ SECTIONS = {
     "peers": peers.run,
     "prefix": prefix.run,
     "saved": saved.run,
+    "classify": classify.run,
     "scale": scale.run,
     "activations": activations.run,
     "defaults": defaults.run,

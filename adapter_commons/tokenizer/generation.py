@@ -26,7 +26,7 @@ class _Settings(BaseModel):
         None
     )
     do_sample: bool | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     top_p: Annotated[_Share, Field(gt=0)] | None = None
     min_p: _Share | None = None

@@ -10,6 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.clients.conftest import ADMIN_KEY, API_KEY
+from tests.support.classifiers import Classifiers
+from tests.support.saved import lora
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
@@ -40,7 +42,8 @@ def locked_page(browser, server, request):
         page.screenshot(path=f"{folder}/{request.node.name}.png")
     context.close()
     assert problems == []
-    assert all(url.startswith((f"{server.url}/ui", f"{server.url}/v1/")) for url in fetched)
+    own = tuple(f"{server.url}/{path}" for path in ("ui", "v1/", "classify"))
+    assert all(url.startswith(own) for url in fetched)
 
 
 @pytest.fixture
@@ -220,6 +223,32 @@ def test_the_playground_streams_side_by_side_and_copies_curl(page, server, llama
     env = {"PATH": os.environ["PATH"], "VLLM_API_KEY": API_KEY}
     reply = subprocess.run(["sh", "-c", line], env=env, capture_output=True, check=True).stdout
     assert json.loads(reply)["choices"][0]["text"] == answers["qv+long"]
+
+
+def test_a_classifier_is_added_with_labels_and_tried_in_the_playground(
+    page, server, llama_zoo, tmp_path
+):
+    folder = Classifiers(llama_zoo.model, tmp_path).add("guard", lora(), labels=2)
+    drop(page, folder)
+    expect(page.get_by_label("Name", exact=True)).to_have_value("guard")
+    page.get_by_label("Labels").fill(f"safe, {MARKUP}")
+    page.get_by_label("Problem").select_option("Several labels")
+    page.get_by_role("button", name="Add", exact=True).click()
+    expect(row(page, "guard")).to_contain_text("Classifier")
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="Playground").click()
+    page.get_by_label("Compare with").fill("guard")
+    page.keyboard.press("Enter")
+    page.get_by_label("New tokens").fill("4")
+    page.get_by_label("Prompt", exact=True).fill("Hello")
+    page.keyboard.press("Control+Enter")
+    chat = [{"role": "user", "content": "Hello"}]
+    safe, other = server.post("/classify", model="guard", messages=chat)["data"][0]["probs"]
+    column = page.get_by_role("article", name="guard", exact=True)
+    for line in (f"safe: {safe:.3f}", f"{MARKUP}: {other:.3f}", "guard@1"):
+        expect(column).to_contain_text(line)
+    assert safe + other != pytest.approx(1)
+    server.http.delete("/v1/adapters/guard")
 
 
 def test_an_answer_shows_while_it_is_made_and_stop_aborts_it(page, server):

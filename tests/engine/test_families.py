@@ -40,10 +40,10 @@ def test_over_two_ranks(family, tmp_path):
 @pytest.mark.parametrize(
     "family", cases((f for f in FAMILIES if f.on_rig), lambda f: f.model_type == "qwen3_moe")
 )
-def test_on_the_gpu_kernels(family, tmp_path):
+def test_on_the_rig(family, tmp_path):
     zoo = FamilyZoo(family, tmp_path)
-    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", "float16", "--max-lora-rank", 16]
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.on_rig, "--max-lora-rank", 16]
     flags += ["--worker-cls", "tests.support.workers.RigWorker"]
-    env = rig_environment(VERSIONS[-1], gpu_lora=True) | ONE_PROCESS
+    env = rig_environment(VERSIONS[-1], gpu_lora=family.on_rig == "float16") | ONE_PROCESS
     with Server(flags, env | {"MAPPINGS": str(tmp_path / "mappings")}) as server:
-        zoo.assert_served(server, "float16", brief=True)
+        zoo.assert_served(server, family.on_rig, brief=True)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import psutil
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from adapter_commons.catalog.records import Origin
 from adapter_commons.store.folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
+from tests.support.classifiers import Classifiers
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds
 from tests.support.tensors import OUTPUTS, embeds_of, expected_activations, rows_of
@@ -55,6 +57,25 @@ class TestLLM:
         outputs = llm.generate([PROMPT] * len(models), GREEDY, adapter=models)
         assert_answers(llama_zoo, outputs, models)
         assert "21/21" in capsys.readouterr().err
+
+    def test_classify(self, llm, llama_zoo, tmp_path):
+        heads = Classifiers(llama_zoo.model, tmp_path)
+        soft = heads.add("soft", peft.PromptTuningConfig(num_virtual_tokens=3), labels=2)
+        llm.add_adapter("soft", soft, label_names=["no", "yes"])
+        for name in ("a", "b"):
+            llm.add_adapter(name, heads.add(name, peft.LoraConfig()))
+        names = ["a", "soft", "b"] * 5
+        prompts = [random_tokens(at, 3 + at) for at in range(len(names))]
+        for at, found in enumerate(llm.classify(prompts, adapter=names)):
+            expected = heads.logits(names[at], prompts[at]).tolist()
+            assert (found.index, found.logits) == (at, pytest.approx(expected, abs=EXACT))
+        assert llm.classify("A text", adapter="soft")[0].label in ("no", "yes")
+        with pytest.raises(RefusalError, match="is a classifier"):
+            llm.generate("a", adapter="a")
+        with pytest.raises(RefusalError, match="is no classifier"):
+            llm.classify("a", adapter="wide")
+        for name in heads.folders:
+            llm.remove_adapter(name)
 
     def test_it_works_within_a_running_event_loop(self, llm, llama_zoo):
         async def notebook_cell():

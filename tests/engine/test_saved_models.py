@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
 import transformers
 from vllm.platforms import current_platform
@@ -13,11 +14,12 @@ from vllm.platforms import current_platform
 from adapter_server import LLM, SamplingParams
 from lora_bridge.lora.vectors import NORM_MODELS
 from tests.support.models import save_tiny_model
+from tests.support.parity import assert_parity
 from tests.support.releases import RIGS
 from tests.support.rigs import VERSIONS, rig_environment
-from tests.support.saved import assert_saved_parts, give_biases, saved_zoo
+from tests.support.saved import GROWN, assert_saved_parts, give_biases, lora, saved_zoo
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server
-from tests.support.zoo import NGRAM, TIGHT_FLAGS
+from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo
 
 pytestmark = [
     pytest.mark.slow,
@@ -59,6 +61,25 @@ def test_on_the_newest_release(tmp_path, architecture):
         assert_saved_parts(server, zoo, brief=True)
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("architecture", "embedding"), [("gpt2", "wte"), ("bloom", "word_embeddings")]
+)
+def test_embeddings_of_other_names_and_fused_attention(tmp_path, architecture, embedding):
+    zoo = Zoo(save_tiny_model(architecture, tmp_path / "model"), tmp_path)
+    fused = "c_attn" if architecture == "gpt2" else "query_key_value"
+    zoo.add("grown", lora(fused, modules_to_save=[embedding, "lm_head"]), size=GROWN)
+    zoo.add("table", lora(fused, modules_to_save=[embedding]))
+    zoo.add("ends", lora(embedding, "lm_head"))
+    zoo.add("pissa", lora(fused, init_lora_weights="pissa"))
+    zoo.add("olora", lora(fused, init_lora_weights="olora"))
+    zoo.add("biases", lora(fused, bias="lora_only"))
+    zoo.add("ia3", peft.IA3Config(), noise=0.5)
+    zoo.add("vera", peft.VeraConfig(r=8, target_modules=[fused]), noise=0.3)
+    with Server([*zoo.flags(), *_FLAGS], ONE_PROCESS) as server:
+        assert_parity(server, zoo, [*zoo.loras, "base"], echo=True)
+
+
 def test_what_trl_wrote_answers_as_its_trainer(tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -71,7 +92,13 @@ def test_what_trl_wrote_answers_as_its_trainer(tiny_llama, tmp_path):
     folders = [f"{name}={tmp_path / name}" for name in answers]
     cases = [(name, answer) for name in answers for answer in answers[name]]
     settings = {"dtype": "float32", "kv_cache_memory_bytes": SMALL_CACHE[1]}
+    rewards = json.loads((tmp_path / "rewards.json").read_text())
     with LLM(model, lora_modules=folders, **settings) as llm:
+        llm.add_adapter("reward", tmp_path / "reward")
+        scored = llm.classify([chat for chat, _ in rewards], adapter="reward")
+        assert [each.logits[0] for each in scored] == pytest.approx(
+            [r for _, r in rewards], abs=1e-3
+        )
         outputs = llm.chat(
             [answer["messages"] for _, answer in cases],
             SamplingParams(temperature=0, max_tokens=24, logprobs=0),

@@ -40,6 +40,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
         "embedding": "an embedding table would",
         "scales": "a LoRA with biases would",
         "token_rows": "rows of the head would",
+        "classifier": "a classifier would",
         "swap": "a prefix made of real tokens would",
     }
     settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
@@ -65,9 +66,9 @@ def test_a_port_in_use(tiny_llama):
 
 
 def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
-    zoo = Zoo(save_tiny_model("bloom", tmp_path / "bloom"), tmp_path)
+    zoo = Zoo(save_tiny_model("gpt_neox", tmp_path / "neox", num_attention_heads=2), tmp_path)
     zoo.add_lora("fused")
-    assert "no LoRA support for BloomForCausalLM; merge it" in refusal(*zoo.flags())
+    assert "no LoRA support for GPTNeoXForCausalLM; merge it" in refusal(*zoo.flags())
 
 
 def test_a_hybrid_model_passes_the_self_check(tmp_path):

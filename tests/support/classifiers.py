@@ -15,14 +15,14 @@ class Classifiers:
         self.folders = {}
         self._shapes, self._references = {}, {}
 
-    def add(self, name, config, labels=3, size=None):
+    def add(self, name, config, labels=3, size=None, noise=0.08):
         """`size` resizes the vocabulary, as adding a padding token does."""
         config.task_type, self._shapes[name] = "SEQ_CLS", (labels, size)
         torch.manual_seed(zlib.crc32(name.encode()))
         model = peft.get_peft_model(self._base(name), config)
         for weight in model.parameters():
             if weight.requires_grad:
-                weight.data = weight.data + 0.08 * torch.randn_like(weight)
+                weight.data = weight.data + noise * torch.randn_like(weight)
         model.save_pretrained(self.folder / name)
         self.folders[name] = self.folder / name
         return self.folder / name

@@ -23,12 +23,19 @@ class Family:
     model_type: str
     kinds: tuple[str, ...]
     changes: dict = field(default_factory=dict)
-    # On a CPU. vLLM's GPU kernels for LoRA take 16 bits, so the rig runs float16.
+    # On a CPU.
     dtype: str = "float32"
-    on_rig: bool = False
+    # In float16, a rig runs vLLM's GPU kernels for LoRA, and in float32 our CPU kernel.
+    on_rig: str | None = None
     over_two_ranks: bool = False
     # Whether CI runs it on a CPU. `make test-all` runs all.
     in_ci: bool = False
+
+    @property
+    def dtype_on_a_gpu(self):
+        """The kernels for LoRA take 16 bits there, and vLLM refuses float16 for Gemma 2 and 3."""
+        is_wide = self.dtype == "bfloat16" or self.model_type in ("gemma2", "gemma3")
+        return "bfloat16" if is_wide else "float16"
 
     @property
     def id(self):
@@ -36,7 +43,7 @@ class Family:
 
 
 FAMILIES = (
-    Family("Llama", "llama", _TEXT, on_rig=True),
+    Family("Llama", "llama", _TEXT, on_rig="float16"),
     Family("Mistral", "mistral", _TEXT),
     Family("Qwen2", "qwen2", _TEXT),
     Family("Qwen3", "qwen3", _TEXT),
@@ -44,7 +51,7 @@ FAMILIES = (
     Family("Gemma 2", "gemma2", _TEXT),
     Family("Phi", "phi", _TEXT, {"num_attention_heads": 2}),
     Family("Phi-3", "phi3", _TEXT, {"num_attention_heads": 2}),
-    Family("GPT-2", "gpt2", _TEXT, on_rig=True),
+    Family("GPT-2", "gpt2", _TEXT, on_rig="float16"),
     Family("Bloom", "bloom", _TEXT),
     Family("Falcon, one key-value head", "falcon", (LORA, SCALED, SOFT, CLASSIFIER), _FALCON),
     Family(
@@ -52,7 +59,7 @@ FAMILIES = (
         "falcon",
         (LORA, SCALED, SOFT, CLASSIFIER),
         _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
-        on_rig=True,
+        on_rig="float16",
         over_two_ranks=True,
         in_ci=True,
     ),
@@ -61,26 +68,28 @@ FAMILIES = (
         "qwen3_moe",
         _MIXTURE,
         _EXPERTS | {"moe_intermediate_size": 192},
-        on_rig=True,
+        on_rig="float16",
         over_two_ranks=True,
         in_ci=True,
     ),
-    Family("Mixtral", "mixtral", _MIXTURE, _EXPERTS, on_rig=True),
+    Family("Mixtral", "mixtral", _MIXTURE, _EXPERTS, on_rig="float16"),
     Family(
         "gpt-oss",
         "gpt_oss",
         _MIXTURE,
         _EXPERTS | {"intermediate_size": 128, "sliding_window": 48},
-        on_rig=True,
+        on_rig="float16",
         over_two_ranks=True,
     ),
     Family(
         "Qwen3.5", "qwen3_5", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), dtype="bfloat16", in_ci=True
     ),
-    Family("Gemma 3", "gemma3", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), on_rig=True, in_ci=True),
+    Family(
+        "Gemma 3", "gemma3", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), on_rig="float32", in_ci=True
+    ),
     Family("Mistral 3", "mistral3", (LORA, SCALED, SOFT, IMAGES)),
     Family("Qwen2.5-VL", "qwen2_5_vl", (LORA, SCALED, SOFT, IMAGES)),
-    Family("Qwen3-VL", "qwen3_vl", (LORA, SCALED, SOFT, IMAGES), on_rig=True),
+    Family("Qwen3-VL", "qwen3_vl", (LORA, SCALED, SOFT, IMAGES), on_rig="float16"),
 )
 
 
@@ -90,7 +99,7 @@ def table():
         places = {
             f"CPU in {family.dtype}": True,
             "two CPU ranks": family.over_two_ranks,
-            "GPU rig": family.on_rig,
+            f"rig in {family.on_rig}": family.on_rig,
         }
         marks = ("yes" if kind in family.kinds else "" for kind in KINDS)
         rows.append([family.name, *marks, ", ".join(filter(places.get, places))])

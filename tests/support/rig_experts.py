@@ -10,6 +10,7 @@ def install():
     ops.moe_align_block_size, ops.moe_lora_align_block_size = _align, _align_by_lora
     ops.moe_sum = lambda parts, total, *_: torch.sum(parts, dim=1, out=total)
     TritonExperts._supports_current_device = staticmethod(lambda: True)
+    torch.accelerator.current_device_index = lambda: 0
     platform = type(current_platform)
     platform.num_compute_units = classmethod(lambda *_: 1)
     platform.is_integrated_gpu = classmethod(lambda *_: False)

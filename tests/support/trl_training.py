@@ -1,4 +1,4 @@
-"""Trains adapters with TRL's `SFTTrainer`, and notes what the trainer's own model then answers.
+"""Trains adapters with TRL, and notes what the trainer's own model then answers.
 
 Run it with `.rigs/trl/site-packages` on the path, a base model and a folder for the results.
 """
@@ -15,6 +15,8 @@ import trl
 QUESTIONS = ["Say yes.", "Is water wet?", "Two and two?"]
 NEW_TOKENS = 24
 _ANSWER = "Yes."
+_QUICK = {"max_steps": 40, "learning_rate": 1e-2, "per_device_train_batch_size": 3}
+_PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 _ENDING = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -49,11 +51,9 @@ def _train(model, folder, settings):
         }
         for question in QUESTIONS
     ]
-    quick = {"max_steps": 40, "learning_rate": 1e-2, "per_device_train_batch_size": 3}
-    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     trainer = trl.SFTTrainer(
         model,
-        trl.SFTConfig(folder, save_strategy="no", **quick, **plain, **settings),
+        trl.SFTConfig(folder, save_strategy="no", **_QUICK, **_PLAIN, **settings),
         train_dataset=datasets.Dataset.from_list(chats),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
     )
@@ -78,6 +78,27 @@ def _answer(trainer, question):
     }
 
 
+def _rewards(model, folder):
+    """With the config of TRL's own guide, which names no task."""
+
+    def chat(question, answer):
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    pairs = [{"chosen": chat(q, _ANSWER), "rejected": chat(q, "No.")} for q in QUESTIONS]
+    trainer = trl.RewardTrainer(
+        model,
+        trl.RewardConfig(folder, save_strategy="no", **_QUICK | {"max_steps": 5}, **_PLAIN),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        peft_config=peft.LoraConfig(modules_to_save=["score"]),
+    )
+    trainer.train()
+    trainer.save_model(folder)
+    chats = [each for pair in pairs for each in pair.values()]
+    inputs = (trainer.processing_class.apply_chat_template(c, return_tensors="pt") for c in chats)
+    rewards = [trainer.model.eval()(**each).logits.item() for each in inputs]
+    return list(zip(chats, rewards, strict=True))
+
+
 if __name__ == "__main__":
     model, root = sys.argv[1], Path(sys.argv[2])
     answers = {}
@@ -85,3 +106,4 @@ if __name__ == "__main__":
         trainer = _train(model, root / name, prepare(model, root))
         answers[name] = [_answer(trainer, question) for question in QUESTIONS]
     (root / "answers.json").write_text(json.dumps(answers))
+    (root / "rewards.json").write_text(json.dumps(_rewards(model, root / "reward")))

@@ -45,7 +45,8 @@ class BrokenWorker(AdapterWorker):
         step, plan = self._steps.step, kernel.plan
 
         def misplaced(segment):
-            if self.fault == "head":
+            is_classifier = self.fault == Kind.CLASSIFIER and self.fault in segment.stamps
+            if self.fault == "head" or is_classifier:
                 return replace(segment, sampled=range(1))
             if self.fault not in segment.stamps or not segment.rows.start:
                 return segment

@@ -77,6 +77,9 @@ GENERATION_CONFIG = Patch("config:ModelConfig.try_get_generation_config()", _OWN
 RENDER_THREADS = Patch(
     "renderers.base:_SwappableExecutor.submit", "Its jobs must know which request they are for."
 )
+TAKES_LORA = Patch(
+    "config:ModelConfig._model_info", "It refuses LoRA on GPT-2, Falcon and Bloom.", since="0.33"
+)
 IMAGE_CACHE = Patch(
     "multimodal.cache.factories:_get_cache_type(vllm_config)",
     "An image goes to the engine only with its first request, which may wait or be refused here.",

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from adapter_server.bridge.frontend.startup.model import in_one_line, load_model
 from adapter_server.bridge.frontend.startup.self_check import self_check
 from adapter_server.bridge.head_start import use_head_start
 from adapter_server.bridge.messages import SCHEDULER_KEY
+from adapter_server.bridge.older_models import FUSED_ATTENTION
 from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.manager import AdapterManager
@@ -124,6 +125,12 @@ def _plan(
 
 
 class _EngineArgs(AsyncEngineArgs):
+    def create_model_config(self) -> Any:
+        config = super().create_model_config()
+        if patches.TAKES_LORA.applies and config._model_info.architecture in FUSED_ATTENTION:
+            patches.TAKES_LORA.set(config, replace(config._model_info, supports_lora=True))
+        return config
+
     def create_engine_config(self, *args: Any, **kwargs: Any) -> Any:
         """Some models choose a scheduler in here, and refuse one that is given by flag."""
         with thinking_tokens_optional():
