@@ -93,17 +93,22 @@ def _try_processor(config: Any) -> None:
 
 @contextmanager
 def _import_failures() -> Iterator[list[str]]:
-    """vLLM logs the traceback of a model that it cannot import, and then raises without a cause."""
+    """vLLM logs the traceback of a model that it cannot import, and then raises without a cause.
+
+    Or it warns that the model has no processor.
+    """
     failures: list[str] = []
 
     def keep_last_line(record: logging.LogRecord) -> bool:
         if record.exc_info:
             failures.extend(str(record.exc_info[1]).strip().splitlines()[-1:])
-        return not record.exc_info
+        return not (record.exc_info or (failures and "no registered" in str(record.msg)))
 
-    logger = logging.getLogger("vllm.model_executor.models.registry")
-    logger.addFilter(keep_last_line)
+    names = ("vllm.model_executor.models.registry", "vllm.config.model")
+    for logger in map(logging.getLogger, names):
+        logger.addFilter(keep_last_line)
     try:
         yield failures
     finally:
-        logger.removeFilter(keep_last_line)
+        for logger in map(logging.getLogger, names):
+            logger.removeFilter(keep_last_line)
