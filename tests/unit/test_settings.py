@@ -8,10 +8,9 @@ from vllm.platforms import current_platform
 from adapter_commons.errors import AdapterError, StartupError
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_server.bridge.frontend.startup import defaults
-from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
+from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
 from adapter_server.bridge.frontend.startup.model import (
     load_model_config,
-    parse_settings,
     why_embeddings_cannot_run,
 )
 from adapter_server.startup import preflight
