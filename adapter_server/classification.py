@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 
 from adapter_commons.identity.classes import Classes, ProblemType
 
@@ -15,6 +15,14 @@ _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 class Message(BaseModel, extra="allow"):
     role: str
     content: str
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, given: object) -> object:
+        """Text parts get a line each, as in vLLM."""
+        parts = given if isinstance(given, list) else [None]
+        texts = [p.get("text") if isinstance(p, dict) else None for p in parts]
+        return "\n".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else given
 
 
 _Chat = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -38,6 +46,8 @@ class ClassifyQuery(BaseModel, extra="forbid"):
     )
     add_special_tokens: bool | None = Field(default=None, description="Default: only to `input`.")
     add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    priority: int = Field(default=0, gt=-(2**63), lt=2**63)
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
 

@@ -43,7 +43,7 @@ class _StoredConfig(PeftConfig, frozen=True):
 def is_classifier(folder: PeftFolder) -> bool:
     """TRL's reward trainer saves the head without naming a task."""
     config = folder.config(PeftConfig)
-    if config.task_type == "SEQ_CLS" or "score" not in (config.modules_to_save or ()):
+    if config.task_type not in (None, "CAUSAL_LM") or "score" not in (config.modules_to_save or ()):
         return config.task_type == "SEQ_CLS"
     return any(_SAVED_HEAD.fullmatch(bare(key)) for key in folder.tensors())
 

@@ -29,6 +29,11 @@ def lora(saved: SavedTensors, config: LoraConfig) -> Iterator[Term]:
     yield from experts(saved, config)
     ends = {}
     for module in saved.modules_with(*_LORA_FACTORS):
+        if last_name(module) != EMBEDDING and saved.holds(module, "lora_embedding_"):
+            raise AdapterError(
+                f"it adapts {quote(module)}, but of all embeddings only the tokens' takes a LoRA; "
+                f"train it without that module, or {MERGE_REMEDY}"
+            )
         rank, (a_name, b_name) = config.rank(module), factor_names(module)
         a, b = saved.take(module, a_name, rank, None), saved.take(module, b_name, None, rank)
         if last_name(module) in (EMBEDDING, HEAD):

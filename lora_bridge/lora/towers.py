@@ -4,12 +4,15 @@ Names such as `q_proj` and `all-linear` match the tower too. Training on text ne
 factors, so their B stays zero.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
+from adapter_commons.errors import AdapterError
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.identity.checkpoint import Checkpoint, bare
+from lora_bridge.saved import is_copy
 
 # A tensor and no key of the config, so that an older release refuses the stored files.
 _MARK = "base_model.model.served_text_only"
@@ -25,10 +28,26 @@ def take_tower(tensors: dict[str, torch.Tensor], base: Checkpoint) -> bool:
     tower = {key: tensors.pop(key) for key in keys}
 
     def is_idle(key: str) -> bool:
-        b = tower.get(key.replace(".lora_A.", ".lora_B.")) if ".lora_" in key else None
+        module, _, name = key.partition(".lora_")
+        if name.startswith("magnitude_vector"):
+            return _has_own_lengths(tower[key], module, base)
+        if key.endswith(".ia3_l"):
+            return bool((tower[key] == 1).all())
+        b = tower.get(key.replace(".lora_A.", ".lora_B.")) if name else None
         return b is not None and not b.any()
 
     return not all(map(is_idle, tower))
+
+
+def _has_own_lengths(magnitude: torch.Tensor, module: str, base: Checkpoint) -> bool:
+    """DoRA starts with the lengths of the weight's rows, in the precision of the training."""
+    # Transformers 4 had one more module around a tower.
+    names = (bare(module), bare(module).replace(".vision_model.", "."))
+    with suppress(AdapterError, StopIteration):
+        lengths = base.weight(next(m for m in base.modules if bare(m) in names)).norm(dim=1)
+        is_close = lengths.shape == magnitude.shape and lengths.allclose(magnitude, rtol=1e-5)
+        return is_close or is_copy(magnitude, lengths)
+    return False
 
 
 def for_text_only(lora: CanonicalAdapter) -> CanonicalAdapter:

@@ -151,6 +151,9 @@ def test_chats_use_the_saved_template_and_padding_token(server, heads, tokenizer
         prompt = source.apply_chat_template(CHAT)["input_ids"]
         expected = heads.logits("reward", prompt[: len(prompt) - dropped])
         assert logits(server, name, messages=[CHAT, CHAT])[1].allclose(expected, atol=EXACT)
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
+    as_vllm_takes_it = {"messages": parts, "request_id": "mine", "priority": 0}
+    assert logits(server, "reward", **as_vllm_takes_it)[0].allclose(expected, atol=EXACT)
     main(["verify", "own", "--source", str(folder), "--url", server.url, "--admin-key", KEY])
 
 
@@ -192,6 +195,7 @@ def test_each_does_only_its_own_job(server):
         ({"input": []}, "not an empty one"),
         ({"input": ["a", ""]}, "input 1 is empty"),
         ({"input": "a" * CONTEXT}, "truncate_prompt_tokens"),
+        ({"input": "a" * 600, "truncate_prompt_tokens": CONTEXT}, f"over {CONTEXT - 1} tokens"),
         ({"input": [5, VOCAB]}, f"has token {VOCAB}"),
         ({"input": [[5], [-(2**70)]]}, "has token -"),
         ({"input": [5, "a"]}, "not valid"),

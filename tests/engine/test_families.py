@@ -23,7 +23,10 @@ def cases(families, is_in_ci):
 @pytest.mark.parametrize("family", cases(FAMILIES, lambda family: family.in_ci))
 def test_on_a_cpu(family, tmp_path):
     zoo = FamilyZoo(family, tmp_path)
-    with Server([*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype], ONE_PROCESS) as server:
+    flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype]
+    # Shorter than an image, which this model must see in one step.
+    flags += ["--long-prefill-token-threshold", 3] if family.model_type == "gemma3" else []
+    with Server(flags, ONE_PROCESS) as server:
         zoo.assert_served(server, family.dtype)
 
 

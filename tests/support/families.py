@@ -70,6 +70,13 @@ FAMILIES = (
         _EXPERTS | {"moe_intermediate_size": 192},
         on_rig="float16",
         over_two_ranks=True,
+    ),
+    Family(
+        "Qwen2-MoE",
+        "qwen2_moe",
+        _MIXTURE,
+        {"num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 2}
+        | {"moe_intermediate_size": 192, "shared_expert_intermediate_size": 192},
         in_ci=True,
     ),
     Family("Mixtral", "mixtral", _MIXTURE, _EXPERTS, on_rig="float16"),

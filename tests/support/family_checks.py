@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 import peft
 import torch
@@ -12,7 +13,7 @@ from tests.support import families
 from tests.support.classifiers import Classifiers
 from tests.support.experts import add_expert_loras
 from tests.support.models import save_tiny_model
-from tests.support.parity import TOLERANCES, assert_parity, concurrently
+from tests.support.parity import TOLERANCES, assert_parity, concurrently, gap_to_peft, random_tokens
 from tests.support.vision import as_url, picture, save_vision_model
 from tests.support.zoo import Zoo
 
@@ -69,8 +70,24 @@ class FamilyZoo(Zoo):
             assert gap.result() <= TOLERANCES[dtype], name
         for _ in range(0 if brief else 2):
             assert_parity(server, self, models, dtype=dtype, seed=1)
+        if dtype == "bfloat16":
+            self._assert_within_the_base_models_gap(server)
         if families.IMAGES in self.kinds:
             self._assert_images(server, dtype, brief=brief)
+
+    def _assert_within_the_base_models_gap(self, server):
+        """Rounding decides single gaps, so this takes each adapter's median."""
+        prompts = [(random_tokens(seed, 30),) for seed in range(9)]
+
+        def gaps(model):
+            replies = concurrently(lambda p: server.complete(model, p, echo=True), prompts)
+            pairs = zip(prompts, replies, strict=True)
+            return [gap_to_peft(self, model, *p, reply["choices"][0]) for p, reply in pairs]
+
+        own = max(gaps("base"))
+        medians = {model: median(gaps(model)) for model in ("all", "dora", "soft")}
+        print(f"the base model's gap: {own:.2g}; the adapters': {medians}")
+        assert max(medians.values()) <= own
 
     def _assert_images(self, server, dtype, *, brief):
         # A refused request has been the first to show vLLM this image.

@@ -9,11 +9,18 @@ from vllm.platforms import current_platform
 def install():
     ops.moe_align_block_size, ops.moe_lora_align_block_size = _align, _align_by_lora
     ops.moe_sum = lambda parts, total, *_: torch.sum(parts, dim=1, out=total)
+    torch.ops._C.swigluoai_and_mul = _swiglu_oai
     TritonExperts._supports_current_device = staticmethod(lambda: True)
     torch.accelerator.current_device_index = lambda: 0
     platform = type(current_platform)
     platform.num_compute_units = classmethod(lambda *_: 1)
     platform.is_integrated_gpu = classmethod(lambda *_: False)
+
+
+def _swiglu_oai(output, both, alpha=1.702, limit=7.0):
+    """The activation of gpt-oss."""
+    gate, up = both[..., ::2].clamp(max=limit), both[..., 1::2].clamp(-limit, limit)
+    output.copy_((up + 1) * gate * torch.sigmoid(alpha * gate))
 
 
 def _align(chosen, experts, block, sorted_ids, expert_ids, total, *_):

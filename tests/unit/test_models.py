@@ -157,6 +157,13 @@ def test_only_a_trained_tower_makes_a_lora_one_for_text(check, gemma, tmp_path):
         "modules_to_save": ["multi_modal_projector"],
     }
     assert read_adapter(gemma.add("projector", peft.LoraConfig(**projector)), base).is_text_only
+    for noise in (0, 0.01):
+        dora = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+        ia3 = peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
+        for config in (dora, ia3):
+            folder = gemma.add(f"{config.peft_type}-{noise}", config, noise=noise)
+            edit_tensors(folder, {k: 0 * t for k, t in tensors_of(folder).items() if "lora_B" in k})
+            assert read_adapter(folder, base).is_text_only == bool(noise)
     alone = gemma.add("alone", peft.LoraConfig(target_modules=["fc1"]))
     assert "has no LoRA on the language model" in refusal(alone, gemma)
     # As Transformers 4.51 named the modules.
@@ -174,6 +181,9 @@ def test_a_classifier_that_cannot_be_served_is_refused_by_name(check, mixture, c
     assert "served as a classifier: rank 4, with the labels ['a', 'b', 'c']" in said
     assert "has 2 different names" in refusal(folder, mixture, label_names="a,b,a")
     assert "only classifiers take" in refusal(mixture.loras["usual"], mixture, label_names="a")
+    edit_config(folder, task_type="TOKEN_CLS")
+    assert "its task_type is 'TOKEN_CLS'" in refusal(folder, mixture)
+    edit_config(folder, task_type="SEQ_CLS")
     one = {"problem_type": "single_label_classification"}
     assert "would always win" in refusal(copy_of("reward"), mixture, **one)
     for weight, words in [

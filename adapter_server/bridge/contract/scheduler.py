@@ -24,6 +24,7 @@ CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
 
 TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
 USES = (
+    Use("config:SchedulerConfig", "disable_chunked_mm_input long_prefill_token_threshold"),
     Use(_GRAMMARS, "tokenizer reasoner_cls _use_async_grammar_compilation"),
     Use(_GRAMMARS, "backends", since="0.35"),
     Use("v1.structured_output.request:StructuredOutputRequest", "_grammar reasoner"),

@@ -166,7 +166,11 @@ USES = (
         "is_lora_enabled hidden_dim_unpadded intermediate_size_per_partition_unpadded num_experts "
         "is_act_and_mul tp_size tp_rank ep_size",
     ),
-    Use("lora.layers.fused_moe:FusedMoEWithLoRA", "set_lora use_ep ep_rank local_num_experts"),
+    Use(f"{_MOE}.runner.moe_runner:MoERunner", "gate shared_expert_gate _fse_fuse_gate"),
+    Use(
+        "lora.layers.fused_moe:FusedMoEWithLoRA",
+        "set_lora use_ep ep_rank local_num_experts",
+    ),
     Use(
         "lora.lora_weights:PackedLoRALayerWeights",
         "__init__(module_name, rank, lora_alphas, lora_a, lora_b, ...)",

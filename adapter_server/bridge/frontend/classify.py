@@ -50,7 +50,7 @@ class Classifier:
 
         async def logits_of(ids: list[int]) -> list[float]:
             prompt = {"type": "token", "prompt_token_ids": ids, "cache_salt": query.cache_salt}
-            return logits_in(await self._logprobs(prompt, params, ticket), count)
+            return logits_in(await self._logprobs(prompt, params, ticket, query.priority), count)
 
         # Twice the engine's batch keeps it full.
         at_once = 2 * self.running.client.vllm_config.scheduler_config.max_num_seqs
@@ -62,10 +62,15 @@ class Classifier:
         return found, sum(map(len, prompts))
 
     async def _logprobs(
-        self, prompt: EngineInput, params: SamplingParams, ticket: Ticket
+        self, prompt: EngineInput, params: SamplingParams, ticket: Ticket, priority: int
     ) -> dict[int, float]:
         outputs = self.running.client.generate(
-            prompt, params, f"classify-{uuid.uuid4().hex}", lora_request=ticket, classifies=True
+            prompt,
+            params,
+            f"classify-{uuid.uuid4().hex}",
+            lora_request=ticket,
+            classifies=True,
+            priority=priority,
         )
         (choice,) = [output async for output in outputs][-1].outputs
         if not choice.logprobs:
@@ -78,7 +83,8 @@ class Classifier:
             prompts = [await self._as_text(query, chat) for chat in prompts]
         # One position is for the token that carries the logits.
         room = self.running.manager.base.max_model_len - self.lease.selection.virtual_tokens - 1
-        kept = min(query.truncate_prompt_tokens or 0, room)
+        # More than fit is no reason to cut more: that would score another token.
+        kept = min(query.truncate_prompt_tokens or 0, room + 1)
         kept, is_left = room if kept < 0 else kept, query.truncation_side == "left"
         tokenizer = self.running.client.vocabularies.of(self.lease).renderer.tokenizer
 
@@ -110,8 +116,9 @@ class Classifier:
 
     async def _as_text(self, query: ClassifyQuery, chat: list[Any]) -> str | list[int]:
         variables = {"add_generation_prompt": query.add_generation_prompt, "tools": None}
+        variables["continue_final_message"] = query.continue_final_message
         style = self.running.chat_style.with_variables(
-            (query.chat_template_kwargs or {}) | variables
+            variables | (query.chat_template_kwargs or {})
         )
         messages = [message.model_dump() for message in chat]
         return await rendering.chat_text(self.running, style, messages, self.lease)

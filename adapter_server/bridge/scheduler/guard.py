@@ -97,10 +97,14 @@ class _Guard(_Base):
         self, request: Any, computed: int, count: int, *args: Any, **kwargs: Any
     ) -> Any:
         """vLLM keeps an image in one step, unless a cache hit has ended inside it."""
-        if self.scheduler_config.disable_chunked_mm_input:
-            places = (feature.mm_position for feature in request.mm_features)
-            if any(p.offset <= computed and computed + count < p.offset + p.length for p in places):
+        config = self.scheduler_config
+        for feature in request.mm_features if config.disable_chunked_mm_input else ():
+            start, length = feature.mm_position.offset, feature.mm_position.length
+            if start <= computed and computed + count < start + length:
                 count = 0
+            # Or no step would ever have room for it beside another request.
+            if 0 < config.long_prefill_token_threshold < length:
+                config.long_prefill_token_threshold = length
         return super()._try_schedule_encoder_inputs(request, computed, count, *args, **kwargs)
 
     def _takes_no_drafts(self, request: Any) -> bool:

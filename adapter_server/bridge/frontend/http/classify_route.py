@@ -20,6 +20,7 @@ from adapter_server.http.guarded import documented, parsed
 class ClassifyBody(ClassifyQuery):
     model: str | None = None
     user: str | None = None
+    request_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class Usage(BaseModel):
@@ -29,7 +30,7 @@ class Usage(BaseModel):
 
 
 class ClassifyReply(BaseModel):
-    id: str = Field(default_factory=lambda: f"classify-{uuid.uuid4().hex}")
+    id: str
     object: Literal["list"] = "list"
     created: int = Field(default_factory=lambda: int(time.time()))
     model: str
@@ -45,7 +46,9 @@ def classify_router(running: Running, access: AdminAccess) -> APIRouter:
         lease = current_context.get().lease_on(body.model)
         data, tokens = await Classifier(running, lease).classify(body)
         usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
-        return ClassifyReply(model=body.model or "", data=data, usage=usage)
+        return ClassifyReply(
+            id=f"classify-{body.request_id}", model=body.model or "", data=data, usage=usage
+        )
 
     @router.post("/classify", openapi_extra=documented(ClassifyBody))
     async def classify(request: Request) -> ClassifyReply | None:

@@ -8,6 +8,7 @@ from torch import nn
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.platforms import current_platform
 
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_server.bridge.contract import worker as patches
@@ -30,7 +31,22 @@ def wrap_linear_layers(runner: Any) -> None:
         for module in model.modules():
             if hasattr(module, "embedding_modules"):
                 vars(module)["embedding_modules"] = {}
-        return wrap(model, *args, **kwargs)
+        wrapped = wrap(model, *args, **kwargs)
+        _redirect_aliases(wrapped)
+        return wrapped
+
+
+def _redirect_aliases(model: nn.Module) -> None:
+    """A layer of experts holds its router, and a shared expert its gate, under a second name.
+
+    vLLM leaves those pointing at the plain layer, which would silently ignore its LoRA.
+    """
+    modules = list(model.modules())
+    wrappers = {m.base_layer: m for m in modules if isinstance(m, BaseLinearLayerWithLoRA)}
+    for module in modules:
+        for name, child in list(module._modules.items()):
+            if (wrapper := wrappers.get(child, module)) is not module:
+                setattr(module, name, wrapper)
 
 
 def one_of_each(manager: Any) -> dict[str, LinearShape]:
@@ -53,8 +69,15 @@ def linear_shapes(manager: Any) -> dict[str, LinearShape]:
 
 def offered_parts(manager: Any) -> Iterator[tuple[Any, dict[str, int]]]:
     """Each layer that takes a LoRA, with the outputs of each module that it fuses."""
+    # These multiply by a copy of their routers' weights.
+    fusing = [each for each in manager.model.modules() if getattr(each, "_fse_fuse_gate", False)]
+    copied = {router for each in fusing for router in (each.gate, each.shared_expert_gate)}
+    is_rocm = current_platform.is_rocm()
     for name, layer in manager.modules.items():
         if not isinstance(layer, BaseLinearLayerWithLoRA) or name.endswith(BYPASSED_LAYERS):
+            continue
+        # On ROCm, gpt-oss multiplies by its router's weight itself.
+        if copied & {layer, layer.base_layer} or (is_rocm and name.endswith(".router")):
             continue
         widths = _unsharded_widths(layer.base_layer)
         parts = manager.packed_modules.get(name, [name])
