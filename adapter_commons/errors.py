@@ -40,6 +40,18 @@ class NotFoundError(RefusalError):
     status = HTTPStatus.NOT_FOUND
 
 
+class ConflictError(RefusalError):
+    """A change does not go with what is there."""
+
+    status = HTTPStatus.CONFLICT
+
+
+class StaleError(RefusalError):
+    """An adapter has changed since the caller read it."""
+
+    status = HTTPStatus.PRECONDITION_FAILED
+
+
 class TooLargeError(AdapterError):
     """An adapter's file is over a stated limit."""
 
@@ -47,7 +59,7 @@ class TooLargeError(AdapterError):
 
 
 class UnauthorizedError(RefusalError):
-    """The admin key is missing or wrong."""
+    """A key is missing or wrong."""
 
     status = HTTPStatus.UNAUTHORIZED
 
@@ -59,7 +71,7 @@ class ForbiddenError(RefusalError):
 
 
 class BusyError(RefusalError):
-    """Too many requests wait for their adapters."""
+    """Too many requests wait for their adapters, or run with one key."""
 
     status = HTTPStatus.TOO_MANY_REQUESTS
 

@@ -12,6 +12,7 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.identity.options import Options
+from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.sources.peft_folder import PeftFolder
 from adapter_commons.worker.holder import Holder, Site, Tensors
 
@@ -74,6 +75,11 @@ class AdapterKind(ABC):
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         """The modules that the engine must be able to adapt."""
         return {}
+
+    def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        """Adds a stored part to what PEFT will load. Earlier parts of its adapter are in there."""
+        into.config |= stored.config
+        into.tensors |= stored.tensors
 
     @abstractmethod
     def hold(self, site: Site, slots: int, slot_size: int) -> Holder:

@@ -16,6 +16,7 @@ from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm, uncollected
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
+from adapter_server.client.tenant_commands import add_tenant_commands
 from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
 from adapter_server.startup.progress import step
 from adapter_server.terminal import console, error_console
@@ -94,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
     add_client_commands(commands)
+    add_tenant_commands(commands)
     add_trust_commands(commands)
     add_bench_command(commands)
 

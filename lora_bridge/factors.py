@@ -104,14 +104,14 @@ def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> 
         )
     for key, tensor in tensors.items():
         base.check_finite(key, tensor)
-    config = _unit_scale_config(ranks)
+    config = unit_scale_config(ranks)
     on_experts = max((each.rank for each in factors.values() if each.shape.experts), default=0)
     return CanonicalAdapter(
         Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()), expert_rank=on_experts
     )
 
 
-def _unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:
+def unit_scale_config(ranks: Mapping[str, int]) -> dict[str, object]:
     """Alpha equals rank everywhere. One pattern per rank, since readers try each on each module."""
     *lower, highest = sorted(set(ranks.values()))
     pattern = {

@@ -17,10 +17,11 @@ def placeholders(count: int, prompt: Sequence[int], repetition_penalty: float) -
     return [_SHARED_PLACEHOLDER if repetition_penalty == 1 else prompt[0]] * count
 
 
-def cache_salt(digests: Iterable[str], client_salt: str | None) -> str:
+def cache_salt(digests: Iterable[str], client_salt: str | None, tenant: str = "") -> str:
     """The salt of every request, with adapters or without.
 
     The prefix cache sees only placeholders, so the salt must tell adapters apart. Since no
-    client's salt reaches the cache as it was sent, none can pose as an adapter's.
+    client's salt reaches the cache as it was sent, none can pose as an adapter's or a tenant's.
     """
-    return hashlib.sha256(json.dumps([sorted(digests), client_salt or None]).encode()).hexdigest()
+    parts = [sorted(digests), client_salt or None, *filter(None, [tenant])]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,74 +1,118 @@
 """Admits requests so that a bounded number of adapters is in use, and none starves."""
 
 import asyncio
+import math
 from collections import Counter
+
+from cachetools import TTLCache
+
+# A tenant counts as present for this long after a request.
+PRESENT_SECONDS = 30
 
 
 class Gate:
-    """Once a request waits, later ones wait behind it, even those of an adapter in use.
+    """Once a request waits, its tenant's later ones wait behind it, even for an adapter in use.
 
-    When an adapter's turn comes, all requests that wait for it go in together.
+    When an adapter's turn comes, all of a tenant's requests for it go in together. The tenant with
+    the fewest places goes first, and equals take turns. A place stays free for each tenant that is
+    present and has none, up to half of them.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._inside: Counter[str] = Counter()
-        self._queue: dict[str, list[asyncio.Future[None]]] = {}
+        # By tenant, and then by digest.
+        self._places: dict[str, Counter[str]] = {}
+        self._queues: dict[str, dict[str, list[asyncio.Future[None]]]] = {}
+        self._present: TTLCache[str, None] = TTLCache(math.inf, PRESENT_SECONDS)
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._queue.values()))
+        return sum(map(self.waiting_of, self._queues))
 
-    def in_use(self, digest: str) -> bool:
-        return digest in self._inside
+    def waiting_of(self, tenant: str) -> int:
+        return sum(map(len, self._queues.get(tenant, {}).values()))
 
-    def is_open(self, digest: str) -> bool:
-        return not self._queue and self._fits(digest)
+    def in_use(self, digest: str, tenant: str | None = None) -> bool:
+        return digest in (self._inside if tenant is None else self._places.get(tenant, ()))
 
-    async def enter(self, digest: str) -> None:
+    def is_open(self, digest: str, tenant: str = "") -> bool:
+        own = max(self._held(tenant), 1)
+        is_next = tenant not in self._queues and all(own <= self._held(t) for t in self._queues)
+        return is_next and self._fits(digest, tenant)
+
+    async def enter(self, digest: str, tenant: str = "") -> None:
         """Wait for a place. Unless this raises, `leave` must follow."""
-        if self.is_open(digest):
-            self._inside[digest] += 1
+        self._present[tenant] = None
+        if self.is_open(digest, tenant):
+            self.join(digest, tenant)
+            # Other tenants may wait for this adapter, or for the place that was kept free.
+            self._admit()
             return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue.setdefault(digest, []).append(turn)
+        self._queues.setdefault(tenant, {}).setdefault(digest, []).append(turn)
+        self._admit()
         try:
             await turn
         except asyncio.CancelledError:
             if turn.cancelled():
-                self._withdraw(digest, turn)
+                self._withdraw(digest, tenant, turn)
             else:
-                self.leave(digest)
+                self.leave(digest, tenant)
             raise
 
-    def join(self, digest: str) -> None:
-        """One more place for an adapter that is in use. `leave` must follow."""
-        assert self.in_use(digest)
+    def join(self, digest: str, tenant: str = "") -> None:
+        """One more place for an adapter that has its turn. `leave` must follow."""
         self._inside[digest] += 1
+        self._places.setdefault(tenant, Counter())[digest] += 1
 
-    def leave(self, digest: str) -> None:
-        self._inside[digest] -= 1
-        if not self._inside[digest]:
-            del self._inside[digest]
+    def leave(self, digest: str, tenant: str = "") -> None:
+        own = self._places[tenant]
+        for counts in (self._inside, own):
+            counts[digest] -= 1
+            if not counts[digest]:
+                del counts[digest]
+        if not own:
+            del self._places[tenant]
+        if digest not in own:
             self._admit()
 
     def check_integrity(self) -> None:
         assert len(self._inside) <= self._capacity
-        assert not self._queue or not self._fits(next(iter(self._queue)))
+        assert self._inside == sum(self._places.values(), Counter())
+        assert not self._queues or not self._fits(*self._next())
 
-    def _fits(self, digest: str) -> bool:
-        return digest in self._inside or len(self._inside) < self._capacity
+    def _held(self, tenant: str) -> int:
+        return len(self._places.get(tenant, ()))
 
-    def _withdraw(self, digest: str, turn: asyncio.Future[None]) -> None:
-        if turn in self._queue.get(digest, ()):
-            self._queue[digest].remove(turn)
-            if not self._queue[digest]:
-                del self._queue[digest]
-                self._admit()
+    def _fits(self, digest: str, tenant: str) -> bool:
+        if digest in self._inside:
+            return True
+        idle = len(self._present) - sum(t in self._present for t in self._places)
+        spared = min(idle, self._capacity // 2) if self._held(tenant) else 0
+        return len(self._inside) + spared < self._capacity
+
+    def _next(self) -> tuple[str, str]:
+        tenant = min(self._queues, key=self._held)
+        return next(iter(self._queues[tenant])), tenant
+
+    def _withdraw(self, digest: str, tenant: str, turn: asyncio.Future[None]) -> None:
+        queue = self._queues.get(tenant, {})
+        if turn in queue.get(digest, ()):
+            queue[digest].remove(turn)
+            if not queue[digest]:
+                del queue[digest]
+            if not queue:
+                del self._queues[tenant]
+            self._admit()
 
     def _admit(self) -> None:
-        while self._queue and self._fits(digest := next(iter(self._queue))):
-            for turn in self._queue.pop(digest):
+        while self._queues and self._fits(*(first := self._next())):
+            digest, tenant = first
+            queue = self._queues.pop(tenant)
+            for turn in queue.pop(digest):
                 if not turn.cancelled():
-                    self._inside[digest] += 1
+                    self.join(digest, tenant)
                     turn.set_result(None)
+            if queue:
+                self._queues[tenant] = queue

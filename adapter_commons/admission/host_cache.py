@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
 from adapter_commons.admission.gate import Gate
+from adapter_commons.admission.pace import Company, Pace
 from adapter_commons.identity.adapter import Adapter
 
 
@@ -34,9 +35,12 @@ class Admission:
 class HostCache:
     """An LRU of `capacity` adapters, of which at most `max_in_use` are in use at a time."""
 
-    def __init__(self, capacity: int, max_in_use: int, loader: Loader) -> None:
+    def __init__(
+        self, capacity: int, max_in_use: int, loader: Loader, company: Company | None = None
+    ) -> None:
         assert max_in_use <= capacity, "or a load might find nothing to evict"
         self.gate = Gate(max_in_use)
+        self._pace, self._company = Pace(), company or Company()
         self._capacity = capacity
         self._loader = loader
         self._loaded: OrderedDict[str, Adapter] = OrderedDict()
@@ -44,6 +48,8 @@ class HostCache:
         # Loads that have been given their room. Each waits for an engine step, so they overlap.
         self._arriving = 0
         self._unloading: dict[str, asyncio.Task[None]] = {}
+        # These are evicted only if all others are in use.
+        self.kept: Container[str] = ()
 
     def __len__(self) -> int:
         return len(self._loaded)
@@ -54,18 +60,45 @@ class HostCache:
     def __contains__(self, digest: object) -> bool:
         return digest in self._loaded
 
-    async def use(self, adapter: Adapter) -> Admission:
+    @property
+    def has_spare_room(self) -> bool:
+        """Whether a load would evict nothing that is kept."""
+        idle = self._idle()
+        return not self._is_full or (idle is not None and idle not in self.kept)
+
+    def waiting(self, tenant: str | None = None) -> int:
+        at_gate = self.gate.waiting if tenant is None else self.gate.waiting_of(tenant)
+        return at_gate + self._pace.waiting(tenant)
+
+    def is_open(self, digest: str, tenant: str = "") -> bool:
+        """Whether a request would join no queue."""
+        is_held_up = digest not in self._loaded and self._pace.waiting(tenant)
+        return not is_held_up and self.gate.is_open(digest, tenant)
+
+    async def use(self, adapter: Adapter, tenant: str = "") -> Admission:
         """Wait for the adapter's turn, and load it."""
+        if adapter.digest in self._loaded or not self._company.has_others(tenant):
+            return await self._use(adapter, tenant)
+        await self._pace.enter(adapter.digest, tenant)
+        load_seconds = 0.0
+        try:
+            admission = await self._use(adapter, tenant)
+            load_seconds = admission.load_seconds or 0
+            return admission
+        finally:
+            self._pace.leave(adapter.digest, tenant, load_seconds)
+
+    async def _use(self, adapter: Adapter, tenant: str) -> Admission:
         digest, load_seconds = adapter.digest, None
-        await self.gate.enter(digest)
+        await self.gate.enter(digest, tenant)
         with ExitStack() as place:
-            place.callback(self.gate.leave, digest)
+            place.callback(self.gate.leave, digest, tenant)
             # A load is shared, and ends even if all who wait for it give up.
             if digest in self._loading:
                 await asyncio.shield(self._loading[digest])
             elif digest not in self._loaded:
                 started = time.monotonic()
-                await asyncio.shield(self._start_loading(adapter))
+                await asyncio.shield(self._start_loading(adapter, tenant))
                 load_seconds = time.monotonic() - started
             self._loaded.move_to_end(digest)
             return Admission(place.pop_all(), load_seconds)
@@ -83,12 +116,21 @@ class HostCache:
         assert len(self._loaded) + self._arriving <= self._capacity
         assert all(map(self.gate.in_use, self._loading))
 
-    def _start_loading(self, adapter: Adapter) -> asyncio.Task[None]:
-        self.gate.join(adapter.digest)
-        self._loading[adapter.digest] = asyncio.create_task(self._load(adapter))
+    @property
+    def _is_full(self) -> bool:
+        return len(self._loaded) + self._arriving == self._capacity
+
+    def _idle(self) -> str | None:
+        """The one to evict."""
+        idle = (digest for digest in self._loaded if not self.gate.in_use(digest))
+        return min(idle, key=self.kept.__contains__, default=None)
+
+    def _start_loading(self, adapter: Adapter, tenant: str) -> asyncio.Task[None]:
+        self.gate.join(adapter.digest, tenant)
+        self._loading[adapter.digest] = asyncio.create_task(self._load(adapter, tenant))
         return self._loading[adapter.digest]
 
-    async def _load(self, adapter: Adapter) -> None:
+    async def _load(self, adapter: Adapter, tenant: str) -> None:
         try:
             await self._loader.verify(adapter)
             if adapter.digest in self._unloading:
@@ -96,11 +138,11 @@ class HostCache:
             await self._make_room_and_load(adapter)
         finally:
             del self._loading[adapter.digest]
-            self.gate.leave(adapter.digest)
+            self.gate.leave(adapter.digest, tenant)
 
     async def _make_room_and_load(self, adapter: Adapter) -> None:
-        if len(self._loaded) + self._arriving == self._capacity:
-            self._start_unloading(next(d for d in self._loaded if not self.gate.in_use(d)))
+        if self._is_full and (idle := self._idle()):
+            self._start_unloading(idle)
         self._arriving += 1
         try:
             # As a task, so that it starts after every unload that made room.

@@ -1,10 +1,16 @@
-"""What the catalog holds."""
+"""What the catalog holds of adapters."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
+
+# In place of `Version.replaced`, until that version has been current.
+STAGED = -1
+# One object for all versions, since a catalog may have a million.
+NO_LABELS: Mapping[str, str] = {}
 
 
 class Origin(StrEnum):
@@ -20,48 +26,116 @@ class Version:
     adapter: Adapter
     origin: Origin
     created_at: int
-    # The earlier version that a rollback from this one leads to: the one that was current before
-    # it. It is 0 if there is none, and None if an older release did not record it.
+    # The version that a rollback from this one leads to: the one that was current before it. It
+    # is 0 if there is none, and None if an older release did not record it.
     replaced: int | None = None
+    labels: Mapping[str, str] = field(default_factory=lambda: NO_LABELS, hash=False)
+    # Where its files came from, and who added it. Older releases recorded neither.
+    source: str | None = None
+    added_by: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
+
+    @property
+    def is_staged(self) -> bool:
+        return self.replaced == STAGED
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """How a name's versions are offered, beside the current one."""
+
+    aliases: Mapping[str, int] = field(default_factory=dict, hash=False)
+    # The percentage of each version, while a split answers the bare name.
+    traffic: Mapping[int, int | float] = field(default_factory=dict, hash=False)
+    keep_loaded: bool = False
+
+
+NO_RELEASE = Release()
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A name and its kept versions, oldest first."""
 
-    current: Version
+    # None while all its versions are staged.
+    current: Version | None
     versions: tuple[Version, ...]
     # A flag or a watched folder owns a name, and hides it when it goes, only until the API changes
     # that name.
     owner: Origin
+    release: Release = NO_RELEASE
+    # How many events the name has had.
+    edition: int = field(default=0, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.versions[0].name
+
+    @property
+    def shown(self) -> Version:
+        """The version that stands for the name in a listing."""
+        return self.current or self.versions[-1]
+
+    @property
+    def etag(self) -> str:
+        """The numbers also tell the changes of an older release, which counts no editions."""
+        return f'"{self.edition}-{self.shown.number}-{self.versions[-1].number}"'
+
+    @property
+    def in_service(self) -> set[int]:
+        """The versions that are current, aliased or in a split."""
+        current = [self.current.number] if self.current else []
+        return {*current, *self.release.aliases.values(), *self.release.traffic}
 
     @property
     def digests(self) -> list[str]:
         """Of the stored adapters that it needs, once for each use."""
         return [part.digest for version in self.versions for part in version.adapter.stored]
 
-    def version(self, number: str) -> Version:
+    @property
+    def size_bytes(self) -> int:
+        return sum(version.adapter.size_bytes for version in self.versions)
+
+    def version(self, pin: str | int) -> Version:
+        """By its number, or by an alias."""
+        number = str(self.release.aliases.get(str(pin), pin))
         for version in self.versions:
             if str(version.number) == number:
                 return version
         raise NotFoundError(
-            f"{quote(self.current.name)} has no version {quote(number)}; name one of {self._kept}"
+            f"{quote(self.name)} has no version {quote(str(pin))}; name one of "
+            f"{[*self._kept, *self.release.aliases]}"
         )
 
+    def require_current(self) -> Version:
+        if self.current is None:
+            raise NotFoundError(
+                f"{quote(self.name)} has only staged versions; name one, such as "
+                f"{quote(str(self.shown))}, or promote one"
+            )
+        return self.current
+
     def rollback_target(self, number: int | None) -> Version:
-        """Version `number`, or else the one that the current version replaced."""
+        """Version `number`, or else the one that was live before the split or the current one."""
         if number is not None:
-            return self.version(str(number))
-        for version in reversed(self.versions[: self.versions.index(self.current)]):
-            if self.current.replaced in (None, version.number):
-                return version
+            return self.version(number)
+        current = self.require_current()
+        if target := current if self.release.traffic else self.before(current):
+            return target
         raise RequestError(
-            f"{quote(self.current.name)} has no version before {self.current.number} that was "
-            f"current and is still kept; name one of {self._kept}, or add the weights again"
+            f"{quote(self.name)} has no version before {current.number} that was current and is "
+            f"still kept; name one of {self._kept}, or add the weights again"
         )
+
+    def before(self, version: Version) -> Version | None:
+        """The kept version that it replaced."""
+        for other in reversed(self.versions):
+            is_likely = version.replaced is None and other.number < version.number
+            if other.number == version.replaced or (is_likely and not other.is_staged):
+                return other
+        return None
 
     @property
     def _kept(self) -> list[int]:
@@ -77,6 +151,7 @@ class History:
     fingerprint: str | None
     # In place of `entry`, while the name's flag or watched subfolder is gone.
     hidden: Entry | None = None
+    edition: int = 0
 
     @property
     def kept(self) -> Entry | None:

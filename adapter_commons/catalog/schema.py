@@ -5,7 +5,9 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Date,
     ForeignKey,
+    Index,
     Integer,
     MetaData,
     String,
@@ -30,6 +32,9 @@ names = Table(
     # The version that was current when the name's flag or watched subfolder went away. It counts
     # only while `current_version` is null.
     Column("hidden_version", Integer),
+    # See `Release` and `Entry.edition`.
+    Column("release", JSON),
+    Column("edition", BigInteger),
 )
 
 versions = Table(
@@ -54,6 +59,9 @@ versions = Table(
     Column("replaced", Integer),
     # See `rows.py`.
     Column("traits", JSON),
+    Column("labels", JSON),
+    Column("source", String),
+    Column("added_by", String),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.
@@ -68,4 +76,43 @@ copies = Table(
     Column("state", String, nullable=False),
     # When to look whether it is still needed, by the database's clock. Null if a version has it.
     Column("keep_until", BigInteger, index=True),
+)
+
+# Writers take turns, so the ids are in the order of the commits.
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("time", BigInteger, nullable=False),
+    Column("actor", String, nullable=False),
+    Column("action", String, nullable=False),
+    Column("name", String, nullable=False),
+    Column("before", JSON),
+    Column("after", JSON),
+    Index("ix_events_name_id", "name", "id"),
+)
+
+# A revoked key keeps its row, so that revoking the last one does not open the server.
+keys = Table(
+    "keys",
+    metadata,
+    Column("hash", String, primary_key=True),
+    Column("name", String, nullable=False, index=True),
+    # The fields of `Key`.
+    Column("terms", JSON, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+
+# Each run of a server writes its own totals, so a write that is repeated counts nothing twice.
+usage = Table(
+    "usage",
+    metadata,
+    Column("day", Date, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("prefix", String, primary_key=True),
+    Column("model", String, primary_key=True),
+    Column("writer", String, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
 )

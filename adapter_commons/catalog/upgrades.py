@@ -4,6 +4,8 @@ PostgreSQL is upgraded while older replicas run. So a revision may only add tabl
 can stay empty, and what an older replica reads from the old columns must still be true.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from alembic import command
@@ -12,6 +14,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, text
 
+from adapter_commons.catalog.connections import Database
 from adapter_commons.errors import OutageError, StartupError
 
 
@@ -33,13 +36,16 @@ def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
     command.upgrade(config, "head")
 
 
-def check_not_newer(db: Connection) -> None:
-    """A change by this release could break rules that only the newer one knows."""
-    if db.scalar(text("SELECT version_num FROM alembic_version")) not in _revisions():
-        raise OutageError(
-            "a newer release has upgraded the catalog, and nothing was changed; send changes to a "
-            "replica of that release"
-        )
+@contextmanager
+def changing(database: Database) -> Iterator[Connection]:
+    """A change by this release could break rules that only a newer one knows."""
+    with database.transaction() as db:
+        if db.scalar(text("SELECT version_num FROM alembic_version")) not in _revisions():
+            raise OutageError(
+                "a newer release has upgraded the catalog, and nothing was changed; send changes "
+                "to a replica of that release"
+            )
+        yield db
 
 
 @cache

@@ -68,6 +68,11 @@ class Checkpoint:
                 shapes[name] = LinearShape(outputs, inputs, shape[0])
         return shapes
 
+    def is_router(self, module: str) -> bool:
+        """Whether PEFT can adapt only its weight, as one of `target_parameters`."""
+        is_named = module in self.modules and module.endswith(_ROUTERS)
+        return is_named and not isinstance(self._skeleton.get_submodule(module), torch.nn.Linear)
+
     def is_in_tower(self, name: str) -> bool:
         """Whether a module or tensor belongs to what turns images or sounds into embeddings."""
         return bare(name).partition(".")[0] in self._towers

@@ -1,12 +1,12 @@
-"""Copies a local store into a shared one, with every version under its number."""
+"""Copies a local store into a shared one, with every version under its number, and its records."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from adapter_commons.catalog.records import History
-from adapter_commons.errors import StartupError, naming_adapter, quote_some
+from adapter_commons.catalog.records import Entry, History
+from adapter_commons.errors import ConflictError, StartupError, naming_adapter, quote_some
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import base_model_of, open_store
 
@@ -33,6 +33,12 @@ def move_store(
             with naming_adapter(name):
                 for digest in _digests(ours[name]):
                     local.store.verify(digest)
+        try:
+            shared.catalog.keys.adopt(local.catalog.keys.changes()[1])
+        except ConflictError as error:
+            raise StartupError(f"nothing was moved, since in the shared store {error}") from error
+        shared.catalog.events.adopt(local.catalog.events.read())
+        shared.catalog.totals.write(local.catalog.totals.rows())
         for name in track(new):
             with ExitStack() as holds:
                 for digest in _digests(ours[name]):
@@ -50,9 +56,10 @@ def _clash(ours: History, theirs: History) -> bool:
     """Whether `name` or some `name@3` of ours would come to mean something else."""
     if not ours.kept or not theirs.kept:
         return ours.kept is not None
-    meanings = [
-        {version.number: version.adapter.digest for version in entry.versions}
-        | {0: entry.current.adapter.digest}
-        for entry in (ours.kept, theirs.kept)
-    ]
-    return not meanings[0].items() <= meanings[1].items()
+    return not _meanings(ours.kept) <= _meanings(theirs.kept)
+
+
+def _meanings(entry: Entry) -> set[tuple[object, str]]:
+    pins = [*(version.number for version in entry.versions), *entry.release.aliases]
+    current = [(None, entry.current.adapter.digest)] if entry.current else []
+    return {*current, *((pin, entry.version(str(pin)).adapter.digest) for pin in pins)}

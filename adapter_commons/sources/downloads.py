@@ -12,11 +12,21 @@ _MAX_SUBFOLDERS = 32
 
 
 def as_folder(source: Source, scratch: Path, max_adapter_bytes: int) -> Path:
-    """What is elsewhere goes under `scratch`. Sizes are checked before any download."""
+    return fetch(source, scratch, max_adapter_bytes)[0]
+
+
+def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, str]:
+    """The folder, and where it came from, as a version records that.
+
+    What is elsewhere goes under `scratch`. Sizes are checked before any download.
+    """
     if isinstance(source, HubSource):
-        return hub.download(source, scratch, max_adapter_bytes)
+        folder, commit = hub.download(source, scratch, max_adapter_bytes)
+        place = "/".join(filter(None, (source.repo, source.subfolder)))
+        return folder, f"hf://{place}@{commit}" if commit else f"hf://{place}"
     if isinstance(source, Path):
-        return source
+        # A folder's name may hold bytes that a database cannot.
+        return source, str(source.absolute()).encode(errors="replace").decode()
     try:
         _download(source, scratch, max_adapter_bytes)
     except FileNotFoundError as error:
@@ -27,7 +37,7 @@ def as_folder(source: Source, scratch: Path, max_adapter_bytes: int) -> Path:
         raise AdapterError(
             f"the bucket denies access to {quote(source.url)}; check the URL and the credentials"
         ) from error
-    return scratch
+    return scratch, source.url
 
 
 def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:

@@ -30,8 +30,8 @@ _PAUSES = (0.5, 1, 2)
 _MISTAKES = (400, 401, 403, 404, 410, 451)
 
 
-def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> Path:
-    """Returns the adapter's folder under `scratch`. Sizes are checked before any download."""
+def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> tuple[Path, str | None]:
+    """Returns the adapter's folder under `scratch`, and the commit that it came from."""
     files = _Cached(source) if constants.HF_HUB_OFFLINE else _Remote(source)
     sizes = _first(files, layout.MARKER_FILES)
     extras: Iterable[str] = layout.CAIKIT_EXTRAS
@@ -45,28 +45,28 @@ def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> Path:
         layout.check_size(name, size, max_adapter_bytes)
     with writing_to_disk():
         files.fetch(sizes, scratch)
-    return scratch / (source.subfolder or "")
+    return scratch / (source.subfolder or ""), files.revision
 
 
 class _Remote:
     def __init__(self, source: HubSource) -> None:
-        self._source, self._revision = source, source.revision
+        self._source, self.revision = source, source.revision
 
     def size(self, name: str) -> int | None:
         repo, subfolder = self._source.repo, self._source.subfolder
         found = self._ask(
             lambda: get_hf_file_metadata(
-                hf_hub_url(repo, name, subfolder=subfolder, revision=self._revision)
+                hf_hub_url(repo, name, subfolder=subfolder, revision=self.revision)
             )
         )
         if found is None:
             return None
         # All files come from one commit, even if the branch moves meanwhile.
-        self._revision = found.commit_hash
+        self.revision = found.commit_hash
         return found.size or 0
 
     def fetch(self, names: Iterable[str], scratch: Path) -> None:
-        where = {"subfolder": self._source.subfolder, "revision": self._revision}
+        where = {"subfolder": self._source.subfolder, "revision": self.revision}
         for name in names:
             self._ask(partial(hf_hub_download, self._source.repo, name, local_dir=scratch, **where))
 
@@ -104,7 +104,7 @@ class _Cached:
     """With `HF_HUB_OFFLINE`, an adapter is what the cache has of it, as it is for PEFT."""
 
     def __init__(self, source: HubSource) -> None:
-        self._source = source
+        self._source, self.revision = source, source.revision
         self._files: dict[str, Path] = {}
 
     def size(self, name: str) -> int | None:
@@ -116,6 +116,8 @@ class _Cached:
         if not isinstance(found, str):
             return None
         self._files[name] = Path(found)
+        # The cache has a folder for each commit.
+        self.revision = self._files[name].parents[path.count("/")].name
         return self._files[name].stat().st_size
 
     def fetch(self, names: Iterable[str], scratch: Path) -> None:

@@ -1,1 +1,1 @@
-"""The subcommands that talk to a running server. They import neither torch nor vLLM."""
+"""The client of a running server, and the subcommands on it. They import neither torch nor vLLM."""

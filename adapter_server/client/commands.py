@@ -1,61 +1,120 @@
-"""`add`, `list`, `show`, `rollback` and `remove`."""
+"""The subcommands that talk to a running server: what they share, and those for adapters."""
 
 import json
 import os
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from pydantic_core import to_jsonable_python
 from rich.progress import DownloadColumn, Progress
 
-from adapter_commons.errors import naming_adapter, reading_source
-from adapter_commons.sources.peft_layout import WEIGHTS_FILE, locate
-from adapter_commons.sources.source import parse_source
+from adapter_commons.errors import RequestError, quote
 from adapter_server.client import tables
-from adapter_server.client.api import AdminClient, Json
+from adapter_server.client.client import Client
+from adapter_server.replies import AdapterInfo
 from adapter_server.startup.flags import add_admin_key_flag, add_source_flags, source_options
-from adapter_server.terminal import error_console
+from adapter_server.terminal import console, error_console
 
-Call = Callable[[AdminClient, Namespace], Any]
+Call = Callable[[Client, Namespace], Any]
+
+
+class _TerminalClient(Client):
+    _key_name = "--admin-key"
+
+    @contextmanager
+    def _open_all(self, files: list[Path]) -> Iterator[list[BinaryIO]]:
+        columns = (*Progress.get_default_columns(), DownloadColumn())
+        bars = Progress(*columns, console=error_console, disable=not error_console.is_terminal)
+        with bars, super()._open_all(files) as opened:
+            yield [
+                bars.wrap_file(each, file.stat().st_size, description=file.name)
+                for file, each in zip(files, opened, strict=True)
+            ]
+
+
+def add_command(
+    commands: Any, name: str, does: str, call: Call, show: Callable[..., None]
+) -> ArgumentParser:
+    """`commands` is what `add_subparsers` returned. The command sets `run`."""
+    parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
+    add_url_flag(parser)
+    add_key_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the reply as JSON")
+    parser.set_defaults(run=lambda args: _run(args, call, show))
+    return parser
 
 
 def add_client_commands(commands: Any) -> None:
-    """`commands` is what `add_subparsers` returned. Each command sets `run`."""
-
-    def command(name: str, does: str, call: Call, show: Callable[..., None]) -> ArgumentParser:
-        parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
-        if name != "list":
-            parser.add_argument("name", metavar="NAME")
-        add_url_flag(parser)
-        add_admin_key_flag(parser)
-        parser.add_argument("--json", action="store_true", help="print the reply as JSON")
-        parser.set_defaults(run=lambda args: _run(args, call, show))
+    def change(name: str, does: str, call: Call, show: Any = tables.show_adapter) -> ArgumentParser:
+        parser = add_command(commands, name, does, call, show)
+        parser.add_argument("name", metavar="NAME")
+        parser.add_argument("--if-match", metavar="ETAG", help="only if `show` still gives this")
         return parser
 
-    add = command("add", "add or replace an adapter", _add, tables.show_current)
+    add = change("add", "add, replace or stage an adapter", _add, tables.show_current)
     add.add_argument(
         "source", metavar="SOURCE", help="a folder, here or on the server, a Hub id or an s3:// URL"
     )
+    add.add_argument("--stage", action="store_true", help="leave the current version as it is")
+    add.add_argument("--warm", action="store_true", help="load it before the change is made")
+    add.add_argument("--label", type=_pair(str, str), action="append", metavar="KEY=TEXT")
     add_source_flags(add)
-    listing = command(
+    listing = add_command(
+        commands,
         "list",
         "list the adapters",
-        lambda api, args: list(api.adapters(hidden=args.hidden)),
+        lambda api, args: api.list_adapters(hidden=args.hidden),
         tables.show_list,
     )
     listing.add_argument(
         "--hidden", action="store_true", help="list those whose flag or watched subfolder is gone"
     )
-    command("show", "describe an adapter", lambda api, a: api.show(a.name), tables.show_adapter)
-    rollback = command(
+    show = add_command(
+        commands,
+        "show",
+        "describe an adapter",
+        lambda api, a: api.get_adapter(a.name),
+        tables.show_adapter,
+    )
+    show.add_argument("name", metavar="NAME")
+    promote = change(
+        "promote", "make a version current: NAME N, or NAME@N", _promote, tables.show_current
+    )
+    promote.add_argument("version", nargs="?", metavar="N")
+    for name, does, field, pair, metavar in (
+        ("alias", "name versions; ALIAS= removes one", "aliases", _pair(str, int), "ALIAS=N"),
+        ("label", "label NAME@N; KEY= removes one", "labels", _pair(str, str), "KEY=TEXT"),
+        ("split", "share the traffic among versions", "traffic", _pair(int, _share), "N=PERCENT"),
+    ):
+        parser = change(name, does, partial(_update, field))
+        parser.add_argument("pairs", type=pair, nargs="+", metavar=metavar)
+    keep = change(
+        "keep-loaded",
+        "hold an adapter in memory",
+        lambda api, a: api.update_adapter(a.name, keep_loaded=not a.off, if_match=a.if_match),
+    )
+    keep.add_argument("--off", action="store_true", help="stop that")
+    rollback = change(
         "rollback",
-        "make an earlier version current",
-        lambda api, args: api.rollback(args.name, args.version),
+        "end a split, or make an earlier version current",
+        lambda api, args: api.rollback_adapter(args.name, args.version, if_match=args.if_match),
         tables.show_current,
     )
-    rollback.add_argument("--version", type=int, metavar="N", help="default: the previous one")
-    command("remove", "remove an adapter", lambda api, a: api.remove(a.name), tables.show_removal)
+    rollback.add_argument("--version", type=int, metavar="N", help="default: the one live before")
+    change(
+        "remove",
+        "remove an adapter, or retire NAME@N",
+        lambda api, args: api.remove_adapter(args.name, if_match=args.if_match),
+        tables.show_removal,
+    )
+    export = add_command(commands, "export", "save a version for PEFT", _export, _show_export)
+    export.add_argument("name", metavar="NAME[@N]")
+    export.add_argument("path", metavar="PATH", help="a new folder, or a file that ends in .zip")
+    export.add_argument("--part", choices=("weights", "prompt"), help="which half of a pair")
 
 
 def add_url_flag(parser: ArgumentParser) -> None:
@@ -66,6 +125,15 @@ def add_url_flag(parser: ArgumentParser) -> None:
     )
 
 
+def add_key_flags(parser: ArgumentParser) -> None:
+    """Both set `admin_key`, so that either flag wins over both variables."""
+    add_admin_key_flag(parser)
+    meaning = "a scoped key (ADAPTER_SERVER_KEY)"
+    parser.add_argument("--key", dest="admin_key", metavar="KEY", help=meaning)
+    scoped = os.environ.get("ADAPTER_SERVER_KEY")
+    parser.set_defaults(admin_key=scoped or os.environ.get("ADAPTER_SERVER_ADMIN_KEY"))
+
+
 def add_api_key_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the inference key (VLLM_API_KEY)"
@@ -73,27 +141,69 @@ def add_api_key_flag(parser: ArgumentParser) -> None:
 
 
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
-    reply = call(AdminClient(args.url, args.admin_key), args)
+    reply = call(_TerminalClient(args.url, args.admin_key), args)
     if args.json:
-        print(json.dumps(reply, indent=2))
+        print(json.dumps(to_jsonable_python(reply), indent=2))
     else:
         show(reply)
 
 
-def _add(api: AdminClient, args: Namespace) -> Json:
-    """A local folder is uploaded: the same path on the server may hold something else."""
-    with naming_adapter(args.name), reading_source():
-        source = parse_source(args.source, args.subfolder, args.revision)
-        folder = locate(source) if isinstance(source, Path) and source.is_dir() else None
-    options = source_options(args).model_dump(mode="json", exclude_none=True)
-    if folder is None:
-        where = {"source": args.source, "subfolder": args.subfolder, "revision": args.revision}
-        return api.add(args.name, where | options)
-    if not (folder / WEIGHTS_FILE).exists():
-        # The server reads pickled files only from under its --adapter-roots.
-        return api.add(args.name, {"source": str(folder.resolve()), **options})
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(
-        *columns, console=error_console, disable=not error_console.is_terminal
-    ) as progress:
-        return api.upload(args.name, folder, options, progress)
+def _add(api: Client, args: Namespace) -> AdapterInfo:
+    return api.add_adapter(
+        args.name,
+        args.source,
+        activate=not args.stage,
+        labels={key: text or "" for key, text in args.label or ()},
+        warm=args.warm,
+        if_match=args.if_match,
+        subfolder=args.subfolder,
+        revision=args.revision,
+        **source_options(args).model_dump(mode="json"),
+    )
+
+
+def _promote(api: Client, args: Namespace) -> AdapterInfo:
+    name, _, pin = args.name.partition("@")
+    if not (pin or args.version or "").isdecimal() or (pin and args.version):
+        raise RequestError(f"give one version by its number, as in: promote {quote(name)} 2")
+    return api.update_adapter(name, current=int(pin or args.version), if_match=args.if_match)
+
+
+def _update(field: str, api: Client, args: Namespace) -> AdapterInfo:
+    if len(given := dict(args.pairs)) < len(args.pairs):
+        raise RequestError("one name or version is given twice; give each once")
+    fields: dict[str, Any] = {field: given}
+    return api.update_adapter(args.name, if_match=args.if_match, **fields)
+
+
+def _export(api: Client, args: Namespace) -> dict[str, str]:
+    try:
+        return {"path": str(api.export_adapter(args.name, args.path, part=args.part))}
+    except OSError as error:
+        raise RequestError(
+            f"{quote(args.path)} cannot be written ({error.strerror}); give another path"
+        ) from error
+
+
+def _show_export(reply: dict[str, str]) -> None:
+    console.print(f"Saved {reply['path']}", soft_wrap=True)
+
+
+def _share(text: str) -> float:
+    share = float(text.removesuffix("%"))
+    if not 0 <= share <= 100:
+        raise ValueError
+    return int(share) if share.is_integer() else share
+
+
+def _pair(key: Callable[[str], Any], value: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An empty value gives None."""
+
+    def parse(text: str) -> tuple[Any, Any]:
+        try:
+            left, right = text.split("=", 1)
+            return key(left), value(right) if right else None
+        except ValueError:
+            raise ArgumentTypeError(f"{quote(text)} is not of that form") from None
+
+    return parse

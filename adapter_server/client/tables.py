@@ -1,81 +1,114 @@
-"""Shows the admin routes' replies to a person."""
+"""Shows adapters to a person."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 from rich.filesize import decimal
 
 from adapter_commons.errors import quote
-from adapter_commons.identity.adapter import Kind, describe_size
-from adapter_server.client.api import Json
+from adapter_commons.identity.adapter import describe_size
+from adapter_server.replies import AdapterInfo, Removal, VersionInfo
 from adapter_server.terminal import console, new_table, show_notes
 
 
-def show_list(adapters: Sequence[Json]) -> None:
+def show_list(adapters: Sequence[AdapterInfo]) -> None:
     if not adapters:
         console.print("No adapters. Add one with: adapter-server add NAME SOURCE")
         return
     table = new_table("name", "version", "kind", "size", "residency", "requests")
     for adapter in adapters:
-        if adapter["version"] is None:
-            table.add_row(repr(adapter["name"])[1:-1], "", "refused")
+        if not adapter.versions:
+            table.add_row(repr(adapter.name)[1:-1], "", "refused")
             continue
         table.add_row(
-            adapter["name"],
-            str(adapter["version"]),
+            adapter.name,
+            _split(adapter) or str(adapter.version or "staged"),
             _kind(adapter),
-            decimal(adapter["size_bytes"]),
-            adapter["residency"],
-            str(adapter["use"]["requests"]),
+            decimal(adapter.size_bytes or 0),
+            adapter.residency,
+            str(adapter.use.requests),
         )
     console.print(table)
     for adapter in adapters:
         _show_notes(adapter)
 
 
-def show_adapter(adapter: Json) -> None:
-    if adapter["version"] is not None:
-        use = adapter["use"]
+def show_adapter(adapter: AdapterInfo) -> None:
+    if adapter.versions:
+        use, kept = adapter.use, ", kept loaded" * adapter.keep_loaded
         console.print(
-            f"{_summary(adapter)}\nresidency: {adapter['residency']}; requests: "
-            f"{use['requests']}, {use['active']} active"
+            f"{_summary(adapter)}\nresidency: {adapter.residency}{kept}; requests: "
+            f"{use.requests}, {use.active} active; etag: {adapter.etag}"
         )
         table = new_table("version", "kind", "size", "digest", "origin", "added")
-        for version in adapter["versions"]:
-            current = " (current)" if version["version"] == adapter["version"] else ""
+        for version in adapter.versions:
+            state = " (current)" if version.version == adapter.version else ""
             table.add_row(
-                f"{version['version']}{current}",
-                Kind(version["kind"]).label,
-                decimal(version["size_bytes"]),
-                version["digest"][:8],
-                version["origin"],
-                f"{datetime.fromtimestamp(version['created_at']):%Y-%m-%d %H:%M}",
+                f"{version.version}{' (staged)' if version.staged else state}",
+                version.kind.label,
+                decimal(version.size_bytes),
+                version.digest[:8],
+                version.origin,
+                moment(version.created_at),
             )
         console.print(table)
+        for version in adapter.versions:
+            console.print(f"@{version.version}: {_facts(adapter, version)}", soft_wrap=True)
     _show_notes(adapter)
 
 
-def show_current(adapter: Json) -> None:
-    console.print(f"Serving {_summary(adapter)}", soft_wrap=True)
+def show_current(adapter: AdapterInfo) -> None:
+    if adapter.added_version not in (None, adapter.version):
+        console.print(f"Staged {adapter.name}@{adapter.added_version}", soft_wrap=True)
+    else:
+        console.print(f"Serving {_summary(adapter)}", soft_wrap=True)
     _show_notes(adapter)
 
 
-def show_removal(removal: Json) -> None:
-    console.print(f"Removed {removal['name']}", soft_wrap=True)
+def show_removal(removal: Removal) -> None:
+    console.print(f"Removed {removal.name}", soft_wrap=True)
 
 
-def _summary(adapter: Json) -> str:
-    made_from = f", made from {adapter['made_from']}" if adapter["made_from"] else ""
-    template = ", with its own chat template" if adapter["has_chat_template"] else ""
-    template += ", with its own tokenizer" if adapter.get("has_tokenizer") else ""
-    return f"{adapter['name']}@{adapter['version']}: {_kind(adapter)}{made_from}{template}"
+def moment(seconds: int) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
 
-def _kind(adapter: Json) -> str:
-    size = describe_size(adapter["rank"], adapter["virtual_tokens"])
-    labels = f", labels {quote(adapter['label_names'])}" if adapter.get("label_names") else ""
-    return f"{Kind(adapter['kind']).label}, {size}{labels}"
+def pairs(mapping: Mapping[Any, object]) -> str:
+    return " ".join(f"{key}={value!r}" for key, value in mapping.items())
 
 
-def _show_notes(adapter: Json) -> None:
-    show_notes(adapter["name"], adapter["warnings"], adapter["error"])
+def _split(adapter: AdapterInfo) -> str:
+    return ", ".join(f"{number} ({share:g}%)" for number, share in adapter.traffic.items())
+
+
+def _facts(adapter: AdapterInfo, version: VersionInfo) -> str:
+    number, use = version.version, version.use
+    facts = [
+        *(f"alias {alias}" for alias, target in adapter.aliases.items() if target == number),
+        f"{adapter.traffic[number]:g}% of the traffic" if number in adapter.traffic else "",
+        pairs(version.labels),
+        f"requests: {use.requests}, errors: {use.errors}",
+        f"first token in {use.first_token_ms:g} ms" if use.first_token_ms else "",
+        f"from {quote(version.source)}" if version.source else "",
+        f"added by {version.added_by}" if version.added_by else "",
+    ]
+    return "; ".join(filter(None, facts))
+
+
+def _summary(adapter: AdapterInfo) -> str:
+    made_from = f", made from {adapter.made_from}" if adapter.made_from else ""
+    template = ", with its own chat template" if adapter.has_chat_template else ""
+    template += ", with its own tokenizer" if adapter.has_tokenizer else ""
+    model = f"{adapter.name}@{adapter.version}" if adapter.version else f"{adapter.name}, staged"
+    return f"{model}: {_kind(adapter)}{made_from}{template}"
+
+
+def _kind(adapter: AdapterInfo) -> str:
+    size = describe_size(adapter.rank, adapter.virtual_tokens)
+    labels = f", labels {quote(adapter.label_names)}" if adapter.label_names else ""
+    return f"{adapter.kind and adapter.kind.label}, {size}{labels}"
+
+
+def _show_notes(adapter: AdapterInfo) -> None:
+    show_notes(adapter.name, adapter.warnings, adapter.error)

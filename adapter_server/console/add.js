@@ -1,71 +1,115 @@
 // Adds an adapter from a folder that is dropped or chosen, or from a source that is typed.
 
 import * as api from "./api.js";
-import { attempt, find, isUsable, setText } from "./dom.js";
+import { attempt, find, setText } from "./dom.js";
+import { adapterAmong, filesIn } from "./folders.js";
+import { adapterLink, notify, refresh } from "./pages.js";
+import { caller } from "./session.js";
 
-const CONFIG = "adapter_config.json";
-// What the server reads of an upload. A checkpoint's optimiser state stays here.
-const UPLOADED = [
-  ...[CONFIG, "adapter_model.safetensors", "adapters.safetensors"],
-  ...["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "tokenizer_config.json"],
-  ...["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"],
-  ...["special_tokens_map.json", "added_tokens.json", "generation_config.json"],
-];
-// A run's folder, its checkpoint, and the checkpoint's templates.
-const MAX_DEPTH = 3;
 const dialog = find("#add-dialog");
 const form = find("form", dialog);
 const refusal = find(".refusal", dialog);
 const submit = find(".primary", form);
+const progress = find("progress", form);
 let files = [];
 let suggestedName = "";
+// The adapter that the form says it will replace, or null.
+let announced = null;
+// While an add is under way, the form belongs to it, and this stops it.
+let adding = null;
 
-export function setUpAdding(reportChange, showDetails) {
-  find("#open-add").onclick = open;
-  find("#browse").onclick = () => find("#folder").click();
-  find("#folder").onchange = ({ target }) => {
-    choose([...target.files].map((file) => [file.webkitRelativePath, file]));
-    target.value = "";
-  };
-  form.source.oninput = forgetFolder;
-  const bringsFiles = (event) => event.dataTransfer.types.includes("Files");
-  addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
-  addEventListener("drop", async (event) => {
-    if (!bringsFiles(event)) return;
-    event.preventDefault();
-    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
-    if (!dialog.open) open();
-    choose(await filesIn(entries, MAX_DEPTH));
+find("#open-add").onclick = open;
+find("#browse").onclick = () => find("#folder").click();
+find("#folder").onchange = ({ target }) => {
+  choose([...target.files].map((file) => [file.webkitRelativePath, file]));
+  target.value = "";
+};
+form.source.oninput = forgetFolder;
+form.adapter.onchange = form.stage.onchange = () => lookUp().catch(() => {});
+// Only an upload can be called off. The server goes on with a source, and the result is reported.
+dialog.onclose = () => files.length && adding?.abort();
+
+const bringsFiles = (event) => event.dataTransfer.types.includes("Files");
+addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
+addEventListener("drop", async (event) => {
+  if (!bringsFiles(event)) return;
+  event.preventDefault();
+  if (!["admin", "manage"].includes(caller?.role)) return setText(find("#refusal"), "this key cannot add adapters");
+  const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+  if (!dialog.open) open();
+  choose(await filesIn(entries));
+});
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  attempt(submit, refusal, async () => {
+    const seen = announced;
+    const present = await lookUp();
+    // The form now says what it will replace, and the next press agrees to that.
+    if (present && (present.name !== seen?.name || present.etag !== seen.etag)) return;
+    const added = await send(present?.etag ?? api.NEW_NAME);
+    dialog.close();
+    notify(outcome(added, present));
+    if (added.warnings.length) location.hash = adapterLink(added.name);
+    await refresh();
   });
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    attempt(submit, refusal, async () => {
-      const added = await send();
-      dialog.close();
-      reportChange(`${added.name} is now at version ${added.version}.`);
-      if (added.warnings.length) showDetails(added.name);
-    });
-  };
+};
+
+function outcome({ name, version, added_version: number }, before) {
+  if (before?.versions.some((each) => each.version === number)) return `${name} already has these weights, as version ${number}.`;
+  return number === version ? `${name} is now at version ${number}.` : `${name}@${number} is staged.`;
 }
 
-// Closing the dialog does not stop the server, so a refusal brings the dialog back.
-async function send() {
-  setText(submit, "Adding…");
+async function lookUp() {
+  const name = form.adapter.value.trim();
+  const found = name && (await api.call(api.adapterRoute(name)).catch((error) => (error.status ? null : Promise.reject(error))));
+  const present = found?.etag ? found : null;
+  if (name === form.adapter.value.trim()) announce(present);
+  return present;
+}
+
+function announce(present) {
+  announced = present;
+  const replaces = present?.version && !form.stage.checked;
+  const effect = replaces ? `This replaces its version ${present.version} for all requests.` : "This adds a version to it.";
+  setText(find("#replaces"), present ? `${present.name} exists. ${effect}` : "");
+  setText(submit, replaces ? "Replace" : "Add");
+}
+
+async function send(etag) {
+  const route = api.adapterRoute(form.adapter.value.trim());
+  const filled = ["task", "scale", "label_names", "problem_type"].map((name) => form[name]).filter(({ value }) => value.trim());
+  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
+  if (form.stage.checked) options.push(["activate", false]);
+  const source = form.source.value.trim();
+  if (!files.length && !source) throw new Error("there is nothing to add; give a folder or a source");
+  const { signal } = (adding = new AbortController());
+  find("fieldset", form).disabled = true;
+  progress.hidden = false;
   try {
-    return await api.call(api.adapterRoute(form.adapter.value.trim()), { method: "PUT", body: body() });
+    if (!files.length) return await api.call(route, { method: "PUT", body: { source, ...Object.fromEntries(options) }, etag });
+    const upload = new FormData();
+    for (const file of files) upload.append("files", file, file.name);
+    for (const option of options) upload.append(...option);
+    return await api.upload(route, upload, { etag, signal, onProgress: (share) => (progress.value = share) });
   } catch (error) {
-    dialog.showModal();
-    // A browser will not upload a file that has changed since it was chosen.
-    throw files.length && !error.status ? new Error(`${error.message}, or give the folder again`) : error;
+    if (signal.aborted) notify("The upload was cancelled.");
+    else if (!dialog.open) dialog.showModal();
+    throw error;
   } finally {
-    setText(submit, "Add");
+    adding = null;
+    find("fieldset", form).disabled = false;
+    progress.hidden = true;
+    progress.removeAttribute("value");
   }
 }
 
 function open() {
-  if (isUsable(submit)) {
+  if (!adding) {
     form.reset();
+    form.adapter.value = suggestedName = caller.prefix;
     forgetFolder();
+    announce(null);
     setText(refusal, "");
   }
   dialog.showModal();
@@ -76,47 +120,18 @@ function forgetFolder() {
   setText(find("#chosen"), "Drop the folder that PEFT saved");
 }
 
-// `found` has a path and a file for each. As on the server, the topmost adapter counts, if it is alone.
 function choose(found) {
+  if (adding) return setText(refusal, "another adapter is being added; wait for it, and then give this folder again");
   forgetFolder();
-  const folders = found.filter(([, file]) => file.name === CONFIG).map(([path]) => path.slice(0, -CONFIG.length));
-  const depth = (folder) => folder.split("/").length;
-  const topmost = folders.filter((folder) => depth(folder) === Math.min(...folders.map(depth))).sort();
-  if (topmost.length !== 1) {
-    const several = `it holds several adapters; give one of ${topmost.join(", ")}`;
-    return setText(refusal, topmost.length ? several : `it has no ${CONFIG}; give the folder that PEFT's save_pretrained wrote`);
+  let folder;
+  try {
+    [folder, files] = adapterAmong(found);
+  } catch (error) {
+    return setText(refusal, error.message);
   }
-  const [folder] = topmost;
-  files = found.filter(([path]) => UPLOADED.some((name) => path === folder + name)).map(([, file]) => file);
-  if (["", suggestedName].includes(form.adapter.value)) form.adapter.value = suggestedName = folder.split("/")[0];
+  if (["", suggestedName].includes(form.adapter.value)) form.adapter.value = suggestedName = caller.prefix + folder.split("/")[0];
   form.source.value = "";
   setText(refusal, "");
   setText(find("#chosen"), `${folder} ${files.map((file) => file.name).sort().join(", ")}`);
-}
-
-async function filesIn(entries, depth) {
-  const found = [];
-  for (const entry of entries) {
-    if (entry.isFile) {
-      found.push([entry.fullPath.slice(1), await new Promise((resolve, reject) => entry.file(resolve, reject))]);
-    } else if (depth) {
-      const reader = entry.createReader();
-      const more = () => new Promise((resolve, reject) => reader.readEntries(resolve, reject));
-      for (let some = await more(); some.length; some = await more()) found.push(...(await filesIn(some, depth - 1)));
-    }
-  }
-  return found;
-}
-
-function body() {
-  const filled = ["task", "scale", "label_names", "problem_type"].map((name) => form[name]).filter(({ value }) => value.trim());
-  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
-  if (!files.length) {
-    if (!form.source.value.trim()) throw new Error("there is nothing to add; give a folder or a source");
-    return { source: form.source.value.trim(), ...Object.fromEntries(options) };
-  }
-  const upload = new FormData();
-  for (const file of files) upload.append("files", file, file.name);
-  for (const [name, value] of options) upload.append(name, value);
-  return upload;
+  form.adapter.onchange();
 }

@@ -1,73 +1,123 @@
-// One adapter: its versions, rolling back and removing.
+// One adapter: its versions side by side, the changes to them, and its history.
 
 import * as api from "./api.js";
-import { attempt, element, find, formatCount, kindLabel, setText } from "./dom.js";
+import { confirming, counted, element, find, formatCount, formatTime, kindLabel, redraw, setText } from "./dom.js";
+import { refreshHistory } from "./history.js";
+import { change } from "./pages.js";
 
-const dialog = find("#details-dialog");
-const refusal = find("#details-refusal");
-const remove = find("#remove");
-// Of two quick clicks, the later one counts.
-let wanted;
-// A key that is held down is no confirmation.
-remove.onkeydown = (event) => {
-  if (event.repeat && event.key === "Enter") event.preventDefault();
-};
+const title = find("#details-title");
 
-// Returns the function that opens the dialog for a name.
-export function setUpDetails(reportChange) {
-  function show(adapter) {
-    const { name, warnings, error } = adapter;
-    setText(find("#details-title"), name);
-    setText(find("#facts"), facts(adapter));
-    find("#notes").replaceChildren(
-      ...warnings.map((text) => element("p", { className: "warning" }, text)),
-      ...(error ? [element("p", { className: "refusal" }, error)] : []),
-    );
-    find("#versions").replaceChildren(...adapter.versions.toReversed().map((version) => row(adapter, version)));
-    remove.hidden = !adapter.version;
-    setText(remove, "Remove");
-    remove.onclick = () => {
-      setText(remove, "Confirm: remove every version");
-      // The second click of a double click is no confirmation.
-      remove.onclick = ({ detail }) => detail < 2 && attempt(remove, refusal, () => removeAll(name));
-    };
+export function enter(name) {
+  setText(title, name);
+  find("#details").hidden = true;
+  title.focus();
+}
+
+export async function refresh(signal, name) {
+  const reply = await api.request(api.adapterRoute(name), { signal });
+  const adapter = await reply.json();
+  await refreshHistory(signal, name);
+  const { warnings, error, versions, etag } = adapter;
+  const replica = reply.headers.get("X-Adapter-Replica");
+  setText(find("#facts"), facts(adapter));
+  setText(find("#counted"), `Requests are counted since ${replica ? `replica ${replica}` : "the server"} started.`);
+  redraw(find("#notes"), [warnings, error], () => [
+    ...warnings.map((text) => element("p", { className: "warning" }, text)),
+    ...(error ? [element("p", { className: "refusal" }, error)] : []),
+  ]);
+  // The controls are made for one state of one name, and their changes apply to no other.
+  redraw(find("#versions"), [name, etag], () => versions.toReversed().map((version) => card(adapter, version)));
+  redraw(find("#release"), [name, etag], () => (versions.length ? controls(adapter) : []));
+  for (const { version, use } of versions) {
+    const latency = use.first_token_ms === null ? "" : ` · first token ${Math.round(use.first_token_ms)}\u00a0ms`;
+    setText(find(`#versions [data-version="${version}"] .use`), `${counted(use.requests, "request")} · ${counted(use.errors, "error")}${latency}`);
   }
+  find("#details").hidden = false;
+}
 
-  function row(adapter, { version, kind, digest, created_at: createdAt, origin }) {
-    const button = element("button", { ariaLabel: `Roll back to version ${version}` }, "Roll back");
-    button.onclick = () => attempt(button, refusal, () => rollBack(adapter.name, version));
-    const added = new Date(1000 * createdAt).toLocaleString();
-    const state = version === adapter.version ? element("strong", {}, "current") : button;
-    const cells = [version, kindLabel(kind), element("code", {}, digest.slice(0, 12)), added, origin, state];
-    return element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-  }
+function button(text, ariaLabel, work, className = "") {
+  const made = element("button", { type: "button", ariaLabel, className }, text);
+  made.onclick = () => change(made, work);
+  return made;
+}
 
-  async function rollBack(name, version) {
-    show(await api.call(`${api.adapterRoute(name)}/rollback`, { method: "POST", body: { version } }));
-    find("#details-title").focus();
-    await reportChange(`${name} is now at version ${version}.`);
-  }
+function dangerous(text, question, work) {
+  const made = element("button", { type: "button", className: "danger" }, text);
+  return confirming(made, question, () => change(made, work));
+}
 
-  async function removeAll(name) {
-    await api.call(api.adapterRoute(name), { method: "DELETE" });
-    dialog.close();
-    find("#search").focus();
-    await reportChange(`Removed ${name}.`);
-  }
+async function send({ name, etag }, method, ending, body) {
+  const reply = await api.call(api.adapterRoute(name) + ending, { method, body, etag });
+  title.focus();
+  return reply;
+}
 
-  return async (name) => {
-    wanted = name;
-    let adapter;
-    try {
-      adapter = await api.call(api.adapterRoute(name));
-    } catch (error) {
-      adapter = { name, warnings: [], versions: [], error: error.message };
-    }
-    if (name !== wanted) return;
-    setText(refusal, "");
-    show(adapter);
-    dialog.showModal();
+function card(adapter, { version, kind, digest, created_at: createdAt, origin, staged, labels, source, added_by: addedBy }) {
+  const { name, aliases, traffic } = adapter;
+  const isCurrent = version === adapter.version;
+  const isSplit = Object.keys(traffic).length > 0;
+  const share = isSplit ? (traffic[version] ?? 0) : isCurrent ? 100 : 0;
+  const own = Object.keys(aliases).filter((alias) => aliases[alias] === version);
+  const tags = [isCurrent && "current", staged && "staged", ...own.map((alias) => `@${alias}`)].filter(Boolean);
+  const now = (reply) => `${name} is now at version ${reply.version}.`;
+  const promote = async () => now(await send(adapter, "PATCH", "", { current: version }));
+  const rollBack = async () => now(await send(adapter, "POST", "/rollback", { version }));
+  const retire = async () => {
+    await send(adapter, "DELETE", `@${version}`);
+    return `Retired ${name}@${version}.`;
   };
+  const actions = [
+    !isCurrent && !staged && version < adapter.version
+      ? button("Roll back", `Roll back to version ${version}`, rollBack)
+      : !isCurrent && button("Promote", `Promote version ${version}`, promote),
+    ...(kind === "pair" ? ["weights", "prompt"] : [""]).map((part) =>
+      button(`Export ${part}`, `Export version ${version} ${part}`.trim(), () => download(`${name}@${version}`, part)),
+    ),
+    !(isCurrent || share || own.length) && dangerous("Retire", `Confirm: retire version ${version}`, retire),
+  ];
+  const input = element("input", { type: "number", min: 0, max: 100, step: "any", value: share, ariaLabel: `Share of version ${version}` });
+  const made = element(
+    "article",
+    { className: "card", ariaLabel: `Version ${version}` },
+    element("div", { className: "bar" }, element("h3", {}, `Version ${version}`), ...tags.map((tag) => element("span", { className: `tag ${tag}` }, tag))),
+    element("p", {}, element("strong", {}, `${share}% of the traffic`)),
+    element("p", { className: "use" }),
+    ...Object.entries(labels).map(([key, text]) => element("p", {}, element("span", { className: "quiet" }, `${key}: `), text)),
+    element("p", { className: "quiet fill" }, `${kindLabel(kind)} ${digest.slice(0, 12)}, added ${formatTime(createdAt)} by ${addedBy ?? origin}${source ? ` from ${source}` : ""}`),
+    element("label", { className: "changes" }, "Share in a split, %", input),
+    element("div", { className: "bar changes" }, ...actions.filter(Boolean)),
+  );
+  made.dataset.version = version;
+  return made;
+}
+
+function controls(adapter) {
+  const { name, traffic } = adapter;
+  const split = async () => {
+    const shares = [...find("#versions").children].map((each) => [each.dataset.version, find("input", each).valueAsNumber || 0]);
+    await send(adapter, "PATCH", "", { traffic: Object.fromEntries(shares) });
+    return `The traffic of ${name} is split.`;
+  };
+  const endSplit = async () => `Version ${(await send(adapter, "PATCH", "", { traffic: null })).version} has all the traffic.`;
+  const remove = async () => {
+    await send(adapter, "DELETE", "");
+    location.hash = "#adapters";
+    return `Removed ${name}.`;
+  };
+  return [
+    button("Apply shares", null, split, "primary"),
+    ...(Object.keys(traffic).length ? [button("End split", null, endSplit)] : []),
+    element("span", { className: "fill" }),
+    dangerous("Remove", "Confirm: remove every version", remove),
+  ];
+}
+
+// A plain link could not send the key.
+async function download(model, part) {
+  const reply = await api.request(api.adapterRoute(model, "exports") + (part && `?part=${part}`));
+  const href = URL.createObjectURL(await reply.blob());
+  element("a", { href, download: `${[model.replace(/[/:]/g, "_").replace("@", "-"), part].filter(Boolean).join("-")}.zip` }).click();
+  URL.revokeObjectURL(href);
 }
 
 function facts(adapter) {
@@ -82,6 +132,7 @@ function facts(adapter) {
     adapter.vocabulary && `${formatCount(adapter.vocabulary)} token ids`,
     adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
     adapter.is_text_only && "for text alone",
+    adapter.keep_loaded && "kept loaded",
     parts && `made from ${parts}`,
   ]
     .filter(Boolean)

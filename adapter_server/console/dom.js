@@ -25,12 +25,43 @@ export async function attempt(button, refusal, work) {
   try {
     await work();
   } catch (error) {
-    setText(refusal, error.message);
+    if (error.name !== "AbortError") setText(refusal, error.message);
+    refusal.scrollIntoView({ block: "nearest" });
   } finally {
     setUsable(button, true);
   }
 }
 
+// The first press only asks. Neither a double click nor a key that is held down confirms.
+export function confirming(button, question, work) {
+  const label = button.textContent;
+  button.onkeydown = (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  };
+  button.onblur = () => setText(button, label);
+  button.onclick = ({ detail }) => {
+    if (button.textContent === label) setText(button, question);
+    else if (detail < 2) work();
+  };
+  return button;
+}
+
+const drawn = new WeakMap();
+
+// Draws again only if `data` differs, so that a refresh keeps the focus and what is being typed.
+export function redraw(target, data, draw) {
+  const text = JSON.stringify(data);
+  if (drawn.get(target) !== text) target.replaceChildren(...draw(data));
+  drawn.set(target, text);
+}
+
+export const tableRow = (...cells) =>
+  element("tr", {}, ...cells.map((cell) => element("td", { className: typeof cell === "number" ? "number" : "" }, typeof cell === "number" ? formatCount(cell) : cell)));
+
+export const formatTime = (seconds) => new Date(1000 * seconds).toLocaleString();
+export const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
+
 const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embedding: "Embedding table", token_rows: "Token rows", classifier: "Classifier", pair: "Pair" };
 export const kindLabel = (kind) => KINDS[kind] ?? kind ?? "";
 export const formatCount = (number) => number.toLocaleString("en");
+export const counted = (number, noun) => `${formatCount(number)} ${noun}${number === 1 ? "" : "s"}`;

@@ -2,32 +2,31 @@
 
 import * as api from "./api.js";
 import { element, find, setText, setUsable } from "./dom.js";
+import { caller } from "./session.js";
 
 // A browser opens six connections to a server. Further columns would wait, and show false timings.
 const MAX_COLUMNS = 5;
 const MAX_LABELS = 10;
 const CLASSIFY = "../classify";
+const KEY_VARIABLES = { admin: "ADAPTER_SERVER_ADMIN_KEY", inference: "VLLM_API_KEY" };
 const form = find("#ask");
 const chooser = find("#choose");
 const columns = new Map();
-let running;
+// Each column's request. Only the one that is in here may write into its column.
+const runs = new Map();
 
-export function setBaseModel(name) {
-  if (!columns.size) find(".dismiss", addColumn(name)).remove();
+export function refresh() {
+  if (!columns.size) find(".dismiss", addColumn(caller.base_model)).remove();
 }
 
-form.onsubmit = async (event) => {
+form.onsubmit = (event) => {
   event.preventDefault();
-  running?.abort();
-  const run = (running = new AbortController());
-  setUsable(find("#stop"), true);
-  await Promise.all([...columns].map(([model, column]) => stream(model, column, run)));
-  if (run === running) setUsable(find("#stop"), false);
+  for (const [model, column] of columns) run(model, column);
 };
 form.prompt.onkeydown = ({ key, ctrlKey, metaKey }) => {
   if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
 };
-find("#stop").onclick = () => running?.abort();
+find("#stop").onclick = () => runs.forEach((each) => each.abort());
 setUsable(find("#stop"), false);
 
 chooser.onsubmit = (event) => {
@@ -56,6 +55,7 @@ function addColumn(model) {
   column.ariaLabel = model;
   setText(find("h2", column), model);
   find(".dismiss", column).onclick = () => {
+    runs.get(column)?.abort();
     columns.delete(model);
     column.remove();
     chooser.model.focus();
@@ -77,63 +77,69 @@ async function requestFor(model, signal) {
 }
 
 // The most likely labels first.
-async function scores(model, reply) {
-  const [{ data: [{ probs }] }, { classes }] = await Promise.all([reply.json(), api.call(`models/${encodeURIComponent(model)}`)]);
+async function scores(model, reply, signal) {
+  const [{ data: [{ probs }] }, { classes }] = await Promise.all([reply.json(), api.call(`models/${encodeURIComponent(model)}`, { signal })]);
   const ranked = probs.map((value, at) => [value, classes.label_names[at]]).sort(([one], [other]) => other - one);
   return ranked.slice(0, MAX_LABELS).map(([value, label]) => `${label}: ${value.toFixed(3)}`).join("\n");
 }
 
-async function stream(model, column, run) {
-  const [answer, refusal, timings] = [".answer", ".refusal", ".timings"].map((part) => find(part, column));
-  for (const part of [answer, refusal, timings, find(".curl", column), find(".copied", column)]) setText(part, "");
-  const [route, body] = await requestFor(model, run.signal);
+async function run(model, column) {
+  runs.get(column)?.abort();
+  const own = new AbortController();
+  runs.set(column, own);
+  setUsable(find("#stop"), true);
+  for (const part of [".answer", ".refusal", ".timings", ".curl", ".copied"]) setText(find(part, column), "");
+  const failure = await answer(model, column, own.signal).catch((error) => error);
+  if (runs.get(column) !== own) return;
+  runs.delete(column);
+  setUsable(find("#stop"), runs.size > 0);
+  if (own.signal.aborted) setText(find(".timings", column), "stopped");
+  else if (failure) setText(find(".refusal", column), failure.message);
+}
+
+async function answer(model, column, signal) {
+  const [route, body] = await requestFor(model, signal);
   const started = performance.now();
   const elapsed = () => performance.now() - started;
+  const streamed = route === CLASSIFY ? body : { ...body, stream: true, stream_options: { include_usage: true } };
+  const reply = await api.request(route, { method: "POST", body: streamed, signal });
+  const report = (...facts) => setText(find(".timings", column), [...facts, reply.headers.get("X-Adapter-Versions")].filter(Boolean).join(" · "));
+  if (route === CLASSIFY) {
+    const took = Math.round(elapsed());
+    setText(find(".answer", column), await scores(model, reply, signal));
+    return report(`classified in ${took} ms`);
+  }
   let firstToken;
-  try {
-    const streamed = route === CLASSIFY ? body : { ...body, stream: true, stream_options: { include_usage: true } };
-    const reply = await api.request(route, { method: "POST", body: streamed, signal: run.signal });
-    if (route === CLASSIFY) {
-      const facts = [`classified in ${Math.round(elapsed())} ms`, reply.headers.get("X-Adapter-Versions")];
-      const text = await scores(model, reply);
-      if (run !== running) return;
-      setText(answer, text);
-      return setText(timings, facts.join(" · "));
+  let isCut = false;
+  for await (const { choices: [choice], usage } of api.events(reply)) {
+    signal.throwIfAborted();
+    const text = choice?.text ?? choice?.delta.content ?? choice?.delta.reasoning;
+    if (text || choice?.finish_reason) firstToken ??= elapsed();
+    isCut ||= choice?.finish_reason === "length";
+    find(".answer", column).append(text ?? "");
+    if (usage) {
+      const length = `${usage.completion_tokens} tokens in ${(elapsed() / 1000).toFixed(2)} s`;
+      report(`first token ${Math.round(firstToken)} ms`, length, isCut && "cut off at the token limit");
     }
-    for await (const { choices: [choice], usage } of api.events(reply)) {
-      if (run !== running) return;
-      const text = choice?.text ?? choice?.delta.content ?? choice?.delta.reasoning;
-      if (text || choice?.finish_reason) firstToken ??= elapsed();
-      answer.append(text ?? "");
-      if (usage) {
-        const facts = [
-          `first token ${Math.round(firstToken)} ms`,
-          `${usage.completion_tokens} tokens in ${(elapsed() / 1000).toFixed(2)} s`,
-          reply.headers.get("X-Adapter-Versions"),
-        ];
-        setText(timings, facts.filter(Boolean).join(" · "));
-      }
-    }
-  } catch (error) {
-    if (run !== running) return;
-    setText(...(run.signal.aborted ? [timings, "stopped"] : [refusal, error.message]));
   }
 }
 
 async function copyCurl(model, column) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   // The key itself stays out of clipboards and shell histories.
-  const key = api.hasKey() ? ' -H "Authorization: Bearer $VLLM_API_KEY"' : "";
+  const variable = caller.needs_key && (caller.prefix ? "ADAPTER_SERVER_KEY" : KEY_VARIABLES[caller.role]);
+  const key = variable ? ` -H "Authorization: Bearer $${variable}"` : "";
+  const hint = variable ? `. It takes your key from $${variable}.` : "";
   const [route, body] = await requestFor(model);
   const json = quoted(JSON.stringify(body));
   const line = `curl ${quoted(api.url(route))}${key} -H 'Content-Type: application/json' -d ${json}`;
   try {
     await navigator.clipboard.writeText(line);
-    setText(find(".copied", column), "Copied");
+    setText(find(".copied", column), `Copied${hint}`);
   } catch {
     // Over plain HTTP, only a page from this machine has a clipboard.
     setText(find(".curl", column), line);
     getSelection().selectAllChildren(find(".curl", column));
-    setText(find(".copied", column), "Press Ctrl+C");
+    setText(find(".copied", column), `Press Ctrl+C${hint}`);
   }
 }

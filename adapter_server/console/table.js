@@ -2,56 +2,50 @@
 
 import * as api from "./api.js";
 import { element, find, formatCount, isUsable, kindLabel, setText, setUsable } from "./dom.js";
+import { adapterLink, refresh } from "./pages.js";
 
 const PAGE_SIZE = 50;
 const TYPING_MS = 120;
-const NUMBER_COLUMNS = [2, 4, 5, 6];
+const NUMBER_COLUMNS = [2, 4, 5, 6, 7];
 const body = find("#rows");
 // The name that each page up to the visible one starts after.
 let starts = [""];
-let newestRequest = 0;
 let rows = new Map();
-let onOpen;
+let typing;
 
-export function setUpTable(refresh, showDetails) {
-  onOpen = showDetails;
-  const go = (pages) => {
-    starts = pages;
-    // Until the page has come, which `refreshTable` says.
-    for (const button of ["#previous", "#next"]) setUsable(find(button), false);
-    refresh();
-  };
-  let typing;
-  find("#search").oninput = find("#loaded-only").onchange = () => {
-    starts = [""];
-    clearTimeout(typing);
-    typing = setTimeout(go, TYPING_MS, starts);
-  };
-  find("#previous").onclick = ({ target }) => isUsable(target) && starts.length > 1 && go(starts.slice(0, -1));
-  find("#next").onclick = ({ target }) => isUsable(target) && go([...starts, [...rows.keys()].at(-1) ?? ""]);
+function go(pages) {
+  starts = pages;
+  // Until the page has come, which `refreshTable` says.
+  for (const button of ["#previous", "#next"]) setUsable(find(button), false);
+  refresh();
 }
 
-export async function refreshTable() {
-  const thisRequest = ++newestRequest;
+find("#search").oninput = find("#loaded-only").onchange = () => {
+  starts = [""];
+  clearTimeout(typing);
+  typing = setTimeout(go, TYPING_MS, starts);
+};
+find("#previous").onclick = ({ target }) => isUsable(target) && go(starts.length > 1 ? starts.slice(0, -1) : [""]);
+find("#next").onclick = ({ target }) => isUsable(target) && go([...starts, [...rows.keys()].at(-1) ?? ""]);
+
+export async function refreshTable(signal) {
   const search = find("#search").value.trim();
   const loaded = find("#loaded-only").checked;
   const query = new URLSearchParams({ limit: PAGE_SIZE, after: starts.at(-1), search, loaded });
-  const reply = await api.request(`adapters?${query}`);
-  const page = await reply.json();
-  if (thisRequest !== newestRequest) return;
-  if (!page.data.length && starts.length > 1) {
+  const reply = await api.request(`adapters?${query}`, { signal });
+  const { data, offset, total, has_more: hasMore } = await reply.json();
+  if (!data.length && starts.length > 1) {
     starts.pop();
-    return refreshTable();
+    return refreshTable(signal);
   }
   // Behind Ray Serve, each reply has the counts of one replica.
   const replica = reply.headers.get("X-Adapter-Replica");
-  show(page.data, replica);
-  const first = (starts.length - 1) * PAGE_SIZE;
-  const range = `${formatCount(first + 1)} to ${formatCount(first + page.data.length)} of ${formatCount(page.total)}`;
+  show(data, replica);
+  const range = `${formatCount(offset + 1)} to ${formatCount(offset + data.length)} of ${formatCount(total)}`;
   const nothing = search || loaded ? "No adapter matches." : "No adapters yet. Drop a folder here to add one.";
-  setText(find("#count"), (page.total ? range : nothing) + (replica ? ` · traffic of replica ${replica}` : ""));
-  setUsable(find("#previous"), starts.length > 1);
-  setUsable(find("#next"), page.has_more);
+  setText(find("#count"), (total ? range : nothing) + (replica ? ` · traffic of replica ${replica}` : ""));
+  setUsable(find("#previous"), offset > 0);
+  setUsable(find("#next"), hasMore);
 }
 
 // Rows that stay are not made again or moved, so that they keep the focus.
@@ -62,15 +56,16 @@ function show(adapters, replica) {
   adapters.forEach((adapter, at) => {
     const row = rows.get(adapter.name);
     if (body.children[at] !== row.line) body.insertBefore(row.line, body.children[at] ?? null);
-    const { requests, active } = adapter.use;
+    const { requests, active, waiting } = adapter.use;
     const place = adapter.residency ?? "refused";
     const texts = [
       kindLabel(adapter.kind),
-      adapter.version ?? "",
-      adapter.error && adapter.version ? `${place}, has an error` : place,
+      Object.keys(adapter.traffic).join(" + ") || (adapter.version ?? (adapter.kind ? "staged" : "")),
+      adapter.error && adapter.kind ? `${place}, has an error` : place,
       formatCount(requests),
       rate(row.samples, replica, requests),
-      active || "",
+      active - waiting || "",
+      waiting || "",
     ];
     texts.forEach((text, column) => setText(row.line.cells[column + 1], text));
     row.line.cells[3].dataset.place = adapter.error ? "refused" : place;
@@ -78,8 +73,8 @@ function show(adapters, replica) {
 }
 
 function newRow(name) {
-  const cells = Array.from({ length: 7 }, (_, at) => element("td", { className: NUMBER_COLUMNS.includes(at) ? "number" : "" }));
-  cells[0].append(element("button", { className: "link", onclick: () => onOpen(name) }, name));
+  const cells = Array.from({ length: 8 }, (_, at) => element("td", { className: NUMBER_COLUMNS.includes(at) ? "number" : "" }));
+  cells[0].append(element("a", { href: adapterLink(name) }, name));
   return { line: element("tr", {}, ...cells), samples: new Map() };
 }
 

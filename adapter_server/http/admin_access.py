@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from secrets import compare_digest
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.types import Scope
 
 from adapter_commons.errors import ForbiddenError, UnauthorizedError
+from adapter_commons.identity.callers import ADMIN, ANONYMOUS, API_KEY, Caller
 
-_HAS_KEY = "adapter_server.has_admin_key"
+CALLER = "adapter_server.caller"
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _SET_KEY = "restart the server with --admin-key"
 
@@ -24,8 +25,11 @@ class AdminAccess:
     bound_host: str | None
 
     def check(self, request: Request) -> None:
+        """`Guard` has let a scoped key through only to the routes of its role."""
+        if (caller := caller_of(request)).key:
+            return
         if self.admin_key:
-            if not request.scope.get(_HAS_KEY):
+            if caller is not ADMIN:
                 raise UnauthorizedError(
                     "this route needs the admin key; send `Authorization: Bearer KEY`, or pass "
                     "--admin-key to the command"
@@ -39,14 +43,11 @@ class AdminAccess:
 
     def check_inference(self, request: Request) -> None:
         """For a route of ours outside `/v1`, where vLLM does not ask for `--api-key`."""
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        sent = token.encode("latin-1") if scheme.lower() == "bearer" else b""
-        has_key = any(compare_digest(sent, key.encode()) for key in self.inference_keys)
-        if self.inference_keys and not (has_key or request.scope.get(_HAS_KEY)):
+        if self.inference_keys and caller_of(request) is ANONYMOUS:
             raise UnauthorizedError("this route needs a key; send `Authorization: Bearer KEY`")
 
     def with_caller(self, scope: Scope) -> Scope:
-        """Marks a request that bears the admin key.
+        """Marks a request that bears the admin key or an `--api-key`.
 
         vLLM's `--api-key` check knows only `Authorization`, and Anthropic's clients send
         `X-Api-Key`.
@@ -55,10 +56,22 @@ class AdminAccess:
         headers = MutableHeaders(scope=scope)
         if "x-api-key" in headers:
             headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if self.admin_key and scheme.lower() == "bearer":
-            scope[_HAS_KEY] = compare_digest(token.encode("latin-1"), self.admin_key.encode())
+        sent = bearer_token(headers).encode("latin-1")
+        if self.admin_key and compare_digest(sent, self.admin_key.encode()):
+            scope[CALLER] = ADMIN
+        elif any(compare_digest(sent, key.encode()) for key in self.inference_keys):
+            scope[CALLER] = API_KEY
         return scope
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope.get(CALLER, ANONYMOUS)
+    return caller
+
+
+def bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
 
 
 def _is_own_origin(request: Request) -> bool:

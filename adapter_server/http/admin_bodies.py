@@ -1,18 +1,24 @@
 """The JSON that the admin routes take and give."""
 
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat
 
+from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.options import Options
-from adapter_server.lifecycle.description import AdapterInfo
-from adapter_server.lifecycle.slots import KindSlots
+from adapter_server.replies import AdapterInfo
 
 _MAX_SOURCE_LENGTH = 4096
 _MAX_MERGED = 32
+MAX_PAGE = 1000
+ItemT = TypeVar("ItemT")
 
 
-class SourceBody(Options, extra="forbid", frozen=True):
+class UploadFields(Arrival, Options, frozen=True):
+    pass
+
+
+class SourceBody(Arrival, Options, extra="forbid", frozen=True):
     source: str = Field(
         min_length=1,
         max_length=_MAX_SOURCE_LENGTH,
@@ -22,13 +28,13 @@ class SourceBody(Options, extra="forbid", frozen=True):
     revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
 
 
-class MergeBody(BaseModel, extra="forbid"):
+class MergeBody(Arrival, extra="forbid", frozen=True):
     merge: dict[str, FiniteFloat] = Field(
         min_length=1, max_length=_MAX_MERGED, description="LoRAs, and the weight of each."
     )
 
 
-class ComposeBody(BaseModel, extra="forbid"):
+class ComposeBody(Arrival, extra="forbid", frozen=True):
     compose: tuple[str, str] = Field(description="A LoRA or table, and a soft prompt or prefix.")
 
 
@@ -45,19 +51,12 @@ class LoadLoraBody(UnloadLoraBody):
     load_inplace: bool = False
 
 
-class AdapterPage(BaseModel):
+class Page(BaseModel, Generic[ItemT]):
     object: Literal["list"] = "list"
-    data: list[AdapterInfo]
+    data: list[ItemT]
+    has_more: bool = False
+
+
+class AdapterPage(Page[AdapterInfo]):
     total: int
-    has_more: bool
-
-
-class SlotList(BaseModel):
-    object: Literal["list"] = "list"
-    base_model: str
-    data: list[KindSlots]
-
-
-class Removal(BaseModel):
-    name: str
-    deleted: Literal[True] = True
+    offset: int = Field(default=0, description="How many come before this page.")

@@ -9,6 +9,8 @@ from starlette.types import Message, Receive, Scope
 
 class _Named(msgspec.Struct):
     model: str | None = None
+    user: object = None
+    metadata: object = None
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes | None:
@@ -29,12 +31,24 @@ def replay(body: bytes, receive: Receive) -> Receive:
 
 
 def model_in(body: bytes) -> str:
-    """Empty if the body names none, or is malformed, which its route will report."""
+    return names_in(body)[0]
+
+
+def names_in(body: bytes) -> tuple[str, str]:
+    """The model and the end user. Empty if the body is malformed, which its route will report."""
+    named = _named(body)
+    # Anthropic's API has the user there.
+    user = named.user or (isinstance(named.metadata, dict) and named.metadata.get("user_id"))
+    return named.model or "", user if isinstance(user, str) else ""
+
+
+def _named(body: bytes) -> _Named:
     try:
-        return msgspec.json.decode(body, type=_Named).model or ""
+        return msgspec.json.decode(body, type=_Named)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         pass  # The routes' parser is slower, but takes more.
     try:
-        return str(json.loads(body).get("model") or "")
+        fields = json.loads(body)
+        return _Named(str(fields.get("model") or ""), fields.get("user"), fields.get("metadata"))
     except (ValueError, AttributeError, RecursionError):
-        return ""
+        return _Named()

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import RefusalError, RequestError
 from adapter_commons.identity.adapter import InlinePrompt
-from adapter_server.http.bodies import model_in, read_body, replay
+from adapter_server.http.bodies import names_in, read_body, replay
 from adapter_server.http.body_shape import check_shape, top_fields
 from adapter_server.http.context import current_context
 from adapter_server.http.errors import error_response
@@ -49,9 +49,11 @@ class Door:
         role = self.roles.get(path, Role.TAKES_MODEL)
         try:
             if len(body) > _SMALL_BYTES:
-                body, model, soft_prompt = await asyncio.to_thread(self._read, path, role, body)
+                body, (model, user), soft_prompt = await asyncio.to_thread(
+                    self._read, path, role, body
+                )
             else:
-                body, model, soft_prompt = self._read(path, role, body)
+                body, (model, user), soft_prompt = self._read(path, role, body)
         except RefusalError as error:
             return await error_response(error)(scope, receive, send)
         # This route overwrites the body's `model` with a header, even an absent one.
@@ -61,13 +63,15 @@ class Door:
             header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope["headers"] = [*scope["headers"], header]
         if role is not Role.BASE_ONLY:
-            await current_context.get().take_lease(model, soft_prompt, self.prepare)
+            await current_context.get().take_lease(model, soft_prompt, self.prepare, user)
         try:
             return await self.app(scope, replay(body, receive), send)
         except RecursionError:
             return await error_response(RequestError(_TOO_DEEP))(scope, receive, send)
 
-    def _read(self, path: str, role: Role, body: bytes) -> tuple[bytes, str, InlinePrompt | None]:
+    def _read(
+        self, path: str, role: Role, body: bytes
+    ) -> tuple[bytes, tuple[str, str], InlinePrompt | None]:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding, "replace").encode()
         fields, rows = top_fields(body), None
@@ -78,7 +82,7 @@ class Door:
         if fields is None and f'"{SOFT_PROMPT}"'.encode() in body:
             raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
         check_long_lists(path, body, fields, self.manager.limits.max_request_sequences)
-        return body, model_in(body), self._soft_prompt(role, rows)
+        return body, names_in(body), self._soft_prompt(role, rows)
 
     def _soft_prompt(self, role: Role, rows: bytes | None) -> InlinePrompt | None:
         if rows is None or rows == b"null" or role is Role.COUNTS:

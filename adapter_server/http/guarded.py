@@ -10,9 +10,11 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
+from adapter_commons.catalog.requests import Author
 from adapter_commons.errors import OutageError, RefusalError, RequestError, first_complaint
-from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.admin_access import AdminAccess, caller_of
 from adapter_server.http.errors import error_response
+from adapter_server.replies import AdapterInfo
 
 logger = logging.getLogger(__name__)
 BodyT = TypeVar("BodyT", bound=BaseModel)
@@ -50,6 +52,22 @@ def _guarded_by(access: AdminAccess) -> type[APIRoute]:
     return GuardedRoute
 
 
+def author_of(request: Request, model: str) -> Author:
+    """Of a change to `model`. A proxy that compresses replies marks their ETags as weak."""
+    (caller := caller_of(request)).check_sees(model)
+    listed = request.headers.getlist("if-match")
+    tags = [tag.strip().removeprefix("W/").strip('"') for tag in ",".join(listed).split(",")]
+    etags = [tag if tag == "*" else f'"{tag}"' for tag in tags] if listed else ()
+    return Author(caller, etags, only_new=request.headers.get("if-none-match") == "*")
+
+
+def tagged(response: Response, info: AdapterInfo) -> AdapterInfo:
+    """The tag covers what a change can alter, and not the counts, so no cache may rely on it."""
+    if info.etag:
+        response.headers.update({"ETag": info.etag, "Cache-Control": "no-store"})
+    return info
+
+
 async def parsed(request: Request, schema: type[BodyT]) -> BodyT:
     """Read as JSON whatever the content type, since `curl -d` calls it a form."""
     try:
@@ -63,7 +81,22 @@ async def parsed(request: Request, schema: type[BodyT]) -> BodyT:
 
 
 def documented(*bodies: type[BaseModel], other: dict[str, Any] | None = None) -> dict[str, Any]:
-    schemas = [body.model_json_schema() for body in bodies]
+    schemas = [inlined(body.model_json_schema()) for body in bodies]
     schema = {"oneOf": schemas} if len(schemas) > 1 else schemas[0]
     content = {"application/json": {"schema": schema}, **(other or {})}
     return {"requestBody": {"content": content}}
+
+
+def inlined(schema: dict[str, Any]) -> Any:
+    """A reference to `$defs` would point to the top of the OpenAPI document."""
+    definitions = schema.pop("$defs", {})
+
+    def resolved(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(resolved, node))
+        if not isinstance(node, dict):
+            return node
+        target = definitions.get(node.get("$ref", "").rpartition("/")[2], {})
+        return {k: resolved(value) for k, value in (target | node).items() if k != "$ref"}
+
+    return resolved(schema)

@@ -26,7 +26,7 @@ class ResidencyMetrics(Collector):
         tiers = GaugeMetricFamily("adapter_server_residency", meaning, labels=["adapter"])
         entries = self._manager.registry.entries
         for name in sorted(self._manager.usage.labelled & entries.keys()):
-            tiers.add_metric([name], self._manager.residency.tier(entries[name].current.adapter))
+            tiers.add_metric([name], self._manager.residency.tier(entries[name].shown.adapter))
         return tiers
 
     def _by_kind(self) -> Iterator[Metric]:
@@ -46,5 +46,5 @@ class ResidencyMetrics(Collector):
         )
         for kind, cache in residency.caches.items():
             loaded.add_metric([kind], len(cache))
-            waiting.add_metric([kind], cache.gate.waiting)
+            waiting.add_metric([kind], cache.waiting())
         yield from (loaded, waiting)

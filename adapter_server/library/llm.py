@@ -2,7 +2,7 @@
 
 import atexit
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -10,11 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeAlias
 
 from prometheus_client import CollectorRegistry
-from pydantic import ValidationError
 
-from adapter_commons.errors import RequestError, first_complaint, naming_adapter
-from adapter_commons.identity.options import Options
-from adapter_commons.sources.source import parse_source
+from adapter_commons.errors import RequestError
 from adapter_server.activations.query import Activations, Query
 from adapter_server.bridge.frontend.offline import names as vllm
 from adapter_server.bridge.frontend.offline import prompts as rendering
@@ -25,10 +22,9 @@ from adapter_server.bridge.frontend.startup.flags import parse_settings
 from adapter_server.classification import Classification, ClassifyQuery
 from adapter_server.library.background import Background
 from adapter_server.library.classifying import classify_each
+from adapter_server.library.managing import Managing, ResultT, validated
 from adapter_server.library.porting import add_requested
 from adapter_server.library.requests import PromptAdapterRequest
-from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import AdapterInfo, describe, listed_names
 from adapter_server.startup.progress import step
 from adapter_server.startup.spawning import main_module_hidden
 from adapter_server.terminal import error_console
@@ -38,7 +34,7 @@ Names = str | Sequence[str | None] | None
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(Managing):
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         """`settings` are the flags of `serve`. Without `store`, adapters end with the engine."""
         self._background = Background()
@@ -61,7 +57,10 @@ class LLM:
             raise
         # To run before the finalizers of vLLM, which would pull the engine from under its client.
         atexit.register(self._close)
-        self._manager, self._call = self._running.manager, self._background.call
+        self._manager = self._running.manager
+
+    def _call(self, work: Coroutine[Any, Any, ResultT]) -> ResultT:
+        return self._background.call(work)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. That also happens when Python exits."""
@@ -140,7 +139,7 @@ class LLM:
         while isinstance(first, list | tuple) and first:
             first = first[0]
         source = "messages" if isinstance(first, Mapping) else "input"
-        query = _validated(ClassifyQuery, **{source: prompts}, **fields)
+        query = validated(ClassifyQuery, **{source: prompts}, **fields)
         names = _one_each("adapter", adapter, len(query.prompts))
         return self._call(classify_each(self._running, query, names))
 
@@ -154,7 +153,7 @@ class LLM:
         soft_prompt: Any = None,
     ) -> Activations:
         """`result.layers[layer][output]` is a tensor. No later layer runs."""
-        query = _validated(Query, prompt=prompt, layers=layers, outputs=outputs)
+        query = validated(Query, prompt=prompt, layers=layers, outputs=outputs)
         inline = None if soft_prompt is None else self._manager.leasing.inline_prompt(soft_prompt)
 
         async def compute() -> Activations:
@@ -164,51 +163,6 @@ class LLM:
                 return await self._running.activations.compute(lease, query)
 
         return self._call(compute())
-
-    def add_adapter(
-        self,
-        name: str,
-        source: str | PathLike[str],
-        *,
-        subfolder: str | None = None,
-        revision: str | None = None,
-        task: int | None = None,
-        scale: float | None = None,
-        label_names: Sequence[str] | None = None,
-        problem_type: str | None = None,
-    ) -> AdapterInfo:
-        """Adds or replaces, from a folder, a Hub id or an `s3://` URL."""
-        classes = {"label_names": label_names, "problem_type": problem_type}
-        options = _validated(Options, task=task, scale=scale, **classes)
-        with naming_adapter(name):
-            found = parse_source(str(source), subfolder, revision)
-        return describe(
-            self._manager, name, self._call(self._manager.changes.add(name, found, options=options))
-        )
-
-    def merge_adapters(self, name: str, weights: Mapping[str, float]) -> AdapterInfo:
-        return describe(self._manager, name, self._call(add_merge(self._manager, name, weights)))
-
-    def compose_adapters(self, name: str, lora: str, prompt: str) -> AdapterInfo:
-        entry = self._call(add_pair(self._manager, name, [lora, prompt]))
-        return describe(self._manager, name, entry)
-
-    def rollback_adapter(self, name: str, version: int | None = None) -> AdapterInfo:
-        return describe(
-            self._manager, name, self._call(self._manager.changes.rollback(name, version))
-        )
-
-    def remove_adapter(self, name: str) -> None:
-        self._call(self._manager.changes.remove(name))
-
-    def list_adapters(self) -> list[AdapterInfo]:
-        async def listing() -> list[AdapterInfo]:
-            names, entries = await listed_names(self._manager), self._manager.registry.entries
-            return [
-                describe(self._manager, name, entries[name]) for name in names if name in entries
-            ]
-
-        return self._call(listing())
 
     def get_tokenizer(self, adapter: str | None = None) -> Any:
         return self._call(self._vocabulary(adapter)).renderer.get_tokenizer()
@@ -288,10 +242,3 @@ def _depth(given: Any) -> int | None:
         inner = _depth(given[0])
         return None if inner is None else inner + 1
     return 0 if isinstance(given, int | float) else None
-
-
-def _validated(schema: Any, **fields: Any) -> Any:
-    try:
-        return schema(**fields)
-    except ValidationError as error:
-        raise RequestError(f"{first_complaint(error)}; correct that argument") from error

@@ -25,7 +25,7 @@ async def add_requested(manager: AdapterManager, request: Any) -> str:
     with naming_adapter(request.name):
         if not manager.registry.is_unlisted(name) or getattr(request, "load_inplace", False):
             await manager.changes.add_unlisted(name, parse_source(path))
-    adapter = manager.registry.entry(name).current.adapter
+    adapter = manager.registry.entry(name).shown.adapter
     if is_prompt != bool(adapter.virtual_tokens):
         raise RequestError(
             f"{quote(request.name)} is a {adapter.kind.label}; give it as "

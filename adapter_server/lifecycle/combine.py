@@ -7,14 +7,18 @@ from dataclasses import replace
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import AdapterError, naming_adapter, quote
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_server.kinds import read_adapter
+from adapter_server.lifecycle.changes import PLAINLY, Adding
 from adapter_server.lifecycle.manager import AdapterManager
 from lora_bridge.lora.merge import merge
 
 
-async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, float]) -> Entry:
-    async with _parts(manager, name, weights) as versions:
+async def add_merge(
+    manager: AdapterManager, name: str, weights: Mapping[str, float], adding: Adding = PLAINLY
+) -> Entry:
+    async with _parts(manager, name, weights, adding.caller) as versions:
         tokenizers: dict[str, Adapter] = {}
         for version in versions:
             lora, *others = version.adapter.stored
@@ -44,11 +48,13 @@ async def add_merge(manager: AdapterManager, name: str, weights: Mapping[str, fl
                 warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
             )
 
-        return await manager.changes.add_made(name, add_up, list(tokenizers.values()))
+        return await manager.changes.add_made(name, add_up, list(tokenizers.values()), adding)
 
 
-async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> Entry:
-    async with _parts(manager, name, parts) as versions:
+async def add_pair(
+    manager: AdapterManager, name: str, parts: Sequence[str], adding: Adding = PLAINLY
+) -> Entry:
+    async with _parts(manager, name, parts, adding.caller) as versions:
         selection = Selection.of(version.adapter for version in versions)
         if not selection or not selection.weights or not selection.prompt or selection.classes:
             raise AdapterError(
@@ -57,19 +63,20 @@ async def add_pair(manager: AdapterManager, name: str, parts: Sequence[str]) -> 
         selection.check_one_tokenizer()
         await manager.residency.templates.of(selection)
         return await manager.changes.add_stored(
-            name, selection.as_one("+".join(map(str, versions)))
+            name, selection.as_one("+".join(map(str, versions))), adding
         )
 
 
 @asynccontextmanager
 async def _parts(
-    manager: AdapterManager, name: str, parts: Iterable[str]
+    manager: AdapterManager, name: str, parts: Iterable[str], caller: Caller
 ) -> AsyncIterator[list[Version]]:
     """The parts' versions, whole and kept from collection."""
     manager.changes.check_name(name)
     await manager.follower.sync()
-    versions = [manager.registry.version(part) for part in parts]
-    with naming_adapter(name), ExitStack() as stack:
+    versions = [manager.registry.version(part, caller) for part in parts]
+    size = sum(version.adapter.size_bytes for version in versions)
+    with naming_adapter(name), manager.quotas.reserved(caller, name, size), ExitStack() as stack:
         for version in versions:
             for adapter in version.adapter.stored:
                 stack.enter_context(manager.store.hold(adapter.digest))

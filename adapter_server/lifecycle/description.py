@@ -1,87 +1,59 @@
 """An adapter as the admin routes and the Python API describe it."""
 
-from pydantic import BaseModel, Field
+import re
 
-from adapter_commons.catalog.records import Entry, Origin, Version
-from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.classes import ProblemType
+from adapter_commons.catalog.records import Entry, Version
+from adapter_commons.catalog.requests import Arrival
+from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
 from adapter_server.lifecycle.manager import AdapterManager
-
-
-class VersionInfo(BaseModel):
-    version: int
-    kind: Kind
-    digest: str
-    size_bytes: int
-    origin: Origin
-    created_at: int
-
-
-class UseInfo(BaseModel):
-    requests: int
-    active: int
-    last_used_at: int | None
-
-
-class AdapterInfo(BaseModel):
-    """A watched folder that was never accepted has only a name, its use and an error."""
-
-    name: str
-    version: int | None = None
-    kind: Kind | None = None
-    peft_type: str | None = None
-    digest: str | None = None
-    size_bytes: int | None = None
-    rank: int | None = None
-    virtual_tokens: int | None = None
-    has_chat_template: bool = False
-    has_tokenizer: bool = Field(default=False, description="Or generation settings of its own.")
-    vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
-    is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
-    is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
-    label_names: list[str] | None = Field(default=None, description="Of a classifier.")
-    problem_type: ProblemType | None = None
-    made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
-    residency: str | None = Field(default=None, description="device, host or disk")
-    versions: list[VersionInfo] = []
-    use: UseInfo
-    warnings: list[str] = []
-    error: str | None = None
+from adapter_server.replies import AdapterInfo, UseInfo, VersionInfo
 
 
 async def listed_names(
-    manager: AdapterManager, search: str = "", loaded: bool = False
+    manager: AdapterManager, search: str = "", loaded: bool = False, caller: Caller = ADMIN
 ) -> list[str]:
     """Sorted, and with those of the watched folder that were refused."""
     await manager.follower.try_sync()
     await manager.residency.refresh_slots()
     entries = manager.registry.entries
-    refused = [name for name in manager.source_errors if name not in entries]
-    names = sorted([*manager.registry.names, *refused])
+    refused = [name for name in manager.source_errors if name not in entries and caller.sees(name)]
+    names = sorted([*manager.registry.names_under(caller.prefix), *refused])
     if part := search.lower():
         names = [name for name in names if part in name.lower()]
     if loaded:
         tier = manager.residency.tier
-        names = [name for name in names if name in entries and tier(entries[name].current.adapter)]
+        names = [name for name in names if name in entries and tier(entries[name].shown.adapter)]
     return names
 
 
-def describe_hidden(manager: AdapterManager, entry: Entry) -> AdapterInfo:
-    info = describe(manager, entry.current.name, entry)
+def describe_hidden(manager: AdapterManager, entry: Entry, caller: Caller = ADMIN) -> AdapterInfo:
+    info = describe(manager, entry.name, entry, caller)
     info.error = "it is not served, since its flag or watched subfolder is gone; add or remove it"
     return info
 
 
-def describe(manager: AdapterManager, name: str, entry: Entry | None) -> AdapterInfo:
+def describe_added(
+    manager: AdapterManager, entry: Entry, arrival: Arrival, caller: Caller = ADMIN
+) -> AdapterInfo:
+    """It has the warnings of the version that was added, even if that one is staged."""
+    info = describe(manager, entry.name, entry, caller)
+    added = entry.shown if arrival.activate else entry.versions[-1]
+    info.added_version, info.warnings = added.number, _warnings(manager, added)
+    return info
+
+
+def describe(
+    manager: AdapterManager, name: str, entry: Entry | None, caller: Caller = ADMIN
+) -> AdapterInfo:
     use = UseInfo.model_validate(manager.usage.of(name), from_attributes=True)
     error = manager.source_errors.get(name)
     if entry is None:
         return AdapterInfo(name=name, use=use, error=error)
-    adapter = entry.current.adapter
+    adapter, release = entry.shown.adapter, entry.release
     return AdapterInfo(
         name=name,
-        version=entry.current.number,
+        version=entry.current.number if entry.current else None,
         kind=adapter.kind,
         peft_type=adapter.peft_type,
         digest=adapter.digest,
@@ -95,22 +67,33 @@ def describe(manager: AdapterManager, name: str, entry: Entry | None) -> Adapter
         is_text_only=adapter.is_text_only,
         label_names=list(adapter.classes.label_names) if adapter.classes else None,
         problem_type=adapter.classes.problem_type if adapter.classes else None,
-        made_from=adapter.made_from,
+        made_from=adapter.made_from if _sees_all(caller, adapter.made_from or "") else None,
         residency=manager.residency.tier(adapter).name.lower(),
-        versions=[_describe_version(version) for version in entry.versions],
+        versions=[_describe_version(manager, version, caller) for version in entry.versions],
+        aliases=dict(release.aliases),
+        traffic=dict(release.traffic),
+        keep_loaded=release.keep_loaded,
+        etag=entry.etag,
         use=use,
-        warnings=[*adapter.warnings, *_overflows(manager, entry.current)],
-        error=manager.residency.problem(entry.current.adapter) or error,
+        warnings=_warnings(manager, entry.shown),
+        error=manager.residency.problem(adapter) or error,
     )
 
 
-def _overflows(manager: AdapterManager, version: Version) -> list[str]:
+def _warnings(manager: AdapterManager, version: Version) -> list[str]:
     count = manager.usage.of(version.name).overflows.get(version.adapter.digest)
     requests = f"{count} request{'s' * (count != 1)}"
-    return [f"it overflowed in {requests} since the start; {OVERFLOW_REMEDY}"] if count else []
+    overflows = [f"it overflowed in {requests} since the start; {OVERFLOW_REMEDY}"] if count else []
+    return [*version.adapter.warnings, *overflows]
 
 
-def _describe_version(version: Version) -> VersionInfo:
+def _sees_all(caller: Caller, made_from: str) -> bool:
+    return all(map(caller.sees, re.findall(r"([^\s+]+)@", made_from)))
+
+
+def _describe_version(manager: AdapterManager, version: Version, caller: Caller) -> VersionInfo:
+    # Any other source is a place on the server, or in its buckets.
+    is_visible = not caller.key or version.source in ("upload", "merge", "compose")
     return VersionInfo(
         version=version.number,
         kind=version.adapter.kind,
@@ -118,4 +101,9 @@ def _describe_version(version: Version) -> VersionInfo:
         size_bytes=version.adapter.size_bytes,
         origin=version.origin,
         created_at=version.created_at,
+        staged=version.is_staged,
+        labels=dict(version.labels),
+        source=version.source if is_visible else None,
+        added_by=version.added_by,
+        use=manager.usage.versions.of(version),
     )

@@ -1,4 +1,4 @@
-"""Keeps the registry up to the catalog, which other replicas change too."""
+"""Keeps the registry and the keyring up to the catalog, which other replicas change too."""
 
 import asyncio
 import logging
@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import OutageError, StorageError
+from adapter_server.lifecycle.keyring import Keyring
 from adapter_server.lifecycle.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class Follower:
     ) -> None:
         """`apply` brings changes into `registry`."""
         self._catalog, self.registry, self._apply = catalog, registry, apply
+        self.keyring = Keyring()
         self._revision = 0
         # Its own, so that neither a hung catalog nor a busy pool holds up the other.
         self._thread = ThreadPoolExecutor(1, "adapter-catalog")
@@ -78,6 +81,7 @@ class Follower:
         async with self._turn:
             self._next, self._reading_since = None, time.monotonic()
             try:
+                await self._read_keys()
                 revision, changes = await self._changes(self._revision)
                 if revision < self._revision:
                     logger.warning("The catalog has gone back in time, and is read again")
@@ -94,6 +98,13 @@ class Follower:
                 logger.warning("The catalog can be read again")
             self._revision, self._failed = revision, False
             self._apply(changes)
+
+    async def _read_keys(self) -> None:
+        read = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+        revision, changes = await read(self._catalog.keys.changes, self.keyring.revision)
+        if went_back := revision < self.keyring.revision:
+            revision, changes = await read(self._catalog.keys.changes, 0)
+        self.keyring.apply(revision, changes, is_whole=went_back)
 
     async def _changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:
         loop = asyncio.get_running_loop()

@@ -40,8 +40,9 @@ class Lease:
         inline: InlinePrompt | None,
         residency: Residency,
         usage: Usage,
+        tenant: str = "",
     ) -> None:
-        self.versions = versions
+        self.versions, self._tenant = versions, tenant
         adapters = [version.adapter for version in versions]
         selection = Selection.of([*adapters, inline] if inline else adapters)
         if selection is None:
@@ -87,8 +88,10 @@ class Lease:
 
     def count(self, stack: ExitStack) -> None:
         """As one request of each of its names, which is active until `stack` closes."""
+        self._residency.company.note(self._tenant)
         for version in self.versions:
             stack.enter_context(self._usage.request(version.name, lambda: self.failed))
+            stack.enter_context(self._usage.versions.request(version, lambda: self.failed))
 
     async def tokenizer_folder(self, *, is_known: bool) -> Path | None:
         """Its files are checked first, unless they are here and the caller has read them before."""
@@ -114,6 +117,8 @@ class Lease:
     def record(self, prompt_tokens: int, new_tokens: int, first_token_s: float | None) -> None:
         for version in self.versions:
             self._usage.record_run(version.name, prompt_tokens, new_tokens, first_token_s)
+            if first_token_s:
+                self._usage.versions.record_first_token(version, first_token_s)
 
     def overflow(self, *, has_own_rows: bool) -> OverflowedError:
         """Records that a run overflowed, and returns the refusal.
@@ -152,20 +157,26 @@ class Lease:
             self._reserved = None
 
     async def _admit(self) -> ExitStack:
+        with ExitStack() as waits:
+            for version in () if self._was_admitted else self.versions:
+                waits.enter_context(self._usage.waiting(version.name))
+            return await self._take_places()
+
+    async def _take_places(self) -> ExitStack:
         for adapter in self.selection.adapters:
             if not self._residency.is_here(adapter):
                 with self.loading(adapter):
                     await self._residency.download(adapter)
         # A request that has started is never turned away.
         if not self._was_admitted:
-            self._residency.check_queue(self.selection)
+            self._residency.check_queue(self.selection, self._tenant)
         self._was_admitted = True
         with ExitStack() as stack:
             # Always in the same order of kinds, or two pairs could wait for each other.
             for adapter in self.selection.adapters:
                 name = self._name_of(adapter)
                 with self.loading(adapter):
-                    use = await self._residency.use(adapter)
+                    use = await self._residency.use(adapter, self._tenant)
                 stack.enter_context(use.place)
                 if name and use.load_seconds is not None:
                     self._usage.record_load(name, use.load_seconds)

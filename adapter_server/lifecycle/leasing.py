@@ -3,8 +3,9 @@
 from contextlib import AbstractContextManager
 
 from adapter_commons.catalog.records import Version
-from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter
-from adapter_commons.identity.adapter import InlinePrompt
+from adapter_commons.errors import NotFoundError, RefusalError, RequestError, naming_adapter, quote
+from adapter_commons.identity.adapter import InlinePrompt, Selection
+from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.store.files import Store
 from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
@@ -23,25 +24,37 @@ class Leasing:
         self._residency, self._follower, self._usage = residency, follower, usage
 
     def lease(
-        self, model: str | None, inline: InlinePrompt | None = None, *, counted: bool = True
+        self,
+        model: str | None,
+        inline: InlinePrompt | None = None,
+        *,
+        counted: bool = True,
+        caller: Caller = ANONYMOUS,
+        user: str | None = None,
+        counts_refusal: bool = False,
     ) -> AbstractContextManager[Lease]:
+        """In a split, requests with the same `user` get the same version."""
         try:
-            versions = self._resolve(model)
+            versions = self._resolve(model, caller, user)
         except NotFoundError:
             self._follower.check_in_touch()
             raise
-        for version in versions:
-            if not all(map(self._residency.is_here, version.adapter.stored)):
-                self._follower.check_in_touch()
-            with naming_adapter(version.name):
-                check_room(version.adapter, self._limits)
-        return Lease(versions, inline, self._residency, self._usage).held(self._store, counted)
+        try:
+            self._check(model, versions)
+            lease = Lease(versions, inline, self._residency, self._usage, caller.prefix)
+        except RefusalError:
+            for version in set(versions) if counts_refusal else ():
+                self._usage.versions.record_refusal(version)
+            raise
+        return lease.held(self._store, counted)
 
-    async def catch_up(self, model: str | None) -> None:
+    async def catch_up(self, model: str | None, caller: Caller = ANONYMOUS) -> None:
         """Before a `lease`: another replica may just have added what is unknown here."""
         try:
-            self._resolve(model)
+            is_known = Selection.of(v.adapter for v in self._resolve(model, caller, None))
         except RefusalError:
+            is_known = None
+        if not is_known:
             await self._follower.try_sync()
 
     def is_base(self, model: str | None) -> bool:
@@ -50,5 +63,19 @@ class Leasing:
     def inline_prompt(self, rows: object) -> InlinePrompt:
         return inline_prompt(rows, self._base, self._limits.soft_prompt_tokens)
 
-    def _resolve(self, model: str | None) -> tuple[Version, ...]:
-        return self._follower.registry.resolve(model) if model and not self.is_base(model) else ()
+    def _check(self, model: str | None, versions: tuple[Version, ...]) -> None:
+        if Selection.of(version.adapter for version in versions) is None:
+            raise RequestError(
+                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA or embedding "
+                "table and one soft prompt or prefix"
+            )
+        for version in versions:
+            if not all(map(self._residency.is_here, version.adapter.stored)):
+                self._follower.check_in_touch()
+            with naming_adapter(version.name):
+                check_room(version.adapter, self._limits)
+
+    def _resolve(self, model: str | None, caller: Caller, user: str | None) -> tuple[Version, ...]:
+        if not model or self.is_base(model):
+            return ()
+        return self._follower.registry.resolve(model, caller, user)

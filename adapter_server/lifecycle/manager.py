@@ -10,7 +10,10 @@ from adapter_server.lifecycle.changes import Changes
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
 from adapter_server.lifecycle.follower import Follower
+from adapter_server.lifecycle.keeper import keep_loaded
 from adapter_server.lifecycle.leasing import Leasing
+from adapter_server.lifecycle.ledger import Ledger
+from adapter_server.lifecycle.quotas import Quotas
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.usage import Usage
@@ -22,32 +25,38 @@ class AdapterManager:
         self, folder: StoreFolder, checker: Checker, workers: Workers, usage: Usage
     ) -> None:
         self.base, self.limits = checker.base, checker.limits
-        self.store, self.usage = folder.store, usage
+        self.store, self.catalog, self.usage = folder.store, folder.catalog, usage
         self.residency = residency = Residency(checker, folder.store, workers)
         self.registry = Registry(self.base.served_names)
         self.follower = follower = Follower(folder.catalog, self.registry, self._apply)
         self.collector = Collector(folder, self.registry, residency)
         self.changes = Changes(folder, checker, residency, follower, self.collector)
         self.leasing = Leasing(folder.store, checker, residency, follower, usage)
+        self.keyring, self.ledger = follower.keyring, Ledger(folder.catalog.totals)
+        self.quotas = Quotas(self.registry, folder.catalog.keep_versions)
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Follows other servers' changes and collects what is unreferenced, until it is left."""
+        """Runs the background jobs, such as following other servers' changes, until it is left."""
         await self.follower.sync()
-        tasks = [asyncio.create_task(work) for work in (self.follower.run(), self.collector.run())]
+        jobs = [job.run() for job in (self.follower, self.collector, self.ledger)]
+        jobs.append(keep_loaded(self.registry, self.residency))
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
             self.changes.close()
+            await self.ledger.close()
 
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
         for digest in self.registry.apply(changes):
             self.collector.note(digest)
         for name, entry in changes.items():
+            self.usage.versions.follow(name, entry)
             if entry is None:
                 self.usage.forget(name)
             for digest in entry.digests if entry else ():

@@ -1,13 +1,16 @@
 """The catalog's copy in memory, so that serving a request needs no query."""
 
-from bisect import bisect, insort
+import hashlib
+import random
+from bisect import bisect, bisect_left, insort
 from collections import Counter
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
+from itertools import accumulate
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import NotFoundError, RequestError, quote
-from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 
 # Comparing a typo with every name would hold up the event loop on a large catalog.
@@ -25,10 +28,14 @@ class Registry:
         self._references: Counter[str] = Counter()
         # Sorted.
         self.names: list[str] = []
+        self.kept_loaded: set[str] = set()
 
     @property
     def entries(self) -> Mapping[str, Entry]:
         return self._entries
+
+    def names_under(self, prefix: str) -> list[str]:
+        return self.names[slice(*self._span(prefix))]
 
     def references(self, digest: str) -> bool:
         return digest in self._references
@@ -41,6 +48,9 @@ class Registry:
                 insort(self.names, name)
             elif few and not entry and name in self._entries:
                 del self.names[bisect(self.names, name) - 1]
+            self.kept_loaded.discard(name)
+            if entry and entry.release.keep_loaded:
+                self.kept_loaded.add(name)
             if old := self._entries.pop(name, None):
                 released |= set(old.digests)
                 self._references.subtract(old.digests)
@@ -68,34 +78,49 @@ class Registry:
             del self._references[digest]
         return unreferenced
 
-    def resolve(self, model: str) -> tuple[Version, ...]:
-        """`model` is `name` or `name@version`, or a LoRA and a prompt adapter joined by `+`."""
-        versions = tuple(self.version(part) for part in model.split("+", 2))
-        if Selection.of(version.adapter for version in versions) is None:
-            raise RequestError(
-                f"{quote(model)} joins adapters of one kind; `+` joins one LoRA or embedding "
-                "table and one soft prompt or prefix"
-            )
-        return versions
+    def resolve(
+        self, model: str, caller: Caller = ANONYMOUS, user: str | None = None
+    ) -> tuple[Version, ...]:
+        """`model` is `name`, `name@N` or `name@alias`, or two of those joined by `+`."""
+        parts = model.split("+", 2)
+        return tuple(self._for_request(part, caller, user) for part in parts)
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str, caller: Caller = ANONYMOUS) -> Entry:
         if name in self._base_names:
             raise RequestError(f"{quote(name)} is the base model; name an adapter")
+        caller.check_sees(name)
         if entry := self._entries.get(name) or self._unlisted.get(name):
             return entry
-        near = self._near(name[:MAX_NAME_LENGTH])
+        near = self._near(name[:MAX_NAME_LENGTH], caller.prefix)
         hint = f"did you mean {' or '.join(map(quote, near))}? " if near else ""
         raise NotFoundError(f"no model is named {quote(name)}; {hint}GET /v1/models lists them")
 
-    def version(self, part: str) -> Version:
-        name, pinned, number = part.partition("@")
-        entry = self.entry(name)
-        return entry.version(number) if pinned else entry.current
+    def version(self, part: str, caller: Caller = ANONYMOUS) -> Version:
+        """A bare name stands for its current version, even during a split."""
+        name, pinned, pin = part.partition("@")
+        entry = self.entry(name, caller)
+        return entry.version(pin) if pinned else entry.require_current()
 
-    def _near(self, name: str) -> list[str]:
-        first = max(
-            min(bisect(self.names, name) - _NEIGHBOURS // 2, len(self.names) - _NEIGHBOURS), 0
-        )
-        return get_close_matches(
-            name, [*self._base_names, *self.names[first : first + _NEIGHBOURS]]
-        )
+    def _for_request(self, part: str, caller: Caller, user: str | None) -> Version:
+        version, entry = self.version(part, caller), self._entries.get(part)
+        return _drawn(entry, user) if entry and entry.release.traffic else version
+
+    def _span(self, prefix: str) -> tuple[int, int]:
+        """Names are ASCII."""
+        return bisect_left(self.names, prefix), bisect_left(self.names, prefix + "\x7f")
+
+    def _near(self, name: str, prefix: str) -> list[str]:
+        start, end = self._span(prefix)
+        first = max(min(bisect(self.names, name) - _NEIGHBOURS // 2, end - _NEIGHBOURS), start)
+        neighbours = self.names[first : min(first + _NEIGHBOURS, end)]
+        return get_close_matches(name, [*self._base_names, *neighbours])
+
+
+def _drawn(entry: Entry, user: str | None) -> Version:
+    """A user has a fixed point from 0 to 100, so a share that grows keeps the users that it had."""
+    point = random.random()
+    if user:
+        digest = hashlib.sha256(f"{entry.name} {user}".encode(errors="replace")).digest()
+        point = int.from_bytes(digest[:6]) / 2**48
+    numbers, shares = zip(*sorted(entry.release.traffic.items()), strict=True)
+    return entry.version(numbers[bisect(list(accumulate(shares))[:-1], 100 * point)])

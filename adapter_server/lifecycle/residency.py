@@ -13,6 +13,7 @@ from pathlib import Path
 from cachetools import TTLCache
 
 from adapter_commons.admission.host_cache import Admission, HostCache
+from adapter_commons.admission.pace import Company
 from adapter_commons.errors import BusyError, RefusalError, StorageError, UnavailableError
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
 from adapter_commons.store.files import Store
@@ -50,7 +51,10 @@ class Residency:
         limits = checker.limits
         self._max_waiting = limits.max_waiting
         rooms = limits.rooms
-        self.caches = {kind: HostCache(r.loaded, r.in_use, self) for kind, r in rooms.items()}
+        self.company = Company()
+        self.caches = {
+            kind: HostCache(r.loaded, r.in_use, self, self.company) for kind, r in rooms.items()
+        }
         # Apart, so that they evict no stored adapter.
         self._inline = HostCache(_INLINE_PROMPTS, _INLINE_PROMPTS, self)
         self.slots = dict.fromkeys(rooms, SlotReport([]))
@@ -102,17 +106,27 @@ class Residency:
             await self.download(adapter)
         return self._store.path(adapter.digest)
 
-    def check_queue(self, selection: Selection) -> None:
+    def check_queue(self, selection: Selection, tenant: str = "") -> None:
+        """Each tenant has a queue of its own."""
         for adapter in selection.adapters:
-            gate = self._cache(adapter).gate
-            if not gate.is_open(adapter.digest) and gate.waiting >= self._max_waiting:
+            waiting = (cache := self._cache(adapter)).waiting(tenant)
+            if waiting >= self._max_waiting and not cache.is_open(adapter.digest, tenant):
                 raise BusyError(
-                    f"{gate.waiting} requests already wait for room ({adapter.kind.label}); "
+                    f"{waiting} requests already wait for room ({adapter.kind.label}); "
                     "try again shortly"
                 )
 
-    async def use(self, adapter: Adapter) -> Admission:
-        return await self._cache(adapter).use(adapter)
+    async def use(self, adapter: Adapter, tenant: str = "") -> Admission:
+        return await self._cache(adapter).use(adapter, tenant)
+
+    async def warm(self, adapter: Adapter, tenant: str = "") -> None:
+        """Load all its parts, as a request would."""
+        check_room(adapter, self._checker.limits)
+        for part in adapter.stored:
+            if not self.is_here(part):
+                await self.download(part)
+            if part.kind in self.caches:
+                (await self.use(part, tenant)).place.close()
 
     def passed_checks(self, digest: str) -> None:
         self._checked.add(digest)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from adapter_server.lifecycle.version_usage import VersionUsage
+
 MAX_LABELS = 200
 # Shared by the names beyond `MAX_LABELS`. No adapter can be called this.
 OTHER_LABEL = "_other"
@@ -19,6 +21,7 @@ class Use:
 
     requests: int = 0
     active: int = 0
+    waiting: int = 0
     last_used_at: int | None = None
     # How many requests have overflowed, by the digest of the version.
     overflows: dict[str, int] = field(default_factory=dict)
@@ -41,6 +44,7 @@ class Usage:
         self._load = histogram("load", "From the store into the workers' memory.")
         self._uses: dict[str, Use] = {}
         self.labelled: set[str] = set()
+        self.versions = VersionUsage(registry, _SECONDS)
 
     @property
     def names(self) -> KeysView[str]:
@@ -64,6 +68,15 @@ class Usage:
         finally:
             use.active -= 1
             self._errors.labels(self._label(name)).inc(has_failed())
+
+    @contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        use = self.of(name)
+        use.waiting += 1
+        try:
+            yield
+        finally:
+            use.waiting -= 1
 
     def record_run(
         self, name: str, prompt_tokens: int, new_tokens: int, first_token_s: float | None

@@ -4,10 +4,13 @@ import asyncio
 import logging
 from collections.abc import Collection
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -36,13 +39,20 @@ class Ingress:
         forward = BodyLimit(self._forward, self._sizes)
         return Router([Route("/metrics", self._metrics)], default=forward)
 
-    async def _metrics(self, _request: Any) -> Any:
+    async def _metrics(self, request: Request) -> Response:
         replies = []
+        keys = [pair for pair in request.headers.raw if pair[0] in (b"authorization", b"x-api-key")]
         with suppress(RayServeException, TimeoutError):  # No replica runs yet.
-            replies = await self._replicas.broadcast("metrics").results_async(
+            replies = await self._replicas.broadcast("metrics", keys).results_async(
                 timeout_s=_METRICS_SECONDS, return_exceptions=True
             )
-        pages = dict(reply for reply in replies if not isinstance(reply, BaseException))
+        answered = [reply for reply in replies if not isinstance(reply, BaseException)]
+        for _, status, body in answered:
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                return Response(body, status, media_type="application/json")
+        pages = {
+            replica: body.decode() for replica, status, body in answered if status == HTTPStatus.OK
+        }
         return await asyncio.to_thread(merged_metrics, pages)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:

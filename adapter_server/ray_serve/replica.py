@@ -78,8 +78,9 @@ class Replica:
         finally:
             client_left.set()
 
-    async def metrics(self) -> tuple[str, str]:
+    async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[str, int, bytes]:
+        """This replica's id, and the status and body of its reply."""
         scope = {"type": "http", "method": "GET", "path": "/metrics", "root_path": ""}
-        replies = self.answer({**scope, "query_string": b"", "headers": []}, b"")
-        parts = [message.get("body", b"") async for messages in replies for message in messages]
-        return self._id, b"".join(parts).decode()
+        replies = self.answer({**scope, "query_string": b"", "headers": headers}, b"")
+        start, *parts = [message async for messages in replies for message in messages]
+        return self._id, start["status"], b"".join(part.get("body", b"") for part in parts)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, History, Origin
+from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
@@ -35,7 +36,7 @@ def to_serve(
 ) -> list[Entry]:
     """The stored entries that the engine must have room for."""
     entries = (h.kept if name in declared else h.entry for name, h in histories.items())
-    return [entry for entry in entries if entry and entry.current.name not in gone]
+    return [entry for entry in entries if entry and entry.name not in gone]
 
 
 @asynccontextmanager
@@ -44,8 +45,9 @@ async def declared_adapters(
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
+        adding = Adding(source=adapter.source)
         await manager.changes.add(
-            adapter.name, adapter.folder, Origin.FLAG, options=adapter.options
+            adapter.name, adapter.folder, Origin.FLAG, options=adapter.options, adding=adding
         )
     flag_names = _flag_names(args)
     for name in flag_names - {adapter.name for adapter in given}:

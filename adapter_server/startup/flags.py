@@ -137,6 +137,19 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="let admin requests name sources on the Hugging Face Hub (on)",
     )
     add_admin_key_flag(group)
+    group.add_argument(
+        "--require-key",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="ask for a key on every route but the probes and the console's files; implied once "
+        "a scoped key exists",
+    )
+    group.add_argument(
+        "--public-metrics",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="serve /metrics without a key even then; it shows every tenant's names",
+    )
 
 
 def add_admin_key_flag(parser: argparse._ActionsContainer) -> None:

@@ -10,7 +10,7 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.names import check_name
 from adapter_commons.identity.options import Options
-from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import parse_source
 from adapter_server.kinds import read_adapter
 from adapter_server.startup.flags import NamedSource
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 class Measured:
     name: str
     folder: Path
+    source: str
     options: Options
     # Without its tensors.
     adapter: CanonicalAdapter
@@ -46,7 +47,7 @@ def measure(
             if name in measured or name in base.served_names:
                 raise AdapterError("another adapter or the base model has that name; rename it")
             try:
-                folder = as_folder(parse_source(given.source), scratch / str(number), max_bytes)
+                folder, place = fetch(parse_source(given.source), scratch / str(number), max_bytes)
             except OutageError as error:
                 if name not in stored:
                     raise
@@ -54,5 +55,5 @@ def measure(
                 logger.warning(line, quote(name), with_cause(error))
                 continue
             found = read_adapter(folder, base, max_bytes, given.options)
-        measured[name] = Measured(name, folder, given.options, found.without_tensors())
+        measured[name] = Measured(name, folder, place, given.options, found.without_tensors())
     return list(measured.values())

@@ -27,13 +27,12 @@ def show_ready(
 ) -> None:
     table = new_table("model", "kind", "size", "version", "digest")
     table.add_row(base_name, "base model")
-    shown = [entries[name].current for name in sorted(entries)[:_ROWS_SHOWN]]
+    shown = [entries[name].shown for name in sorted(entries)[:_ROWS_SHOWN]]
     for version in shown:
         adapter = version.adapter
         size = describe_size(adapter.rank, adapter.virtual_tokens)
-        table.add_row(
-            version.name, adapter.kind.label, size, str(version.number), adapter.digest[:8]
-        )
+        number = f"{version.number} (staged)" if version.is_staged else str(version.number)
+        table.add_row(version.name, adapter.kind.label, size, number, adapter.digest[:8])
     if len(entries) > _ROWS_SHOWN:
         table.add_row(f"and {len(entries) - _ROWS_SHOWN} more")
     console.print(table)

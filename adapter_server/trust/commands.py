@@ -12,10 +12,9 @@ from adapter_commons.errors import RefusalError, reading_source
 from adapter_commons.sources.peft_layout import locate
 from adapter_commons.sources.source import parse_source
 from adapter_server.bridge.importing import import_vllm
-from adapter_server.client.commands import add_api_key_flag, add_url_flag
+from adapter_server.client.commands import add_api_key_flag, add_key_flags, add_url_flag
 from adapter_server.startup.flags import (
     DEFAULT_ADAPTER_MIB,
-    add_admin_key_flag,
     add_source_flags,
     source_options,
 )
@@ -49,7 +48,7 @@ def add_trust_commands(commands: Any) -> None:
     verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
     add_url_flag(verify)
     add_api_key_flag(verify)
-    add_admin_key_flag(verify)
+    add_key_flags(verify)
     verify.set_defaults(run=_verify)
     for parser in (check, verify):
         add_source_flags(parser)

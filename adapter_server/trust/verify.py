@@ -64,7 +64,8 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     card = server.call("GET", "/v1/models")["data"][0]
     base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
     own = server.call("GET", f"/v1/models/{quote(args.name)}")
-    classes = own.get("classes") or {}
+    # All requests go to one version, even during a split or a change.
+    model, classes = own.get("versions") or args.name, own.get("classes") or {}
     # The labels' names are no part of the source, so the server's stand unless others are given.
     options = Options.model_validate(classes | options.model_dump(exclude_none=True))
     reference = Reference.load(base_source, folders, len(classes.get("label_names", ())))
@@ -75,16 +76,16 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     report: Report | ClassifierReport
     if classes:
         reference.adapt(folders, options)
-        logits = class_logits(server, args.name, reference, speech, args.prompt or PROMPTS)
+        logits = class_logits(server, model, reference, speech, args.prompt or PROMPTS)
         report = compare_logits(*logits, *limit, digests())
     else:
-        texts = {text: _complete(server, args.name, text) for text in args.prompt or PROMPTS}
-        chats = {text: _chat(server, args.name, text) for text in QUESTIONS if speech.can_chat}
+        texts = {text: _complete(server, model, text) for text in args.prompt or PROMPTS}
+        chats = {text: _chat(server, model, text) for text in QUESTIONS if speech.can_chat}
         choices = [*texts.values(), *chats.values()]
         base_scores = _base_scores(reference, choices)
         reference.adapt(folders, options)
         rows = _rows(reference, choices)
-        problems = speech.problems(server, args.name, texts, chats) + digests()
+        problems = speech.problems(server, model, texts, chats) + digests()
         report = _compare(choices, rows, base_scores, *limit, problems)
     if args.json:
         print(json.dumps(asdict(report), indent=2))

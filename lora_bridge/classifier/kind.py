@@ -11,10 +11,12 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
 from adapter_commons.worker.holder import Site, Tensors
 from lora_bridge.classifier.holder import Heads
 from lora_bridge.classifier.reader import STORED_TYPE, WEIGHT, read_stored_head
+from lora_bridge.export import without_head
 from lora_bridge.factors import HEAD
 
 _LOADED = 1024
@@ -41,6 +43,11 @@ class Classifiers(AdapterKind):
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
+
+    def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        without_head(into, base.checkpoint)
+        into.config["task_type"] = "SEQ_CLS"
+        into.save_whole("score", {k.removeprefix("score."): v for k, v in stored.tensors.items()})
 
     def hold(self, site: Site, slots: int, slot_size: int) -> Heads:
         return Heads(site)

@@ -9,8 +9,10 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Machine, Sized
 from adapter_commons.worker.holder import Site
+from lora_bridge.export import export_lora
 from lora_bridge.factors import canonical_factors
 from lora_bridge.fit import slot_rank_for
 from lora_bridge.lora.probes import PROBES
@@ -88,6 +90,9 @@ class Loras(AdapterKind):
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         return {name: factors.shape for name, factors in canonical_factors(adapter.tensors).items()}
+
+    def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        export_lora(stored, into, base.checkpoint)
 
     def hold(self, site: Site, slots: int, slot_size: int) -> VocabularyLoras:
         return VocabularyLoras(site, slots, slot_size)

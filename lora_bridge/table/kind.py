@@ -12,8 +12,10 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
 from adapter_commons.worker.holder import Site, Tensors
+from lora_bridge.export import export_table
 from lora_bridge.factors import EMBEDDING, HEAD
 from lora_bridge.table.holder import Tables
 from lora_bridge.table.reader import STORED_TYPE, read_stored_table
@@ -58,6 +60,9 @@ class _Tables(AdapterKind):
         width, has_rows = base.embedding_width, Table.from_tensors(adapter.tensors).embedding
         shapes = {EMBEDDING: LinearShape(width, base.vocabulary)} if has_rows else {}
         return shapes | ({HEAD: LinearShape(base.vocabulary, width)} if adapter.has_head else {})
+
+    def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        export_table(Table.from_tensors(stored.tensors), into, base.checkpoint)
 
 
 class EmbeddingTables(_Tables):

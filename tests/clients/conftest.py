@@ -4,8 +4,10 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from playwright.sync_api import expect
 
 from adapter_commons.store.folder import open_store
+from tests.support.browser import chromium, console
 from tests.support.hub import Hub
 from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
 from tests.unit.test_store import add, canonical
@@ -16,11 +18,25 @@ _COPIES = f"""
 CREATE TEMP TABLE more AS WITH RECURSIVE numbers(n) AS
     (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {MANY - 1})
     SELECT printf('zoo/%04d', n) AS name FROM numbers;
-INSERT INTO names SELECT name, 1, 1, 'api', NULL, 1, NULL FROM more;
+INSERT INTO names SELECT name, 1, 1, 'api', NULL, 1, NULL, NULL, 1 FROM more;
 INSERT INTO versions SELECT more.name, number, digest, kind, peft_type, size_bytes, virtual_tokens,
-    rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0, traits
-    FROM more, versions;
+    rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0, traits,
+    labels, source, added_by
+       FROM more, versions;
 """
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    with console(browser, server.url, ADMIN_KEY) as page:
+        expect(page.locator("#rows tr")).to_have_count(50)
+        yield page
 
 
 @pytest.fixture(scope="package")

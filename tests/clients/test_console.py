@@ -1,4 +1,4 @@
-"""The console in real Chromium. CONSOLE_SCREENSHOTS=DIR keeps a picture of each test's end."""
+"""The console's everyday use, in real Chromium."""
 
 import json
 import os
@@ -7,67 +7,16 @@ import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.clients.conftest import ADMIN_KEY, API_KEY
+from tests.clients.conftest import ADMIN_KEY
+from tests.support.browser import button, console, drop, enter_key, row, version
 from tests.support.classifiers import Classifiers
 from tests.support.saved import lora
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "the console's tests need chromium on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-
-
-@pytest.fixture
-def locked_page(browser, server, request):
-    """Also checks that the page raises nothing, and fetches from nowhere else."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    page, problems, fetched = context.new_page(), [], []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", lambda alert: problems.append(alert.message))
-    page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
-    page.on("request", lambda sent: fetched.append(sent.url))
-    page.goto(f"{server.url}/ui/")
-    yield page
-    if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{request.node.name}.png")
-    context.close()
-    assert problems == []
-    own = tuple(f"{server.url}/{path}" for path in ("ui", "v1/", "classify"))
-    assert all(url.startswith(own) for url in fetched)
-
-
-@pytest.fixture
-def page(locked_page):
-    enter_key(locked_page, ADMIN_KEY)
-    expect(locked_page.locator("#rows tr")).to_have_count(50)
-    return locked_page
-
-
-def enter_key(page, key):
-    expect(page.get_by_label("Key", exact=True)).to_be_focused()
-    page.keyboard.type(f"{key}\n")
-
-
-def row(page, name):
-    return page.get_by_role("row").filter(has=page.get_by_role("button", name=name, exact=True))
-
-
-def drop(page, folder):
-    """As the desktop does it."""
-    session = page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 300, "data": data})
 
 
 def add_to_chats(page, **fields):
@@ -87,20 +36,20 @@ def tab_to(page, control):
     raise AssertionError(f"the keyboard does not reach {control}")
 
 
-def press(page, name):
-    tab_to(page, page.get_by_role("button", name=name, exact=True))
+def press(page, name, role="button"):
+    tab_to(page, page.get_by_role(role, name=name, exact=True))
     page.keyboard.press("Enter")
 
 
-def test_it_asks_for_the_admin_key(locked_page):
-    page = locked_page
-    enter_key(page, API_KEY)
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("not this server's")
-    expect(page.locator("#rows tr")).to_have_count(0)
-    enter_key(page, ADMIN_KEY)
-    expect(page.locator("#count")).to_contain_text("1 to 50 of 10,0")
-    page.reload()
-    expect(page.locator("#rows tr")).to_have_count(50)
+def test_it_asks_for_the_admin_key(browser, server):
+    with console(browser, server.url) as page:
+        enter_key(page, "wrong")
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("not this server's")
+        expect(page.locator("#rows tr")).to_have_count(0)
+        enter_key(page, ADMIN_KEY)
+        expect(page.locator("#count")).to_contain_text("1 to 50 of 10,0")
+        page.reload()
+        expect(page.locator("#rows tr")).to_have_count(50)
 
 
 def test_search_pages_traffic_and_slots(page, server):
@@ -117,10 +66,10 @@ def test_search_pages_traffic_and_slots(page, server):
     expect(row(page, "twin-b")).to_have_count(0)
     expect(page.get_by_label("LoRA slots").locator("li")).to_have_text(["patterned@1", "", "", ""])
     expect(page.get_by_label("Soft prompt slots")).to_contain_text("twin-a@1")
-    row(page, "patterned").get_by_role("button").focus()
+    row(page, "patterned").get_by_role("link").focus()
     server.complete("patterned", [5, 6])
     expect(row(page, "patterned").get_by_role("cell").nth(5)).to_have_text(re.compile(r"\d\.\d"))
-    expect(row(page, "patterned").get_by_role("button")).to_be_focused()
+    expect(row(page, "patterned").get_by_role("link")).to_be_focused()
 
 
 def test_a_dropped_or_chosen_folder_is_added(page, server, llama_zoo, tmp_path):
@@ -141,33 +90,35 @@ def test_a_dropped_or_chosen_folder_is_added(page, server, llama_zoo, tmp_path):
     chooser.value.set_files(run / "checkpoint-2")
     expect(page.locator("#chosen")).to_contain_text("adapter_model.safetensors")
     page.get_by_role("dialog").get_by_label("Name").fill("dropped")
-    page.get_by_role("button", name="Add", exact=True).click()
+    page.keyboard.press("Tab")
+    button(page, "Replace").click()
     expect(page.locator("#notice")).to_have_text("dropped is now at version 2.")
     assert server.show("dropped")["digest"] == server.show("short")["digest"]
 
 
 def test_add_replace_roll_back_and_remove_by_keyboard(page, server, llama_zoo):
-    def add(source):
+    def add(source, replaces=False):
         page.get_by_label("Search names").focus()
         press(page, "Add adapter")
         page.keyboard.type("team/typed")
         tab_to(page, page.get_by_label("Or a source"))
+        expect(page.locator("#replaces")).to_be_visible(visible=replaces)
         page.keyboard.type(f"{source}\n")
 
     add("/etc")
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("--adapter-roots;")
     page.keyboard.press("Escape")
-    for version, source in enumerate((llama_zoo.loras["qv"], llama_zoo.loras["wide"]), 1):
-        add(source)
-        expect(page.locator("#notice")).to_have_text(f"team/typed is now at version {version}.")
+    for number, source in enumerate((llama_zoo.loras["qv"], llama_zoo.loras["wide"]), 1):
+        add(source, replaces=number > 1)
+        expect(page.locator("#notice")).to_have_text(f"team/typed is now at version {number}.")
 
     page.get_by_label("Search names").focus()
     page.keyboard.type("typed")
     expect(page.locator("#rows tr")).to_have_count(1)
-    press(page, "team/typed")
-    expect(page.locator("#versions tr")).to_have_count(2)
+    press(page, "team/typed", "link")
+    expect(page.locator("#versions article")).to_have_count(2)
     press(page, "Roll back to version 1")
-    expect(page.locator("#versions tr").last).to_contain_text("current")
+    expect(version(page, 1)).to_contain_text("current")
     assert server.show("team/typed")["version"] == 1
     tab_to(page, page.get_by_role("button", name="Remove"))
     for _ in range(3):  # Held down, it confirms nothing.
@@ -188,8 +139,8 @@ def test_a_name_stays_text_and_its_refusal_shows_in_the_dark(page, watched):
     assert background() != light
     (watched / MARKUP).mkdir()
     expect(row(page, MARKUP)).to_contain_text("refused")
-    row(page, MARKUP).get_by_role("button").click()
-    expect(page.get_by_role("dialog", name=MARKUP)).to_contain_text("use at most 128 ASCII letters")
+    row(page, MARKUP).get_by_role("link").click()
+    expect(page.get_by_role("region", name=MARKUP)).to_contain_text("use at most 128 ASCII letters")
     assert page.locator("img").count() == 0
     (watched / MARKUP).rmdir()
 
@@ -220,7 +171,7 @@ def test_the_playground_streams_side_by_side_and_copies_curl(page, server, llama
     expect(column).to_contain_text("Copied")
     line = page.evaluate("navigator.clipboard.readText()")
     assert ADMIN_KEY not in line
-    env = {"PATH": os.environ["PATH"], "VLLM_API_KEY": API_KEY}
+    env = {"PATH": os.environ["PATH"], "ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY}
     reply = subprocess.run(["sh", "-c", line], env=env, capture_output=True, check=True).stdout
     assert json.loads(reply)["choices"][0]["text"] == answers["qv+long"]
 
@@ -231,11 +182,10 @@ def test_a_classifier_is_added_with_labels_and_tried_in_the_playground(
     folder = Classifiers(llama_zoo.model, tmp_path).add("guard", lora(), labels=2)
     drop(page, folder)
     expect(page.get_by_label("Name", exact=True)).to_have_value("guard")
-    page.get_by_label("Labels").fill(f"safe, {MARKUP}")
+    page.get_by_label("Labels (classifiers)").fill(f"safe, {MARKUP}")
     page.get_by_label("Problem").select_option("Several labels")
     page.get_by_role("button", name="Add", exact=True).click()
-    expect(row(page, "guard")).to_contain_text("Classifier")
-    page.keyboard.press("Escape")
+    expect(page.locator("#notice")).to_contain_text("guard is now")
     page.get_by_role("link", name="Playground").click()
     page.get_by_label("Compare with").fill("guard")
     page.keyboard.press("Enter")

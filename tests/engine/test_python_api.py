@@ -136,6 +136,18 @@ class TestLLM:
         llm.remove_adapter("mine")
         assert "mine" not in [adapter.name for adapter in llm.list_adapters()]
 
+    def test_a_live_model_is_staged_promoted_and_exported(self, llm, llama_zoo, tmp_path):
+        llm.add_adapter("pushed", llama_zoo.reference("qv"))
+        staged = llm.add_adapter("pushed", llama_zoo.reference("long"), activate=False, warm=True)
+        llm.update_adapter("pushed", aliases={"next": staged.added_version}, if_match=staged.etag)
+        llm.add_adapter("again", llm.export_adapter("pushed@next", tmp_path / "export"))
+        outputs = llm.generate([PROMPT] * 3, GREEDY, adapter=["pushed", "pushed@next", "again"])
+        assert_answers(llama_zoo, outputs, ["qv", "long", "long"])
+        found = [(event.actor, event.action) for event in llm.list_events("pushed")]
+        assert found == [("python", action) for action in ("add", "stage", "update")]
+        for name in ("pushed", "again"):
+            llm.remove_adapter(name)
+
     def test_a_refusal_comes_before_any_work(self, llm):
         def requests():
             return sum(adapter.use.requests for adapter in llm.list_adapters())

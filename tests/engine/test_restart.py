@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from adapter_commons.store.folder import open_store
+from adapter_server.lifecycle.ledger import WRITE_SECONDS
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import (
     CAN_PAUSE,
@@ -27,6 +29,11 @@ PROMPT = random_tokens("restart", 20)
 def versions(server):
     listed = server.http.get("/v1/adapters").json()["data"]
     return {adapter["name"]: adapter["version"] for adapter in listed}
+
+
+def usage(server):
+    rows = server.http.get("/v1/usage").json()["data"]
+    return {row["model"]: (row["requests"], row["completion_tokens"]) for row in rows}
 
 
 def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, tmp_path):
@@ -53,6 +60,10 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         first.http.delete("/v1/adapters/prefix").raise_for_status()
         first.add("removed", folders["twin-b"])
         first.http.delete("/v1/adapters/removed").raise_for_status()
+        release = {"aliases": {"next": 2}, "labels": {"eval": "0.9"}}
+        first.http.patch("/v1/adapters/live", json=release).raise_for_status()
+        first.complete("live@next", PROMPT)
+        time.sleep(2 * WRITE_SECONDS)
         first.kill()
 
     (store,) = (tmp_path / "adapter-server").iterdir()
@@ -67,7 +78,9 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         assert versions(second) == {"same": 2, "edited": 2, "live": 1, "long": 1, "pair": 1}
         hidden = run_cli("list", "--hidden", "--json", "--url", second.url).stdout
         assert [adapter["name"] for adapter in json.loads(hidden)] == ["dropped"]
-        assert_answers(second, pair="qv+prefix")
+        assert usage(second) == {"live@next": (1, 6)}
+        assert second.show("live")["versions"][0]["labels"] == {"eval": "0.9"}
+        assert_answers(second, pair="qv+prefix", **{"live@next": "wide"})
         assert_answers(second, same="twin-a", edited="p-tuned", live="qv", **{"live@2": "wide"})
         remedy = "--max-prompt-adapter-tokens 100"
         assert remedy in second.refusal("/v1/completions", 400, model="long", prompt="a")
@@ -85,6 +98,8 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
             assert replica.add("removed", folders["patterned"])["version"] == 2
             assert_answers(second, removed="patterned")
             assert_drains(replica, llama_zoo)
+        # What ended during the drain was written on the way out.
+        assert usage(second)["removed"] == (2, 6 + 480)
 
         for child in psutil.Process(second.process.pid).children(recursive=True):
             child.kill()

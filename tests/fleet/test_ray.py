@@ -1,16 +1,30 @@
 """Two Ray replicas on one PostgreSQL catalog and one bucket."""
 
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
+from zipfile import ZipFile
 
 import httpx
 import psutil
 import pytest
+from playwright.sync_api import expect
 
+from adapter_server import Client
+from tests.support.browser import (
+    add_source,
+    button,
+    chromium,
+    console,
+    drop,
+    open_adapter,
+    try_in_playground,
+    version,
+)
 from tests.support.parity import TOLERANCES, assert_parity, every_model, gap_to_peft, random_tokens
 from tests.support.ray_cluster import ADMIN_KEY, REPLICA, RayCluster
 from tests.support.server import read_choice, run_cli, still_running, wait_until
@@ -174,6 +188,62 @@ def test_streams_limits_keys_and_bucket_sources_pass_the_ingress(fleet, llama_zo
         reply = fleet.http.put("/v1/adapters/fetched", json={"source": ROOT_URL + source})
         assert reply.status_code == status, reply.text
     assert is_right(llama_zoo, "patterned", ask(fleet, "fetched"))
+
+
+def test_the_console_releases_from_a_bucket(fleet, folders, s3):
+    s3.files.put(str(folders["qv"]), f"{ROOT_URL}/clicked", recursive=True)
+    with chromium() as browser, console(browser, fleet.url, ADMIN_KEY) as page:
+        add_source(page, "clicked", f"{ROOT_URL}/clicked")
+        drop(page, folders["wide"])
+        expect(page.locator("#chosen")).to_contain_text("adapter_config.json")
+        page.get_by_label("Name", exact=True).fill("clicked")
+        page.get_by_label("Stage it").check()
+        expect(page.locator("#replaces")).to_contain_text("adds a version")
+        button(page, "Add").click()
+        open_adapter(page, "clicked")
+        expect(version(page, 1)).to_contain_text(f"from {ROOT_URL}/clicked")
+        button(page, "Promote version 2").click()
+        expect(version(page, 2)).to_contain_text("current")
+        with page.expect_download() as download:
+            button(page, "Export version 1").click()
+        assert ZipFile(download.value.path()).testzip() is None
+        expect(try_in_playground(page, "clicked@2").locator(".timings")).to_contain_text(
+            "clicked@2"
+        )
+
+
+def test_keys_splits_and_usage_hold_on_both_replicas(fleet, folders):
+    admin = Client(fleet.url, ADMIN_KEY)
+    key = admin.create_key("acme", "acme/", "manage").key
+    tenant, headers = Client(fleet.url, key), {"Authorization": f"Bearer {key}"}
+    for source in ("qv", "wide"):
+        tenant.add_adapter("acme/ab", folders[source])
+    tenant.update_adapter("acme/ab", traffic={1: 50, 2: 50})
+    time.sleep(2)
+    replies = []
+
+    def as_user(number):
+        body = {"model": "acme/ab", "prompt": PROMPT, "max_tokens": 40, "user": f"u{number % 4}"}
+        return body["user"], fleet.http.post("/v1/completions", json=body, headers=headers)
+
+    def until_each_user_has_met_both():
+        with ThreadPoolExecutor(12) as pool:
+            replies.extend(pool.map(as_user, range(len(replies), len(replies) + 13)))
+        return len({(user, reply.headers[REPLICA]) for user, reply in replies}) == 8
+
+    wait_until(until_each_user_has_met_both)
+    assert len({(user, reply.headers["X-Adapter-Versions"]) for user, reply in replies}) == 4
+    made = sum(reply.json()["usage"]["completion_tokens"] for _, reply in replies)
+    expected = [(len(replies), made)]
+    wait_until(lambda: [(r.requests, r.completion_tokens) for r in tenant.list_usage()] == expected)
+
+    assert httpx.get(f"{fleet.url}/metrics", trust_env=False).status_code == 401
+    assert fleet.http.get("/metrics", headers=headers).status_code == 403
+    admin.revoke_key("acme")
+    time.sleep(2)
+    refusals = [fleet.http.get("/v1/models", headers=headers) for _ in range(30)]
+    assert {reply.status_code for reply in refusals} == {401}
+    assert len({reply.headers[REPLICA] for reply in refusals}) == 2
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import date
 from pathlib import Path
 
 import psycopg
@@ -12,16 +13,19 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.requests import Author
 from adapter_commons.catalog.schema import metadata
 from adapter_commons.errors import (
     AdapterError,
     NotFoundError,
     OutageError,
+    StaleError,
     StartupError,
     TooLargeError,
     UnavailableError,
 )
 from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.callers import ADMIN, NewKey
 from adapter_commons.shared.move import move_store
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.sources.downloads import as_folder
@@ -29,10 +33,13 @@ from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
 from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.follower import Follower
+from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.registry import Registry
 from tests.support.server import ROOT, run_cli, wait_until
 from tests.unit.test_history import assert_holds_what_revision_004_stored
+from tests.unit.test_releases import Name
 from tests.unit.test_store import add, canonical
+from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
 
 pytestmark = pytest.mark.slow
 
@@ -220,6 +227,36 @@ def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):
     replica = fleet.replica()
     assert replica.catalog.hidden() == {"a": entry}
     replica.store.verify(digest_of(entry))
+
+
+def test_releases_keys_events_and_usage_move_with_their_store(fleet, tmp_path):
+    def everything(catalog):
+        usage = catalog.totals.read(ADMIN, date.min, date.max, 0, 10)
+        return catalog.histories(), catalog.keys.changes()[1], catalog.events.read(), usage
+
+    with open_store(tmp_path, "m", 5) as local:
+        name = Name(local)
+        name.add(1), name.add(2, activate=False, labels={"eval": "0.9"})
+        name.update(aliases={"next": 2}, traffic={1: 99.5, 2: 0.5}, keep_loaded=True)
+        local.catalog.keys.create(NewKey(name="k", prefix="a/"), "admin")
+        ledger = Ledger(local.catalog.totals)
+        ledger.add(ADMIN, "a", 1, 2, 3)
+        asyncio.run(ledger.close())
+        before = everything(local.catalog)
+    for _ in range(2):
+        move_store(tmp_path, fleet.url, fleet.catalog, iter)
+        assert everything(fleet.replica().catalog) == before and all(before)
+
+
+def test_replicas_that_race_stay_within_a_quota_and_one_etag_wins(fleet):
+    replicas = [fleet.replica(), fleet.replica()]
+    assert_racing_adds_stay_within_the_quota(replicas)
+    author = Author(ADMIN, [Name(replicas[0]).add(1).etag])
+    with ThreadPoolExecutor(4) as pool:
+        adds = [pool.submit(Name(replicas[at % 2]).add, at, author) for at in range(2, 8)]
+    assert [type(add.exception()) for add in adds if add.exception()] == [StaleError] * 5
+    assert {event.name[:2] for event in replicas[1].catalog.events.read(prefix="q/")} == {"q/"}
+    assert replicas[1].catalog.events.read(prefix="Q/") == []
 
 
 def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):

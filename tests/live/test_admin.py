@@ -51,7 +51,7 @@ def test_the_listing_is_paged(server, folders):
         ("a+b", {"json": {"source": "x"}}, "cannot name an adapter"),
         ("x" * 129, {"json": {"source": "x"}}, "at most 128"),
         ("base", {"json": {"source": "x"}}, "base model's name"),
-        ("x", {"json": {"path": "x"}}, "fields source, task, scale, subfolder"),
+        ("x", {"json": {"path": "x"}}, "fields source, task, scale, label_names"),
         ("x", {"content": "{"}, "Invalid JSON"),
         ("x", {"json": {"source": "a\0b"}}, "NUL"),
         ("x", {"files": {"file": ("notes.txt", b"")}}, "0 files named adapter_config.json"),

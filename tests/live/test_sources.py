@@ -124,7 +124,7 @@ def test_the_hub_and_the_watched_folder_carry_a_tokenizer(server, hub, home, lla
     for model in ("x", "speaks"):
         assert server.post("/detokenize", model=model, tokens=[310])["prompt"] == "<renamed>"
     shutil.rmtree(watched)
-    wait_until(lambda: "speaks" not in server.http.get("/v1/adapters").text)
+    wait_until(lambda: server.http.get("/v1/adapters/speaks").status_code == 404)
     server.http.delete("/v1/adapters/speaks").raise_for_status()
 
 

@@ -28,12 +28,12 @@ class MemoryWorkers:
 
 
 @asynccontextmanager
-async def manager_in_memory(path):
-    """It keeps 2 versions, and serves soft prompts of up to 4 tokens: 2 loaded, and 1 in use."""
+async def manager_in_memory(path, base=TINY_BASE, keep=2):
+    """It serves soft prompts of up to 4 tokens: 2 loaded, and 1 in use."""
     rooms = dict.fromkeys(KINDS, Room(0, 0, 0, 0, "off")) | {Kind.SOFT_PROMPT: Room(1, 4, 2, 1)}
     workers = MemoryWorkers()
-    checker = Checker(TINY_BASE, Limits(rooms, 1, *[2**20] * 5), workers)
-    with open_store(path, "m", 2) as folder:
+    checker = Checker(base, Limits(rooms, 1, *[2**20] * 5), workers)
+    with open_store(path, "m", keep) as folder:
         manager = AdapterManager(folder, checker, workers, Usage(CollectorRegistry()))
         async with manager.running():
             yield manager, workers

@@ -1,8 +1,14 @@
+import asyncio
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+
 import pytest
 from starlette.requests import Request
 
-from adapter_commons.errors import ForbiddenError
+from adapter_commons.errors import ForbiddenError, UnauthorizedError
 from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.guard import Guard
+from adapter_server.lifecycle.keyring import Keyring
 
 
 def request(**headers):
@@ -40,3 +46,29 @@ def test_without_a_key_only_local_tools_and_own_pages_get_in(bound, keys, header
     else:
         with pytest.raises(ForbiddenError, match="--admin-key"):
             access.check(request(**headers))
+
+
+@pytest.mark.parametrize(
+    ("requires_key", "is_public", "open_paths"),
+    [
+        (False, False, {"/health", "/metrics", "/tokenize", "/plugin"}),
+        (True, False, {"/health"}),
+        (True, True, {"/health", "/metrics"}),
+    ],
+)
+def test_which_routes_need_no_key(requires_key, is_public, open_paths):
+    access = AdminAccess("admin", [], "127.0.0.1")
+    guard = Guard(access, SimpleNamespace(keyring=Keyring()), requires_key, is_public)
+
+    def passes(path):
+        scope = {
+            "type": "http",
+            "method": "GET",
+            "root_path": "/r",
+            "path": f"/r{path}",
+            "headers": [],
+        }
+        with suppress(UnauthorizedError):
+            return asyncio.run(guard.admit(access.with_caller(scope), ExitStack()))
+
+    assert set(filter(passes, ("/health", "/metrics", "/tokenize", "/plugin"))) == open_paths

@@ -58,6 +58,19 @@ LORA_METRIC = Patch(
     "v1.metrics.loggers:PrometheusStatLogger.gauge_lora_info",
     "`vllm:lora_requests_info` keeps a series for every set of LoRAs that ever ran together.",
 )
+KEY_CHECK = Patch(
+    "entrypoints.serve.middleware.authenticate:AuthenticationMiddleware.verify_token(headers)",
+    "It knows neither the admin key nor scoped keys.",
+)
+NEW_SEQUENCE = Patch(
+    "v1.engine.output_processor:OutputProcessor.add_request(request, ...)",
+    "An aborted request gives no output, so its tokens are counted where they arrive.",
+)
+_RESPONSES = "entrypoints.openai.responses.serving:OpenAIServingResponses"
+RESPONSE_STORES = RESPONSES, MESSAGES, EVENTS, BACKGROUND_TASKS = tuple(
+    Patch(f"{_RESPONSES}.{name}", "Any caller who knows an id could read that response.")
+    for name in ("response_store", "msg_store", "event_store", "background_tasks")
+)
 GRAMMAR_CHECK = Patch(
     "v1.engine.input_processor:InputProcessor.structured_outputs_config",
     "With this setting, vLLM parses each grammar on the event loop.",
@@ -107,6 +120,10 @@ USES = (
         "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank) "
         "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, ...) wake_up",
     ),
+    Use("v1.engine.output_processor:OutputProcessor", "request_states"),
+    Use("v1.engine.output_processor:RequestState", "detokenizer"),
+    Use("v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens()"),
+    Use("entrypoints.serve.middleware.authenticate", "GUARDED_PREFIX"),
     Use("platforms.interface", "in_wsl()"),
     Use("utils.platform_utils", "cuda_is_initialized()"),
     Use("v1.engine.utils:CoreEngineProcManager", "processes"),

@@ -15,6 +15,7 @@ from adapter_commons.errors import OverflowedError, RequestError
 from adapter_commons.identity.adapter import Selection
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
+from adapter_server.bridge.frontend.generation.meter import meter_sequences, metered
 from adapter_server.bridge.frontend.generation.outcomes import Outcomes
 from adapter_server.bridge.frontend.generation.params import ParamsCheck
 from adapter_server.bridge.frontend.generation.request import (
@@ -48,6 +49,7 @@ class AdapterEngineClient:
         self.vocabularies = vocabularies
         self._engine, self._workers, self._manager = workers.engine, workers, manager
         self._base, self._params = manager.base, ParamsCheck(workers.engine)
+        meter_sequences(workers.engine)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -76,8 +78,9 @@ class AdapterEngineClient:
                 self.check(sampling_params, own, **options)
             prompt, params = self.prepare(prompt, sampling_params, selection, own)
             window.announce(params.n)
+        length = len(prompt["prompt_token_ids"]) - selection.virtual_tokens
         submit = partial(
-            self._outputs, prompt, params, request_id, window, is_checked, own, **options
+            self._outputs, prompt, length, params, request_id, window, is_checked, own, **options
         )
         if lora_request is None:
             with self._manager.leasing.lease(None) as empty:
@@ -134,6 +137,7 @@ class AdapterEngineClient:
     async def _outputs(
         self,
         prompt: EngineInput,
+        real_tokens: int,
         params: SamplingParams,
         request_id: str,
         window: Window,
@@ -148,10 +152,11 @@ class AdapterEngineClient:
             return outputs
 
         params, outcomes = await self._params.with_checked_grammar(params, own), Outcomes(params)
-        async with aclosing(fan_out(submit, params, window)) as outputs:
-            async for output in outputs:
-                outcomes.check(output)
-                yield output
+        with metered(real_tokens):
+            async with aclosing(fan_out(submit, params, window)) as outputs:
+                async for output in outputs:
+                    outcomes.check(output)
+                    yield output
 
     async def _run(
         self, lease: Lease, submit: Callable[..., Any], input_type: str, deltas: bool, emit: Emit

@@ -12,6 +12,7 @@ from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.identity.base_model import BaseModel
 from adapter_server.bridge.messages import RESERVED, STAMPS_KEY, stamps_for
+from adapter_server.http.context import current_caller
 from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
@@ -51,7 +52,8 @@ def stamped(
     if prompt["type"] == "multimodal":
         _check_takes_images(selection)
     digests = (adapter.digest for adapter in selection.adapters)
-    prompt = {**prompt, "cache_salt": cache_salt(digests, prompt.get("cache_salt"))}
+    salt = cache_salt(digests, prompt.get("cache_salt"), current_caller().prefix)
+    prompt = {**prompt, "cache_salt": salt}
     if selection.adapters:
         params = copy(params)
         params.extra_args = {**(params.extra_args or {}), STAMPS_KEY: stamps_for(selection)}

@@ -1,13 +1,13 @@
 """Builds vLLM's application around the manager."""
 
 import logging
-from argparse import Namespace
 from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import REGISTRY
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.serve.middleware import authenticate
 
 from adapter_commons.errors import ForbiddenError
 from adapter_server.bridge.contract import frontend as patches
@@ -21,17 +21,24 @@ from adapter_server.bridge.frontend.http.decisions import decide_with_own_templa
 from adapter_server.bridge.frontend.http.models import Tickets
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
+from adapter_server.bridge.frontend.http.tenants import separate_tenants
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
 from adapter_server.http.activation_routes import activation_router
+from adapter_server.http.add_routes import add_router
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
-from adapter_server.http.context import Entrance
 from adapter_server.http.door import Door
+from adapter_server.http.entrance import Entrance
 from adapter_server.http.errors import error_response
+from adapter_server.http.export_routes import export_router
+from adapter_server.http.guard import Guard
+from adapter_server.http.key_routes import caller_router, key_router
 from adapter_server.http.metrics import ResidencyMetrics
+from adapter_server.http.permissions import PUBLIC
+from adapter_server.http.report_routes import report_router
 from adapter_server.http.roles import Role
 
 logger = logging.getLogger(__name__)
@@ -42,7 +49,7 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
-    app: FastAPI = build_app(_admitting(admin_key, args), tasks, client.model_config)
+    app: FastAPI = build_app(args, tasks, client.model_config)
     _close_unknown_routes(app)
     with parsers_by_tokenizer(app.state):
         await init_app_state(client, app.state, args, tasks)
@@ -54,7 +61,13 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     describe_models_with(manager, app)
     mend_other_apis(app.state)
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
-    app.include_router(admin_router(manager, access, args.adapter_roots, args.hub_sources))
+    guard = Guard(access, manager.follower, args.require_key, args.public_metrics)
+    separate_tenants(app.state)
+    for router in (admin_router, export_router, report_router):
+        app.include_router(router(manager, access))
+    app.include_router(add_router(manager, access, args.adapter_roots, args.hub_sources))
+    app.include_router(key_router(manager, guard))
+    app.include_router(caller_router(manager, guard))
     app.include_router(activation_router(running.activations.compute, access))
     app.include_router(classify_router(running, access))
     app.include_router(console_router())
@@ -64,19 +77,24 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     )
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack, metrics = app.middleware_stack or app.build_middleware_stack(), ResidencyMetrics(manager)
-    stack = Entrance(stack, manager, access, client.new_window, metrics.refresh)
+    stack = Entrance(stack, manager, guard, client.new_window, metrics.refresh)
     sizes = BodySizes(manager.limits.max_request_bytes, manager.limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)
     REGISTRY.register(metrics)
     _drop_lora_info_metric(client)
+    if access.inference_keys and not guard.is_locked:
+        _name_open_routes(app)
     await running.hide_abandoned()
     return app
 
 
-def _admitting(admin_key: str | None, args: Namespace) -> Namespace:
-    """Where inference needs a key, the admin key is one."""
-    keys = inference_keys(args)
-    return Namespace(**vars(args) | {"api_key": [*keys, admin_key]}) if keys and admin_key else args
+def _name_open_routes(app: FastAPI) -> None:
+    paths = {*app.openapi()["paths"], "/metrics"} - {"/classify"}
+    unguarded = (path for path in paths if not path.startswith(authenticate.GUARDED_PREFIX))
+    names = sorted(path for path in unguarded if not PUBLIC.fullmatch(f"GET {path}"))
+    logger.warning(
+        "--api-key leaves these open: %s. Add --require-key to close them", " ".join(names)
+    )
 
 
 def _drop_lora_info_metric(client: AdapterEngineClient) -> None:

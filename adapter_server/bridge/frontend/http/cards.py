@@ -11,6 +11,7 @@ from starlette.routing import Route
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.http.context import current_caller
 from adapter_server.lifecycle.manager import AdapterManager
 
 _CARDS_AT_ONCE = 1000
@@ -50,34 +51,42 @@ def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
         """A large catalog would hold the event loop for seconds."""
         opening = {"object": "list", "data": [card.model_dump() for card in base_cards]}
         yield msgspec.json.encode(opening).removesuffix(b"]}")
-        names, entries = list(manager.registry.names), manager.registry.entries
+        names = manager.registry.names_under(current_caller().prefix)
+        entries = manager.registry.entries
         shared = adapter_card("", 0, base_cards[0].created).model_dump()
 
         def card(name: str) -> dict[str, Any]:
-            context = base.max_model_len - entries[name].current.adapter.virtual_tokens
+            context = base.max_model_len - entries[name].shown.adapter.virtual_tokens
             return {**shared, "id": name, "root": name, "max_model_len": context}
 
         for first in range(0, len(names), _CARDS_AT_ONCE):
             part = names[first : first + _CARDS_AT_ONCE]
-            if cards := [card(name) for name in part if name in entries]:
+            if cards := [card(name) for name in part if name in entries and entries[name].current]:
                 yield b"," + msgspec.json.encode(cards)[1:-1]
             await asyncio.sleep(0)
         yield b"]}"
+
+    def pin(part: str) -> str:
+        """A name in a split is described by its current version."""
+        entry = manager.registry.entries.get(part)
+        return str(entry.current) if entry and entry.release.traffic else part
 
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Any:
         """Describe anything that a request's `model` may be."""
         if not model:  # `/v1/models/`
             return await list_models()
-        await manager.leasing.catch_up(model)
+        await manager.leasing.catch_up(model, caller := current_caller())
         cards = (await base_listing()).data
         if manager.leasing.is_base(model):
             return next(card for card in cards if card.id == model)
-        with as_vllm_errors(), manager.leasing.lease(model, counted=False) as lease:
+        pinned = "+".join(map(pin, model.split("+", 2)))
+        with as_vllm_errors(), manager.leasing.lease(pinned, counted=False, caller=caller) as lease:
             card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
             # For `adapter-server verify`. A merge has no source whose digest could match.
             parts = lease.selection.adapters
             card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
+            card.versions = str(lease)
             card.classes = msgspec.to_builtins(lease.selection.classes)
             return card
 

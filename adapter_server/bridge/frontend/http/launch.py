@@ -52,7 +52,7 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             problems = {
                 name: problem
                 for name, entry in entries.items()
-                if (problem := manager.residency.problem(entry.current.adapter))
+                if (problem := manager.residency.problem(entry.shown.adapter))
             }
             show_ready(url, manager.base.served_names[0], entries, manager.source_errors | problems)
             return on_ready is None or await on_ready(url)

@@ -19,8 +19,10 @@ from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.base_model import BaseModel
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.bridge.frontend.generation.meter import metered_search
 from adapter_server.bridge.frontend.generation.request import room_to_generate
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
+from adapter_server.bridge.frontend.http.tenants import with_own_media_ids
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
@@ -43,6 +45,7 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
 
     async def render_chat(online: Any, request: Any, messages: Any, **options: Any) -> Any:
         (model, lease), online = _named_by(request), copy(online)
+        messages = with_own_media_ids(messages)
         selection = lease.selection if lease else Selection()
         if not lease:
             online.renderer = of_base
@@ -110,7 +113,8 @@ def _beam_search(config: Any, search: Any, *, prompt: Any, params: Any, **option
     if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)
         params.max_tokens = min(params.max_tokens, room)
-    return search(prompt=prompt, params=params, **options)
+    outputs = search(prompt=prompt, params=params, **options)
+    return metered_search(outputs, len(prompt["prompt_token_ids"]))
 
 
 @contextmanager

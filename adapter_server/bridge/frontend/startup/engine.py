@@ -114,7 +114,7 @@ def _plan(
 ) -> tuple[list[preflight.Measured], Limits]:
     base = defaults.describe_base_model(args, config)
     sources = [*args.prompt_adapters, *args.lora_modules]
-    served = {entry.current.name for entry in stored}
+    served = {entry.name for entry in stored}
     given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20, served)
     kept = [version.adapter for entry in stored for version in entry.versions]
     limits = defaults.choose_limits(args, config, base, [*(g.adapter for g in given), *kept])

@@ -67,6 +67,8 @@ def _checked(args: Namespace) -> Namespace:
         raise StartupError(f"{option} is not supported: {reason}")
     if args.admin_key in inference_keys(args):
         raise StartupError("--admin-key equals an --api-key, which every client has; use another")
+    if args.require_key and not (args.admin_key or inference_keys(args)):
+        raise StartupError("--require-key would lock everyone out; give --admin-key or --api-key")
     if isinstance(args.store, str) != bool(args.catalog):
         raise StartupError(
             "--catalog postgresql://... and --store s3://... work only together, since replicas "

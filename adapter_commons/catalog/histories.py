@@ -1,0 +1,115 @@
+"""Turns the rows of `names` and `versions` into histories, and back."""
+
+from collections import defaultdict
+from dataclasses import asdict, fields
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, func, select
+
+from adapter_commons.catalog import copies
+from adapter_commons.catalog.records import (
+    NO_LABELS,
+    NO_RELEASE,
+    Entry,
+    History,
+    Origin,
+    Release,
+    Version,
+)
+from adapter_commons.catalog.rows import as_row, from_row
+from adapter_commons.catalog.schema import names, versions
+from adapter_commons.identity.names import is_name
+
+_OWN_COLUMNS = [field.name for field in fields(Version) if field.name != "adapter"]
+
+
+def newest_revision(db: Connection) -> int:
+    return db.scalar(select(func.max(names.c.revision))) or 0
+
+
+def read_all(db: Connection, chosen: ColumnElement[bool]) -> dict[str, History]:
+    kept: dict[str, dict[int, Version]] = defaultdict(dict)
+    for row in db.execute(select(versions).join(names).where(chosen).order_by(versions.c.number)):
+        kept[row.name][row.number] = _version(row)
+    return {
+        row.name: _history(row, kept[row.name]) for row in db.execute(select(names).where(chosen))
+    }
+
+
+def read(db: Connection, name: str) -> History | None:
+    # A database may choke on what is no name.
+    return read_all(db, names.c.name == name).get(name) if is_name(name) else None
+
+
+def write(
+    db: Connection, name: str, before: History | None, after: History, *, has_bucket: bool
+) -> None:
+    entry = after.kept
+    values = {
+        "current_version": _current(after.entry),
+        "hidden_version": _current(after.hidden),
+        "last_version": after.last_version,
+        "owner": entry.owner if entry else Origin.API,
+        "fingerprint": after.fingerprint,
+        "revision": newest_revision(db) + 1,
+        "release": asdict(entry.release) if entry and entry.release != NO_RELEASE else None,
+        "edition": after.edition,
+    }
+    row = names.update().filter_by(name=name) if before else names.insert().values(name=name)
+    db.execute(row.values(values))
+    old, new = _by_number(before), _by_number(after)
+    for number in sorted(old.keys() | new.keys()):
+        _write_version(db, old.get(number), new.get(number), has_bucket=has_bucket)
+
+
+def _write_version(
+    db: Connection, old: Version | None, new: Version | None, *, has_bucket: bool
+) -> None:
+    if old == new or not (version := new or old):
+        return
+    own = {name: getattr(version, name) for name in _OWN_COLUMNS}
+    where = {"name": version.name, "number": version.number}
+    digests = [part.digest for part in version.adapter.stored]
+    if old and new:
+        db.execute(versions.update().filter_by(**where).values(own))
+    elif new:
+        if has_bucket:
+            copies.require(db, digests)
+        db.execute(versions.insert().values(**as_row(new.adapter), **own))
+    else:
+        db.execute(versions.delete().filter_by(**where))
+        if has_bucket:
+            copies.release(db, digests)
+
+
+def _current(entry: Entry | None) -> int | None:
+    return entry.current.number if entry and entry.current else None
+
+
+def _by_number(history: History | None) -> dict[int, Version]:
+    return {v.number: v for v in history.kept.versions} if history and history.kept else {}
+
+
+def _history(row: Row[Any], kept: dict[int, Version]) -> History:
+    entry, edition = None, row.edition or 0
+    if kept:
+        current, release = kept.get(row.current_version or row.hidden_version), _release(row, kept)
+        entry = Entry(current, tuple(kept.values()), Origin(row.owner), release, edition)
+    if row.current_version is None and row.hidden_version:
+        return History(None, row.last_version, row.fingerprint, entry, edition)
+    return History(entry, row.last_version, row.fingerprint, None, edition)
+
+
+def _release(row: Row[Any], kept: dict[int, Version]) -> Release:
+    """A replica of revision 004 may have dropped versions that it names."""
+    if not (stored := row.release):
+        return NO_RELEASE
+    aliases = {alias: number for alias, number in stored["aliases"].items() if number in kept}
+    traffic = {int(number): share for number, share in stored["traffic"].items()}
+    return Release(aliases, traffic if traffic.keys() <= kept.keys() else {}, stored["keep_loaded"])
+
+
+def _version(row: Row[Any]) -> Version:
+    adapter, origin = from_row(row._mapping), Origin(row.origin)
+    extras = (row.replaced, row.labels or NO_LABELS, row.source, row.added_by)
+    return Version(row.name, row.number, adapter, origin, row.created_at, *extras)

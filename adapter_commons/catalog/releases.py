@@ -1,0 +1,156 @@
+"""The rules of a name's versions. Each function gives the entry that a change leaves."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import isclose
+from typing import TypeVar
+
+from adapter_commons.catalog.records import STAGED, Entry, History, Origin, Release, Version
+from adapter_commons.catalog.requests import MAX_ALIASES, MAX_LABELS, Arrival, Update
+from adapter_commons.errors import ConflictError, RequestError, quote
+
+ValueT = TypeVar("ValueT")
+
+
+def added(
+    history: History, new: Version, fingerprint: str | None, arrival: Arrival, keep: int
+) -> History:
+    """`keep` versions stay, beside those that are aliased or in a split."""
+    entry, last = history.kept, history.last_version
+    if history.hidden and not arrival.activate:
+        entry = replace(history.hidden, current=None)
+    present = entry and (entry.current if arrival.activate else entry.versions[-1])
+    given_before = fingerprint and history.fingerprint == fingerprint
+    if not (entry and present and (given_before or present.adapter.digest == new.adapter.digest)):
+        entry = _with_version(entry, new, keep, activate=arrival.activate)
+        present, last = new, new.number
+    elif arrival.activate and new.origin is Origin.API:
+        entry = _at(entry, present.number)
+    owner = Origin.API if entry.owner is Origin.API else new.origin
+    entry = replace(_labelled(entry, present.number, arrival.labels), owner=owner)
+    return History(entry, last, fingerprint or history.fingerprint, None, history.edition)
+
+
+def _with_version(entry: Entry | None, version: Version, keep: int, *, activate: bool) -> Entry:
+    staged = replace(version, replaced=STAGED)
+    dropped = surplus(entry, keep, activate=activate) if entry else []
+    entry = entry or Entry(None, (), version.origin)
+    entry = replace(entry, versions=(*entry.versions, staged))
+    return _without(promoted(entry, version.number) if activate else entry, dropped)
+
+
+def surplus(entry: Entry, keep: int, *, activate: bool) -> list[Version]:
+    """The versions that one more would push out. Staging spares the way back too."""
+    current, release = entry.current, entry.release
+    spared = {*release.aliases.values()} if activate else entry.in_service
+    way_back = entry.before(current) if current and not activate else None
+    counted = [v for v in entry.versions if v is current or v.number not in spared]
+    by_worth = sorted(counted, key=lambda v: (v is current, v is way_back, v.number), reverse=True)
+    return [version for version in by_worth[keep - 1 :] if version.number not in spared]
+
+
+def promoted(entry: Entry, number: int) -> Entry:
+    """A rollback then leads to the version that is current now."""
+    target, current = entry.version(number), entry.current
+    if target is not current:
+        entry = _unlinked(entry, number)
+        entry = _with(entry, replace(target, replaced=current.number if current else 0))
+    return _at(entry, number)
+
+
+def rolled_back(entry: Entry, number: int | None) -> Entry:
+    """The versions that it leaves behind are rejected: no later rollback returns to them."""
+    target, step, passed = entry.rollback_target(number), entry.current, set()
+    while step and step.number not in passed:
+        passed.add(step.number)
+        step = entry.before(step)
+    is_older = entry.current and target.number < entry.current.number and not target.is_staged
+    is_back = is_older or target.number in passed
+    return _at(entry, target.number) if is_back else promoted(entry, target.number)
+
+
+def retired(entry: Entry, pin: str) -> Entry | None:
+    """None if that was its only version."""
+    version, release = entry.version(pin), entry.release
+    aliases = [alias for alias, number in release.aliases.items() if number == version.number]
+    uses = {
+        "is current; promote another version": version is entry.current,
+        f"has the aliases {aliases}; move or remove them": aliases,
+        "is in a split; end the split": version.number in release.traffic,
+    }
+    for use in filter(uses.get, uses):
+        raise ConflictError(f"{quote(str(version))} {use} first")
+    return _without(entry, [version]) if entry.versions[1:] else None
+
+
+def updated(entry: Entry, update: Update, pin: str | None = None) -> Entry:
+    """`pin` names the version that gets the labels."""
+    labelled_version = entry.version(pin) if pin else None
+    if update.current:
+        entry = promoted(entry, update.current)
+    aliases = _edited(entry.release.aliases, update.aliases, MAX_ALIASES, "aliases")
+    for number in aliases.values():
+        entry.version(number)
+    traffic = entry.release.traffic
+    if "traffic" in update.model_fields_set:
+        traffic = _split(entry, update.traffic) if update.traffic else {}
+    keep_loaded = entry.release.keep_loaded if update.keep_loaded is None else update.keep_loaded
+    entry = replace(entry, release=Release(aliases, traffic, keep_loaded))
+    if not update.labels:
+        return entry
+    return _labelled(entry, (labelled_version or entry.require_current()).number, update.labels)
+
+
+def _labelled(entry: Entry, number: int, labels: Mapping[str, str | None]) -> Entry:
+    version = entry.version(number)
+    edited = _edited(version.labels, labels, MAX_LABELS, "labels on a version")
+    return _with(entry, replace(version, labels=edited))
+
+
+def _split(entry: Entry, shares: Mapping[int, int | float]) -> dict[int, int | float]:
+    if entry.current is None:
+        raise ConflictError(f"{quote(entry.name)} has no current version; promote one first")
+    if not isclose(total := sum(shares.values()), 100):
+        raise RequestError(f"the shares of traffic add up to {total:g}; make them add up to 100")
+    versions = [entry.current, *map(entry.version, shares)]
+    if len({version.adapter.classes is None for version in versions}) > 1:
+        raise ConflictError(
+            "some of the versions classify and others generate, so no request would suit all; "
+            "give them different names"
+        )
+    return {number: share for number, share in sorted(shares.items()) if share}
+
+
+def _edited(
+    old: Mapping[str, ValueT], edits: Mapping[str, ValueT | None], most: int, what: str
+) -> dict[str, ValueT]:
+    new = {name: value for name, value in {**old, **edits}.items() if value is not None}
+    if len(new) > most:
+        raise RequestError(f"there may be at most {most} {what}; remove some")
+    return new
+
+
+def _at(entry: Entry, number: int) -> Entry:
+    return replace(entry, current=entry.version(number), release=replace(entry.release, traffic={}))
+
+
+def _with(entry: Entry, new: Version) -> Entry:
+    versions = tuple(new if old.number == new.number else old for old in entry.versions)
+    is_current = entry.current and entry.current.number == new.number
+    return replace(entry, versions=versions, current=new if is_current else entry.current)
+
+
+def _unlinked(entry: Entry, number: int) -> Entry:
+    """Rollbacks pass over that version, to the one that it replaced."""
+    earlier = entry.version(number).replaced
+    for version in entry.versions:
+        if version.replaced == number:
+            entry = _with(entry, replace(version, replaced=earlier))
+    return entry
+
+
+def _without(entry: Entry, dropped: Iterable[Version]) -> Entry:
+    for number in [version.number for version in dropped]:
+        entry = _unlinked(entry, number)
+        entry = replace(entry, versions=tuple(v for v in entry.versions if v.number != number))
+    return entry

@@ -1,0 +1,91 @@
+"""Who calls: a scoped key, or someone to whom every name is open."""
+
+import time
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Self
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
+
+from adapter_commons.errors import NotFoundError, quote
+from adapter_commons.identity.names import MAX_NAME_LENGTH, is_name
+
+# What events and usage call those who have no scoped key.
+_RESERVED = ("admin", "api-key", "anonymous", "python", "api", "flag", "watch")
+_LATEST = 10**11
+_MOMENT = TypeAdapter(AwareDatetime)
+_Bound = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
+
+
+class KeyRole(StrEnum):
+    USE = "use"
+    MANAGE = "manage"
+    MONITOR = "monitor"
+
+
+class KeyTerms(BaseModel, frozen=True):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$")
+    prefix: str = Field(default="", max_length=MAX_NAME_LENGTH, description="Such as `acme/`.")
+    role: KeyRole = KeyRole.USE
+    max_adapters: _Bound | None = Field(default=None, description="Names under the prefix.")
+    max_bytes: _Bound | None = Field(default=None, description="All their kept versions.")
+    max_running: _Bound | None = Field(default=None, description="Requests, on each replica.")
+    expires_at: int | None = Field(default=None, description="In seconds since 1970.")
+
+
+def _in_seconds(given: object) -> int | None:
+    return None if given is None else int(_MOMENT.validate_python(given).timestamp())
+
+
+class NewKey(KeyTerms, extra="forbid", frozen=True):
+    expires_at: Annotated[int | None, BeforeValidator(_in_seconds, int | str | None)] = Field(
+        default=None, description="In seconds since 1970, or such as `2030-01-31T00:00Z`."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name in _RESERVED:
+            raise ValueError(f"the name {self.name!r} is reserved")
+        if self.role is KeyRole.MONITOR and self.prefix:
+            raise ValueError("a monitor key reads the metrics of all names, and takes no prefix")
+        is_prefix = self.prefix.endswith("/") and is_name(f"{self.prefix}x")
+        if self.role is not KeyRole.MONITOR and not is_prefix:
+            raise ValueError("prefix must be the start of a name up to a slash, such as 'acme/'")
+        if self.expires_at is not None and self.expires_at <= time.time():
+            raise ValueError("expires_at has passed")
+        if (self.expires_at or 0) > _LATEST:
+            raise ValueError("expires_at is after the year 5000; leave it out")
+        return self
+
+
+class Key(KeyTerms, frozen=True):
+    created_at: int
+    revoked_at: int | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    key: Key | None = None
+
+    @property
+    def prefix(self) -> str:
+        """It also tells one tenant from another."""
+        return self.key.prefix if self.key else ""
+
+    def sees(self, name: str) -> bool:
+        return name.startswith(self.prefix)
+
+    def check_sees(self, name: str) -> None:
+        """The refusal is the same whether or not the name exists."""
+        if not self.sees(name):
+            raise NotFoundError(
+                f"no model is named {quote(name)}; this key's names start with {self.prefix!r}"
+            )
+
+
+ADMIN, API_KEY, ANONYMOUS, PYTHON = map(Caller, _RESERVED[:4])

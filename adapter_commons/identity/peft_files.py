@@ -1,0 +1,21 @@
+"""A config and its tensors, on their way out of the store."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class PeftFiles:
+    config: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The type that it was trained as.
+    trained_as: str = ""
+
+    def save_whole(self, module: str, parameters: dict[str, torch.Tensor]) -> None:
+        """As PEFT saves one of `modules_to_save`."""
+        self.config["modules_to_save"] = [*self.config.get("modules_to_save", ()), module]
+        is_prompt = "num_virtual_tokens" in self.config
+        start = "base_model" if is_prompt else "base_model.model"
+        self.tensors |= {f"{start}.{module}.{name}": value for name, value in parameters.items()}

@@ -1,0 +1,48 @@
+"""Has vLLM's application take our keys, and keep each tenant's stored responses apart."""
+
+import asyncio
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+
+from adapter_commons.identity.callers import ANONYMOUS
+from adapter_server.bridge.contract import frontend as patches
+from adapter_server.http.context import current_caller, current_context
+
+
+class _Tasks(dict[str, "asyncio.Task[Any]"]):
+    def __setitem__(self, response_id: str, task: "asyncio.Task[Any]") -> None:
+        """A background response counts as running until it ends."""
+        turn = current_context.get().turn.pop_all()
+        task.add_done_callback(lambda _: turn.close())
+        super().__setitem__(response_id, task)
+
+
+def separate_tenants(state: Any) -> None:
+    """Change the handlers that `init_app_state` left in `state`."""
+    patches.KEY_CHECK.set(AuthenticationMiddleware, lambda *_: current_caller() is not ANONYMOUS)
+    for patch in patches.RESPONSE_STORES if state.openai_serving_responses else ():
+        stores = defaultdict[str, Any](_Tasks if patch is patches.BACKGROUND_TASKS else dict)
+        patch.vary(state.openai_serving_responses, partial(_own, stores))
+
+
+def with_own_media_ids(messages: Any) -> Any:
+    """vLLM caches an image under the `uuid` that its caller chose."""
+    prefix = current_caller().prefix
+
+    def own(part: Any) -> Any:
+        has_id = isinstance(part, dict) and part.get("uuid") is not None
+        return {**part, "uuid": f"{prefix} {part['uuid']}"} if has_id else part
+
+    def rewritten(message: Any) -> Any:
+        content = message.get("content") if isinstance(message, dict) else None
+        is_parts = content is not None and not isinstance(content, str)
+        return {**message, "content": list(map(own, content or ()))} if is_parts else message
+
+    return list(map(rewritten, messages)) if prefix else messages
+
+
+def _own(stores: dict[str, Any], _: object) -> Any:
+    return stores[current_caller().prefix]

@@ -1,0 +1,264 @@
+"""`Client`: the admin routes from Python."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import date, datetime
+from os import PathLike
+from pathlib import Path
+from shutil import copyfileobj
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
+from urllib.parse import quote as url_quote
+from zipfile import ZipFile
+
+from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.errors import RequestError, naming_adapter, quote, reading_source
+from adapter_commons.identity.callers import Key
+from adapter_commons.identity.names import check_name
+from adapter_commons.sources.archives import new_path
+from adapter_commons.sources.peft_layout import COMPANION_FILES, CONFIG_FILE, WEIGHTS_FILE, locate
+from adapter_commons.sources.source import parse_source
+from adapter_server.client import live
+from adapter_server.client.api import Connection, Json
+from adapter_server.replies import AdapterInfo, CallerInfo, CreatedKey, Part, Removal, SlotList
+
+_PAGE = 1000
+Labels = Mapping[str, str] | None
+
+
+class Client:
+    """A refusal raises a `RefusalError`, whose `status` is the reply's.
+
+    Each change takes `if_match`, the `etag` of an earlier reply. If the adapter has changed since,
+    nothing is done, and the status is 412.
+    """
+
+    # What to call the key in a refusal.
+    _key_name = "key"
+
+    def __init__(self, url: str = "http://127.0.0.1:8000", key: str | None = None) -> None:
+        """`key` is the admin key, or a scoped one."""
+        self._server = Connection(url, key, self._key_name)
+
+    def list_adapters(
+        self, *, search: str = "", loaded: bool = False, hidden: bool = False
+    ) -> list[AdapterInfo]:
+        query = {"search": search, "loaded": loaded, "hidden": hidden}
+        rows = self._pages("/v1/adapters", query, lambda rows: {"after": rows[-1]["name"]})
+        return [AdapterInfo(**row) for row in rows]
+
+    def get_adapter(self, name: str) -> AdapterInfo:
+        return AdapterInfo(**self._server.call("GET", _route("adapters", name)))
+
+    def add_adapter(
+        self,
+        name: str,
+        source: str | PathLike[str] | Any,
+        *,
+        activate: bool = True,
+        labels: Labels = None,
+        warm: bool = False,
+        if_match: str | None = None,
+        config: Any = None,
+        tokenizer: Any = None,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        task: int | None = None,
+        scale: float | None = None,
+        label_names: Sequence[str] | None = None,
+        problem_type: str | None = None,
+    ) -> AdapterInfo:
+        """Adds a version. The reply's `added_version` is its number.
+
+        `source` is a `PeftModel`, a state dict with its `config`, a folder here or on the server, a
+        Hub id or an `s3://` URL. A `tokenizer` may go with the first two.
+        """
+        classes = {"label_names": label_names, "problem_type": problem_type}
+        fields = _arrival(activate, labels, warm) | _given(task=task, scale=scale, **classes)
+        if live.is_live(source, config, tokenizer):
+            with live.saved(source, config, tokenizer) as saved:
+                return self._upload(name, saved, fields, if_match)
+        # A folder here is uploaded: the same path on the server may hold something else.
+        with naming_adapter(name), reading_source():
+            found = parse_source(str(source), subfolder, revision)
+            folder = locate(found) if isinstance(found, Path) and found.is_dir() else None
+        if folder and (folder / WEIGHTS_FILE).exists():
+            return self._upload(name, folder, fields, if_match)
+        # The server reads pickled files only from under its --adapter-roots.
+        where = {"source": str(folder.resolve())} if folder else {"source": str(source)}
+        where |= {} if folder else _given(subfolder=subfolder, revision=revision)
+        return self._change("PUT", name, if_match, json=where | fields)
+
+    def merge_adapters(
+        self,
+        name: str,
+        weights: Mapping[str, float],
+        *,
+        activate: bool = True,
+        labels: Labels = None,
+        warm: bool = False,
+        if_match: str | None = None,
+    ) -> AdapterInfo:
+        body = {"merge": dict(weights), **_arrival(activate, labels, warm)}
+        return self._change("PUT", name, if_match, json=body)
+
+    def compose_adapters(
+        self,
+        name: str,
+        lora: str,
+        prompt: str,
+        *,
+        activate: bool = True,
+        labels: Labels = None,
+        warm: bool = False,
+        if_match: str | None = None,
+    ) -> AdapterInfo:
+        body = {"compose": [lora, prompt], **_arrival(activate, labels, warm)}
+        return self._change("PUT", name, if_match, json=body)
+
+    def update_adapter(
+        self,
+        name: str,
+        *,
+        current: int | None = None,
+        aliases: Mapping[str, int | None] | None = None,
+        traffic: Mapping[int, float] | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        keep_loaded: bool | None = None,
+        if_match: str | None = None,
+    ) -> AdapterInfo:
+        """All in one transaction. `traffic={}` ends a split, and None removes an alias or a label.
+
+        Labels go on the current version, unless `name` is `name@N`.
+        """
+        maps = _given(aliases=aliases, traffic=traffic, labels=labels)
+        body = _given(current=current, keep_loaded=keep_loaded)
+        return self._change("PATCH", name, if_match, json=body | {k: dict(maps[k]) for k in maps})
+
+    def rollback_adapter(
+        self, name: str, version: int | None = None, *, if_match: str | None = None
+    ) -> AdapterInfo:
+        route = f"{_route('adapters', name)}/rollback"
+        return AdapterInfo(**self._server.call("POST", route, if_match, json={"version": version}))
+
+    def remove_adapter(self, name: str, *, if_match: str | None = None) -> Removal:
+        """All its versions, or `name@N` alone."""
+        return Removal(**self._server.call("DELETE", _route("adapters", name), if_match))
+
+    def export_adapter(
+        self, name: str, path: str | PathLike[str], *, part: Part | None = None
+    ) -> Path:
+        """Writes a new folder that PEFT loads, or its zip if `path` ends in `.zip`."""
+        target = new_path(path)
+        with TemporaryFile() as archive:
+            route = _route("exports", name)
+            with self._server.stream("GET", route, params=_given(part=part)) as reply:
+                archive.writelines(reply.iter_bytes())
+            if target.suffix == ".zip":
+                archive.seek(0)
+                with target.open("wb") as copy:
+                    copyfileobj(archive, copy)
+            else:
+                ZipFile(archive).extractall(target)
+        return target
+
+    def list_slots(self) -> SlotList:
+        return SlotList(**self._server.call("GET", "/v1/slots"))
+
+    def list_events(
+        self, name: str = "", *, after: int = 0, limit: int | None = None, order: str = "asc"
+    ) -> list[Event]:
+        """Those that follow the event with the id `after`. With `order="desc"`, newest first."""
+        query = {"name": name, "after": after, "order": order}
+        rows = self._pages("/v1/events", query, lambda rows: {"after": rows[-1]["id"]}, limit)
+        return [Event(**row) for row in rows]
+
+    def list_usage(
+        self, since: date | str | None = None, until: date | str | None = None
+    ) -> list[UsageRow]:
+        """By day, key and model. Both days count, in UTC."""
+        query = {name: str(day) for name, day in _given(since=since, until=until).items()}
+        rows = self._pages("/v1/usage", query, lambda rows: {"offset": len(rows)})
+        return [UsageRow(**row) for row in rows]
+
+    def create_key(
+        self,
+        name: str,
+        prefix: str = "",
+        role: str = "use",
+        *,
+        max_adapters: int | None = None,
+        max_bytes: int | None = None,
+        max_running: int | None = None,
+        expires_at: datetime | int | str | None = None,
+    ) -> CreatedKey:
+        """The reply's `key` is the secret, which cannot be read again."""
+        moment = int(expires_at.timestamp()) if isinstance(expires_at, datetime) else expires_at
+        bounds = _given(max_adapters=max_adapters, max_bytes=max_bytes, max_running=max_running)
+        body = {"name": name, "prefix": prefix, "role": role, "expires_at": moment, **bounds}
+        return CreatedKey(**self._server.call("POST", "/v1/keys", json=body))
+
+    def list_keys(self) -> list[Key]:
+        return [Key(**row) for row in self._server.call("GET", "/v1/keys")["data"]]
+
+    def revoke_key(self, name: str) -> Key:
+        return Key(**self._server.call("DELETE", _route("keys", name)))
+
+    def get_caller(self) -> CallerInfo:
+        return CallerInfo(**self._server.call("GET", "/v1/caller"))
+
+    def _change(self, method: str, name: str, if_match: str | None, **body: Any) -> AdapterInfo:
+        info = AdapterInfo(**self._server.call(method, _route("adapters", name), if_match, **body))
+        if "activate" in body.get("data", ()) and info.added_version is None:
+            raise RequestError(
+                f"the server is too old to stage, so {quote(name)} has gone live; roll it back"
+            )
+        return info
+
+    def _upload(self, name: str, folder: Path, fields: Json, if_match: str | None) -> AdapterInfo:
+        others = [file for file in COMPANION_FILES if (folder / file).is_file()]
+        names = [CONFIG_FILE, WEIGHTS_FILE, *others]
+        form = {k: v if isinstance(v, str) else json.dumps(v) for k, v in fields.items()}
+        with self._open_all([folder / each for each in names]) as opened:
+            files = [("files", file) for file in zip(names, opened, strict=True)]
+            return self._change("PUT", name, if_match, files=files, data=form)
+
+    @contextmanager
+    def _open_all(self, files: list[Path]) -> Iterator[list[BinaryIO]]:
+        with ExitStack() as stack:
+            with reading_source():
+                opened: list[BinaryIO] = [stack.enter_context(file.open("rb")) for file in files]
+            yield opened
+
+    def _pages(
+        self, route: str, query: Json, onward: Callable[[list[Json]], Json], most: int | None = None
+    ) -> list[Json]:
+        rows: list[Json] = []
+        while most is None or len(rows) < most:
+            limit = _PAGE if most is None else min(most - len(rows), _PAGE)
+            params = query | {"limit": limit} | (onward(rows) if rows else {})
+            page = self._server.call("GET", route, params=params)
+            rows += page["data"]
+            if not page["has_more"]:
+                break
+        return rows
+
+
+def _route(kind: str, model: str) -> str:
+    name, at, pin = model.partition("@")
+    check_name(name)
+    return f"/v1/{kind}/{url_quote(name)}{at}{url_quote(pin, safe='')}"
+
+
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _arrival(activate: bool, labels: Labels, warm: bool) -> Json:
+    """Without the defaults, which an older server would not know."""
+    return _given(
+        activate=None if activate else False,
+        labels=dict(labels) if labels else None,
+        warm=warm or None,
+    )

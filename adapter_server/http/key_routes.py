@@ -1,0 +1,74 @@
+"""The routes that create, list and revoke scoped keys, and tell callers who they are."""
+
+import logging
+
+from fastapi import APIRouter, Request, Response
+
+from adapter_commons.errors import ForbiddenError, RefusalError, quote
+from adapter_commons.identity.callers import Key, NewKey
+from adapter_server.http.admin_access import caller_of
+from adapter_server.http.admin_bodies import Page
+from adapter_server.http.guard import Guard
+from adapter_server.http.guarded import documented, guarded_router, parsed
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.replies import CallerInfo, CreatedKey
+
+logger = logging.getLogger(__name__)
+
+
+def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
+    router, keys = guarded_router(guard.access, "Keys"), manager.catalog.keys
+
+    @router.post("/keys", openapi_extra=documented(NewKey))
+    async def create_key(request: Request, response: Response) -> CreatedKey:
+        """Create a scoped key. From the first one on, every request needs a key."""
+        if not guard.access.admin_key:
+            raise ForbiddenError(
+                "with a scoped key every route needs a key, and you would be locked out; restart "
+                "the server with --admin-key"
+            )
+        terms = await parsed(request, NewKey)
+        secret, key = await manager.changes.in_catalog(keys.create, terms, caller_of(request).name)
+        logger.info("Key %s was created for %s", quote(key.name), quote(key.prefix))
+        await manager.follower.try_sync()
+        response.headers["Cache-Control"] = "no-store"
+        return CreatedKey(**key.model_dump(), key=secret)
+
+    @router.get("/keys")
+    async def list_keys() -> Page[Key]:
+        """List the keys, revoked ones too, without their secrets."""
+        await manager.follower.try_sync()
+        return Page(data=manager.keyring.listed())
+
+    @router.delete("/keys/{name}")
+    async def revoke_key(name: str, request: Request) -> Key:
+        """Revoke a key. Its running requests end normally."""
+        key = await manager.changes.in_catalog(keys.revoke, name, caller_of(request).name)
+        logger.info("Key %s was revoked", quote(name))
+        await manager.follower.try_sync()
+        return key
+
+    return router
+
+
+def caller_router(manager: AdapterManager, guard: Guard) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["Keys"])
+
+    @router.get("/caller")
+    async def show_caller(request: Request) -> CallerInfo:
+        """Say what the request's key may do."""
+        caller = caller_of(request)
+        info = CallerInfo(
+            name=caller.name,
+            role=caller.key.role if caller.key else "admin",
+            prefix=caller.prefix,
+            base_model=manager.base.served_names[0],
+            needs_key=guard.is_locked or bool(guard.access.inference_keys),
+        )
+        try:
+            guard.access.check(request)
+        except RefusalError as error:
+            info.role, info.admin_refusal = "inference", str(error)
+        return info
+
+    return router

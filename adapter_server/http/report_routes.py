@@ -1,0 +1,60 @@
+"""`GET /v1/events` and `GET /v1/usage`."""
+
+import asyncio
+from datetime import UTC, date, datetime
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request
+
+from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.identity.names import is_name
+from adapter_server.http.admin_access import AdminAccess, caller_of
+from adapter_server.http.admin_bodies import MAX_PAGE, Page
+from adapter_server.http.guarded import guarded_router
+from adapter_server.lifecycle.manager import AdapterManager
+
+_Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+_MAX_ID = 2**62
+
+
+def report_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
+    router, catalog = guarded_router(access, "Reports"), manager.catalog
+    # A long report holds up neither a change nor a load.
+    turn = asyncio.Semaphore(2)
+
+    @router.get("/events")
+    async def list_events(
+        request: Request,
+        name: Annotated[str, Query(description="Of one adapter or key.")] = "",
+        after: Annotated[
+            int, Query(ge=0, le=_MAX_ID, description="The last id that you have.")
+        ] = 0,
+        limit: _Limit = 100,
+        order: Literal["asc", "desc"] = "asc",
+    ) -> Page[Event]:
+        """List who changed what."""
+        if name and not is_name(name):
+            return Page(data=[])
+        query = (name, caller_of(request).prefix, after, limit + 1)
+        async with turn:
+            found = await asyncio.to_thread(
+                catalog.events.read, *query, newest_first=order == "desc"
+            )
+        return Page(data=found[:limit], has_more=len(found) > limit)
+
+    @router.get("/usage")
+    async def list_usage(
+        request: Request,
+        since: Annotated[date, Query(description="The first day, in UTC.")] = date.min,
+        until: Annotated[date | None, Query(description="The last day. Default: today.")] = None,
+        offset: Annotated[int, Query(ge=0, le=_MAX_ID)] = 0,
+        limit: _Limit = MAX_PAGE,
+    ) -> Page[UsageRow]:
+        """Count requests and tokens by day, key and model, for all replicas."""
+        query = (caller_of(request), since, until or datetime.now(UTC).date(), offset, limit + 1)
+        async with turn:
+            await manager.ledger.write()
+            found = await asyncio.to_thread(catalog.totals.read, *query)
+        return Page(data=found[:limit], has_more=len(found) > limit)
+
+    return router

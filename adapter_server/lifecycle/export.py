@@ -1,0 +1,93 @@
+"""Writes a stored version as a folder that PEFT loads."""
+
+import asyncio
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+from safetensors.torch import save_file
+
+from adapter_commons.catalog.records import Version
+from adapter_commons.errors import RequestError, naming_adapter, quote
+from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.peft_files import PeftFiles
+from adapter_commons.sources.peft_folder import PeftFolder
+from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.templates.chat_template import CONFIG_KEY
+from adapter_commons.tokenizer.export import export_speech
+from adapter_commons.tokenizer.stored import StoredTokenizer
+from adapter_server.kinds import KINDS
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.replies import Part
+
+# For what PEFT's config has no place for.
+FACTS_FILE = "adapter_server.json"
+# The release whose layout the files have.
+_PEFT_VERSION = "0.22.0"
+
+
+async def export(
+    manager: AdapterManager, model: str, folder: Path, part: Part | None, caller: Caller
+) -> Version:
+    """`folder` must not exist. A bare name stands for its current version."""
+    await manager.follower.try_sync()
+    version = manager.registry.version(model, caller)
+    chosen = _chosen(version, part)
+    with naming_adapter(str(version)), ExitStack() as holds:
+        paths = {}
+        for each in version.adapter.stored:
+            holds.enter_context(manager.store.hold(each.digest))
+            await asyncio.to_thread(manager.store.verify, each.digest)
+            paths[each] = manager.store.path(each.digest)
+        await asyncio.to_thread(_write, version, chosen, paths, manager.base, caller, folder)
+    return version
+
+
+def _chosen(version: Version, part: Part | None) -> tuple[Adapter, ...]:
+    selection = Selection.of([version.adapter])
+    assert selection
+    prompts = (selection.prompt,) if selection.prompt else ()
+    if (version.adapter.kind is Kind.PAIR) != bool(part):
+        remedy = "give no part" if part else "export the parts `weights` and `prompt` one by one"
+        raise RequestError(f"{quote(str(version))} is {'no' if part else 'a'} pair; {remedy}")
+    return {"weights": selection.weights, "prompt": prompts, None: selection.adapters}[part]
+
+
+def _write(
+    version: Version,
+    chosen: tuple[Adapter, ...],
+    paths: dict[Adapter, Path],
+    base: BaseModel,
+    caller: Caller,
+    folder: Path,
+) -> None:
+    files, templates, tokenizer = PeftFiles(), dict[str, str](), None
+    for part in dict.fromkeys((*chosen, *paths)):
+        path = paths[part]
+        if part.kind is Kind.TOKENIZER:
+            tokenizer = StoredTokenizer.open(path)
+            continue
+        config = json.loads((opened := PeftFolder.open(path, sys.maxsize)).config_text)
+        templates |= config.pop(CONFIG_KEY, {})
+        if part in chosen:
+            KINDS[part.kind].export(
+                PeftFiles(config, opened.tensors(), part.peft_type), files, base
+            )
+    source = base.checkpoint.source
+    # A tenant does not learn the server's paths.
+    trained_on = base.served_names[0] if caller.key and Path(source).exists() else source
+    config = {"task_type": "CAUSAL_LM", **files.config, "base_model_name_or_path": trained_on}
+    config |= {"revision": base.checkpoint.revision, "peft_version": _PEFT_VERSION}
+    facts = {"model": str(version), "digest": version.adapter.digest, "labels": version.labels}
+    if classes := version.adapter.classes:
+        facts |= msgspec.to_builtins(classes)
+    folder.mkdir(parents=True)
+    (folder / CONFIG_FILE).write_text(json.dumps(config | {"inference_mode": True}, indent=2))
+    (folder / FACTS_FILE).write_text(json.dumps(facts, indent=2))
+    tensors = {key: tensor.contiguous() for key, tensor in files.tensors.items()}
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    export_speech(tokenizer, templates, base.checkpoint, folder)

@@ -1,0 +1,79 @@
+"""Reads an adapter from its source, checks it, and puts its files into the store."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from adapter_commons.errors import reading_source
+from adapter_commons.identity.adapter import Adapter, Kind, as_one
+from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.identity.options import Options
+from adapter_commons.sources.downloads import fetch
+from adapter_commons.sources.peft_layout import TOKENIZER_FILES, hash_files, locate
+from adapter_commons.sources.source import Source
+from adapter_commons.store.files import Store
+from adapter_server.kinds import read_adapter
+from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.collector import Collector
+from adapter_server.lifecycle.residency import Residency
+
+ResultT = TypeVar("ResultT")
+_PARALLEL_ADDS = 4
+
+
+class Intake:
+    def __init__(
+        self, store: Store, checker: Checker, residency: Residency, collector: Collector
+    ) -> None:
+        self._store, self._checker = store, checker
+        self._residency, self._collector = residency, collector
+        # Slow sources get threads of their own, so that they never hold up a request's load.
+        self.threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
+        # Held while an adapter's tensors are in memory.
+        self.turn = asyncio.Semaphore(_PARALLEL_ADDS)
+
+    async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str]:
+        """Also returns where it came from."""
+        max_bytes = self._checker.limits.max_adapter_bytes
+        with ExitStack() as stack:
+            is_here = isinstance(source, Path)
+            scratch = Path() if is_here else stack.enter_context(self._store.scratch())
+            folder, place = await self.in_thread(partial(fetch, source, scratch, max_bytes))
+            read = partial(read_adapter, folder, self._checker.base, max_bytes, options)
+            return await self._checker.check(read, self.threads), place
+
+    async def fingerprint(self, source: Path, options: Options, canonical: CanonicalAdapter) -> str:
+        """A copy of the base model's tokenizer is no part of it."""
+
+        def hashes() -> str:
+            folder = locate(source)
+            has_tokenizer = any(part.kind is Kind.TOKENIZER for part in canonical.beside)
+            tokenizer = hash_files(folder, TOKENIZER_FILES) if has_tokenizer else ""
+            return hash_files(folder) + options.as_text() + tokenizer
+
+        with reading_source():
+            return await self.in_thread(hashes)
+
+    async def put(
+        self, canonical: CanonicalAdapter, stored: Sequence[Adapter] = ()
+    ) -> tuple[Adapter, ExitStack]:
+        """Until a version has them, only the stack keeps the files. The caller holds `stored`."""
+
+        def put() -> tuple[Adapter, ExitStack]:
+            with ExitStack() as holds:
+                parts = []
+                for each in canonical.stored:
+                    with self._store.put(each, self._collector.note) as part:
+                        holds.enter_context(self._store.hold(part.digest))
+                    self._residency.passed_checks(part.digest)
+                    parts.append(part)
+                return as_one([*parts, *stored]), holds.pop_all()
+
+        return await self.in_thread(put)
+
+    async def in_thread(self, work: Callable[[], ResultT]) -> ResultT:
+        return await asyncio.get_running_loop().run_in_executor(self.threads, work)

@@ -1,0 +1,91 @@
+"""Counts each version's traffic, so that those of a split can be compared."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from adapter_commons.catalog.records import Entry, Version
+from adapter_server.replies import VersionUse
+
+MAX_SERIES = 200
+_RECENT = 100
+
+
+@dataclass(slots=True)
+class _Counts:
+    requests: int = 0
+    errors: int = 0
+    first_token_s: tuple[float, ...] = ()
+
+
+class VersionUsage:
+    """Prometheus hears only of the versions that are in a split, and of `MAX_SERIES` at most."""
+
+    def __init__(self, registry: CollectorRegistry, buckets: tuple[float, ...]) -> None:
+        start, labels = "adapter_server_version", ["adapter", "version"]
+        self._requests, self._errors = (
+            Counter(f"{start}_{name}", meaning, labels, registry=registry)
+            for name, meaning in (
+                ("requests", "Requests that a version in a split answered."),
+                ("errors", "Those that ended in an error."),
+            )
+        )
+        self._first_token = Histogram(
+            f"{start}_time_to_first_token_seconds",
+            "From arrival to the first token, for a version in a split.",
+            labels,
+            registry=registry,
+            buckets=buckets,
+        )
+        self._counts: dict[str, dict[int, _Counts]] = {}
+        self._in_split: dict[str, set[int]] = {}
+        self._series: set[tuple[str, int]] = set()
+
+    def of(self, version: Version) -> VersionUse:
+        counts = self._counts.get(version.name, {}).get(version.number) or _Counts()
+        latency = round(1000 * median(counts.first_token_s), 1) if counts.first_token_s else None
+        return VersionUse(requests=counts.requests, errors=counts.errors, first_token_ms=latency)
+
+    @contextmanager
+    def request(self, version: Version, has_failed: Callable[[], bool]) -> Iterator[None]:
+        key = (version.name, version.number)
+        counts = self._counts.setdefault(version.name, {}).setdefault(version.number, _Counts())
+        counts.requests += 1
+        if version.number in self._in_split.get(version.name, ()):
+            if len(self._series) < MAX_SERIES:
+                self._series.add(key)
+            if key in self._series:
+                self._requests.labels(*key).inc()
+        try:
+            yield
+        finally:
+            counts.errors += has_failed()
+            if key in self._series:
+                self._errors.labels(*key).inc(has_failed())
+
+    def record_refusal(self, version: Version) -> None:
+        with self.request(version, lambda: True):
+            pass
+
+    def record_first_token(self, version: Version, seconds: float) -> None:
+        if counts := self._counts.get(version.name, {}).get(version.number):
+            counts.first_token_s = (*counts.first_token_s[1 - _RECENT :], seconds)
+        if (version.name, version.number) in self._series:
+            self._first_token.labels(version.name, version.number).observe(seconds)
+
+    def follow(self, name: str, entry: Entry | None) -> None:
+        """After a change of that name."""
+        split = set(entry.release.traffic) if entry else set()
+        for number in self._in_split.pop(name, set()) - split:
+            self._series.discard((name, number))
+            for metric in (self._requests, self._errors, self._first_token):
+                metric.remove(name, number)
+        if split:
+            self._in_split[name] = split
+        if (old := self._counts.pop(name, None)) and entry:
+            self._counts[name] = {
+                v.number: old[v.number] for v in entry.versions if v.number in old
+            }

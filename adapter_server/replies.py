@@ -1,0 +1,116 @@
+"""What the admin routes, the client and `LLM` return. It imports neither torch nor vLLM."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from adapter_commons.catalog.records import Origin
+from adapter_commons.identity.adapter import Kind
+from adapter_commons.identity.callers import Key, KeyRole
+from adapter_commons.identity.classes import ProblemType
+
+# The halves of a pair.
+Part = Literal["weights", "prompt"]
+
+
+class VersionUse(BaseModel):
+    """On this replica, since it started."""
+
+    requests: int = 0
+    errors: int = 0
+    first_token_ms: float | None = Field(default=None, description="The median of recent ones.")
+
+
+class VersionInfo(BaseModel):
+    version: int
+    kind: Kind
+    digest: str
+    size_bytes: int
+    origin: Origin
+    created_at: int
+    staged: bool = Field(default=False, description="It has never been current.")
+    labels: dict[str, str] = {}
+    source: str | None = Field(default=None, description="Where its files came from.")
+    added_by: str | None = None
+    use: VersionUse = VersionUse()
+
+
+class UseInfo(BaseModel):
+    requests: int
+    active: int
+    waiting: int = Field(default=0, description="Those of `active` that wait for their turn.")
+    last_used_at: int | None
+
+
+class AdapterInfo(BaseModel):
+    """A watched folder that was never accepted has only a name, its use and an error."""
+
+    name: str
+    version: int | None = Field(
+        default=None, description="The current one; null if all are staged."
+    )
+    kind: Kind | None = None
+    peft_type: str | None = None
+    digest: str | None = None
+    size_bytes: int | None = None
+    rank: int | None = None
+    virtual_tokens: int | None = None
+    has_chat_template: bool = False
+    has_tokenizer: bool = Field(default=False, description="Or generation settings of its own.")
+    vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
+    is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
+    is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
+    label_names: list[str] | None = Field(default=None, description="Of a classifier.")
+    problem_type: ProblemType | None = None
+    made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
+    residency: str | None = Field(default=None, description="device, host or disk")
+    versions: list[VersionInfo] = []
+    aliases: dict[str, int] = {}
+    traffic: dict[int, int | float] = Field(default={}, description="Percentages, in a split.")
+    keep_loaded: bool = False
+    etag: str | None = Field(default=None, description="For `If-Match`.")
+    added_version: int | None = Field(
+        default=None, description="In the reply to an add, the version that has those weights."
+    )
+    use: UseInfo
+    warnings: list[str] = []
+    error: str | None = None
+
+
+class HeldSlot(BaseModel):
+    digest: str
+    versions: list[str] = Field(description="Up to three with this content, of names in use.")
+    running: bool
+
+
+class KindSlots(BaseModel):
+    kind: Kind
+    slots: int = Field(description="0 for the kinds that take none, such as prefixes.")
+    held: list[HeldSlot]
+    loaded: int
+    max_loaded: int
+    waiting: int
+
+
+class SlotList(BaseModel):
+    object: Literal["list"] = "list"
+    base_model: str
+    data: list[KindSlots]
+
+
+class Removal(BaseModel):
+    name: str
+    deleted: Literal[True] = True
+
+
+class CreatedKey(Key, frozen=True):
+    key: str = Field(description="The secret. It is shown only this once.")
+
+
+class CallerInfo(BaseModel):
+    name: str
+    role: KeyRole | Literal["admin", "inference"]
+    prefix: str
+    base_model: str
+    needs_key: bool = Field(description="Whether generating needs a key.")
+    admin_refusal: str | None = Field(default=None, description="Why the role is `inference`.")

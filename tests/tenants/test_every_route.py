@@ -1,0 +1,84 @@
+"""Walks the OpenAPI schema, so that a new route cannot be left open."""
+
+import re
+
+import httpx
+import pytest
+
+from tests.tenants.conftest import API_KEY, Tenant
+
+PROBES = {"/health", "/ping", "/ready", "/readyz"}
+# These answer any tenant, and must then show nothing of another.
+ABOUT_ONESELF = {
+    *("/v1/models", "/v1/adapters", "/v1/slots", "/v1/events", "/v1/usage", "/v1/caller"),
+    *("/version", "/docs", "/openapi.json"),
+}
+_CHAT = [{"role": "user", "content": "a"}]
+# Valid bodies, so that a refusal is for the name and not for the form.
+_BODY = {"prompt": "a", "messages": _CHAT, "input": "a", "max_tokens": 1, "tokens": [5]}
+_BODY |= {"query": "a", "items": ["b"], "label_token_ids": [5], "lora_name": "rival/secret"}
+
+
+@pytest.fixture(scope="module")
+def routes(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    found = [(method.upper(), path) for path, methods in paths.items() for method in methods]
+    assert len(found) > 50
+    return [*found, *(("GET", path) for path in ("/metrics", "/docs", "/openapi.json"))]
+
+
+def walk(caller, routes):
+    for method, path in routes:
+        body = _BODY | {"model": "rival/secret"}
+        body |= {"messages": [_CHAT]} if path.endswith("batch") else {}
+        if path == "/v1/responses":
+            del body["prompt"]
+        target = re.sub(r"\{(name|model)\}", "rival/secret", path)
+        target = re.sub(r"\{\w+\}", "x", target)
+        headers = {"X-Amzn-SageMaker-Adapter-Identifier": "rival/secret"}
+        yield method, path, caller.http.request(method, target, json=body, headers=headers)
+
+
+def test_with_no_key_a_wrong_one_or_a_revoked_one(server, admin, new_tenant, rival, routes):
+    revoked = new_tenant("revoked", "rival/")
+    revoked.ask("rival/secret").raise_for_status()
+    admin.revoke_key("revoked")
+    for caller in (Tenant("", server.url), Tenant("ask_guess", server.url), revoked):
+        passed = {path for _, path, reply in walk(caller, routes) if reply.status_code != 401}
+        assert passed <= PROBES
+    assert "revoked" in revoked.ask("base").text
+
+
+@pytest.mark.parametrize("role", ["use", "manage"])
+def test_with_another_tenants_key(admin, new_tenant, rival, routes, role):
+    before = admin.get_adapter("rival/secret")
+    for method, path, reply in walk(new_tenant(f"nosy-{role}", role=role), routes):
+        if path in PROBES or (path in ABOUT_ONESELF and method == "GET"):
+            assert "rival" not in reply.text, path
+        elif path in ("/v1/systemone", "/v1/decisions", "/classify", "/cohere/v2/chat"):
+            assert reply.is_error, path
+        else:
+            assert reply.status_code in (403, 404), (method, path, reply.text)
+    assert admin.get_adapter("rival/secret") == before
+
+
+def test_a_monitor_key_reads_the_metrics_and_nothing_else(new_tenant, rival, routes):
+    replies = walk(new_tenant("prometheus", "", "monitor"), routes)
+    passed = {path for _, path, reply in replies if reply.status_code != 403} - PROBES
+    assert passed == {"/metrics", "/v1/caller", "/version", "/docs", "/openapi.json"}
+
+
+def test_what_stays_open(server, rival):
+    assert Tenant(API_KEY, server.url).ask("rival/secret").is_success
+    assert Tenant(API_KEY, server.url).http.get("/v1/keys").status_code == 401
+    preflight = {"Origin": "http://a.test", "Access-Control-Request-Method": "POST"}
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        assert (
+            "Access-Control-Allow-Methods"
+            in stranger.options("/v1/models", headers=preflight).headers
+        )
+        assert all(stranger.get(path).is_success for path in ("/health", "/ui", "/ui/main.js"))
+        for path in ("/ui/../metrics", "/ui/%2e%2e/metrics", "//metrics", "/health/../metrics"):
+            assert stranger.get(server.url + path).status_code == 401
+        assert stranger.options("/metrics").status_code == 401
+    assert re.search(r"--api-key leaves these open: .*/invocations .*/metrics", server.log)
