@@ -21,6 +21,7 @@ from benchmarks import (
     scale,
     stalls,
     start_up,
+    tenants,
 )
 
 SECTIONS = {
@@ -29,6 +30,7 @@ SECTIONS = {
     "saved": saved.run,
     "classify": classify.run,
     "scale": scale.run,
+    "tenants": tenants.run,
     "activations": activations.run,
     "defaults": defaults.run,
     "start-up": start_up.run,

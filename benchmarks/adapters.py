@@ -1,8 +1,12 @@
 """The benchmark's adapters, with random weights: PEFT folders, and stores that hold many."""
 
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import peft
 import torch
@@ -47,9 +51,9 @@ def soft_rows(name: str) -> torch.Tensor:
     return load_file(folder(name) / "adapter_model.safetensors")["prompt_embeddings"]
 
 
-def store(**counts: int) -> Path:
+def store(prefix: str = "", /, **counts: int) -> Path:
     """A store with that many adapters of each family, built on first use."""
-    path = WORK / "-".join(f"{count}x{family}" for family, count in counts.items())
+    path = WORK / prefix / "-".join(f"{count}x{family}" for family, count in counts.items())
     if not (path / ".complete").exists():
         shutil.rmtree(path, ignore_errors=True)
         with open_store(path, SMOLLM, 1) as opened:
@@ -59,9 +63,18 @@ def store(**counts: int) -> Path:
                     # Another digest, and so another adapter for every cache.
                     tensors = {key: t * (1 + number / 2**15) for key, t in first.tensors.items()}
                     with opened.store.put(replace(first, tensors=tensors)) as stored:
-                        opened.catalog.add(name, stored, Origin.API)
+                        opened.catalog.add(prefix + name, stored, Origin.API)
         (path / ".complete").touch()
     return path
+
+
+@contextmanager
+def scratch_copy(path: Path) -> Iterator[Path]:
+    """Of a store, for a run that changes its catalog. The adapters' files are linked."""
+    with TemporaryDirectory(dir=WORK) as scratch:
+        copy = shutil.copytree(path, Path(scratch, "store"), ignore=lambda *_: ["adapters"])
+        shutil.copytree(path / "adapters", copy / "adapters", copy_function=os.link)
+        yield copy
 
 
 def base_model() -> BaseModel:

@@ -25,6 +25,7 @@ _COMMON = ["--served-model-name", "base", "--dtype", "bfloat16"]
 
 class Ours(Server):
     _ENV = MappingProxyType({})
+    key: str | None = None
 
     def __init__(
         self, *flags: object, env: dict[str, str] | None = None, model: str = SMOLLM
@@ -52,7 +53,7 @@ class Ours(Server):
 
     def load(self, bodies: Sequence[Json], concurrency: int) -> Result:
         with self.thawed():
-            result = run_load(Connection(self.url, None, ""), bodies, concurrency)
+            result = run_load(Connection(self.url, self.key, ""), bodies, concurrency)
         assert not result.failures, f"{result.failures}\n{self.log[-3000:]}"
         return result
 

@@ -1,8 +1,9 @@
-"""Traffic over many adapters on four slots, with replaces, removes, aborts and kills.
+"""A tenant's traffic over many adapters on four slots, with releases, removes, aborts and kills.
 
 Every answer is compared with PEFT's for the version that its header names, and that version must
-have been current at some moment of the request. Then adapters are
-added, used and removed in cycles, and resident memory is compared before and after.
+have been current or in a split at some moment of the request. Usage must count every request but
+those that a kill may lose. Then adapters are added, used and removed in cycles, and resident memory
+is compared before and after.
 
     python -m benchmarks.soak
 
@@ -26,6 +27,8 @@ import httpx
 import psutil
 import torch
 
+from adapter_server import Client, RefusalError, UnreachableError
+from adapter_server.lifecycle.ledger import WRITE_SECONDS
 from tests.support.models import save_tiny_model
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import Server, read_choice, wait_until
@@ -35,6 +38,10 @@ CLIENTS = 16
 SLOTS = 4
 MEMORY_GROWTH_TARGET = 0.05
 WARM_UP_CYCLES = 50
+ADMIN_KEY = "soak-admin"
+ACTIONS = (*["replace", "stage", "split"] * 2, "promote", "alias", "retire", "rollback", "remove")
+# The versions that answer a bare name. There are none while it is removed.
+State = frozenset[int]
 
 
 class Soak:
@@ -42,18 +49,24 @@ class Soak:
         self.random = random.Random(0)
         self.zoo = Zoo(save_tiny_model("llama", folder / "llama"), folder)
         self.flags = [*self.zoo.flags(), "--dtype", "float32", "--store", folder / "store"]
+        self.flags += ["--admin-key", ADMIN_KEY]
         for flag in ("--max-loras", "--max-prompt-adapters"):
             self.flags += [flag, SLOTS]
         for flag in ("--max-cpu-loras", "--max-cpu-prompt-adapters"):
             self.flags += [flag, 4 * SLOTS]
-        self.names = [f"{kind}-{n}" for n in range(adapters // 2) for kind in ("lora", "prompt")]
+        self.names = [f"t/{kind}-{n}" for n in range(adapters // 2) for kind in ("lora", "prompt")]
         self.counts: Counter[str] = Counter()
         # Each `name@version` that the server reported, and the zoo's name for its weights.
         self.weights: dict[str, str] = {}
-        # Each name's acknowledged states in order: a version, or None while it is removed.
-        self.history: dict[str, list[int | None]] = {name: [None] for name in self.names}
-        # The name, action and weights of a change that is under way, or that a kill cut off.
-        self.changing: tuple[str, str, str] | None = None
+        # Each name's acknowledged states in order.
+        self.history: dict[str, list[State]] = {name: [State()] for name in self.names}
+        # What each name's last acknowledged change left, as its reply described it.
+        self.described: dict[str, dict[str, Any]] = {}
+        self.key = ""
+        # When each request that reached the engine ended.
+        self.ended: list[float] = []
+        # The name and weights of a change that is under way, or that a kill cut off.
+        self.changing: tuple[str, str] | None = None
         self.answers: list[tuple[str, list[int], dict[str, Any]]] = []
         # For each reply: per name, the span of its history that may answer, and what did.
         self.observed: list[list[tuple[str, slice, int | None]]] = []
@@ -61,49 +74,77 @@ class Soak:
 
     def new_weights(self, name: str) -> tuple[str, Path]:
         weights = f"w{len(self.zoo.loras) + len(self.zoo.prompts)}"
-        if name.startswith("lora"):
+        if "lora" in name:
             self.zoo.add_lora(weights, r=self.random.choice([2, 8]))
             return weights, self.zoo.loras[weights]
         self.zoo.add_prompt(weights, self.random.choice([5, 40, 70]))
         return weights, self.zoo.prompts[weights]
 
     def change(self, server: Server, name: str, action: str) -> None:
-        route, states = f"/v1/adapters/{name}", self.history.setdefault(name, [None])
-        weights, folder = self.new_weights(name) if action in ("add", "replace") else ("", None)
-        self.changing = (name, action, weights)
-        if action == "remove":
-            server.http.delete(route).raise_for_status()
-            states.append(None)
-        elif action == "rollback":
-            reply = server.http.post(f"{route}/rollback")
-            if reply.status_code != httpx.codes.BAD_REQUEST:
-                states.append(reply.raise_for_status().json()["version"])
-        else:
-            states.append(server.upload(name, folder).raise_for_status().json()["version"])
-            self.weights[f"{name}@{states[-1]}"] = weights
+        client, before = Client(server.url, ADMIN_KEY), self.described.get(name)
+        weights, folder = (
+            self.new_weights(name) if action in ("add", "replace", "stage") else ("", None)
+        )
+        kept = [version["version"] for version in before["versions"]] if before else [0]
+        one, other = self.random.choices(kept, k=2)
+        updates = {
+            "promote": {"current": one},
+            "alias": {"aliases": {"pinned": one}},
+            "split": {"traffic": {one: 100} if one == other else {one: 70, other: 30}},
+        }
+        self.changing, same = (name, weights), {"if_match": before and before["etag"]}
+        try:
+            if weights:
+                added = client.add_adapter(
+                    name, folder, activate=action != "stage", warm=action == "stage", **same
+                )
+                self.weights[f"{name}@{added.added_version}"] = weights
+            elif action in updates:
+                client.update_adapter(name, **updates[action], **same)
+            elif action == "rollback":
+                client.rollback_adapter(name, **same)
+            else:
+                client.remove_adapter(f"{name}@{one}" if action == "retire" else name, **same)
+        except RefusalError as error:
+            # There may be nothing to roll back to, and a version in service cannot be retired.
+            if (action, error.status) not in (("rollback", 400), ("retire", 409)):
+                raise
+            action = f"{action}, rightly refused"
+        self.note(name, None if action == "remove" else client.get_adapter(name).model_dump())
         self.changing = None
         self.counts[action] += 1
 
+    def note(self, name: str, info: dict[str, Any] | None) -> None:
+        self.described.pop(name, None)
+        self.described |= {name: info} if info else {}
+        state = State(info["traffic"] or [info["version"]]) if info else State()
+        self.history.setdefault(name, [State()]).append(state)
+
     def check_nothing_was_lost(self, server: Server) -> None:
-        listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
-        found = {adapter["name"]: adapter["version"] for adapter in listed}
-        cut_off, action, weights = self.changing or ("", "", "")
-        for name, states in self.history.items():
-            before, now = states[-1], found.get(name)
-            if now == before:
-                continue
-            newest = max(state or 0 for state in states)
-            landed = {
-                "remove": now is None,
-                "rollback": bool(now and before and now < before),
-            }.get(action, now == newest + 1)
-            if name != cut_off or not landed:
-                self.counts["lost"] += 1
-            elif weights:
-                self.weights[f"{name}@{now}"] = weights
-            states.append(now)
+        """Only the change that a kill cut off may have come on top, with one event."""
+        client = Client(server.url, ADMIN_KEY)
+        found = {adapter.name: adapter.model_dump() for adapter in client.list_adapters()}
+        cut_off, weights = self.changing or ("", "")
         self.counts["lost"] += 0
+        for name in self.history:
+            before, now = self.described.get(name), found.get(name)
+            if _release(now) == _release(before):
+                continue
+            last = client.list_events(name, limit=1, order="desc")[0]
+            followed = (last.before or {}).get("current") == (before and before["version"])
+            self.counts["lost"] += name != cut_off or not followed
+            if weights and now:
+                self.weights.setdefault(f"{name}@{now['versions'][-1]['version']}", weights)
+            self.note(name, now)
         self.changing = None
+
+    def miscounted(self, server: Server) -> int:
+        billed = sum(row.requests for row in Client(server.url, self.key).list_usage())
+        self.counts["missing from usage"] = max(len(self.ended) - billed, 0)
+        surplus = billed - len(self.ended) - self.counts["cut off by a kill"]
+        return max(
+            surplus, self.counts["missing from usage"] - self.counts["ended just before a kill"], 0
+        )
 
     def observe(self, began: dict[str, int], header: str | None) -> None:
         """`header` is None for a 404. A change that is under way may already show."""
@@ -124,14 +165,19 @@ class Soak:
         """Replies from a state that was not current at any moment of the request."""
         stale = 0
         for parts in self.observed:
-            fresh = [state in self.history[name][span] for name, span, state in parts]
+            fresh = [
+                any(
+                    version in state if version else not state for state in self.history[name][span]
+                )
+                for name, span, version in parts
+            ]
             # One removed name explains a pair's 404.
             stale += not (any(fresh) if parts[0][2] is None else all(fresh))
         return stale
 
     async def ask(self, http: httpx.AsyncClient) -> None:
         picked = self.random.choices(self.names, [1 / (n + 5) for n in range(len(self.names))], k=2)
-        pair = picked[0][:4] != picked[1][:4] and self.random.random() < 0.3
+        pair = ("lora" in picked[0]) != ("lora" in picked[1]) and self.random.random() < 0.3
         model = "base" if self.random.random() < 0.05 else "+".join(picked[: 1 + pair])
         prompt = random_tokens(self.random.randrange(20), self.random.choice([4, 40]))
         abort = self.random.random() < 0.05
@@ -154,6 +200,7 @@ class Soak:
                 if abort:
                     self.counts["aborted"] += 1
                     break
+        self.ended.append(time.monotonic())
         versions = reply.headers.get("X-Adapter-Versions", "base")
         self.answers.append((versions, prompt, read_choice(lines)))
 
@@ -167,13 +214,13 @@ class Soak:
         async def operator(clients: asyncio.Future[Any]) -> None:
             while not clients.done() and not self.killing:
                 name = self.random.choice(self.names[: self.random.choice([10, len(self.names)])])
-                actions = ["replace"] * 4 + ["rollback", "remove"]
-                action = self.random.choice(actions) if self.history[name][-1] else "add"
+                action = self.random.choice(ACTIONS) if self.history[name][-1] else "add"
                 await self.counting_failures(asyncio.to_thread(self.change, server, name, action))
                 await asyncio.sleep(self.random.uniform(0, 0.4))
 
         self.killing = False
         async with httpx.AsyncClient(base_url=server.url, timeout=120, trust_env=False) as http:
+            http.headers["Authorization"] = f"Bearer {self.key}"
             clients = asyncio.gather(*(client(http) for _ in range(CLIENTS)))
             changes = asyncio.create_task(operator(clients))
             # The kill comes as the round's last request starts, with others in flight.
@@ -183,12 +230,14 @@ class Soak:
                 self.killing = True
                 server.kill()
                 self.counts["kills"] += 1
+                since = time.monotonic() - WRITE_SECONDS - 0.5
+                self.counts["ended just before a kill"] += sum(at > since for at in self.ended)
             await asyncio.gather(clients, changes)
 
     async def counting_failures(self, call: Any) -> None:
         try:
             await call
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, RefusalError, UnreachableError) as error:
             self.counts["cut off by a kill" if self.killing else "failed outside a kill"] += 1
             if not self.killing:
                 print(repr(error), file=sys.stderr)
@@ -213,17 +262,25 @@ class Soak:
         return resident_after(cycles) / before - 1
 
 
+def _release(info: dict[str, Any] | None) -> object:
+    kept = info and [(version["version"], version["digest"]) for version in info["versions"]]
+    return info and (info["version"], info["aliases"], info["traffic"], kept)
+
+
 def run(soak: Soak, args: argparse.Namespace) -> dict[str, float]:
     rounds = args.kills + 1
     for number in range(rounds):
-        with Server(soak.flags, show_log=False) as server:
+        with Server(soak.flags, key=ADMIN_KEY, show_log=False) as server:
+            soak.key = soak.key or Client(server.url, ADMIN_KEY).create_key("t", "t/").key
             soak.check_nothing_was_lost(server)
             for name in soak.names if number == 0 else ():
                 soak.change(server, name, "add")
             asyncio.run(soak.traffic(server, args.requests // rounds, kill=number < args.kills))
     # A small KV cache, since the pages of a large one would pass for growth as they are touched.
-    with Server([*soak.flags, "--kv-cache-memory-bytes", "8M"], show_log=False) as server:
+    flags = [*soak.flags, "--kv-cache-memory-bytes", "8M"]
+    with Server(flags, key=ADMIN_KEY, show_log=False) as server:
         soak.check_nothing_was_lost(server)
+        soak.counts["miscounted"] = soak.miscounted(server)
         counts = Counter(soak.counts)
         growth = soak.memory_growth(server, args.cycles)
     gaps = list(soak.gaps())
@@ -245,7 +302,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         results = run(Soak(Path(folder), args.adapters), args)
     print(json.dumps({**results, "seconds": round(time.monotonic() - started)}, indent=2))
-    faults = sum(results[key] for key in ("wrong", "stale", "lost", "failed outside a kill"))
+    faults = sum(
+        results[key] for key in ("wrong", "stale", "lost", "miscounted", "failed outside a kill")
+    )
     sys.exit(bool(faults or results["memory growth"] > MEMORY_GROWTH_TARGET))
 
 

@@ -1,0 +1,16 @@
+"""Given as `--middleware`, it takes the count of usage out of a server, to see what that costs."""
+
+from contextlib import nullcontext
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from adapter_server.bridge.frontend.generation import client
+
+
+class Unmetered:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        client.metered = nullcontext
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
