@@ -121,7 +121,7 @@ def test_a_decoder_that_panics_is_refused(zoo, tokenizer_in):
 
 
 def test_the_console_uploads_every_file_that_the_server_reads():
-    script = (ROOT / "adapter_server/console/add.js").read_text()
+    script = (ROOT / "adapter_server/console/folders.js").read_text()
     assert [name for name in COMPANION_FILES if f'"{name}"' not in script] == []
 
 

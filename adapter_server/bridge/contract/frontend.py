@@ -67,10 +67,11 @@ NEW_SEQUENCE = Patch(
     "An aborted request gives no output, so its tokens are counted where they arrive.",
 )
 _RESPONSES = "entrypoints.openai.responses.serving:OpenAIServingResponses"
-RESPONSE_STORES = RESPONSES, MESSAGES, EVENTS, BACKGROUND_TASKS = tuple(
-    Patch(f"{_RESPONSES}.{name}", "Any caller who knows an id could read that response.")
-    for name in ("response_store", "msg_store", "event_store", "background_tasks")
-)
+_SHARED = "Any caller who knows a response's id could read or cancel it."
+STORED_RESPONSES = Patch(f"{_RESPONSES}.response_store", _SHARED)
+STORED_MESSAGES = Patch(f"{_RESPONSES}.msg_store", _SHARED)
+STORED_EVENTS = Patch(f"{_RESPONSES}.event_store", _SHARED)
+BACKGROUND_TASKS = Patch(f"{_RESPONSES}.background_tasks", _SHARED)
 GRAMMAR_CHECK = Patch(
     "v1.engine.input_processor:InputProcessor.structured_outputs_config",
     "With this setting, vLLM parses each grammar on the event loop.",

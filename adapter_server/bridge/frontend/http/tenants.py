@@ -23,9 +23,10 @@ class _Tasks(dict[str, "asyncio.Task[Any]"]):
 def separate_tenants(state: Any) -> None:
     """Change the handlers that `init_app_state` left in `state`."""
     patches.KEY_CHECK.set(AuthenticationMiddleware, lambda *_: current_caller() is not ANONYMOUS)
-    for patch in patches.RESPONSE_STORES if state.openai_serving_responses else ():
-        stores = defaultdict[str, Any](_Tasks if patch is patches.BACKGROUND_TASKS else dict)
-        patch.vary(state.openai_serving_responses, partial(_own, stores))
+    if responses := state.openai_serving_responses:
+        for patch in (patches.STORED_RESPONSES, patches.STORED_MESSAGES, patches.STORED_EVENTS):
+            patch.vary(responses, partial(_own, defaultdict(dict)))
+        patches.BACKGROUND_TASKS.vary(responses, partial(_own, defaultdict(_Tasks)))
 
 
 def with_own_media_ids(messages: Any) -> Any:
