@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -94,12 +94,31 @@ class Checkpoint:
 
     @cached_property
     def tied(self) -> dict[str, str]:
-        """The output head and the embedding whose weight it shares, if it does."""
-        shared = getattr(self._skeleton, "all_tied_weights_keys", {})
+        """The output head and the embedding whose weight it shares, if it does.
+
+        Transformers and vLLM both overrule the config where the files hold two that differ.
+        """
         return {
             head.removesuffix(".weight"): source.removesuffix(".weight")
-            for head, source in shared.items()
+            for head, source in self._tied_by_config.items()
+            if not self._stored_apart(head, source)
         }
+
+    @property
+    def is_tied_by_config_only(self) -> bool:
+        """As after merging an adapter with a trained head into a tied model."""
+        return len(self.tied) < len(self._tied_by_config)
+
+    @property
+    def _tied_by_config(self) -> dict[str, str]:
+        return getattr(self._skeleton, "all_tied_weights_keys", {})
+
+    def _stored_apart(self, *names: str) -> bool:
+        try:
+            with self._open_stored(names[0]) as one, self._open_stored(names[1]) as other:
+                return not torch.equal(one[:], other[:])
+        except AdapterError:
+            return False
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -185,10 +204,12 @@ class Checkpoint:
         where = {"revision": self.revision, "cache_dir": self.cache_dir}
         return cache(lambda name: Path(str(cached_file(self.source, name, **where))))
 
-    @contextmanager
-    def _open(self, module: str, parameter: str = "weight") -> Iterator[Any]:
+    def _open(self, module: str, parameter: str = "weight") -> AbstractContextManager[Any]:
         owner = self.tied.get(module, module) if parameter == "weight" else module
-        name = f"{owner}.{parameter}"
+        return self._open_stored(f"{owner}.{parameter}")
+
+    @contextmanager
+    def _open_stored(self, name: str) -> Iterator[Any]:
         needs = f"it needs the base model's {quote(name)}"
         try:
             # A file's names may be nested differently from the modules'.

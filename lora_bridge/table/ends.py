@@ -75,6 +75,7 @@ class Ends:
             if end.module in saved.modules_with(TOKEN_ROWS)
         }
         self.size = self._size()
+        self._check_tie_is_clear()
         for end in both:
             self._load(end)
         self.bias = self._take_bias()
@@ -117,6 +118,16 @@ class Ends:
                     "to false in its config, and name the trained ones in modules_to_save"
                 )
             self.head.matrix, self.head.is_whole, self.embedding.is_whole = rows, True, True
+
+    def _check_tie_is_clear(self) -> None:
+        follows_config = self._tokens or self._config.ensure_weight_tying
+        is_resized = self.size != self._vocabulary
+        if (follows_config or is_resized) and self._saved.base.is_tied_by_config_only:
+            raise AdapterError(
+                "it resizes the vocabulary, trains tokens or sets ensure_weight_tying, and the "
+                "base model's config ties a head that its files keep apart, so PEFT would tie the "
+                "two in part; set tie_word_embeddings to false in that config, and train on that"
+            )
 
     def _size(self) -> int:
         matrices = [matrix for end in self._both for matrix in (end.matrix, end.under)]

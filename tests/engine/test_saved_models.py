@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 from adapter_server import LLM, SamplingParams
 from lora_bridge.lora.vectors import NORM_MODELS
-from tests.support.models import save_tiny_model
+from tests.support.models import save_tiny_model, with_own_head
 from tests.support.parity import assert_parity
 from tests.support.releases import RIGS
 from tests.support.rigs import VERSIONS, rig_environment
@@ -32,6 +32,17 @@ _OWN_HEAD_SIZE = {"phi3": {"num_attention_heads": 2}, "phi": {"num_attention_hea
 def model_of(architecture, folder, **changes):
     changes |= _OWN_HEAD_SIZE.get(architecture, {})
     return give_biases(save_tiny_model(architecture, folder / "model", **changes))
+
+
+@pytest.mark.wide
+def test_a_head_that_only_the_config_ties(tmp_path):
+    zoo = Zoo(with_own_head(model_of("qwen3", tmp_path)), tmp_path)
+    zoo.add("ends", lora("embed_tokens", "lm_head"))
+    zoo.add("dora-ends", lora("embed_tokens", "lm_head", use_dora=True))
+    zoo.add("head", lora(modules_to_save=["lm_head"]))
+    zoo.add_table("table")
+    with Server([*zoo.flags(), *_FLAGS], ONE_PROCESS) as server:
+        assert_parity(server, zoo, [*zoo.loras, "base"])
 
 
 def test_over_two_ranks(tmp_path):

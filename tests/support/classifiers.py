@@ -1,5 +1,6 @@
 """Classifiers as PEFT saves them, and PEFT's logits for them."""
 
+import threading
 import zlib
 
 import peft
@@ -14,6 +15,7 @@ class Classifiers:
         self.model, self.folder = model, folder
         self.folders = {}
         self._shapes, self._references = {}, {}
+        self._loading = threading.Lock()
 
     def add(self, name, config, labels=3, size=None, noise=0.08):
         """`size` resizes the vocabulary, as adding a padding token does."""
@@ -28,9 +30,11 @@ class Classifiers:
         return self.folder / name
 
     def logits(self, name, tokens, pad_token_id=None):
-        if name not in self._references:
-            loaded = peft.PeftModel.from_pretrained(self._base(name), self.folders[name])
-            self._references[name] = loaded.eval()
+        # Two loads at once leave Transformers unable to tie weights, for the rest of the process.
+        with self._loading:
+            if name not in self._references:
+                loaded = peft.PeftModel.from_pretrained(self._base(name), self.folders[name])
+                self._references[name] = loaded.eval()
         model = self._references[name]
         if pad_token_id is not None:
             model.config.pad_token_id = pad_token_id

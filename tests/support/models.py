@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from adapter_commons.identity.base_model import BaseModel, CacheShape
@@ -50,6 +51,14 @@ def save_tiny_model(architecture, folder, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def with_own_head(model):
+    """As after a merge: the config still says that the head is tied, and the files have both."""
+    tensors = load_file(file := f"{model}/model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(1, 1)
+    save_file(tensors, file, metadata={"format": "pt"})
+    return model
 
 
 def describe(model):

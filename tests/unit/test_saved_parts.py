@@ -16,7 +16,7 @@ from adapter_commons.store.files import Store, digest_of
 from adapter_server.kinds import KINDS, read_adapter
 from lora_bridge.table.table import Table
 from tests.support.folders import edit_config, edit_tensors, rename_keys, tensors_of
-from tests.support.models import VOCAB, describe, save_tiny_model
+from tests.support.models import VOCAB, describe, save_tiny_model, with_own_head
 from tests.support.saved import GROWN, NEW_IDS, SHRUNK, lora
 from tests.support.zoo import Zoo
 
@@ -78,6 +78,19 @@ def test_trained_tokens_alone_suffice_for_a_tied_model(tmp_path):
     assert digest_of(read_adapter(folder, describe(model)).stored[-1]) == digest_of(whole)
     both = lora(trainable_token_indices=NEW_IDS, modules_to_save=["lm_head"])
     assert "PEFT itself cannot load" in refusal(zoo.add("both", both, size=GROWN), describe(model))
+
+
+def test_a_head_that_only_the_config_ties(tmp_path):
+    model = with_own_head(save_tiny_model("qwen3", tmp_path / "merged"))
+    zoo, base = Zoo(model, tmp_path), describe(model)
+    ends = read_adapter(zoo.add("ends", lora("embed_tokens", "lm_head")), base)
+    assert [part.kind for part in ends.stored] == [Kind.LORA]
+    unclear = (
+        zoo.add("shrunk", lora(), size=SHRUNK),
+        zoo.add("t", lora(trainable_token_indices=[7])),
+    )
+    for folder in unclear:
+        assert "set tie_word_embeddings to false" in refusal(folder, base)
 
 
 @pytest.mark.parametrize(
