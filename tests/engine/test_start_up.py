@@ -66,9 +66,11 @@ def test_a_port_in_use(tiny_llama):
 
 
 def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
-    zoo = Zoo(save_tiny_model("gpt_neox", tmp_path / "neox", num_attention_heads=2), tmp_path)
+    zoo = Zoo(
+        save_tiny_model("gptj", tmp_path / "j", num_attention_heads=2, rotary_dim=16), tmp_path
+    )
     zoo.add_lora("fused")
-    assert "no LoRA support for GPTNeoXForCausalLM; merge it" in refusal(*zoo.flags())
+    assert "no LoRA support for GPTJForCausalLM; merge it" in refusal(*zoo.flags(), "--port", 0)
 
 
 def test_a_hybrid_model_passes_the_self_check(tmp_path):

@@ -14,6 +14,7 @@ LORA, SCALED, EXPERTS, SOFT, PREFIX, CLASSIFIER, IMAGES = KINDS = (
 _TEXT = (LORA, SCALED, SOFT, PREFIX, CLASSIFIER)
 _MIXTURE = (*_TEXT, EXPERTS)
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_ONE_KEY_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
 _FALCON = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
 
 
@@ -52,6 +53,8 @@ FAMILIES = (
     Family("Phi", "phi", _TEXT, {"num_attention_heads": 2}),
     Family("Phi-3", "phi3", _TEXT, {"num_attention_heads": 2}),
     Family("GPT-2", "gpt2", _TEXT, on_rig="float16"),
+    Family("GPT-NeoX", "gpt_neox", (LORA, SOFT), {"num_attention_heads": 2}),
+    Family("StarCoder", "gpt_bigcode", (LORA, SOFT), _ONE_KEY_HEAD),
     Family("Bloom", "bloom", _TEXT),
     Family("Falcon, one key-value head", "falcon", (LORA, SCALED, SOFT, CLASSIFIER), _FALCON),
     Family(

@@ -78,10 +78,20 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
 
     if hasattr(config.hf_text_config, "linear_num_value_heads") and config.dtype != torch.bfloat16:
         yield "has linear attention, which a CPU runs only in bfloat16; use --dtype bfloat16"
+    scheme = getattr(config.hf_config, "quantization_config", None) or {}
+    is_packed = scheme.get("quant_method") in ("gptq", "awq")
+    if (is_packed or scheme.get("format") == "pack-quantized") and _lacks_packed_kernel():
+        yield "has packed weights, which a CPU runs only with AVX-512; serve its 16-bit ones"
     sizes = CPUAttentionBackend.get_supported_head_sizes()
     has_heads = not (config.is_attention_free or config.use_mla)
     if has_heads and (size := config.get_head_size()) not in sizes:
         yield f"has attention heads of size {size}, and a CPU takes only {sizes}; use a GPU"
+
+
+def _lacks_packed_kernel() -> bool:
+    """AMD's zentorch brings one of its own."""
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return is_avx2 and not current_platform.is_zen_cpu()
 
 
 def _try_processor(config: Any) -> None:
