@@ -9,6 +9,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import Key, KeyRole
 from adapter_commons.identity.classes import ProblemType
 
+EngineState = Literal["running", "paused", "asleep"]
 # The halves of a pair.
 Part = Literal["weights", "prompt"]
 
@@ -68,6 +69,7 @@ class AdapterInfo(BaseModel):
     aliases: dict[str, int] = {}
     traffic: dict[int, int | float] = Field(default={}, description="Percentages, in a split.")
     keep_loaded: bool = False
+    is_transient: bool = Field(default=False, description="Only this replica has it, as version 0.")
     etag: str | None = Field(default=None, description="For `If-Match`.")
     added_version: int | None = Field(
         default=None, description="In the reply to an add, the version that has those weights."
@@ -112,5 +114,23 @@ class CallerInfo(BaseModel):
     role: KeyRole | Literal["admin", "inference"]
     prefix: str
     base_model: str
+    engine: EngineState = "running"
     needs_key: bool = Field(description="Whether generating needs a key.")
     admin_refusal: str | None = Field(default=None, description="Why the role is `inference`.")
+
+
+class ReplicaInfo(BaseModel):
+    id: str
+    host: str | None = None
+    started_at: int
+    seconds_since_seen: int = 0
+    has_all_changes: bool = True
+    engine: EngineState
+    resident: list[str] = Field(description="Recent values of `model` whose adapters are loaded.")
+    transient: list[str]
+
+
+class ReplicaList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ReplicaInfo] = Field(description="The one that answers comes first.")
+    in_sync: bool = Field(description="Whether all have every change from before this request.")

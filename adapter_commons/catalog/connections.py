@@ -38,11 +38,12 @@ class Database(Protocol):
     engine: Engine
 
     def transaction(
-        self, *, writes: bool = True, long: bool = False
+        self, *, writes: bool = True, long: bool = False, in_turn: bool = True
     ) -> AbstractContextManager[Connection]:
         """A reader sees one moment. A writer sees all earlier writers, and commits durably.
 
-        Unless it is `long`, one that takes more than a few seconds may count as an outage.
+        Unless it is `long`, one that takes more than a few seconds may count as an outage. Without
+        `in_turn`, a writer that touches only its own rows need not wait for the others.
         """
 
 
@@ -52,7 +53,9 @@ class Sqlite:
         self.engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
 
     @contextmanager
-    def transaction(self, *, writes: bool = True, long: bool = False) -> Iterator[Connection]:
+    def transaction(
+        self, *, writes: bool = True, long: bool = False, in_turn: bool = True
+    ) -> Iterator[Connection]:
         try:
             with self.engine.begin() as db:
                 # The default, FULL, does not make the commit itself safe from a power cut.
@@ -90,11 +93,14 @@ class Postgres:
             ) from None
 
     @contextmanager
-    def transaction(self, *, writes: bool = True, long: bool = False) -> Iterator[Connection]:
+    def transaction(
+        self, *, writes: bool = True, long: bool = False, in_turn: bool = True
+    ) -> Iterator[Connection]:
         commits = False
         try:
             with self.engine.connect() as db, nullcontext() if long else _deadline(db), db.begin():
-                db.exec_driver_sql(_TAKE_TURN if writes else _TAKE_SNAPSHOT)
+                if in_turn:
+                    db.exec_driver_sql(_TAKE_TURN if writes else _TAKE_SNAPSHOT)
                 yield db
                 commits = writes
         except (exc.DBAPIError, exc.TimeoutError) as error:

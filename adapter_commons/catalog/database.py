@@ -15,6 +15,7 @@ from adapter_commons.catalog.quota import Holdings
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
+from adapter_commons.catalog.roster import Roster
 from adapter_commons.catalog.schema import names
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.errors import NotFoundError, RequestError, quote
@@ -32,6 +33,7 @@ class Catalog:
         database: Database = file if isinstance(file, Postgres) else Sqlite(file)
         self._database, self._has_bucket = database, isinstance(file, Postgres)
         self.events, self.keys, self.totals = Events(database), Keys(database), Totals(database)
+        self.roster = Roster(database)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""

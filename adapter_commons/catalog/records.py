@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from adapter_commons.errors import NotFoundError, RequestError, quote
+from adapter_commons.errors import ConflictError, NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
 
 # In place of `Version.replaced`, until that version has been current.
 STAGED = -1
+# The number of a transient load, which no catalog holds.
+TRANSIENT = 0
 # One object for all versions, since a catalog may have a million.
 NO_LABELS: Mapping[str, str] = {}
 
@@ -79,6 +81,10 @@ class Entry:
         return self.current or self.versions[-1]
 
     @property
+    def is_transient(self) -> bool:
+        return self.shown.number == TRANSIENT
+
+    @property
     def etag(self) -> str:
         """The numbers also tell the changes of an older release, which counts no editions."""
         return f'"{self.edition}-{self.shown.number}-{self.versions[-1].number}"'
@@ -108,6 +114,13 @@ class Entry:
             f"{quote(self.name)} has no version {quote(str(pin))}; name one of "
             f"{[*self._kept, *self.release.aliases]}"
         )
+
+    def check_is_stored(self) -> None:
+        if self.is_transient:
+            raise ConflictError(
+                f"{quote(self.name)} is a transient load on this replica; unload it first, or add "
+                "its folder under another name"
+            )
 
     def require_current(self) -> Version:
         if self.current is None:

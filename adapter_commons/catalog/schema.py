@@ -116,3 +116,12 @@ usage = Table(
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
 )
+
+# See `roster.py`.
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("seen_at", BigInteger, nullable=False),
+    Column("report", JSON, nullable=False),
+)

@@ -78,11 +78,12 @@ class CachedStore(Store):
 
     @contextmanager
     def _place(
-        self, digest: str, staged: Path, on_created: Callable[[str], None]
+        self, digest: str, staged: Path, on_created: Callable[[str], None], durably: bool
     ) -> Iterator[None]:
         with self.hold(digest):
             on_created(digest)
-            self._remote.upload(digest, staged)
+            if durably:
+                self._remote.upload(digest, staged)
             self._move_in(digest, staged)
             yield
 

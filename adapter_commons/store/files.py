@@ -46,16 +46,20 @@ class Store:
 
     @contextmanager
     def put(
-        self, canonical: CanonicalAdapter, on_created: Callable[[str], None] = lambda _: None
+        self,
+        canonical: CanonicalAdapter,
+        on_created: Callable[[str], None] = lambda _: None,
+        *,
+        durably: bool = True,
     ) -> Iterator[Adapter]:
-        """Write the files durably, and keep them from collection while the caller records them.
+        """Write the files, and keep them from collection while the caller records them.
 
         `on_created` gets the digest before anything that can fail, so that it can be collected.
         """
         with self.scratch() as staged:
             _write(canonical, staged)
             digest, size = hash_files(staged), size_of(staged)
-            with self._place(digest, staged, on_created):
+            with self._place(digest, staged, on_created, durably):
                 yield Adapter(
                     digest=digest,
                     kind=canonical.kind,
@@ -123,15 +127,17 @@ class Store:
 
     @contextmanager
     def _place(
-        self, digest: str, staged: Path, on_created: Callable[[str], None]
+        self, digest: str, staged: Path, on_created: Callable[[str], None], durably: bool
     ) -> Iterator[None]:
         entry = self.path(digest)
         with self._claim(entry):
             on_created(digest)
-            # An entry that exists is written again, which mends a damaged one.
             for name in FILES:
-                move_durably(staged / name, entry / name)
-            sync(self._entries)
+                if durably or not _linked(staged / name, entry / name):
+                    # An entry that exists is written again, which mends a damaged one.
+                    move_durably(staged / name, entry / name)
+            if durably:
+                sync(self._entries)
             yield
 
     @contextmanager
@@ -143,6 +149,16 @@ class Store:
                 if ours:
                     yield
                     return
+
+
+def _linked(staged: Path, file: Path) -> bool:
+    """False if `file` exists. A version may rely on it, so what replaces it must be durable."""
+    try:
+        file.hardlink_to(staged)
+    except OSError:
+        return False
+    staged.unlink()
+    return True
 
 
 def digest_of(canonical: CanonicalAdapter) -> str:

@@ -13,7 +13,14 @@ from urllib.parse import quote as url_quote
 from zipfile import ZipFile
 
 from adapter_commons.catalog.reports import Event, UsageRow
-from adapter_commons.errors import RequestError, naming_adapter, quote, reading_source
+from adapter_commons.errors import (
+    RequestError,
+    UnavailableError,
+    naming_adapter,
+    quote,
+    quote_some,
+    reading_source,
+)
 from adapter_commons.identity.callers import Key
 from adapter_commons.identity.names import check_name
 from adapter_commons.sources.archives import new_path
@@ -21,7 +28,16 @@ from adapter_commons.sources.peft_layout import COMPANION_FILES, CONFIG_FILE, WE
 from adapter_commons.sources.source import parse_source
 from adapter_server.client import live
 from adapter_server.client.api import Connection, Json
-from adapter_server.replies import AdapterInfo, CallerInfo, CreatedKey, Part, Removal, SlotList
+from adapter_server.replies import (
+    AdapterInfo,
+    CallerInfo,
+    CreatedKey,
+    Part,
+    Removal,
+    ReplicaInfo,
+    ReplicaList,
+    SlotList,
+)
 
 _PAGE = 1000
 Labels = Mapping[str, str] | None
@@ -165,6 +181,18 @@ class Client:
 
     def list_slots(self) -> SlotList:
         return SlotList(**self._server.call("GET", "/v1/slots"))
+
+    def list_replicas(self) -> list[ReplicaInfo]:
+        return ReplicaList(**self._server.call("GET", "/v1/replicas")).data
+
+    def wait_for_replicas(self, seconds: float = 30) -> list[ReplicaInfo]:
+        """Until every live replica has all changes made so far. A refusal names those that lag."""
+        found = ReplicaList(**self._server.call("GET", "/v1/replicas", params={"wait": seconds}))
+        if behind := [replica.id for replica in found.data if not replica.has_all_changes]:
+            raise UnavailableError(
+                f"{quote_some(behind)} lack a change after {seconds:g} s; see those replicas' logs"
+            )
+        return found.data
 
     def list_events(
         self, name: str = "", *, after: int = 0, limit: int | None = None, order: str = "asc"

@@ -16,7 +16,12 @@ from adapter_commons.errors import RequestError, quote
 from adapter_server.client import tables
 from adapter_server.client.client import Client
 from adapter_server.replies import AdapterInfo
-from adapter_server.startup.flags import add_admin_key_flag, add_source_flags, source_options
+from adapter_server.startup.flags import (
+    add_admin_key_flag,
+    add_source_flags,
+    positive,
+    source_options,
+)
 from adapter_server.terminal import console, error_console
 
 Call = Callable[[Client, Namespace], Any]
@@ -110,6 +115,16 @@ def add_client_commands(commands: Any) -> None:
         "remove an adapter, or retire NAME@N",
         lambda api, args: api.remove_adapter(args.name, if_match=args.if_match),
         tables.show_removal,
+    )
+    replicas = add_command(
+        commands,
+        "replicas",
+        "list the live replicas",
+        lambda api, args: api.wait_for_replicas(args.wait) if args.wait else api.list_replicas(),
+        tables.show_replicas,
+    )
+    replicas.add_argument(
+        "--wait", type=positive, metavar="SECONDS", help="until all have the changes made so far"
     )
     export = add_command(commands, "export", "save a version for PEFT", _export, _show_export)
     export.add_argument("name", metavar="NAME[@N]")

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from adapter_commons.errors import quote
 from adapter_commons.identity.adapter import describe_size
-from adapter_server.replies import AdapterInfo, Removal, VersionInfo
+from adapter_server.replies import AdapterInfo, Removal, ReplicaInfo, VersionInfo
 from adapter_server.terminal import console, new_table, show_notes
 
 
@@ -23,7 +23,7 @@ def show_list(adapters: Sequence[AdapterInfo]) -> None:
             continue
         table.add_row(
             adapter.name,
-            _split(adapter) or str(adapter.version or "staged"),
+            _split(adapter) or _current(adapter),
             _kind(adapter),
             decimal(adapter.size_bytes or 0),
             adapter.residency,
@@ -70,12 +70,25 @@ def show_removal(removal: Removal) -> None:
     console.print(f"Removed {removal.name}", soft_wrap=True)
 
 
+def show_replicas(replicas: Sequence[ReplicaInfo]) -> None:
+    table = new_table("id", "host", "engine", "changes", "resident", "transient")
+    for each in replicas:
+        changes = "has all" if each.has_all_changes else "behind"
+        held = (" ".join(each.resident), " ".join(each.transient))
+        table.add_row(each.id, each.host, each.engine, changes, *held)
+    console.print(table)
+
+
 def moment(seconds: int) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
 
 def pairs(mapping: Mapping[Any, object]) -> str:
     return " ".join(f"{key}={value!r}" for key, value in mapping.items())
+
+
+def _current(adapter: AdapterInfo) -> str:
+    return "transient" if adapter.is_transient else str(adapter.version or "staged")
 
 
 def _split(adapter: AdapterInfo) -> str:
@@ -100,7 +113,7 @@ def _summary(adapter: AdapterInfo) -> str:
     made_from = f", made from {adapter.made_from}" if adapter.made_from else ""
     template = ", with its own chat template" if adapter.has_chat_template else ""
     template += ", with its own tokenizer" if adapter.has_tokenizer else ""
-    model = f"{adapter.name}@{adapter.version}" if adapter.version else f"{adapter.name}, staged"
+    model = f"{adapter.name}{'@' if adapter.version else ', '}{_current(adapter)}"
     return f"{model}: {_kind(adapter)}{made_from}{template}"
 
 

@@ -26,8 +26,8 @@ export async function refresh(signal, name) {
     ...(error ? [element("p", { className: "refusal" }, error)] : []),
   ]);
   // The controls are made for one state of one name, and their changes apply to no other.
-  redraw(find("#versions"), [name, etag], () => versions.toReversed().map((version) => card(adapter, version)));
-  redraw(find("#release"), [name, etag], () => (versions.length ? controls(adapter) : []));
+  redraw(find("#versions"), [name, etag, adapter.digest], () => versions.toReversed().map((version) => card(adapter, version)));
+  redraw(find("#release"), [name, etag, adapter.digest], () => (versions.length ? controls(adapter) : []));
   for (const { version, use } of versions) {
     const latency = use.first_token_ms === null ? "" : ` · first token ${Math.round(use.first_token_ms)}\u00a0ms`;
     setText(find(`#versions [data-version="${version}"] .use`), `${counted(use.requests, "request")} · ${counted(use.errors, "error")}${latency}`);
@@ -133,6 +133,7 @@ function facts(adapter) {
     adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
     adapter.is_text_only && "for text alone",
     adapter.keep_loaded && "kept loaded",
+    adapter.is_transient && "a transient load on one replica",
     parts && `made from ${parts}`,
   ]
     .filter(Boolean)

@@ -60,7 +60,7 @@ function show(adapters, replica) {
     const place = adapter.residency ?? "refused";
     const texts = [
       kindLabel(adapter.kind),
-      Object.keys(adapter.traffic).join(" + ") || (adapter.version ?? (adapter.kind ? "staged" : "")),
+      (adapter.is_transient ? "transient" : Object.keys(adapter.traffic).join(" + ")) || (adapter.version ?? (adapter.kind ? "staged" : "")),
       adapter.error && adapter.kind ? `${place}, has an error` : place,
       formatCount(requests),
       rate(row.samples, replica, requests),

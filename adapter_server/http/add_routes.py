@@ -1,12 +1,9 @@
-"""The routes that add adapters: ours, and vLLM's."""
+"""`PUT /v1/adapters/{name}`."""
 
 import asyncio
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
@@ -17,17 +14,13 @@ from adapter_commons.errors import (
     RequestError,
     naming_adapter,
     quote,
-    reading_source,
 )
 from adapter_commons.identity.options import Options
-from adapter_commons.sources.source import BucketSource, HubSource, Source, confine, parse_source
 from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     ComposeBody,
-    LoadLoraBody,
     MergeBody,
     SourceBody,
-    UnloadLoraBody,
     UploadFields,
 )
 from adapter_server.http.body_limit import is_upload
@@ -39,6 +32,7 @@ from adapter_server.http.guarded import (
     parsed,
     tagged,
 )
+from adapter_server.http.sources import Sources
 from adapter_server.http.uploads import MAX_PARTS, check_staging_is_clear, receive_upload
 from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.combine import add_merge, add_pair
@@ -64,21 +58,9 @@ class _AnyAddBody(BaseModel):
 def add_router(
     manager: AdapterManager,
     access: AdminAccess,
-    roots: Sequence[Path | BucketSource],
-    hub_sources: bool = True,
+    sources: Sources,
 ) -> APIRouter:
     router = guarded_router(access, "Adapters")
-
-    def permitted_source(name: str, body: SourceBody) -> Source:
-        with naming_adapter(name), reading_source():
-            source = parse_source(body.source, body.subfolder, body.revision)
-            if isinstance(source, HubSource) and not hub_sources:
-                raise ForbiddenError(
-                    "the server was started with --no-hub-sources; download the adapter and "
-                    "upload it"
-                )
-            confine(source, roots)
-            return source
 
     async def add_described(name: str, request: Request, author: Author) -> _Added:
         given = (await parsed(request, _AnyAddBody)).model_fields_set
@@ -91,7 +73,7 @@ def add_router(
         if author.caller.key:
             raise ForbiddenError("only the admin key may name a source; upload the adapter's files")
         body = await parsed(request, SourceBody)
-        source = await asyncio.to_thread(permitted_source, name, body)
+        source = await sources.permitted(name, body)
         options, adding = Options.model_validate(body.model_dump()), Adding(author, body)
         return await manager.changes.add(name, source, options=options, adding=adding), body
 
@@ -102,6 +84,8 @@ def add_router(
         """Add or stage a version: from a source, an upload, a merge of LoRAs, or a pair."""
         author = author_of(request, name)
         manager.changes.check_name(name)
+        if present := manager.registry.entries.get(name):
+            present.check_is_stored()
         check_staging_is_clear(request.query_params)
         ignored = [
             f"the query option {quote(key)}" for key in list(request.query_params)[:MAX_PARTS]
@@ -113,24 +97,6 @@ def add_router(
         info = describe_added(manager, *added, author.caller)
         info.warnings += [f"{what} was ignored; {_WHERE_OPTIONS_GO}" for what in ignored]
         return tagged(response, info)
-
-    as_text: dict[str, Any] = {"response_class": PlainTextResponse}
-
-    @router.post("/load_lora_adapter", openapi_extra=documented(LoadLoraBody), **as_text)
-    async def load_lora_adapter(request: Request) -> str:
-        """vLLM's route. With `load_inplace` it adds a version to a name that exists."""
-        body = await parsed(request, LoadLoraBody)
-        name, adding = body.lora_name, Adding(author_of(request, body.lora_name))
-        source = await asyncio.to_thread(permitted_source, name, SourceBody(source=body.lora_path))
-        await manager.changes.add(name, source, replace=body.load_inplace, adding=adding)
-        return f"Success: LoRA adapter '{name}' added successfully."
-
-    @router.post("/unload_lora_adapter", openapi_extra=documented(UnloadLoraBody), **as_text)
-    async def unload_lora_adapter(request: Request) -> str:
-        """vLLM's route. It removes the adapter."""
-        name = (await parsed(request, UnloadLoraBody)).lora_name
-        await manager.changes.remove(name, author=author_of(request, name))
-        return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router
 

@@ -1,7 +1,9 @@
 """Who may use the admin routes."""
 
 import ipaddress
+from base64 import b64decode
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from secrets import compare_digest
 
@@ -70,7 +72,11 @@ def caller_of(request: Request) -> Caller:
 
 
 def bearer_token(headers: Headers) -> str:
+    """Or the password of a URL, which is the only way in which TRL can send a key."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return b64decode(token).decode("latin-1").partition(":")[2]
     return token if scheme.lower() == "bearer" else ""
 
 

@@ -88,7 +88,12 @@ def admin_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
     @router.delete("/adapters/{name:path}")
     async def remove_adapter(name: str, request: Request) -> Removal:
         """Remove an adapter with all its versions, or retire `name@N`. Running requests go on."""
-        await manager.changes.remove(name, author=author_of(request, name))
+        author = author_of(request, name)
+        if name in manager.transients:
+            author.check_match(name, None)
+            manager.transients.unload(name)
+        else:
+            await manager.changes.remove(name, author=author)
         return Removal(name=name)
 
     return router

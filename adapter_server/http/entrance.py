@@ -1,6 +1,6 @@
 """The middleware in front of vLLM's own. It checks the key, and opens the request's context."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -11,8 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from adapter_commons.errors import RefusalError
 from adapter_server.http.context import Context, current_context
 from adapter_server.http.errors import error_response
-from adapter_server.http.guard import Guard
+from adapter_server.http.guard import Guard, route_of
 from adapter_server.http.headers import VERSIONS_HEADER
+from adapter_server.http.permissions import METRICS
+from adapter_server.http.picker import Scrapes
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.window import Window
 
@@ -28,7 +30,7 @@ class Entrance:
     manager: AdapterManager
     guard: Guard
     new_window: Callable[[], Window]
-    before_scrape: Callable[[], Awaitable[None]]
+    scrapes: Scrapes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -49,9 +51,9 @@ class Entrance:
                 context.caller = await self.guard.admit(scope, context.turn)
             except RefusalError as error:
                 return await error_response(error)(scope, receive, send_with_headers)
-            if scope["path"].rstrip("/").endswith("/metrics"):
-                await self.before_scrape()
-            return await self.app(scope, receive, send_with_headers)
+            is_scrape = METRICS.fullmatch(route_of(scope))
+            app = (is_scrape and await self.scrapes.answer(scope)) or self.app
+            return await app(scope, receive, send_with_headers)
 
 
 def _add_headers(start: Message, context: Context) -> None:

@@ -29,7 +29,7 @@ class Guard:
 
     async def admit(self, scope: Scope, turn: ExitStack) -> Caller:
         """`scope` comes from `with_caller`. The request counts as running until `turn` closes."""
-        route = f"{scope.get('method')} {get_route_path(scope)}"
+        route = route_of(scope)
         if self._is_public(route, headers := Headers(scope=scope)):
             return ANONYMOUS
         caller = scope[CALLER] = scope.get(CALLER) or await self._scoped(bearer_token(headers))
@@ -63,3 +63,7 @@ class Guard:
             if not (caller := keyring.caller(secret)):
                 self.follower.check_in_touch()
         return caller or ANONYMOUS
+
+
+def route_of(scope: Scope) -> str:
+    return f"{scope.get('method')} {get_route_path(scope)}"

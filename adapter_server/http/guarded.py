@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
-def guarded_router(access: AdminAccess, tag: str) -> APIRouter:
+def guarded_router(access: AdminAccess, tag: str, prefix: str = "/v1") -> APIRouter:
     return APIRouter(
-        prefix="/v1",
+        prefix=prefix,
         tags=[tag],
         route_class=_guarded_by(access),
         dependencies=[Depends(HTTPBearer(scheme_name="Admin key", auto_error=False))],

@@ -1,6 +1,7 @@
 """The routes that create, list and revoke scoped keys, and tell callers who they are."""
 
 import logging
+from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
@@ -11,7 +12,7 @@ from adapter_server.http.admin_bodies import Page
 from adapter_server.http.guard import Guard
 from adapter_server.http.guarded import documented, guarded_router, parsed
 from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.replies import CallerInfo, CreatedKey
+from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
     return router
 
 
-def caller_router(manager: AdapterManager, guard: Guard) -> APIRouter:
+def caller_router(
+    manager: AdapterManager, guard: Guard, engine: Callable[[], EngineState]
+) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["Keys"])
 
     @router.get("/caller")
@@ -63,6 +66,7 @@ def caller_router(manager: AdapterManager, guard: Guard) -> APIRouter:
             role=caller.key.role if caller.key else "admin",
             prefix=caller.prefix,
             base_model=manager.base.served_names[0],
+            engine=engine(),
             needs_key=guard.is_locked or bool(guard.access.inference_keys),
         )
         try:

@@ -18,7 +18,9 @@ _READS = (
     "GET /v1/((models|adapters)(/.*)?|slots|events|usage|responses/[^/]+)"
     "|POST /v1/responses/[^/]+/cancel"
 )
-_CHANGES = "(PUT|PATCH|DELETE) /v1/adapters/.*|POST /v1/adapters/.*/rollback|GET /v1/exports/.*"
+_CHANGES = (
+    "(PUT|PATCH|DELETE) /v1/adapters/.*|POST /v1/adapters/.*/rollback|GET /v1/(exports/.*|replicas)"
+)
 
 # Each is matched against all of "METHOD /path".
 PUBLIC, METRICS, RUNS = map(re.compile, (f"{_PROBES}|{_CONSOLE}", _METRICS, _RUNS))

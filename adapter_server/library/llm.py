@@ -135,6 +135,7 @@ class LLM(Managing):
 
         `fields` are those of `POST /classify`, such as `truncate_prompt_tokens`.
         """
+        self._check_awake()
         first = prompts
         while isinstance(first, list | tuple) and first:
             first = first[0]
@@ -164,6 +165,19 @@ class LLM(Managing):
 
         return self._call(compute())
 
+    def sleep(self, level: int = 1) -> None:
+        """Frees the GPU's memory until `wake_up`. It needs `enable_sleep_mode=True`."""
+        self._running.client.pauses.check_sleep(level)
+        self._call(self._running.client.pauses.sleep(level))
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self._call(self._running.client.pauses.wake_up(tags))
+
+    def _check_awake(self) -> None:
+        """Or the call would wait for ever."""
+        if self._running.client.pauses.state != "running":
+            raise RequestError("this LLM is asleep; call wake_up first")
+
     def get_tokenizer(self, adapter: str | None = None) -> Any:
         return self._call(self._vocabulary(adapter)).renderer.get_tokenizer()
 
@@ -185,6 +199,7 @@ class LLM(Managing):
         adapters: tuple[Any, Any, Any, Any],
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
+        self._check_awake()
         given = (params or None, *adapters)
         columns = [_one_each(*pair, len(prompts)) for pair in zip(_PER_PROMPT, given, strict=True)]
         manager, items = self._manager, []

@@ -36,6 +36,22 @@ class Managing(ABC):
     def _call(self, work: Coroutine[Any, Any, ResultT]) -> ResultT:
         """Runs it in the engine's thread."""
 
+    @abstractmethod
+    def _check_awake(self) -> None: ...
+
+    def _adding(
+        self,
+        activate: bool,
+        labels: Labels,
+        warm: bool,
+        if_match: str | None,
+        source: str | None = None,
+    ) -> Adding:
+        if warm:
+            self._check_awake()
+        arrival = validated(Arrival, activate=activate, labels=labels or {}, warm=warm)
+        return Adding(_author(if_match), arrival, source)
+
     def add_adapter(
         self,
         name: str,
@@ -58,7 +74,7 @@ class Managing(ABC):
         classes = {"label_names": label_names, "problem_type": problem_type}
         options = validated(Options, task=task, scale=scale, **classes)
         is_live = live.is_live(source, config, tokenizer)
-        adding = _adding(activate, labels, warm, if_match, "python" if is_live else None)
+        adding = self._adding(activate, labels, warm, if_match, "python" if is_live else None)
         with ExitStack() as stack:
             if is_live:
                 found: Source = stack.enter_context(live.saved(source, config, tokenizer))
@@ -78,7 +94,7 @@ class Managing(ABC):
         warm: bool = False,
         if_match: str | None = None,
     ) -> AdapterInfo:
-        adding = _adding(activate, labels, warm, if_match)
+        adding = self._adding(activate, labels, warm, if_match)
         entry = self._call(add_merge(self._manager, name, weights, adding))
         return describe_added(self._manager, entry, adding.arrival)
 
@@ -93,7 +109,7 @@ class Managing(ABC):
         warm: bool = False,
         if_match: str | None = None,
     ) -> AdapterInfo:
-        adding = _adding(activate, labels, warm, if_match)
+        adding = self._adding(activate, labels, warm, if_match)
         entry = self._call(add_pair(self._manager, name, [lora, prompt], adding))
         return describe_added(self._manager, entry, adding.arrival)
 
@@ -157,10 +173,3 @@ def validated(schema: Any, **fields: Any) -> Any:
 
 def _author(if_match: str | None) -> Author:
     return Author(PYTHON, () if if_match is None else [if_match])
-
-
-def _adding(
-    activate: bool, labels: Labels, warm: bool, if_match: str | None, source: str | None = None
-) -> Adding:
-    arrival = validated(Arrival, activate=activate, labels=labels or {}, warm=warm)
-    return Adding(_author(if_match), arrival, source)

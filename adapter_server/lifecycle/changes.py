@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -60,14 +59,14 @@ class Changes:
         self._store, self._catalog, self._checker = folder.store, folder.catalog, checker
         self._residency, self._collector = residency, collector
         self._follower, self._registry = follower, follower.registry
-        self._intake = Intake(folder.store, checker, residency, collector)
+        self.intake = Intake(folder.store, checker, residency, collector)
         # They keep the files of unlisted adapters from other servers' collection.
         self._holds: dict[str, ExitStack] = {}
         # So that a catalog that hangs holds up no load. Writers take turns there anyway.
         self._catalog_thread = ThreadPoolExecutor(1, "adapter-change")
 
     def close(self) -> None:
-        for threads in (self._intake.threads, self._catalog_thread):
+        for threads in (self.intake.threads, self._catalog_thread):
             threads.shutdown(wait=False, cancel_futures=True)
         for holds in self._holds.values():
             holds.close()
@@ -95,11 +94,11 @@ class Changes:
         self.check_name(name)
         before, fingerprint = self._registry.entries.get(name), None
         with naming_adapter(name):
-            async with self._intake.turn:
-                canonical, place = await self._intake.read(source, options)
+            async with self.intake.turn:
+                canonical, place = await self.intake.read(source, options)
                 if origin is not Origin.API and isinstance(source, Path):
-                    fingerprint = await self._intake.fingerprint(source, options, canonical)
-                adapter, holds = await self._intake.put(canonical)
+                    fingerprint = await self.intake.fingerprint(source, options, canonical)
+                adapter, holds = await self.intake.put(canonical)
                 del canonical
             terms = {"origin": origin, "fingerprint": fingerprint, "replace": replace}
             entry = await self._commit(name, adapter, holds, adding, place, before_commit, **terms)
@@ -110,11 +109,7 @@ class Changes:
 
     async def add_unlisted(self, name: str, source: Source) -> None:
         """Like `add`, but the catalog never hears of it, so it ends with this process."""
-        async with self._intake.turn:
-            canonical, _ = await self._intake.read(source, NO_OPTIONS)
-            adapter, holds = await self._intake.put(canonical)
-        version = Version(name, 1, adapter, Origin.API, int(time.time()))
-        entry = Entry(version, (version,), Origin.API)
+        entry, holds = await self.intake.hold_only(name, source, 1)
         with self._holds.get(name, ExitStack()):
             self._holds[name] = holds
         for digest in self._registry.set_unlisted(name, entry):
@@ -128,9 +123,9 @@ class Changes:
         adding: Adding = PLAINLY,
     ) -> Entry:
         """Like `add`, for what `make` computes in a thread, with parts that the caller holds."""
-        async with self._intake.turn:
-            canonical = await self._checker.check(make, self._intake.threads)
-            adapter, holds = await self._intake.put(canonical, stored)
+        async with self.intake.turn:
+            canonical = await self._checker.check(make, self.intake.threads)
+            adapter, holds = await self.intake.put(canonical, stored)
             del canonical
         entry = await self._commit(name, adapter, holds, adding, "merge")
         return await self._added(entry, Origin.API, adding.arrival)
@@ -207,7 +202,9 @@ class Changes:
         await self._follower.sync()
         if author:
             author.check_match(name, self._registry.entries.get(name))
-        return self._registry.entry(name, author.caller if author else ANONYMOUS)
+        entry = self._registry.entry(name, author.caller if author else ANONYMOUS)
+        entry.check_is_stored()
+        return entry
 
     async def _check_servable(self, version: Version) -> None:
         """A version that this engine could not serve gets no traffic."""
@@ -245,4 +242,6 @@ class Changes:
         if origin is not Origin.FLAG or now.number > 1:
             logger.info("Adapter %s %s version %d (%s %.12s, added by %s)", *what, origin)
         await self._follower.take_in(now.name, entry)
+        if arrival.warm:
+            self._residency.demand.note(now.name if arrival.activate else str(now), (now,))
         return entry

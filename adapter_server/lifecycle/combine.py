@@ -75,6 +75,8 @@ async def _parts(
     manager.changes.check_name(name)
     await manager.follower.sync()
     versions = [manager.registry.version(part, caller) for part in parts]
+    for version in versions:
+        manager.registry.entry(version.name).check_is_stored()
     size = sum(version.adapter.size_bytes for version in versions)
     with naming_adapter(name), manager.quotas.reserved(caller, name, size), ExitStack() as stack:
         for version in versions:

@@ -39,6 +39,11 @@ class Follower:
         self._reading_since: float | None = None
         self._failed = False
 
+    @property
+    def position(self) -> tuple[int, int]:
+        """How far it has read the names, and the keys."""
+        return self._revision, self.keyring.revision
+
     async def run(self) -> None:
         try:
             while True:

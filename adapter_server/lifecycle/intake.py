@@ -1,6 +1,7 @@
 """Reads an adapter from its source, checks it, and puts its files into the store."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -8,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
 from adapter_commons.identity.adapter import Adapter, Kind, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.options import Options
+from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.peft_layout import TOKENIZER_FILES, hash_files, locate
 from adapter_commons.sources.source import Source
@@ -59,7 +61,7 @@ class Intake:
             return await self.in_thread(hashes)
 
     async def put(
-        self, canonical: CanonicalAdapter, stored: Sequence[Adapter] = ()
+        self, canonical: CanonicalAdapter, stored: Sequence[Adapter] = (), *, durably: bool = True
     ) -> tuple[Adapter, ExitStack]:
         """Until a version has them, only the stack keeps the files. The caller holds `stored`."""
 
@@ -67,13 +69,21 @@ class Intake:
             with ExitStack() as holds:
                 parts = []
                 for each in canonical.stored:
-                    with self._store.put(each, self._collector.note) as part:
+                    with self._store.put(each, self._collector.note, durably=durably) as part:
                         holds.enter_context(self._store.hold(part.digest))
-                    self._residency.passed_checks(part.digest)
+                    self._residency.was_written(part.digest)
                     parts.append(part)
                 return as_one([*parts, *stored]), holds.pop_all()
 
         return await self.in_thread(put)
+
+    async def hold_only(self, name: str, source: Source, number: int) -> tuple[Entry, ExitStack]:
+        """An entry that the catalog never hears of. Its files stay until the stack is closed."""
+        async with self.turn:
+            canonical, place = await self.read(source, NO_OPTIONS)
+            adapter, holds = await self.put(canonical, durably=False)
+        version = Version(name, number, adapter, Origin.API, int(time.time()), source=place)
+        return Entry(version, (version,), Origin.API), holds
 
     async def in_thread(self, work: Callable[[], ResultT]) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self.threads, work)

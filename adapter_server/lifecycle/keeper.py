@@ -22,6 +22,8 @@ async def keep_loaded(registry: Registry, residency: Residency) -> None:
                 continue
             try:
                 await residency.warm(part)
+                if (entry := registry.entries.get(name)) and entry.current:
+                    residency.demand.note(name, (entry.current,))
             except RefusalError as error:
                 line = f"Adapter {quote(name)} cannot be kept loaded: {with_cause(error)}"
                 residency.incidents.report(line)

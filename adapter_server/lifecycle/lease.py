@@ -41,8 +41,11 @@ class Lease:
         residency: Residency,
         usage: Usage,
         tenant: str = "",
+        model: str = "",
     ) -> None:
+        """`model` is as the request wrote it."""
         self.versions, self._tenant = versions, tenant
+        self._model = model if versions else ""
         adapters = [version.adapter for version in versions]
         selection = Selection.of([*adapters, inline] if inline else adapters)
         if selection is None:
@@ -157,10 +160,14 @@ class Lease:
             self._reserved = None
 
     async def _admit(self) -> ExitStack:
-        with ExitStack() as waits:
+        demand = self._residency.demand
+        with demand.waiting(self._model), ExitStack() as waits:
             for version in () if self._was_admitted else self.versions:
                 waits.enter_context(self._usage.waiting(version.name))
-            return await self._take_places()
+            places = await self._take_places()
+        if self._model:
+            demand.note(self._model, self.versions)
+        return places
 
     async def _take_places(self) -> ExitStack:
         for adapter in self.selection.adapters:

@@ -41,7 +41,9 @@ class Leasing:
             raise
         try:
             self._check(model, versions)
-            lease = Lease(versions, inline, self._residency, self._usage, caller.prefix)
+            lease = Lease(
+                versions, inline, self._residency, self._usage, caller.prefix, model or ""
+            )
         except RefusalError:
             for version in set(versions) if counts_refusal else ():
                 self._usage.versions.record_refusal(version)

@@ -16,6 +16,7 @@ from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.quotas import Quotas
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.transients import Transients
 from adapter_server.lifecycle.usage import Usage
 from adapter_server.lifecycle.workers import Workers
 
@@ -28,9 +29,12 @@ class AdapterManager:
         self.store, self.catalog, self.usage = folder.store, folder.catalog, usage
         self.residency = residency = Residency(checker, folder.store, workers)
         self.registry = Registry(self.base.served_names)
-        self.follower = follower = Follower(folder.catalog, self.registry, self._apply)
+        self.follower = follower = Follower(folder.catalog, self.registry, self._follow)
         self.collector = Collector(folder, self.registry, residency)
         self.changes = Changes(folder, checker, residency, follower, self.collector)
+        self.transients = Transients(
+            self.changes, self.registry, residency, self.collector, self._apply
+        )
         self.leasing = Leasing(folder.store, checker, residency, follower, usage)
         self.keyring, self.ledger = follower.keyring, Ledger(folder.catalog.totals)
         self.quotas = Quotas(self.registry, folder.catalog.keep_versions)
@@ -50,9 +54,15 @@ class AdapterManager:
             for task in tasks:
                 task.cancel()
             self.changes.close()
+            self.transients.close()
             await self.ledger.close()
 
+    def _follow(self, changes: Mapping[str, Entry | None]) -> None:
+        if changes:
+            self.transients.follow(changes)
+
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
+        self.residency.demand.follow(changes)
         for digest in self.registry.apply(changes):
             self.collector.note(digest)
         for name, entry in changes.items():

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from adapter_commons.store.files import Store
 from adapter_commons.worker.slots import SlotReport
 from adapter_server.kinds import check_room, read_adapter
 from adapter_server.lifecycle.checker import Checker
+from adapter_server.lifecycle.demand import Demand
 from adapter_server.lifecycle.templates import Templates
 from adapter_server.lifecycle.workers import Workers
 from adapter_server.log import Incidents
@@ -30,6 +32,7 @@ _INLINE_PROMPTS = 256
 _PARALLEL_DOWNLOADS = 8
 # Files that were refused are not read again for this long, unless they change.
 _REFUSAL_SECONDS = 60
+_TRUSTED_SECONDS = 5
 
 
 class Tier(IntEnum):
@@ -51,7 +54,7 @@ class Residency:
         limits = checker.limits
         self._max_waiting = limits.max_waiting
         rooms = limits.rooms
-        self.company = Company()
+        self.company, self.demand = Company(), Demand()
         self.caches = {
             kind: HostCache(r.loaded, r.in_use, self, self.company) for kind, r in rooms.items()
         }
@@ -61,6 +64,7 @@ class Residency:
         self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
+        self._written: dict[str, tuple[object, float]] = {}
         self._failures: dict[str, str] = {}
         self._refusals: TTLCache[str, _Refusal] = TTLCache(math.inf, _REFUSAL_SECONDS)
         self.incidents = Incidents(logger)
@@ -119,6 +123,14 @@ class Residency:
     async def use(self, adapter: Adapter, tenant: str = "") -> Admission:
         return await self._cache(adapter).use(adapter, tenant)
 
+    def has_place_for(self, adapter: Adapter) -> bool:
+        """Whether `warm` would wait neither for other requests nor for a sleeping engine."""
+        parts = (part for part in adapter.stored if part.kind in self.caches)
+        return self._workers.awake.is_set() and all(self._cache(p).is_open(p.digest) for p in parts)
+
+    def is_loaded(self, adapter: Adapter) -> bool:
+        return adapter.digest in self._cache(adapter)
+
     async def warm(self, adapter: Adapter, tenant: str = "") -> None:
         """Load all its parts, as a request would."""
         check_room(adapter, self._checker.limits)
@@ -127,6 +139,11 @@ class Residency:
                 await self.download(part)
             if part.kind in self.caches:
                 (await self.use(part, tenant)).place.close()
+
+    def was_written(self, digest: str) -> None:
+        """From checked tensors. A load that follows at once need not read the files twice."""
+        self._written[digest] = (self._store.stamp(digest), time.monotonic() + _TRUSTED_SECONDS)
+        self.passed_checks(digest)
 
     def passed_checks(self, digest: str) -> None:
         self._checked.add(digest)
@@ -142,6 +159,7 @@ class Residency:
         if not all([await cache.drop(digest) for cache in self.caches.values()]):
             return False
         self._checked.discard(digest)
+        self._written.pop(digest, None)
         self._failures.pop(digest, None)
         self.look_again(digest)
         return True
@@ -170,7 +188,9 @@ class Residency:
         threads = None if store.is_here(digest) else self._download_threads
         try:
             with store.hold(digest):
-                await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
+                written, until = self._written.pop(digest, (None, 0))
+                if written != stamp or time.monotonic() > until:
+                    await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
                 if digest not in self._checked and adapter.kind is not Kind.TOKENIZER:
                     read = partial(read_adapter, store.path(digest), self._checker.base)
                     await self._checker.check(read)

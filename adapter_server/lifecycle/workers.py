@@ -1,5 +1,6 @@
 """What the lifecycle asks of the engine's workers. The bridge has the real ones."""
 
+import asyncio
 from typing import Protocol
 
 from adapter_commons.identity.adapter import Adapter, Kind
@@ -8,6 +9,9 @@ from adapter_commons.worker.slots import SlotReport
 
 
 class Workers(Protocol):
+    # Loads and unloads wait while this is clear.
+    awake: asyncio.Event
+
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         """Of those `modules` that take a LoRA."""
 

@@ -15,6 +15,7 @@ from adapter_server.http.headers import REPLICA_HEADER, VERSIONS_HEADER
 
 # With a later version, Starlette would not listen for a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
+_FRESH = (b"cache-control", b"no-cache")
 
 
 class Replica:
@@ -81,6 +82,6 @@ class Replica:
     async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[str, int, bytes]:
         """This replica's id, and the status and body of its reply."""
         scope = {"type": "http", "method": "GET", "path": "/metrics", "root_path": ""}
-        replies = self.answer({**scope, "query_string": b"", "headers": headers}, b"")
+        replies = self.answer({**scope, "query_string": b"", "headers": [*headers, _FRESH]}, b"")
         start, *parts = [message async for messages in replies for message in messages]
         return self._id, start["status"], b"".join(part.get("body", b"") for part in parts)

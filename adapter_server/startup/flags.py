@@ -21,6 +21,7 @@ _LIMITS = (
     ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
     ("--max-cpu-tokenizers", 8, "adapters' own tokenizers in memory"),
     ("--max-waiting-requests", 1024, "requests that may wait for room for their adapter"),
+    ("--max-pause-seconds", 300, "after which a paused engine resumes by itself"),
     ("--keep-versions", 5, "versions kept of each name"),
     ("--max-cache-mib", 10240, "local copies of the files of an s3:// store"),
     ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
@@ -135,6 +136,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         default=True,
         help="let admin requests name sources on the Hugging Face Hub (on)",
+    )
+    group.add_argument(
+        "--transient-loads",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="vLLM's load and unload routes act on this replica's memory alone, and store nothing",
     )
     add_admin_key_flag(group)
     group.add_argument(

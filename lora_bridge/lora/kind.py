@@ -24,7 +24,9 @@ _DEFAULT_RANK = 64
 _DEFAULT_RANK_WITH_EXPERTS = 16
 _MAX_LOADED = 1024
 # On a CPU a slot holds no weights, so it costs nothing.
-_CPU_SLOTS, _GPU_SLOTS = 32, 4
+_CPU_SLOTS = 32
+# TRL's asynchronous trainer wants six.
+_GPU_SLOTS = 8
 # A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
 _SIZE_FACTOR = 18
 _SCALED = "it scales or shifts layers (DoRA, IA3, or saved biases or norms)"

@@ -148,6 +148,13 @@ class TestLLM:
         for name in ("pushed", "again"):
             llm.remove_adapter(name)
 
+    def test_it_sleeps_and_wakes(self, llm, llama_zoo):
+        llm.sleep()
+        with pytest.raises(RefusalError, match="wake_up"):
+            llm.generate([PROMPT], GREEDY)
+        llm.wake_up()
+        assert_answers(llama_zoo, llm.generate([PROMPT], GREEDY, adapter="qv+long"), ["qv+long"])
+
     def test_a_refusal_comes_before_any_work(self, llm):
         def requests():
             return sum(adapter.use.requests for adapter in llm.list_adapters())

@@ -116,4 +116,4 @@ def test_metrics_and_use_per_adapter(server, folders):
     server.http.delete("/v1/adapters/counted")
     text = server.http.get("/metrics").text
     assert "counted" not in text.replace("counted ", "")
-    assert "vllm:lora_requests_info{" not in text
+    assert text.count("vllm:lora_requests_info{") == 1

@@ -1,5 +1,6 @@
 """A manager on a real store whose workers are a set, for tests of policy alone."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 from prometheus_client import CollectorRegistry
@@ -17,6 +18,8 @@ from tests.support.models import TINY_BASE
 class MemoryWorkers:
     def __init__(self):
         self.held, self.failing = set(), False
+        self.awake = asyncio.Event()
+        self.awake.set()
 
     async def load(self, adapter):
         if self.failing:

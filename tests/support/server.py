@@ -162,7 +162,8 @@ class Server:
     def metric(self, name):
         """The sum over all label sets, unless `name` has labels."""
         pattern = rf"^{re.escape(name)}(?:\{{.*\}})? (\S+)$"
-        values = re.findall(pattern, self.http.get("/metrics").text, re.MULTILINE)
+        page = self.http.get("/metrics", headers={"Cache-Control": "no-cache"}).text
+        values = re.findall(pattern, page, re.MULTILINE)
         assert values, f"no metric {name}"
         return sum(map(float, values))
 

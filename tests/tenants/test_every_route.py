@@ -11,7 +11,7 @@ PROBES = {"/health", "/ping", "/ready", "/readyz"}
 # These answer any tenant, and must then show nothing of another.
 ABOUT_ONESELF = {
     *("/v1/models", "/v1/adapters", "/v1/slots", "/v1/events", "/v1/usage", "/v1/caller"),
-    *("/version", "/docs", "/openapi.json"),
+    *("/v1/replicas", "/version", "/docs", "/openapi.json"),
 }
 _CHAT = [{"role": "user", "content": "a"}]
 # Valid bodies, so that a refusal is for the name and not for the form.

@@ -56,7 +56,11 @@ EARLIER_REPLY = Patch(
 )
 LORA_METRIC = Patch(
     "v1.metrics.loggers:PrometheusStatLogger.gauge_lora_info",
-    "`vllm:lora_requests_info` keeps a series for every set of LoRAs that ever ran together.",
+    "`vllm:lora_requests_info` lists digests, in a series for every set that ever ran together.",
+)
+QUEUE_METRIC = Patch(
+    "v1.metrics.loggers:PrometheusStatLogger.gauge_scheduler_waiting",
+    "It misses the requests that wait for their adapter, so a full replica would look idle.",
 )
 KEY_CHECK = Patch(
     "entrypoints.serve.middleware.authenticate:AuthenticationMiddleware.verify_token(headers)",
@@ -119,9 +123,12 @@ USES = (
     Use(
         "v1.engine.async_llm:AsyncLLM",
         "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank) "
-        "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, ...) wake_up",
+        "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, mode, ...) wake_up "
+        "pause_generation(..., mode, clear_cache) resume_generation() is_sleeping()",
     ),
-    Use("v1.engine.output_processor:OutputProcessor", "request_states"),
+    Use(
+        "v1.engine.output_processor:OutputProcessor", "request_states get_num_unfinished_requests()"
+    ),
     Use("v1.engine.output_processor:RequestState", "detokenizer"),
     Use("v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens()"),
     Use("entrypoints.serve.middleware.authenticate", "GUARDED_PREFIX"),

@@ -31,6 +31,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import (
     Vocabulary,
     choose_vocabulary,
 )
+from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
@@ -44,9 +45,16 @@ class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
     def __init__(
-        self, workers: EngineWorkers, manager: AdapterManager, vocabularies: Vocabularies
+        self,
+        workers: EngineWorkers,
+        manager: AdapterManager,
+        vocabularies: Vocabularies,
+        pauses: Pauses,
     ) -> None:
-        self.vocabularies = vocabularies
+        self.vocabularies, self.pauses = vocabularies, pauses
+        # The routes of vLLM's dev mode call these.
+        self.pause_generation, self.sleep = pauses.pause_generation, pauses.sleep
+        self.resume_generation, self.wake_up = pauses.resume_generation, pauses.wake_up
         self._engine, self._workers, self._manager = workers.engine, workers, manager
         self._base, self._params = manager.base, ParamsCheck(workers.engine)
         meter_sequences(workers.engine)
@@ -116,23 +124,6 @@ class AdapterEngineClient:
             config.scheduler_config.max_num_seqs * engines,
             self._manager.limits.max_request_sequences,
         )
-
-    async def sleep(self, level: int = 1, *args: Any, **options: Any) -> None:
-        was_awake = self._workers.awake.is_set()
-        if level:
-            self._workers.awake.clear()
-        try:
-            await self._engine.sleep(level, *args, **options)
-        except Exception:
-            if was_awake:
-                self._workers.awake.set()
-            raise
-
-    async def wake_up(self, *args: Any, **options: Any) -> bool:
-        is_awake: bool = await self._engine.wake_up(*args, **options)
-        if is_awake:
-            self._workers.awake.set()
-        return is_awake
 
     async def _outputs(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import REGISTRY
+from vllm import envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.serve.middleware import authenticate
@@ -12,15 +13,16 @@ from vllm.entrypoints.serve.middleware import authenticate
 from adapter_commons.errors import ForbiddenError
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.contract.routes import ROUTES
-from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
 from adapter_server.bridge.frontend.generation.parsers import handlers, parsers_by_tokenizer
 from adapter_server.bridge.frontend.generation.vocabulary import vary_with_request
 from adapter_server.bridge.frontend.http.cards import describe_models_with
 from adapter_server.bridge.frontend.http.classify_route import classify_router
 from adapter_server.bridge.frontend.http.decisions import decide_with_own_templates
+from adapter_server.bridge.frontend.http.engine_routes import engine_router
 from adapter_server.bridge.frontend.http.models import Tickets
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
+from adapter_server.bridge.frontend.http.stats import mend_stats
 from adapter_server.bridge.frontend.http.tenants import separate_tenants
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
@@ -36,15 +38,22 @@ from adapter_server.http.errors import error_response
 from adapter_server.http.export_routes import export_router
 from adapter_server.http.guard import Guard
 from adapter_server.http.key_routes import caller_router, key_router
+from adapter_server.http.load_routes import load_router
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.permissions import PUBLIC
+from adapter_server.http.picker import PickerMetrics, Scrapes
+from adapter_server.http.replica_routes import replica_router
 from adapter_server.http.report_routes import report_router
 from adapter_server.http.roles import Role
+from adapter_server.http.sources import Sources
 
 logger = logging.getLogger(__name__)
 
 
-async def create_app(running: Running, admin_key: str | None) -> FastAPI:
+async def create_app(
+    running: Running, admin_key: str | None, *, has_own_address: bool = True
+) -> FastAPI:
+    """Without its own address, a pause and its end would reach different replicas."""
     args, client, manager = running.flags, running.client, running.manager
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
@@ -65,23 +74,31 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
     separate_tenants(app.state)
     for router in (admin_router, export_router, report_router):
         app.include_router(router(manager, access))
-    app.include_router(add_router(manager, access, args.adapter_roots, args.hub_sources))
+    sources = Sources(args.adapter_roots, args.hub_sources)
+    app.include_router(add_router(manager, access, sources))
+    app.include_router(load_router(manager, access, sources, is_transient=args.transient_loads))
+    # Dev mode has these routes already, and its users rely on them as they are.
+    if has_own_address and not envs.VLLM_SERVER_DEV_MODE:
+        app.include_router(engine_router(client, access))
+    app.include_router(replica_router(running.replicas, access))
     app.include_router(key_router(manager, guard))
-    app.include_router(caller_router(manager, guard))
+    app.include_router(caller_router(manager, guard, lambda: client.pauses.state))
     app.include_router(activation_router(running.activations.compute, access))
     app.include_router(classify_router(running, access))
     app.include_router(console_router())
-    roles = {**ROUTES, "/v1/activations": Role.GENERATES}
+    roles = {**ROUTES, "/load_lora_adapter": Role.BASE_ONLY, "/v1/activations": Role.GENERATES}
     app.router.middleware_stack = Door(
         app.router.middleware_stack, manager, roles, client.vocabularies.attach
     )
     # `build_app` has built the stack already, so `add_middleware` would raise.
     stack, metrics = app.middleware_stack or app.build_middleware_stack(), ResidencyMetrics(manager)
-    stack = Entrance(stack, manager, guard, client.new_window, metrics.refresh)
+    mend_stats(client, lambda: manager.residency.demand.waiting_requests)
+    picker = PickerMetrics(manager, lambda: client.pauses.state)
+    stack = Entrance(stack, manager, guard, client.new_window, Scrapes(picker, metrics.refresh))
     sizes = BodySizes(manager.limits.max_request_bytes, manager.limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)
     REGISTRY.register(metrics)
-    _drop_lora_info_metric(client)
+    REGISTRY.register(picker)
     if access.inference_keys and not guard.is_locked:
         _name_open_routes(app)
     await running.hide_abandoned()
@@ -89,18 +106,14 @@ async def create_app(running: Running, admin_key: str | None) -> FastAPI:
 
 
 def _name_open_routes(app: FastAPI) -> None:
-    paths = {*app.openapi()["paths"], "/metrics"} - {"/classify"}
+    described = app.openapi()["paths"].items()
+    ours = {path for path, routes in described if any("security" in r for r in routes.values())}
+    paths = {*dict(described), "/metrics"} - {"/classify", *ours}
     unguarded = (path for path in paths if not path.startswith(authenticate.GUARDED_PREFIX))
     names = sorted(path for path in unguarded if not PUBLIC.fullmatch(f"GET {path}"))
     logger.warning(
         "--api-key leaves these open: %s. Add --require-key to close them", " ".join(names)
     )
-
-
-def _drop_lora_info_metric(client: AdapterEngineClient) -> None:
-    for stat_logger in client.logger_manager.stat_loggers if client.logger_manager else ():
-        if getattr(stat_logger, "gauge_lora_info", None) is not None:
-            patches.LORA_METRIC.set(stat_logger, None).clear()
 
 
 def _close_unknown_routes(app: Any) -> None:

@@ -45,6 +45,7 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             stack.enter_context(sock)
 
         running = await start(args, stack, REGISTRY, step, before_engine=listen)
+        await _join_replicas(running, stack)
         manager, app = running.manager, await create_app(running, args.admin_key)
 
         async def announce() -> bool:
@@ -67,6 +68,10 @@ async def start_behind_proxy(
 ) -> tuple[Running, FastAPI]:
     """For a process that is not ours, and that passes requests to the application itself."""
     args = parse_settings(model, {**settings, "port": 0})
+    if args.transient_loads:
+        raise StartupError(
+            "behind Ray, each load would reach a random replica; leave transient-loads out"
+        )
     configure_logging_from_args(args)
     log_events()
     with main_module_hidden():
@@ -74,11 +79,18 @@ async def start_behind_proxy(
         running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())
     # Who can reach the proxy is unknown here, so the admin routes need their key.
     running.flags.host = ""
-    app = await create_app(running, args.admin_key)
+    await _join_replicas(running, stack)
+    app = await create_app(running, args.admin_key, has_own_address=False)
     # vLLM's handler for a dead engine asks its HTTP server to exit.
     app.state.server = Namespace(should_exit=False)
     await stack.enter_async_context(app.router.lifespan_context(app))
     return running, app
+
+
+async def _join_replicas(running: Running, stack: AsyncExitStack) -> None:
+    """The default store is never shared."""
+    if running.flags.store:
+        await stack.enter_async_context(running.replicas.reporting())
 
 
 def _bind(flags: Namespace) -> tuple[str, socket.socket]:

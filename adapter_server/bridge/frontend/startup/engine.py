@@ -24,6 +24,7 @@ from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
 from adapter_server.bridge.frontend.generation.parsers import thinking_tokens_optional
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
+from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.startup import defaults
 from adapter_server.bridge.frontend.startup.model import in_one_line, load_model_config
@@ -34,6 +35,7 @@ from adapter_server.bridge.older_models import FUSED_ATTENTION
 from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.replicas import Replicas
 from adapter_server.lifecycle.usage import Usage
 from adapter_server.startup import preflight
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
@@ -51,6 +53,7 @@ class Running:
     activations: ActivationService
     templates: SandboxedTemplates
     chat_style: ChatStyle
+    replicas: Replicas
     # The stored names whose flag or watched subfolder is gone, and which of the two it was.
     abandoned: Mapping[str, Origin]
 
@@ -96,10 +99,14 @@ async def start(
         await stack.enter_async_context(manager.running())
         await stack.enter_async_context(declared_adapters(manager, given, args))
         downloads.close()
-    client = AdapterEngineClient(workers, manager, vocabularies)
+    client = AdapterEngineClient(
+        workers, manager, vocabularies, Pauses(workers, args.max_pause_seconds)
+    )
     activations = ActivationService(workers, limits, vocabularies)
     templates = SandboxedTemplates(manager.residency.templates)
-    return Running(flags, client, manager, activations, templates, ChatStyle.of(args), gone)
+    replicas = Replicas(manager, lambda: client.pauses.state)
+    style = ChatStyle.of(args)
+    return Running(flags, client, manager, activations, templates, style, replicas, gone)
 
 
 def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:

@@ -1,0 +1,54 @@
+"""The routes with which trainers and operators load LoRAs into vLLM."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import PlainTextResponse
+
+from adapter_server.http.admin_access import AdminAccess
+from adapter_server.http.admin_bodies import LoadLoraBody, SourceBody, UnloadLoraBody
+from adapter_server.http.guarded import author_of, documented, guarded_router, parsed
+from adapter_server.http.sources import Sources
+from adapter_server.lifecycle.changes import Adding
+from adapter_server.lifecycle.manager import AdapterManager
+
+
+def load_router(
+    manager: AdapterManager, access: AdminAccess, sources: Sources, *, is_transient: bool
+) -> APIRouter:
+    router = guarded_router(access, "Adapters", prefix="")
+    as_text: dict[str, Any] = {"response_class": PlainTextResponse}
+
+    async def load(request: Request, *, replaces: bool) -> str:
+        body = await parsed(request, LoadLoraBody)
+        name, adding = body.lora_name, Adding(author_of(request, body.lora_name))
+        source = await sources.permitted(name, SourceBody(source=body.lora_path))
+        if is_transient:
+            await manager.transients.load(name, source)
+        else:
+            replace = replaces or body.load_inplace
+            await manager.changes.add(name, source, replace=replace, adding=adding)
+        return name
+
+    @router.post("/v1/load_lora_adapter", openapi_extra=documented(LoadLoraBody), **as_text)
+    async def load_lora_adapter(request: Request) -> str:
+        """vLLM's route. A stored name that exists needs `load_inplace`."""
+        return f"Success: LoRA adapter '{await load(request, replaces=False)}' added successfully."
+
+    @router.post("/load_lora_adapter", openapi_extra=documented(LoadLoraBody))
+    async def load_in_place(request: Request) -> dict[str, str]:
+        """The route of prime-rl, which always replaces."""
+        await load(request, replaces=True)
+        return {"status": "ok"}
+
+    @router.post("/v1/unload_lora_adapter", openapi_extra=documented(UnloadLoraBody), **as_text)
+    async def unload_lora_adapter(request: Request) -> str:
+        """vLLM's route. Without `--transient-loads`, it removes the adapter from the store."""
+        name = (await parsed(request, UnloadLoraBody)).lora_name
+        if is_transient:
+            manager.transients.unload(name)
+        else:
+            await manager.changes.remove(name, author=author_of(request, name))
+        return f"Success: LoRA adapter '{name}' removed successfully."
+
+    return router

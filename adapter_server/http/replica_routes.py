@@ -1,0 +1,36 @@
+"""`GET /v1/replicas`."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+
+from adapter_server.http.admin_access import AdminAccess, caller_of
+from adapter_server.http.guarded import guarded_router
+from adapter_server.lifecycle.replicas import Replicas
+from adapter_server.replies import ReplicaList
+
+MAX_WAIT_SECONDS = 120
+
+
+def replica_router(replicas: Replicas, access: AdminAccess) -> APIRouter:
+    router = guarded_router(access, "Replicas")
+
+    @router.get("/replicas")
+    async def list_replicas(
+        request: Request,
+        wait: Annotated[
+            float, Query(ge=0, le=MAX_WAIT_SECONDS, description="For `in_sync`, in seconds.")
+        ] = 0,
+    ) -> ReplicaList:
+        """List the live replicas, and wait until they have all changes made so far."""
+        found, caller = await replicas.listed(wait), caller_of(request)
+
+        def own(models: list[str]) -> list[str]:
+            return [model for model in models if all(map(caller.sees, model.split("+")))]
+
+        for replica in found.data if caller.key else ():
+            replica.host = None
+            replica.resident, replica.transient = own(replica.resident), own(replica.transient)
+        return found
+
+    return router

@@ -1,0 +1,29 @@
+"""The sources that a request may name."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapter_commons.errors import ForbiddenError, naming_adapter, reading_source
+from adapter_commons.sources.source import BucketSource, HubSource, Source, confine, parse_source
+from adapter_server.http.admin_bodies import SourceBody
+
+
+@dataclass(frozen=True)
+class Sources:
+    roots: Sequence[Path | BucketSource]
+    has_hub: bool
+
+    async def permitted(self, name: str, body: SourceBody) -> Source:
+        with naming_adapter(name), reading_source():
+            return await asyncio.to_thread(self._checked, body)
+
+    def _checked(self, body: SourceBody) -> Source:
+        source = parse_source(body.source, body.subfolder, body.revision)
+        if isinstance(source, HubSource) and not self.has_hub:
+            raise ForbiddenError(
+                "the server was started with --no-hub-sources; download the adapter and upload it"
+            )
+        confine(source, self.roots)
+        return source

@@ -1,0 +1,90 @@
+"""Tells the other replicas how far this one is, and finds out the same of them."""
+
+import asyncio
+import logging
+import socket
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from adapter_commons.catalog.roster import LIVE_SECONDS
+from adapter_commons.errors import StorageError
+from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.log import Incidents
+from adapter_server.replies import EngineState, ReplicaInfo, ReplicaList
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS, _REPORT_SECONDS, _LEAVING_SECONDS = 0.2, LIVE_SECONDS / 3, 3
+
+
+class Replicas:
+    def __init__(self, manager: AdapterManager, engine: Callable[[], EngineState]) -> None:
+        self._manager, self._engine, self._roster = manager, engine, manager.catalog.roster
+        self._id, self._started_at = uuid.uuid4().hex[:12], int(time.time())
+        self._thread = ThreadPoolExecutor(1, "adapter-roster")
+        self._incidents = Incidents(logger)
+
+    @asynccontextmanager
+    async def reporting(self) -> AsyncIterator[None]:
+        """It is on the roster before it serves, so that nobody who waits can miss it."""
+        await self._write(self._report())
+        await self._manager.follower.try_sync()
+        task = asyncio.create_task(self._keep_reporting())
+        try:
+            yield
+        finally:
+            task.cancel()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._write(None), _LEAVING_SECONDS)
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def listed(self, wait_seconds: float = 0) -> ReplicaList:
+        """As soon as all have the changes from before this call, or else once the time is up."""
+        await self._manager.follower.sync()
+        wanted, deadline = self._manager.follower.position, time.monotonic() + wait_seconds
+        while True:
+            found = await asyncio.to_thread(self._roster.read)
+            found.pop(self._id, None)
+            data = [
+                ReplicaInfo(
+                    id=id,
+                    seconds_since_seen=age,
+                    has_all_changes=all(map(int.__ge__, report["position"], wanted)),
+                    **report,
+                )
+                for id, (age, report) in ({self._id: (0, self._report())} | found).items()
+            ]
+            in_sync = all(replica.has_all_changes for replica in data)
+            if in_sync or time.monotonic() >= deadline:
+                return ReplicaList(data=data, in_sync=in_sync)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _report(self) -> dict[str, Any]:
+        residency = self._manager.residency
+        return {
+            "position": self._manager.follower.position,
+            "host": socket.gethostname(),
+            "started_at": self._started_at,
+            "engine": self._engine(),
+            "resident": residency.demand.resident(residency.is_loaded),
+            "transient": self._manager.transients.names,
+        }
+
+    async def _keep_reporting(self) -> None:
+        reported, due = None, 0.0
+        while True:
+            if reported != (position := self._manager.follower.position) or time.monotonic() > due:
+                reported, due = position, time.monotonic() + _REPORT_SECONDS
+                await self._write(self._report())
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _write(self, report: dict[str, Any] | None) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            await loop.run_in_executor(self._thread, self._roster.write, self._id, report)
+        except StorageError as error:
+            self._incidents.report(f"This replica cannot say that it is live: {error}")

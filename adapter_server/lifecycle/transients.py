@@ -1,0 +1,87 @@
+"""Names that live in this replica's memory alone, as vLLM's own LoRAs do."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from adapter_commons.catalog.records import TRANSIENT, Entry
+from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter, quote
+from adapter_commons.sources.source import Source
+from adapter_server.lifecycle.changes import Changes
+from adapter_server.lifecycle.collector import Collector
+from adapter_server.lifecycle.registry import Registry
+from adapter_server.lifecycle.residency import Residency
+
+logger = logging.getLogger(__name__)
+Changed = Mapping[str, Entry | None]
+
+
+@dataclass(frozen=True)
+class _Load:
+    holds: ExitStack
+    # The stored entry of that name, which it hides meanwhile.
+    hidden: Entry | None
+
+
+class Transients:
+    def __init__(
+        self,
+        changes: Changes,
+        registry: Registry,
+        residency: Residency,
+        collector: Collector,
+        apply: Callable[[Changed], None],
+    ) -> None:
+        """`apply` brings changes into `registry`."""
+        self._changes, self._registry, self._residency = changes, registry, residency
+        self._collector, self._apply = collector, apply
+        self._loads: dict[str, _Load] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._loads)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._loads
+
+    async def load(self, name: str, source: Source) -> None:
+        """Requests that run end on what the name stood for before."""
+        self._changes.check_name(name)
+        with naming_adapter(name):
+            entry, holds = await self._changes.intake.hold_only(name, source, TRANSIENT)
+        old = self._loads.get(name) or _Load(ExitStack(), self._registry.entries.get(name))
+        with old.holds:
+            self._loads[name] = _Load(holds, old.hidden)
+            self._apply({name: entry})
+        adapter = entry.shown.adapter
+        self._residency.demand.note(name, entry.versions)
+        logger.info("Adapter %s was loaded transiently (%.12s)", quote(name), adapter.digest)
+        # A trainer has paused the engine now, so this costs no stream anything. If it fails, the
+        # first request tries again and gives the reason.
+        if self._residency.has_place_for(adapter):
+            with suppress(RefusalError):
+                await self._residency.warm(adapter)
+
+    def unload(self, name: str) -> None:
+        if not (load := self._loads.pop(name, None)):
+            stored = "; DELETE /v1/adapters/{name} removes the stored one"
+            remedy = stored if name in self._registry.entries else ""
+            raise NotFoundError(f"this replica has no transient load named {quote(name)}{remedy}")
+        with load.holds:
+            self._apply({name: load.hidden})
+        logger.info("Adapter %s was unloaded", quote(name))
+
+    def follow(self, changes: Changed) -> None:
+        """Of the catalog. Those of a hidden name show once it is unloaded."""
+        changes = dict(changes)
+        for name in changes.keys() & self._loads.keys():
+            load = self._loads[name]
+            for digest in load.hidden.digests if load.hidden else ():
+                self._collector.note(digest)
+            self._loads[name] = _Load(load.holds, changes.pop(name))
+        self._apply(changes)
+
+    def close(self) -> None:
+        for load in self._loads.values():
+            load.holds.close()
