@@ -49,6 +49,8 @@ ray_on_loopback() {
 mkdir -p .rigs
 once postgresql 18.x postgresql
 once seaweedfs 4 program seaweedfs 4
+once kubernetes-helm 4 program kubernetes-helm 4
+once routers "$(cksum <requirements/routers.txt)" packages routers
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients
 # Datasets cannot hash its tables unless Arrow lies in a folder of this name.

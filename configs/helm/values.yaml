@@ -1,0 +1,68 @@
+# Build it from the Dockerfile, and push it to your own registry.
+image: adapter-server:0.1.0
+imagePullSecrets: []
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+replicas: 1
+host: 0.0.0.0
+port: 8000
+# More flags of `adapter-server serve`, such as ["--served-model-name", "base"].
+args: []
+# Plain environment variables, such as AWS_ENDPOINT_URL.
+env: {}
+
+# A Secret that you have made. Each of its keys becomes an environment variable. It needs
+# ADAPTER_SERVER_ADMIN_KEY, and may have VLLM_API_KEY, HF_TOKEN, PGPASSWORD and the AWS_* keys.
+secret: adapter-server
+
+# For an operator that loads LoRAs into each pod.
+transientLoads: false
+
+store:
+  # With both of these, replicas share their adapters. Keep the password out of the URL.
+  catalog: ""  # postgresql://USER@HOST/DATABASE
+  bucket: ""   # s3://BUCKET/PREFIX
+  # Otherwise a single replica keeps them on a volume, which outlives the release.
+  size: 20Gi
+  storageClassName: ""
+  # Where the local store, or the cache of a shared one, lies in the pod.
+  path: /var/lib/adapter-server
+
+# For each replica. Above 1, they run the model in tensor parallelism.
+gpus: 1
+gpuResource: nvidia.com/gpu
+resources:
+  requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 50Gi}
+# Where the model is downloaded to. It outlives a container's restart. Name a claim to keep it
+# for longer.
+modelCacheClaim: ""
+modelCachePath: /var/cache/huggingface
+# The engine's processes talk through /dev/shm.
+sharedMemory: 2Gi
+
+# With a shared store. Swap the two where no GPU is spare.
+rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+
+# How long a pod may take to download the model and pass its self-check.
+startupSeconds: 1200
+drain:
+  # A stopping pod goes on taking requests for this long, until every router has dropped it.
+  delaySeconds: 10
+  # Running requests then get this long to finish.
+  seconds: 60
+# Keep it above the idle timeout of whatever is in front.
+keepAliveSeconds: 620
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  # The key in `secret` that holds a monitor key, once the server needs one.
+  secretKey: ""
+
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+serviceAccountName: ""
+volumes: []
+volumeMounts: []
