@@ -27,6 +27,7 @@ PREFIX_TOKENS = 2048
 # How many of each family the servers hold, unless a case says otherwise.
 FEW = 8
 _LORAS = {"lora": {}, "dora": {"use_dora": True}, "headed": {"modules_to_save": ["lm_head"]}}
+_LORAS["rank64"] = {"r": 64}
 
 
 def names(family: str, count: int = FEW) -> list[str]:
@@ -38,7 +39,7 @@ def folder(name: str) -> Path:
     zoo, family = Zoo(SMOLLM, WORK / "adapters"), name.partition("-")[0]
     if not (zoo.folder / name / "adapter_config.json").exists():
         if family in _LORAS:
-            config = peft.LoraConfig(r=16, target_modules="all-linear", **_LORAS[family])
+            config = peft.LoraConfig(target_modules="all-linear", **{"r": 16} | _LORAS[family])
             zoo.add(name, config, noise=0.01)
         elif family == "prefix":
             zoo.add_prefix(name, PREFIX_TOKENS)
