@@ -61,7 +61,7 @@ class SlotCache:
     """
 
     def __init__(self, slots: torch.Tensor) -> None:
-        """`slots` is `[count, values]`, on the model's device and in its dtype."""
+        """`slots` is `[count, values]`, on the model's device."""
         self.host: dict[str, list[torch.Tensor]] = {}
         self.table = SlotTable(len(slots))
         self._slots = slots

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
+from numpy.typing import NDArray
 
+from adapter_commons.worker.native import run_in_team
 from lora_bridge.factors import Factors
 from lora_bridge.lora.cpu_loops import CALL_FIELDS, PART, RANK_STEP, thread_body
 
-# Importing torch has loaded OpenMP. A second pool would fight its bound, spinning threads.
-_run_in_team = ctypes.CDLL(None).GOMP_parallel
-_run_in_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-_run_in_team.restype = None
+# `[count, 2]`: a row, and the address of its adapter's table.
+Tokens = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class PackedLora:
                 rank = len(part.a)
                 assert (part.a.shape, part.b.shape) == ((rank, layer.inputs), (width, rank))
                 # Copies, since vLLM's tensors may be a view of the file, which can change.
-                a, bt = (_whole_steps(factor.to(dtype, copy=True)) for factor in (part.a, part.b.T))
+                a, bt = (_in_whole_steps(factor, dtype) for factor in (part.a, part.b.T))
                 self._tensors += (a, bt)
                 entry = (a.data_ptr(), bt.data_ptr(), len(a), sum(layer.widths[:at]), width)
                 self.table[layer.first_part + at] = entry
@@ -75,6 +74,15 @@ class Kernel:
         self._adapted = set().union(*(lora.first_parts for lora in self._loras))
         self._threads = min(len(rows), torch.get_num_threads())
 
+    def planned(self, rows: int, only: NDArray[np.int64] | None = None) -> Tokens:
+        """For loops that call `add_loras` on the step's `rows`, or `only` on these, in order."""
+        assert not len(self._tokens) or rows >= self._rows
+        if only is None:
+            return self._tokens
+        tokens = self._tokens[np.isin(self._tokens[:, 0], only)]
+        tokens[:, 0] = np.searchsorted(only, tokens[:, 0])
+        return tokens
+
     def add(self, y: torch.Tensor, x: torch.Tensor, layer: Layer) -> None:
         """`y[row] += b @ a @ x[row]` with each planned row's own factors, in place.
 
@@ -95,9 +103,12 @@ class Kernel:
             *(x.data_ptr(), x.stride(0) * size, inputs, y.data_ptr(), y.stride(0) * size, outputs),
             *(layer.first_part, len(layer.widths), self._tokens_at, len(self._tokens)),
         ]
-        _run_in_team(self._body, self._call, self._threads, 0)
+        run_in_team(self._body, self._call, self._threads, 0)
 
 
-def _whole_steps(factor: torch.Tensor) -> torch.Tensor:
-    missing = -len(factor) % RANK_STEP
-    return (pad(factor, (0, 0, 0, missing)) if missing else factor).contiguous()
+def _in_whole_steps(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    rank, width = factor.shape
+    padded = torch.zeros(rank + -rank % RANK_STEP, width, dtype=dtype)
+    # With a third dimension, torch copies a transposed matrix on all its threads.
+    padded[None, :rank].copy_(factor[None])
+    return padded

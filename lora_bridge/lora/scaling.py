@@ -46,7 +46,7 @@ class Scaling:
         self._host: dict[int, dict[Vectors, torch.Tensor]] = {}
         # What each slot has filled, and the adapters of the last step.
         self._filled: list[list[Vectors]] = [[] for _ in range(slots)]
-        self._active: set[int] = set()
+        self.active: set[int] = set()
         self._needed: set[Vectors] = set()
 
     def load(self, lora_id: int, vectors: Mapping[Vectors, torch.Tensor]) -> None:
@@ -64,16 +64,16 @@ class Scaling:
     def plan(self, lora_ids: Sequence[int]) -> None:
         """Row i of the next step has the LoRA `lora_ids[i]`. It does not wait for the device."""
         active = self._host.keys() & lora_ids if self._host else set()
-        if active or self._active:
+        if active or self.active:
             row_of = {lora_id: self._slot(lora_id) + 1 for lora_id in active}
             rows = device_indices([row_of.get(each, 0) for each in lora_ids], self.rows.device)
             self.rows.zero_()[: len(rows)] = rows
-        if self.is_eager and active != self._active:
+        if self.is_eager and active != self.active:
             needed = {target for lora_id in active for target in self._host[lora_id]}
             for target in needed ^ self._needed:
                 target.is_needed = target in needed
             self._needed = needed
-        self._active = active
+        self.active = active
 
     def _slot(self, lora_id: int) -> int:
         slot, is_filled = self._table.acquire(str(lora_id))

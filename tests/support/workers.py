@@ -41,7 +41,7 @@ class BrokenWorker(AdapterWorker):
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
         self.fault = os.environ.get("FAULT")
-        writer, kernel = self._holders.get(Kind.PREFIX), self._loras._kernel._kernel
+        writer, kernel = self._holders.get(Kind.PREFIX), self._loras.kernel._kernel
         step, plan = self._steps.step, kernel.plan
 
         def misplaced(segment):

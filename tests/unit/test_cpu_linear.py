@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from adapter_server.bridge.worker.cpu.linear import widened_linear
+from adapter_server.bridge.worker.cpu.stage_loops import Op
+from adapter_server.bridge.worker.cpu.stages import Program, Stage, pack, packed_linear
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -15,3 +17,35 @@ def test_blocks_add_up_to_the_whole_product(dtype, tokens, has_bias):
     actual = widened_linear(x, weight, bias)
     assert actual.dtype == dtype
     torch.testing.assert_close(actual.double(), expected, atol=2e-2, rtol=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 5), (16, 64), (203, 1601)])
+def test_packed_weights_give_the_product_for_any_number_of_rows(dtype, outputs, inputs):
+    torch.manual_seed(0)
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs)
+    for rows in [(), *((count,) for count in (*range(14), 97, 200)), (2, 5)]:
+        x = torch.randn(*rows, 2 * inputs).to(dtype)[..., ::2]
+        for shift in (None, bias.to(dtype)):
+            expected = x.double() @ weight.double().T + (0 if shift is None else shift.double())
+            actual = packed_linear(x, pack(weight), shift, outputs)
+            assert actual.dtype == dtype
+            limits = {"atol": 2e-5, "rtol": torch.finfo(dtype).eps}
+            torch.testing.assert_close(actual.double(), expected, **limits)
+
+
+def test_a_broken_row_spoils_no_other():
+    x, weight = torch.randn(13, 40), torch.randn(20, 40)
+    x[4, 7], x[9, 0] = torch.nan, torch.inf
+    is_finite = packed_linear(x, pack(weight), None, 20).isfinite()
+    assert is_finite.any(1).tolist() == is_finite.all(1).tolist() == x.isfinite().all(1).tolist()
+
+
+def test_the_gate_is_silu_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([torch.nan, 1e30, -1e30])])[
+        None
+    ]
+    x, y = torch.cat([gate, torch.full_like(gate, 3)], dim=1), torch.empty_like(gate)
+    Program([Stage(Op.GATE, x, y)], torch.float32).run(x)
+    expected = 3 * torch.nn.functional.silu(gate)
+    torch.testing.assert_close(y, expected, atol=1e-20, rtol=1e-5, equal_nan=True)

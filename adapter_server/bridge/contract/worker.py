@@ -126,6 +126,16 @@ CPU_LINEAR = Patch(
     "model_executor.layers.utils:dispatch_cpu_unquantized_gemm.cpu_linear",
     "Without 16-bit instructions, torch multiplies a batch one dot product at a time.",
 )
+CHOOSE_PRODUCT = Patch(
+    "model_executor.layers.utils:dispatch_cpu_unquantized_gemm(layer, remove_weight)",
+    "With AVX2 alone, 16-bit weights are read at a third of the speed of memory.",
+)
+DECODE = Patch(
+    "model_executor.models.llama:LlamaModel.forward"
+    "(input_ids, positions, intermediate_tensors, inputs_embeds, ...)",
+    "Python's dispatch takes most of a step with few tokens. We repeat this release's layers.",
+    until="0.32",
+)
 GEMMA_3_WEIGHTS = Patch(
     "model_executor.models.gemma3_mm:Gemma3ForConditionalGeneration.load_weights(weights)",
     "Transformers now saves the vision tower without `vision_model` in its names.",

@@ -44,6 +44,9 @@ from prompt_adapter.soft.overlay import Overlay
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
+
+    from adapter_server.bridge.worker.cpu.direct_pass import DirectPass, direct_pass
+    from adapter_server.bridge.worker.cpu.packing import packing_weights
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
 
@@ -54,6 +57,7 @@ class AdapterWorker(PlatformWorker):
     _prefix_layers: PrefixLayers
     _head: Head | None = None
     _images: ImageAttention | None = None
+    _direct: "DirectPass | None" = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # With this, a runner embeds each step's tokens into a buffer before it calls the model.
@@ -78,6 +82,7 @@ class AdapterWorker(PlatformWorker):
         setup = LoraSetup(runner, self.device)
         with (
             reading_new_names(self.model_config),
+            packing_weights(config) if current_platform.is_cpu() else nullcontext(),
             setup.loading() if self.lora_config else nullcontext(),
         ):
             super().load_model(*args, **kwargs)
@@ -94,6 +99,8 @@ class AdapterWorker(PlatformWorker):
         with set_current_vllm_config(config):
             if loras := setup.slots() if self.lora_config else None:
                 self._loras = loras
+            if current_platform.is_cpu():
+                self._direct = direct_pass(model, config, loras)
             self._site = describe_site(model, config, self.device, loras)
             holders = {
                 Kind(kind): KINDS[Kind(kind)].hold(self._site, *slots)
@@ -131,7 +138,9 @@ class AdapterWorker(PlatformWorker):
 
     @last_rank_raises
     def remove_lora(self, lora_id: int) -> bool:
-        self._vocabulary.drop(self._loras.drop(lora_id))
+        self._vocabulary.drop(digest := self._loras.drop(lora_id))
+        if self._direct:
+            self._direct.soft_rows.drop(digest)
         return True
 
     @last_rank_raises
@@ -148,6 +157,8 @@ class AdapterWorker(PlatformWorker):
     def drop_adapter(self, digest: str) -> None:
         for holder in self._holders.values():
             holder.drop(digest)
+        if self._direct:
+            self._direct.soft_rows.drop(digest)
 
     def connect_prefixes(self) -> str | None:
         """Their self-check must follow. Returns any problem."""
@@ -210,6 +221,8 @@ class AdapterWorker(PlatformWorker):
             self._images.plan(*batch[:3])
         if self._head:
             self._head.step = step
+        if self._direct:
+            self._direct.step = step
         self._edit(step)
 
     def _edit(self, step: Step) -> None:

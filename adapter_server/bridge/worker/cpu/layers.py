@@ -19,7 +19,8 @@ def speed_up_layers(model: torch.nn.Module, config: Any) -> None:
     compiled, widen = config.compilation_config.mode, needs_widening(config.model_config.dtype)
     for layer in model.modules():
         # Where vLLM has a kernel of its own, it has taken the weight away.
-        if widen and hasattr(layer, "cpu_linear") and layer.get_parameter("weight").numel():
+        is_torchs = hasattr(layer, "cpu_linear") and not hasattr(layer, "panels")
+        if widen and is_torchs and layer.get_parameter("weight").numel():
             patches.CPU_LINEAR.set(layer, opaque_widened_linear if compiled else widened_linear)
         if not compiled and type(layer) is RMSNorm and _is_plain(layer):
             patches.CPU_NORM.set(layer, partial(_fused_norm, layer))

@@ -43,6 +43,7 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         super().__init__(manager.max_num_batched_tokens, manager.max_num_seqs, "cpu")
         self._manager, self._dtype = manager, manager.lora_config.lora_dtype
         self._kernel = Kernel(self._dtype)
+        self.planned = self._kernel.planned
         self._loras: dict[int, PackedLora] = {}
         # By the identity of the wrapper's `lora_a_stacked`, which is all that a call tells of it.
         self._layers: dict[int, Layer] = {}
@@ -78,6 +79,10 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         self, y: torch.Tensor, x: torch.Tensor, lora_a_stacked: object, *_: Any, **__: Any
     ) -> None:
         self._kernel.add(y, x, self._layers[id(lora_a_stacked)])
+
+    def parts_of(self, wrapper: Any) -> range:
+        layer = self._layers[id(wrapper.lora_a_stacked)]
+        return range(layer.first_part, layer.first_part + len(layer.widths))
 
     def _take_over(self, wrapper: Any) -> None:
         if not type(wrapper).set_lora.__module__.endswith(_PLAIN_LAYERS):

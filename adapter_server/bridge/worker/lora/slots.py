@@ -26,7 +26,7 @@ class LoraSlots:
         `experts` is an `Experts` or a `CpuExperts`.
         """
         self.scales, self.experts = scales, experts
-        self._loader, self._kernel, self._config = runner.lora_manager, kernel, runner.vllm_config
+        self._loader, self.kernel, self._config = runner.lora_manager, kernel, runner.vllm_config
         self.manager = manager = self._loader._adapter_manager
         self._digests: dict[int, str] = {}
         # Loaded, and so given a slot, but not yet used by a request.
@@ -34,6 +34,11 @@ class LoraSlots:
         self._hits = self._misses = self._evictions = 0
         self.layout = Layout(manager, experts.shapes)
         patches.ACTIVATE.around(manager)(self._activate_and_count)
+
+    @property
+    def is_scaling(self) -> bool:
+        """Whether an adapter of this step has vectors."""
+        return bool(self.scales and self.scales.scaling.active)
 
     def skip_idle_mappings(self) -> None:
         """Once the kernels know that no token has a LoRA, that holds for a batch of any shape."""
@@ -57,8 +62,8 @@ class LoraSlots:
         self._unused.discard(lora_id)
         self._loader.remove_adapter(lora_id)
         self.experts.drop(lora_id)
-        if self._kernel:
-            self._kernel.drop(lora_id)
+        if self.kernel:
+            self.kernel.drop(lora_id)
         if self.scales:
             self.scales.scaling.drop(lora_id)
         return self._digests.pop(lora_id, "")
@@ -125,8 +130,8 @@ class LoraSlots:
         lora.loras |= self.experts.load(lora_id, factors)
         with patches.READ_LORA.during(self._loader, lambda *_: lora):
             self._loader.add_adapter(request)
-        if self._kernel:
-            self._kernel.pack(lora_id)
+        if self.kernel:
+            self.kernel.pack(lora_id)
 
     def _adds(self, request: LoRARequest, layer: Any, added: list[float]) -> bool:
         """Whether, of two rows of ones, only the one with the LoRA gets `added` on its parts."""
