@@ -34,7 +34,13 @@ class VocabularyLoras(Holder):
     def __init__(self, site: Site, slots: int, rank: int) -> None:
         self._site = site
         values = rank * (site.all_tokens + site.width)
-        self._caches = {module: SlotCache(site.empty(slots, values)) for module in end_shapes(site)}
+        # Each row of the embedding is rounded once. Some models magnify a second rounding so much
+        # that the self-check could not tell it from a fault.
+        dtypes = {EMBEDDING: torch.float32, HEAD: site.dtype}
+        self._caches = {
+            module: SlotCache(torch.empty(slots, values, dtype=dtypes[module], device=site.device))
+            for module in end_shapes(site)
+        }
 
     def load(self, digest: str, tensors: Tensors) -> None:
         for module, factors in canonical_factors(tensors).items():
@@ -56,7 +62,8 @@ class VocabularyLoras(Holder):
         spans = ((digest, segment.token_rows) for digest, segment in step.of(Kind.LORA))
         for (a, b), rows in self._groups(EMBEDDING, spans):
             picked = a.index_select(1, step.ids.index_select(0, rows))
-            step.embeds.index_add_(0, rows, picked.T @ b.T)
+            sums = step.embeds.index_select(0, rows) + picked.T @ b.T
+            step.embeds.index_copy_(0, rows, sums.to(step.embeds.dtype))
 
     def edit_logits(self, spans: Spans, hidden: torch.Tensor, logits: torch.Tensor) -> None:
         """`logits[row] += b @ a @ hidden[row]` for the rows of each LoRA, in place."""
