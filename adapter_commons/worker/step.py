@@ -15,6 +15,8 @@ class Stamp(NamedTuple):
 
     digest: str
     virtual_tokens: int = 0
+    # Of the request's cache. What was computed under one salt is not reused under another.
+    salt: str | None = None
 
 
 Stamps = Mapping[Kind, Stamp]

@@ -41,8 +41,10 @@ def widen(config: Any) -> None:
     config.model_config.model_arch_config.vocab_size = room.vocabulary + room.extra_tokens
 
 
-def stamps_for(selection: Selection) -> dict[str, list[Any]]:
-    return {each.kind.value: [each.digest, each.virtual_tokens] for each in selection.adapters}
+def stamps_for(selection: Selection, salt: str | None = None) -> dict[str, list[Any]]:
+    return {
+        each.kind.value: [each.digest, each.virtual_tokens, salt] for each in selection.adapters
+    }
 
 
 def read(sent: dict[str, list[Any]]) -> Stamps:

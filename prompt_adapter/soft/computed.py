@@ -10,10 +10,10 @@ import torch
 from cachetools import LRUCache
 
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.worker.step import Step
+from adapter_commons.worker.step import Stamp, Step
 
-# The digests of all of a request's adapters.
-Key = frozenset[str]
+# All of a request's adapters, with its salt.
+Key = frozenset[Stamp]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ComputedRows:
             first, length = segment.computed, segment.stamps[Kind.SOFT_PROMPT].virtual_tokens
             if not (positions := range(first, min(length, first + len(segment.rows)))):
                 continue
-            key = frozenset(stamp.digest for stamp in segment.stamps.values())
+            key = frozenset(segment.stamps.values())
             entry, rows = self._entries.get(key), segment.rows[: len(positions)]
             if entry and positions[0] in entry.positions and positions[-1] in entry.positions:
                 reuse.known += rows
@@ -62,5 +62,5 @@ class ComputedRows:
                 self._entries[key] = _Entry(positions, piece.clone())
 
     def drop(self, digest: str) -> None:
-        for key in [key for key in self._entries if digest in key]:
+        for key in [key for key in self._entries if any(s.digest == digest for s in key)]:
             del self._entries[key]

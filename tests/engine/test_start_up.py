@@ -10,7 +10,8 @@ import pytest
 from adapter_commons.errors import StartupError
 from adapter_server import LLM
 from adapter_server.bridge.frontend.startup.self_check import self_check
-from tests.support.models import save_tiny_model
+from tests.support.models import CONTEXT, save_tiny_model
+from tests.support.parity import assert_parity
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, environment, run_cli
 from tests.support.zoo import Zoo
 
@@ -71,6 +72,23 @@ def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
     )
     zoo.add_lora("fused")
     assert "no LoRA support for GPTJForCausalLM; merge it" in refusal(*zoo.flags(), "--port", 0)
+
+
+@pytest.mark.wide
+def test_a_context_beyond_the_rotary_angles_is_refused(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model = save_tiny_model("llama", tmp_path, rope_parameters=rope)
+    assert f"restart with --max-model-len {CONTEXT}" in refusal(model, "--port", 0)
+
+
+@pytest.mark.wide
+def test_a_rotary_embedding_that_the_direct_pass_lacks(tmp_path):
+    factors = {"short_factor": [1.5] * 32, "long_factor": [1.5] * 32, "rope_theta": 10000.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": CONTEXT, **factors}
+    zoo = Zoo(save_tiny_model("llama", tmp_path / "model", rope_parameters=rope), tmp_path)
+    zoo.add_lora("wide")
+    with Server([*zoo.flags(), "--dtype", "float32", *SMALL_CACHE], ONE_PROCESS) as server:
+        assert_parity(server, zoo, ["base", "wide"])
 
 
 def test_a_hybrid_model_passes_the_self_check(tmp_path):

@@ -5,11 +5,13 @@ from adapter_commons.worker.step import Segment, Stamp, Step
 from prompt_adapter.soft.computed import ComputedRows
 
 
-def run(cache, *requests, value=None):
+def run(cache, *requests, value=None, salt=None):
     """A request is its LoRA, its first position and its count of rows. Returns the known ones."""
     segments, positions = [], []
     for lora, first, count in requests:
-        stamps = {Kind.SOFT_PROMPT: Stamp("soft", 10)} | ({Kind.LORA: Stamp(lora)} if lora else {})
+        stamps = {Kind.SOFT_PROMPT: Stamp("soft", 10, salt)} | (
+            {Kind.LORA: Stamp(lora)} if lora else {}
+        )
         segments.append(Segment(stamps, range(len(positions), len(positions) + count), first))
         positions += range(first, first + count)
     rows = torch.tensor(positions, dtype=torch.float32)[:, None]
@@ -25,6 +27,11 @@ def test_rows_are_known_only_with_the_same_adapters_and_positions():
     assert run(cache, (None, 0, 12), (None, 0, 12), ("a", 4, 3)) == []
     assert run(cache, ("b", 8, 3), (None, 8, 5), ("a", 5, 2), (None, 10, 1)) == [3, 4, 8, 9]
     assert run(cache, ("a", 5, 3), ("b", 7, 3)) == []
+
+
+def test_rows_are_not_shared_between_salts():
+    cache = ComputedRows(1000)
+    assert [run(cache, (None, 9, 1), salt=salt) for salt in "aba"] == [[], [], [0]]
 
 
 def test_rows_that_overflowed_are_not_kept():

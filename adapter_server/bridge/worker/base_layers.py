@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader.utils import get_model_cls
 
+from adapter_commons.errors import StartupError
 from adapter_server.bridge.contract import worker as patches
 
 
@@ -20,6 +22,18 @@ def reading_new_names(config: Any) -> AbstractContextManager[None]:
     if (model := get_model_cls(config)).__name__ != "Gemma3ForConditionalGeneration":
         return nullcontext()
     return patches.GEMMA_3_WEIGHTS.during(model, load_renamed)
+
+
+def check_positions(model: torch.nn.Module, context: int) -> None:
+    """With some `rope_scaling`, vLLM admits longer requests than its own table of angles covers."""
+    for layer in model.modules():
+        angles = getattr(getattr(layer, "rotary_emb", None), "cos_sin_cache", None)
+        is_language = isinstance(getattr(layer, "attn", None), Attention)
+        if is_language and angles is not None and len(angles) < context:
+            raise StartupError(
+                f"vLLM has rotary angles for {len(angles)} of this model's positions, so a longer "
+                f"request would end the engine; restart with --max-model-len {len(angles)}"
+            )
 
 
 def match_transformers(model: torch.nn.Module) -> None:

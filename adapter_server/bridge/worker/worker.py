@@ -23,7 +23,11 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
-from adapter_server.bridge.worker.base_layers import match_transformers, reading_new_names
+from adapter_server.bridge.worker.base_layers import (
+    check_positions,
+    match_transformers,
+    reading_new_names,
+)
 from adapter_server.bridge.worker.cpu.image_attention import ImageAttention
 from adapter_server.bridge.worker.cpu.layers import speed_up_layers
 from adapter_server.bridge.worker.head import Head
@@ -87,6 +91,7 @@ class AdapterWorker(PlatformWorker):
         ):
             super().load_model(*args, **kwargs)
         model, room = self.get_model(), messages.engine_room(config)
+        check_positions(model, self.model_config.max_model_len)
         match_transformers(model)
         if room.extra_tokens:
             embed_added_tokens_as_the_last(model, room.vocabulary)
@@ -111,6 +116,12 @@ class AdapterWorker(PlatformWorker):
             self._head = Head(model, config, self._site, self._holders)
         self._steps = StepReader(self._holders)
         self._hooks.attach(runner, self._edit_batch, self._head)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Only vLLM's dev mode calls it."""
+        if any(hasattr(layer, "panels") for layer in self.get_model().modules()):
+            raise RuntimeError("this CPU holds the weights packed; restart on the new ones")
+        super().reload_weights(*args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

@@ -56,7 +56,7 @@ def stamped(
     prompt = {**prompt, "cache_salt": salt}
     if selection.adapters:
         params = copy(params)
-        params.extra_args = {**(params.extra_args or {}), STAMPS_KEY: stamps_for(selection)}
+        params.extra_args = {**(params.extra_args or {}), STAMPS_KEY: stamps_for(selection, salt)}
     if selection.virtual_tokens:
         _add_placeholders(prompt, params, selection.virtual_tokens, max_model_len)
     return prompt, params

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from adapter_server.bridge.worker.cpu.product_loops import PANEL
@@ -24,11 +25,18 @@ def _is_plain(layer: Any) -> bool:
     attention, mlp, rotary = layer.self_attn, layer.mlp, layer.self_attn.rotary_emb
     linears = map(_base, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj))
     return (
-        all(hasattr(each, "panels") and each.output_size % PANEL == 0 for each in linears)
-        and type(rotary).forward_native is RotaryEmbedding.forward_native
+        all(map(_is_packed, linears))
+        and attention.attn.attn_type == "decoder"
+        and getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
         and rotary.is_neox_style
         and rotary.rotary_dim == rotary.head_size
     )
+
+
+def _is_packed(linear: Any) -> bool:
+    """Another method may do more than multiply, even by plain weights."""
+    is_plain = type(linear.quant_method) is UnquantizedLinearMethod
+    return is_plain and hasattr(linear, "panels") and linear.output_size % PANEL == 0
 
 
 def _base(linear: Any) -> Any:
