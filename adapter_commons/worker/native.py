@@ -16,8 +16,12 @@ from llvmlite import ir
 from numba import cfunc, njit, types
 from numba.extending import intrinsic
 
+from adapter_commons.worker import tiles
+
 RAW_TYPES = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
-_I32, _F32 = ir.IntType(32), ir.FloatType()
+_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+# Down to this, `exp` is exact. Below it, its result is all but 0.
+LEAST_EXPONENT = np.float32(-80)
 
 thread_number = types.ExternalFunction("omp_get_thread_num", types.int32())
 thread_count = types.ExternalFunction("omp_get_num_threads", types.int32())
@@ -30,17 +34,22 @@ run_in_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.
 run_in_team.restype = None
 
 
+def row_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In which the tiles multiply rows by weights of `dtype` most quickly."""
+    return dtype if dtype == torch.bfloat16 and tiles.MULTIPLIES_BFLOAT16 else torch.float32
+
+
 def compile_for_team(body: Callable[[Any], None]) -> Any:
     """A C function for `run_in_team`. `body` gets the address of a call's 64-bit fields."""
     return cfunc(types.void(types.CPointer(types.int64)), cache=True)(body)
 
 
 def source_digest(*loops: Any) -> str:
-    """Of the files of `loops`, and of this one. A body must hold it in its closure.
+    """Of the files of `loops`, of this one and of the tiles'. A body must hold it in its closure.
 
     Numba's cache is keyed by that closure and the body's own file, and by no other that it calls.
     """
-    files = [__file__, *(inspect.getfile(loop.py_func) for loop in loops)]
+    files = [__file__, tiles.__file__, *(inspect.getfile(inspect.unwrap(loop)) for loop in loops)]
     return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
 
 
@@ -50,6 +59,22 @@ def pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(address), emit
+
+
+@intrinsic
+def take_next(_: Any, counter: Any) -> Any:
+    """Counts up the number at this address, which a team shares. Returns what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        number = builder.inttoptr(arguments[0], _I64.as_pointer())
+        return builder.atomic_rmw("add", number, _I64(1), "monotonic")
+
+    return types.int64(counter), emit
+
+
+@intrinsic
+def size_of(_: Any, like: Any) -> Any:
+    return types.int64(like), lambda *_: _I64(like.bitwidth // 8)
 
 
 @intrinsic
@@ -79,3 +104,28 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
         return arguments[0]
 
     return like.dtype(types.float32, like), emit
+
+
+@inner_loop
+def address_of(array: Any) -> int:
+    """Numba frees an array after its last use by name, so it must be the caller's argument."""
+    return int(np.int64(array.ctypes.data))
+
+
+@inner_loop
+def convert(x: Any, y: Any) -> None:
+    for at in range(len(x)):
+        y[at] = narrow(widen(x[at]), y)
+
+
+@inner_loop
+def exp(x: Any) -> Any:
+    """To float32's precision, for x up to 80. The C library's takes one number at a time."""
+    x = LEAST_EXPONENT if x < LEAST_EXPONENT else x
+    twos = np.floor(x * np.float32(1 / np.log(2)) + np.float32(0.5))
+    rest = x - twos * np.float32(np.log(2))
+    series = np.float32(1)
+    for order in range(6, 0, -1):
+        series = np.float32(1) + series * rest * np.float32(1 / order)
+    power = twos if twos >= 2 * LEAST_EXPONENT else np.float32(0)
+    return series * np.int32((np.int32(power) + 127) << 23).view(np.float32)

@@ -39,8 +39,14 @@ _ENVIRONMENT_DEFAULTS = {
 
 
 def thread_defaults() -> dict[str, str]:
-    """vLLM's CPU build keeps a core for its front end, which halves a machine that has two."""
-    return {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"} if len(os.sched_getaffinity(0)) <= 2 else {}
+    """vLLM's CPU build keeps a core for its front end, which halves a machine that has two.
+
+    On shared cores, a thread that spins between two steps would hold up the scheduler.
+    """
+    if len(os.sched_getaffinity(0)) > 2:
+        return {}
+    spinning = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "5000"}
+    return {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", **spinning}
 
 
 def set_environment() -> None:

@@ -12,12 +12,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from adapter_commons.worker.native import run_in_team
+from adapter_commons.worker.native import row_dtype, run_in_team
+from adapter_commons.worker.panels import pack_all
 from lora_bridge.factors import Factors
-from lora_bridge.lora.cpu_loops import CALL_FIELDS, PART, RANK_STEP, thread_body
+from lora_bridge.lora.cpu_loops import CALL_FIELDS, PART, thread_body
 
-# `[count, 2]`: a row, and the address of its adapter's table.
-Tokens = NDArray[np.int64]
+
+@dataclass(frozen=True)
+class Plan:
+    # `[count, 2]`: a row, and the address of its adapter's table.
+    tokens: NDArray[np.int64]
+    # The highest among them.
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -38,27 +44,30 @@ class PackedLora:
     ) -> None:
         self.table = np.zeros(parts, PART)
         self.first_parts: set[int] = set()
-        # Keeps alive what `table` points to.
-        self._tensors: list[torch.Tensor] = []
+        found = []
         for layer, given in factors.items():
             for at, (part, width) in enumerate(zip(given, layer.widths, strict=True)):
-                if part is None:
-                    continue
-                rank = len(part.a)
-                assert (part.a.shape, part.b.shape) == ((rank, layer.inputs), (width, rank))
-                # Copies, since vLLM's tensors may be a view of the file, which can change.
-                a, bt = (_in_whole_steps(factor, dtype) for factor in (part.a, part.b.T))
-                self._tensors += (a, bt)
-                entry = (a.data_ptr(), bt.data_ptr(), len(a), sum(layer.widths[:at]), width)
-                self.table[layer.first_part + at] = entry
-                self.first_parts.add(layer.first_part)
+                if part is not None:
+                    rank = len(part.a)
+                    assert (part.a.shape, part.b.shape) == ((rank, layer.inputs), (width, rank))
+                    found.append((layer.first_part + at, part, sum(layer.widths[:at]), width))
+                    self.first_parts.add(layer.first_part)
+        # `a @ x` stays in float32.
+        pairs = (((part.a, row_dtype(dtype)), (part.b, torch.float32)) for _, part, *_ in found)
+        # `table` points into them.
+        self._panels = pack_all([each for pair in pairs for each in pair], dtype)
+        for at, (number, part, column, width) in enumerate(found):
+            a, b = self._panels[2 * at : 2 * at + 2]
+            self.table[number] = (a.data_ptr(), b.data_ptr(), len(part.a), column, width)
+        self.rank = int(self.table["rank"].max(initial=0))
 
 
 class Kernel:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._body = thread_body(dtype).address
+        self._bodies = {of_y: thread_body(dtype, of_y).address for of_y in (dtype, torch.float32)}
         self._call = (ctypes.c_int64 * len(CALL_FIELDS))()
+        self._counter = ctypes.c_int64()
         self.plan([], {})
 
     def plan(self, token_ids: Sequence[int], loras: Mapping[int, PackedLora]) -> None:
@@ -72,43 +81,40 @@ class Kernel:
         self._tokens = np.stack([rows, tables.repeat(counts)], axis=1)
         self._tokens_at, self._rows = self._tokens.ctypes.data, len(ids)
         self._adapted = set().union(*(lora.first_parts for lora in self._loras))
-        self._threads = min(len(rows), torch.get_num_threads())
 
-    def planned(self, rows: int, only: NDArray[np.int64] | None = None) -> Tokens:
-        """For loops that call `add_loras` on the step's `rows`, or `only` on these, in order."""
+    def planned(self, rows: int, only: NDArray[np.int64] | None = None) -> Plan:
+        """For other loops, which run on the step's `rows`, or `only` on these, in order."""
         assert not len(self._tokens) or rows >= self._rows
-        if only is None:
-            return self._tokens
-        tokens = self._tokens[np.isin(self._tokens[:, 0], only)]
-        tokens[:, 0] = np.searchsorted(only, tokens[:, 0])
-        return tokens
+        tokens = self._tokens
+        if only is not None and len(tokens):
+            tokens = tokens[np.isin(tokens[:, 0], only)]
+            tokens[:, 0] = np.searchsorted(only, tokens[:, 0])
+        return Plan(tokens, max((lora.rank for lora in self._loras), default=0))
+
+    def changes(self, layer: Layer) -> bool:
+        return layer.first_part in self._adapted
 
     def add(self, y: torch.Tensor, x: torch.Tensor, layer: Layer) -> None:
         """`y[row] += b @ a @ x[row]` with each planned row's own factors, in place.
 
         y: `[tokens, sum of widths]`; x: `[tokens, inputs]`. Other rows are not touched.
         """
-        if layer.first_part not in self._adapted:
+        if not self.changes(layer):
             return
-        if y.dtype != self._dtype or y.stride(1) != 1:
+        if y.dtype not in self._bodies or y.stride(1) != 1:
             delta = torch.zeros(y.shape, dtype=self._dtype)
             self.add(delta, x, layer)
             y.add_(delta)
             return
         if x.dtype != self._dtype or x.stride(1) != 1:
             x = x.to(self._dtype).contiguous()
-        (rows, inputs), outputs, size = x.shape, sum(layer.widths), self._dtype.itemsize
+        (rows, inputs), outputs = x.shape, sum(layer.widths)
         assert rows >= self._rows and inputs == layer.inputs and y.shape == (rows, outputs)
         self._call[:] = [
-            *(x.data_ptr(), x.stride(0) * size, inputs, y.data_ptr(), y.stride(0) * size, outputs),
+            *(x.data_ptr(), x.stride(0) * x.itemsize, inputs),
+            *(y.data_ptr(), y.stride(0) * y.itemsize, outputs),
             *(layer.first_part, len(layer.widths), self._tokens_at, len(self._tokens)),
+            ctypes.addressof(self._counter),
         ]
-        run_in_team(self._body, self._call, self._threads, 0)
-
-
-def _in_whole_steps(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    rank, width = factor.shape
-    padded = torch.zeros(rank + -rank % RANK_STEP, width, dtype=dtype)
-    # With a third dimension, torch copies a transposed matrix on all its threads.
-    padded[None, :rank].copy_(factor[None])
-    return padded
+        self._counter.value = 0
+        run_in_team(self._bodies[y.dtype], self._call, torch.get_num_threads(), 0)

@@ -9,89 +9,120 @@ from numba import carray
 
 from adapter_commons.worker.native import (
     RAW_TYPES,
+    address_of,
     compile_for_team,
+    convert,
     inner_loop,
-    narrow,
     pointer,
+    row_dtype,
+    size_of,
     source_digest,
-    thread_count,
-    thread_number,
-    widen,
+    take_next,
 )
+from adapter_commons.worker.tiles import PANEL, TILE_ROWS, add_packed_tile
 
-# The loops take this many rows of a factor at once, so a rank is a multiple of it.
-RANK_STEP = 4
-# Adds `bt.T @ a @ x` to the `width` columns of y from `column`. a: `[rank, inputs]`; bt: `[rank,
-# width]`. A rank of 0 means that the adapter leaves this part of the layer alone.
-PART = np.dtype([(name, np.int64) for name in ("a", "bt", "rank", "column", "width")])
+# Adds `b @ a @ x` to the `width` columns of y from `column`. Both factors are packed in panels. A
+# rank of 0 means that the adapter leaves this part of the layer alone.
+PART = np.dtype([(name, np.int64) for name in ("a", "b", "rank", "column", "width")])
 # One layer's work. `tokens` points to `[count, 2]`: a row of x and y, and its adapter's `PART`s.
+# The team shares `counter`, which points to a 0.
 CALL_FIELDS = (
     *("x", "x_stride", "inputs", "y", "y_stride", "outputs"),
-    *("first_part", "parts", "tokens", "count"),
+    *("first_part", "parts", "tokens", "count", "counter"),
 )
+# An adapter's panels lie in the order of their use, so the next ones are this far ahead.
+_AHEAD_BYTES = 4096
 
 
 @cache
-def thread_body(dtype: torch.dtype) -> Any:
+def thread_body(dtype: torch.dtype, y_dtype: torch.dtype) -> Any:
     """A C function that each thread of an OpenMP team runs, on the address of `CALL_FIELDS`."""
-    raw, sources = RAW_TYPES[dtype], source_digest()
+    raw, of_rows, sources = RAW_TYPES[dtype], RAW_TYPES[row_dtype(dtype)], source_digest()
+    of_y = RAW_TYPES[y_dtype]
 
     def run_share(call: Any) -> None:
         _ = sources
-        add_loras(carray(call, 10), raw, raw)
+        _run_share(carray(call, 11), raw, of_rows, of_y)
 
     return compile_for_team(run_share)
 
 
 @inner_loop
-def add_loras(call: Any, of_rows: Any, raw: Any) -> None:
-    """This thread's share. x and y have the type `of_rows`, and the factors the type `raw`."""
-    x, x_stride, inputs, y, y_stride, outputs, first_part, parts, tokens, count = call
-    tokens = carray(pointer(tokens), (count, 2), np.int64)
-    # Each thread takes neighbouring tokens, which share weights, and an equal sum of ranks.
-    ends = np.zeros(count + 1, np.int64)
-    for at in range(count):
-        ranks = _parts(tokens[at, 1], first_part, parts)["rank"]
-        ends[at + 1] = ends[at] + ranks.sum()
-    share = ends[count] // thread_count() + 1
-    low = share * thread_number()
+def _run_share(call: Any, raw: Any, of_rows: Any, of_y: Any) -> None:
+    """x and the factors have the type `raw`, and A is packed for rows of the type `of_rows`.
 
-    wide, delta = np.empty(inputs, np.float32), np.empty(outputs, np.float32)
-    for at in range(count):
-        if ends[at] == ends[at + 1] or not low <= ends[at] < low + share:
-            continue
-        source = carray(pointer(x + tokens[at, 0] * x_stride), inputs, of_rows)
-        target = carray(pointer(y + tokens[at, 0] * y_stride), outputs, of_rows)
-        for column in range(inputs):
-            wide[column] = widen(source[column])
-        for part in _parts(tokens[at, 1], first_part, parts):
+    A thread takes one part at a time, for a few tokens of one adapter.
+    """
+    x, x_stride, inputs, y, y_stride, outputs, first_part, parts, tokens, count, counter = call
+    tokens, places = (
+        carray(pointer(tokens), (count, 2), np.int64),
+        np.empty((3, TILE_ROWS), np.int64),
+    )
+    own_x, wide_y = np.empty((TILE_ROWS, inputs + 1), of_rows), _rows(outputs)
+    size, mine, item, first = size_of(of_y(0)), take_next(counter), 0, 0
+    while first < count:
+        table, last = tokens[first, 1], same_adapter(tokens, first)
+        while mine < item + parts:
+            part = carray(pointer(table), first_part + parts, PART)[first_part + mine - item]
             if part.rank:
-                a = carray(pointer(part.a), (part.rank, inputs), raw)
-                bt = carray(pointer(part.bt), (part.rank, part.width), raw)
-                _add_part(target[part.column : part.column + part.width], wide, a, bt, delta)
+                for row in range(last - first):
+                    places[0, row] = x + tokens[first + row, 0] * x_stride
+                    places[2, row] = y + tokens[first + row, 0] * y_stride + part.column * size
+                scratch = (own_x, _rows(part.rank), wide_y)
+                _add_part(part, last - first, places, scratch, raw, of_y)
+            mine = take_next(counter)
+        first, item = last, item + parts
 
 
 @inner_loop
-def _parts(address: int, first: int, count: int) -> Any:
-    return carray(pointer(address), first + count, PART)[first:]
+def same_adapter(tokens: Any, first: int) -> int:
+    """The end of the tile that starts at this token."""
+    last = first + 1
+    while last < min(len(tokens), first + TILE_ROWS) and tokens[last, 1] == tokens[first, 1]:
+        last += 1
+    return last
 
 
 @inner_loop
-def _add_part(y: Any, x: Any, a: Any, bt: Any, delta: Any) -> None:
-    """`y += bt.T @ a @ x`, summed in float32 and rounded once."""
-    for at in range(len(y)):
-        delta[at] = widen(y[at])
-    for row in range(0, len(a), RANK_STEP):
-        a0, a1, a2, a3 = a[row], a[row + 1], a[row + 2], a[row + 3]
-        t0 = t1 = t2 = t3 = np.float32(0)
-        for at in range(len(x)):
-            t0 += x[at] * widen(a0[at])
-            t1 += x[at] * widen(a1[at])
-            t2 += x[at] * widen(a2[at])
-            t3 += x[at] * widen(a3[at])
-        b0, b1, b2, b3 = bt[row], bt[row + 1], bt[row + 2], bt[row + 3]
-        for at in range(len(y)):
-            low = t0 * widen(b0[at]) + t1 * widen(b1[at])
-            delta[at] += low + t2 * widen(b2[at]) + t3 * widen(b3[at])
-    for at in range(len(y)):
-        y[at] = narrow(delta[at], y)
+def _rows(width: int) -> Any:
+    return np.empty((TILE_ROWS, width + -width % PANEL), np.float32)
+
+
+@inner_loop
+def _add_part(part: Any, rows: int, places: Any, scratch: Any, raw: Any, of_y: Any) -> None:
+    """`y += b @ a @ x`, summed in float32 and rounded once.
+
+    `places` lists the rows of x, of `a @ x` and of y. Rows that a tile cannot take are copied.
+    """
+    own_x, low, wide_y = scratch
+    inputs = own_x.shape[1] - 1
+    copies_x = size_of(raw(0)) != own_x.itemsize or inputs * own_x.itemsize % 4 != 0
+    copies_y = size_of(of_y(0)) != 4 or part.width % PANEL != 0
+    low.fill(0)
+    for row in range(rows):
+        places[1, row] = address_of(low[row])
+        if copies_x:
+            convert(carray(pointer(places[0, row]), inputs, raw), own_x[row])
+            own_x[row, inputs], places[0, row] = 0, address_of(own_x[row])
+    xs, lows, ys = address_of(places[0]), address_of(places[1]), address_of(places[2])
+    add_product(rows, xs, inputs, lows, part.rank, part.a, raw(0), own_x[0, 0])
+    for row in range(rows if copies_y else 0):
+        convert(carray(pointer(places[2, row]), part.width, of_y), wide_y[row])
+        places[0, row] = address_of(wide_y[row])
+    add_product(
+        rows, lows, part.rank, xs if copies_y else ys, part.width, part.b, raw(0), low[0, 0]
+    )
+    for row in range(rows if copies_y else 0):
+        convert(wide_y[row, : part.width], carray(pointer(places[2, row]), part.width, of_y))
+
+
+@inner_loop
+def add_product(
+    rows: int, xs: int, inputs: int, ys: int, outputs: int, first: int, like: Any, row_like: Any
+) -> None:
+    together, column = 4 // size_of(row_like), 0
+    line, lines = PANEL * together * size_of(like), -(-inputs // together)
+    while column < outputs:
+        panel, steps = first + column // PANEL * lines * line, (line, lines * line)
+        fields = (xs, 0, ys, ys, 4 * column, panel, *steps, lines, panel + _AHEAD_BYTES, *steps)
+        column += add_packed_tile(rows, outputs - column, fields, like, row_like)

@@ -75,10 +75,10 @@ def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
 
 
 @pytest.mark.wide
-def test_a_context_beyond_the_rotary_angles_is_refused(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
-    model = save_tiny_model("llama", tmp_path, rope_parameters=rope)
-    assert f"restart with --max-model-len {CONTEXT}" in refusal(model, "--port", 0)
+def test_a_context_beyond_the_rotary_angles_is_refused(tiny_llama):
+    flags = [tiny_llama, "--port", 0, "--max-model-len", 2 * CONTEXT]
+    said = refusal(*flags, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"})
+    assert f"restart with --max-model-len {CONTEXT}" in said
 
 
 @pytest.mark.wide

@@ -16,7 +16,7 @@ from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, every_model
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations
-from tests.support.zoo import NGRAM, TIGHT_FLAGS, standard_zoo
+from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo, standard_zoo
 
 pytestmark = pytest.mark.slow
 FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
@@ -59,15 +59,35 @@ def test_compiled(tiny_llama, tmp_path):
         assert "torch.compile" in server.log or "for the compilation" in server.log
 
 
+def connector_flags(name):
+    theirs = {"kv_connector": name, "kv_connector_module_path": "tests.support.connector"}
+    return ["--kv-transfer-config", json.dumps({**theirs, "kv_role": "kv_both"})]
+
+
 @pytest.mark.wide
 def test_prefixes_beside_another_kv_connector(llama_zoo):
-    theirs = {
-        "kv_connector": "IdleConnector",
-        "kv_connector_module_path": "tests.support.connector",
-    }
-    flags = ["--kv-transfer-config", json.dumps({**theirs, "kv_role": "kv_both"})]
+    flags = connector_flags("IdleConnector")
     with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo)
+
+
+@pytest.mark.wide
+def test_a_kv_connector_sees_every_layer(tiny_llama):
+    flags = connector_flags("LayerwiseConnector")
+    with Server(
+        [tiny_llama, "--served-model-name", "base", *FLOAT32, *flags], ONE_PROCESS
+    ) as server:
+        before = len(server.log)
+        server.complete("base", [5, 6, 7])
+        assert all(f"could save model.layers.{at}." in server.log[before:] for at in range(2))
+
+
+def test_a_step_that_has_only_known_rows_of_a_soft_prompt(tiny_llama, tmp_path):
+    zoo = Zoo(tiny_llama, tmp_path)
+    zoo.add_prompt("one-step", int(FLOAT32[FLOAT32.index("--max-num-batched-tokens") + 1]))
+    with Server([*zoo.flags(), *FLOAT32, "--no-enable-prefix-caching"], ONE_PROCESS) as server:
+        for seed in range(2):
+            assert_parity(server, zoo, ["one-step"], seed=seed)
 
 
 def test_ngram_speculation(llama_zoo):

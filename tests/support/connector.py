@@ -17,3 +17,10 @@ class IdleConnector(KVConnectorBase_V1):
         pass
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = update_state_after_alloc
+
+
+class LayerwiseConnector(IdleConnector):
+    """It says which layers it could save."""
+
+    def save_kv_layer(self, layer_name, *_, **__):
+        print(f"could save {layer_name}", flush=True)

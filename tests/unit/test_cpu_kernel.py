@@ -77,7 +77,9 @@ def test_other_dtypes_and_strides_are_converted():
     x, y = torch.randn(37, len(ids)).bfloat16().float().T, torch.zeros(len(ids), 27)
     expected = reference(y, x, ids, factors, layer)
     kernel.add(y, x, layer)
-    torch.testing.assert_close(y, expected, atol=1e-5, rtol=TOLERANCES[torch.bfloat16])
+    torch.testing.assert_close(y, expected, atol=1e-5, rtol=TOLERANCES[torch.float32])
+    kernel.add(turned := torch.zeros(27, len(ids)).T, x, layer)
+    torch.testing.assert_close(turned, expected, atol=1e-5, rtol=TOLERANCES[torch.bfloat16])
 
 
 def test_tensors_that_do_not_fit_the_plan_never_reach_the_loops():

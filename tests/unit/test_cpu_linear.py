@@ -1,9 +1,13 @@
 import pytest
 import torch
 
+from adapter_commons.worker.native import row_dtype
+from adapter_commons.worker.panels import pack
 from adapter_server.bridge.worker.cpu.linear import widened_linear
-from adapter_server.bridge.worker.cpu.stage_loops import Op
-from adapter_server.bridge.worker.cpu.stages import Program, Stage, pack, packed_linear
+from adapter_server.bridge.worker.cpu.records import Op
+from adapter_server.bridge.worker.cpu.stages import Program, packed_linear, product
+from lora_bridge.lora.cpu_kernel import Layer
+from tests.unit.test_cpu_kernel import MIXES, planned, reference
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -42,10 +46,30 @@ def test_a_broken_row_spoils_no_other():
 
 
 def test_the_gate_is_silu_over_the_whole_range():
-    gate = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([torch.nan, 1e30, -1e30])])[
-        None
-    ]
-    x, y = torch.cat([gate, torch.full_like(gate, 3)], dim=1), torch.empty_like(gate)
-    Program([Stage(Op.GATE, x, y)], torch.float32).run(x)
-    expected = 3 * torch.nn.functional.silu(gate)
+    gate = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([torch.nan, 1e30, -1e30])])
+    x, y = torch.stack([gate, torch.full_like(gate, 3)], dim=1), torch.empty(len(gate), 16)
+    weight = torch.eye(2).repeat_interleave(16, dim=0)
+    Program(product(Op.GATED_PRODUCT, x, y, pack(weight), None), torch.float32).run(x)
+    expected = 3 * torch.nn.functional.silu(gate)[:, None].expand_as(y)
     torch.testing.assert_close(y, expected, atol=1e-20, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", [Op.PRODUCT, Op.ADD_PRODUCT, Op.GATED_PRODUCT], ids=repr)
+@pytest.mark.parametrize(("rank", "inputs"), [(1, 48), (16, 1600), (71, 576)])
+def test_a_product_adds_each_rows_own_lora(dtype, op, rank, inputs):
+    layer = Layer(1, inputs, (176, 176) if op == Op.GATED_PRODUCT else (80, 16, 208))
+    for ids in (*MIXES.values(), [0] * 100 + [3, 1, 2] * 40 + [0] * 100):
+        kernel, factors = planned(ids, layer, rank, dtype)
+        weight = (torch.randn(sum(layer.widths), inputs) / inputs**0.5).to(dtype)
+        x, bias = torch.randn(len(ids), inputs).to(row_dtype(dtype)), torch.randn(len(weight))
+        expected = reference(x.float() @ weight.float().T + bias, x, ids, factors, layer)
+        y = torch.randn_like(expected)
+        if op == Op.ADD_PRODUCT:
+            expected += y
+        elif op == Op.GATED_PRODUCT:
+            gate, up = expected.chunk(2, dim=1)
+            expected, y = torch.nn.functional.silu(gate) * up, x.new_empty(gate.shape)
+        stages = product(op, x, y, pack(weight), bias, range(1, 1 + len(layer.widths)))
+        Program(stages, dtype).run(x, plan=kernel.planned(len(ids)))
+        torch.testing.assert_close(y.float(), expected, atol=5e-5, rtol=torch.finfo(y.dtype).eps)

@@ -15,7 +15,7 @@ from adapter_server.bridge.frontend.startup.model import (
 )
 from adapter_server.startup import preflight
 from adapter_server.startup.flags import NamedSource
-from tests.support.models import TINY_BASE, save_tiny_model
+from tests.support.models import CONTEXT, TINY_BASE, save_tiny_model
 from tests.support.server import ROOT
 
 SOURCES = [NamedSource("a", "x,y"), NamedSource("b", "z=1")]
@@ -131,6 +131,15 @@ def test_a_wrong_shared_store_is_refused_without_showing_its_password(settings, 
 def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, words):
     with pytest.raises(StartupError, match=words):
         load_model_config(parse_serve_flags([tiny_llama, *flags]))
+
+
+def test_a_context_that_needs_dynamic_rotary_scaling_is_refused(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model = save_tiny_model("llama", tmp_path, rope_parameters=rope)
+    with pytest.raises(StartupError, match=f"use --max-model-len {CONTEXT}$"):
+        load_model_config(parse_serve_flags([model]))
+    config = load_model_config(parse_serve_flags([model, "--max-model-len", str(CONTEXT)]))
+    assert config.max_model_len == CONTEXT
 
 
 @pytest.fixture(scope="module")

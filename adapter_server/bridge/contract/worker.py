@@ -81,6 +81,9 @@ EMBED = Patch(
     "An added token has no row in the base model's table.",
 )
 SCALE_LINEAR = Patch(f"{_LORA_LAYER}.apply(x, bias)", _SCALE)
+ROUND_ONCE = Patch(
+    f"{_LORA_LAYER}.apply(x, bias)", "It rounds both before and after it adds a LoRA."
+)
 SCALE_NORM = Patch("model_executor.layers.layernorm:RMSNorm.forward", _SCALE)
 WRAP_MODEL = Patch(
     f"{_V2}.load_lora_model(model, ...)",
@@ -144,6 +147,11 @@ BLOOM_GELU = Patch(
     "model_executor.models.bloom:BloomMLP.gelu_impl", "Bloom was trained with the tanh form."
 )
 ATTEND = Patch(f"{_ATTENTION}.forward(query, key, value, ...)", "Activations use no KV cache.")
+CALL_DIRECTLY = Patch(
+    f"{_ATTENTION}.use_direct_call",
+    "Only a compiler needs attention to be an operator, and its dispatch is slow.",
+    until="0.32",
+)
 RECORD = Patch(
     "v1.attention.backend:AttentionImpl.forward(layer, query, key, value, ...)",
     "The self-check makes a prefix of real keys and values. On a CPU, images cannot look ahead.",
@@ -212,5 +220,6 @@ USES = (
         "do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)",
     ),
     Use("distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector", "_connectors"),
+    Use("forward_context:ForwardContext", "attn_metadata slot_mapping", until="0.32"),
     Use("forward_context", "set_forward_context(attn_metadata, vllm_config, ..., skip_compiled)"),
 )

@@ -8,7 +8,6 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader.utils import get_model_cls
 
-from adapter_commons.errors import StartupError
 from adapter_server.bridge.contract import worker as patches
 
 
@@ -24,16 +23,17 @@ def reading_new_names(config: Any) -> AbstractContextManager[None]:
     return patches.GEMMA_3_WEIGHTS.during(model, load_renamed)
 
 
-def check_positions(model: torch.nn.Module, context: int) -> None:
+def too_few_positions(model: torch.nn.Module, context: int) -> str | None:
     """With some `rope_scaling`, vLLM admits longer requests than its own table of angles covers."""
     for layer in model.modules():
         angles = getattr(getattr(layer, "rotary_emb", None), "cos_sin_cache", None)
         is_language = isinstance(getattr(layer, "attn", None), Attention)
         if is_language and angles is not None and len(angles) < context:
-            raise StartupError(
+            return (
                 f"vLLM has rotary angles for {len(angles)} of this model's positions, so a longer "
                 f"request would end the engine; restart with --max-model-len {len(angles)}"
             )
+    return None
 
 
 def match_transformers(model: torch.nn.Module) -> None:

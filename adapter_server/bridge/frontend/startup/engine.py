@@ -1,7 +1,7 @@
 """The steps from flags to a checked engine with its adapters, for the server and for Python."""
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from vllm.multimodal.cache import factories as caches
 from adapter_commons.admission.limits import Limits
 from adapter_commons.catalog.records import Entry, Origin
 from adapter_commons.errors import StartupError, naming_adapter
+from adapter_commons.identity.adapter import Adapter
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
 from adapter_server.bridge.contract import frontend as patches
@@ -70,21 +71,23 @@ async def start(
     step: Callable[[str], AbstractContextManager[None]],
     before_engine: Callable[[Namespace], None] = lambda _: None,
     *,
-    hides_abandoned: bool = True,
+    is_server: bool = True,
 ) -> Running:
     """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early.
 
-    With `hides_abandoned`, the engine has no room for the names that `hide_abandoned` will hide.
+    A server's engine has no room for the names that `hide_abandoned` will hide.
     """
     with step(f"Reading {args.model} and its adapters"):
         config = load_model_config(args)
         folder = stack.enter_context(_open(args))
         downloads = stack.enter_context(ExitStack())
-        histories, declared = folder.catalog.histories(), declared_names(args)
+        found, declared = folder.catalog.survey(), declared_names(args)
         # Another server on this store may have other flags.
-        gone = abandoned(histories, declared) if hides_abandoned and folder.alone else {}
+        gone = abandoned(found.declared, declared) if is_server and folder.alone else {}
         scratch = downloads.enter_context(folder.store.scratch())
-        given, limits = _plan(args, config, to_serve(histories, declared, gone), scratch)
+        flagged = folder.catalog.histories([given.name for given in _sources(args)])
+        stored = to_serve(found.declared | flagged, declared, gone)
+        given, limits = _plan(args, config, stored, found.sizes, scratch)
         flags = defaults.engine_flags(args, config, limits)
     before_engine(flags)
     with step("Starting the engine"):
@@ -96,7 +99,7 @@ async def start(
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
         manager = AdapterManager(folder, Checker(base, limits, workers), workers, Usage(metrics))
-        await stack.enter_async_context(manager.running())
+        await stack.enter_async_context(manager.running(may_defer=is_server))
         await stack.enter_async_context(declared_adapters(manager, given, args))
         downloads.close()
     client = AdapterEngineClient(
@@ -116,14 +119,17 @@ def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:
     return open_shared_store(args.store, args.catalog, args.model, args.keep_versions, *cache)
 
 
+def _sources(args: Namespace) -> list[Any]:
+    return [*args.prompt_adapters, *args.lora_modules]
+
+
 def _plan(
-    args: Namespace, config: Any, stored: list[Entry], scratch: Path
+    args: Namespace, config: Any, stored: list[Entry], sizes: Iterable[Adapter], scratch: Path
 ) -> tuple[list[preflight.Measured], Limits]:
     base = defaults.describe_base_model(args, config)
-    sources = [*args.prompt_adapters, *args.lora_modules]
-    served = {entry.name for entry in stored}
+    sources, served = _sources(args), {entry.name for entry in stored}
     given = preflight.measure(sources, base, scratch, args.max_adapter_mib * 2**20, served)
-    kept = [version.adapter for entry in stored for version in entry.versions]
+    kept = [*sizes, *(version.adapter for entry in stored for version in entry.versions)]
     limits = defaults.choose_limits(args, config, base, [*(g.adapter for g in given), *kept])
     for each in given:
         with naming_adapter(each.name):

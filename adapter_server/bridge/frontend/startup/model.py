@@ -72,6 +72,11 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
     ranks, heads = args.tensor_parallel_size, config.model_arch_config.total_num_attention_heads
     if heads % ranks:
         yield f"has {heads} attention heads; choose a --tensor-parallel-size that divides them"
+    text = config.hf_text_config
+    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
+        trained = text.max_position_embeddings
+        if config.max_model_len > trained:
+            yield f"has dynamic rope_scaling, which vLLM lacks; use --max-model-len {trained}"
     if not current_platform.is_cpu():
         return
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend

@@ -33,6 +33,8 @@ _BASE = Selection()
 
 async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocabularies) -> None:
     """Raises `StartupError` unless every probe passes."""
+    if problem := await workers.model_problem():
+        raise StartupError(problem)
     one_more = vocabularies.build(limits.vocabulary + 1)
     for name, room in limits.rooms.items():
         kind, trial = KINDS[name], _Trial(workers, room.slot_size or _PROBE_TOKENS)

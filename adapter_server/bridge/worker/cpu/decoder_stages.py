@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from adapter_server.bridge.worker.cpu.product_loops import PANEL
-from adapter_server.bridge.worker.cpu.stage_loops import Op
-from adapter_server.bridge.worker.cpu.stages import Stage, product
+from adapter_commons.worker.native import row_dtype
+from adapter_commons.worker.tiles import PANEL
+from adapter_server.bridge.worker.cpu.packing import is_packed
+from adapter_server.bridge.worker.cpu.records import Op
+from adapter_server.bridge.worker.cpu.stages import Stage, attending, product
 from adapter_server.bridge.worker.lora.slots import LoraSlots
 
 # vLLM's classes whose layers are those below.
@@ -25,7 +26,7 @@ def _is_plain(layer: Any) -> bool:
     attention, mlp, rotary = layer.self_attn, layer.mlp, layer.self_attn.rotary_emb
     linears = map(_base, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj))
     return (
-        all(map(_is_packed, linears))
+        all(map(_has_whole_panels, linears))
         and attention.attn.attn_type == "decoder"
         and getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
         and rotary.is_neox_style
@@ -33,10 +34,8 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _is_packed(linear: Any) -> bool:
-    """Another method may do more than multiply, even by plain weights."""
-    is_plain = type(linear.quant_method) is UnquantizedLinearMethod
-    return is_plain and hasattr(linear, "panels") and linear.output_size % PANEL == 0
+def _has_whole_panels(linear: Any) -> bool:
+    return is_packed(linear) and all(width % PANEL == 0 for width in linear.output_partition_sizes)
 
 
 def _base(linear: Any) -> Any:
@@ -44,7 +43,7 @@ def _base(linear: Any) -> Any:
 
 
 class DecoderStages:
-    """All layers share the buffers. Attention and the caller get the model's dtype."""
+    """All layers share the buffers. vLLM's attention and the caller get the model's dtype."""
 
     def __init__(self, layer: Any, config: Any, loras: LoraSlots | None) -> None:
         self._loras, self._dtype, attention = loras, config.model_config.dtype, layer.self_attn
@@ -54,14 +53,29 @@ class DecoderStages:
         inner, width = down.input_size, down.output_size
         self.widths = [attention.q_size, attention.kv_size, attention.kv_size]
         self.heads, self.output = narrow(sum(self.widths)), narrow(width)
-        self._attended, self._mixed = narrow(attention.q_size), wide(attention.q_size)
-        self._residual, self._normed, self._qkv = wide(width), wide(width), wide(sum(self.widths))
-        self._gate_up, self._gated = wide(2 * inner), wide(inner)
+        self._attended, self._residual = narrow(attention.q_size), wide(width)
+        self._qkv = wide(sum(self.widths))
+        operand = partial(empty, dtype=row_dtype(self._dtype))
+        self._normed, self._mixed, self._gated = map(operand, (width, attention.q_size, inner))
 
-    def entry(self) -> Iterator[Stage]:
+    def whole(self, decoder: Any, step: torch.Tensor) -> Iterator[Stage]:
+        """From the embeddings to `output`. `step` is `OwnAttention`'s."""
         yield Stage(Op.WIDEN, self.output, self._residual)
+        for number, layer in enumerate(decoder.layers):
+            yield from self._to_attention(layer)
+            yield from attending(self._qkv, self._mixed, step, number)
+            yield from self._after_attention(layer)
+        yield self._norm(decoder.norm, self._residual, self.output)
 
-    def to_attention(self, layer: Any) -> Iterator[Stage]:
+    def around_attention(self, decoder: Any) -> Iterator[list[Stage]]:
+        """The same in pieces. One ends in `heads`, and the next takes attention's output."""
+        piece = [Stage(Op.WIDEN, self.output, self._residual)]
+        for layer in decoder.layers:
+            yield [*piece, *self._to_attention(layer), Stage(Op.COPY, self._qkv, self.heads)]
+            piece = [Stage(Op.WIDEN, self._attended, self._mixed), *self._after_attention(layer)]
+        yield [*piece, self._norm(decoder.norm, self._residual, self.output)]
+
+    def _to_attention(self, layer: Any) -> Iterator[Stage]:
         attention, qkv = layer.self_attn, self._qkv
         queries, keys = attention.num_heads, attention.num_heads + attention.num_kv_heads
         yield self._norm(layer.input_layernorm, self._residual, self._normed)
@@ -71,25 +85,18 @@ class DecoderStages:
             yield self._norm(attention.k_norm, qkv, qkv, range(queries, keys))
         angles = attention.rotary_emb.cos_sin_cache.to(self._dtype)
         yield Stage(Op.ROTATE, qkv, qkv, angles, parts=range(keys), head=attention.head_dim)
-        yield Stage(Op.NARROW, qkv, self.heads)
 
-    def after_attention(self, layer: Any) -> Iterator[Stage]:
-        yield Stage(Op.WIDEN, self._attended, self._mixed)
+    def _after_attention(self, layer: Any) -> Iterator[Stage]:
         yield from self._linear(Op.ADD_PRODUCT, layer.self_attn.o_proj, self._mixed, self._residual)
         yield self._norm(layer.post_attention_layernorm, self._residual, self._normed)
-        yield from self._linear(Op.PRODUCT, layer.mlp.gate_up_proj, self._normed, self._gate_up)
-        yield Stage(Op.GATE, self._gate_up, self._gated)
+        yield from self._linear(Op.GATED_PRODUCT, layer.mlp.gate_up_proj, self._normed, self._gated)
         yield from self._linear(Op.ADD_PRODUCT, layer.mlp.down_proj, self._gated, self._residual)
-
-    def end(self, norm: Any) -> Iterator[Stage]:
-        yield self._norm(norm, self._residual, self._normed)
-        yield Stage(Op.NARROW, self._normed, self.output)
 
     def _norm(self, norm: Any, x: torch.Tensor, y: torch.Tensor, heads: range = range(1)) -> Stage:
         weight, epsilon = norm.weight.data.to(self._dtype), norm.variance_epsilon
         return Stage(Op.NORM, x, y, weight, parts=heads, head=len(weight), epsilon=epsilon)
 
-    def _linear(self, op: Op, linear: Any, x: torch.Tensor, y: torch.Tensor) -> Iterator[Stage]:
-        yield product(op, x, y, _base(linear).panels, _base(linear).bias)
-        if self._loras and linear is not _base(linear):
-            yield Stage(Op.ADD_LORAS, x, y, parts=self._loras.kernel.parts_of(linear))
+    def _linear(self, op: Op, linear: Any, x: torch.Tensor, y: torch.Tensor) -> list[Stage]:
+        base, loras = _base(linear), self._loras
+        parts = loras.kernel.parts_of(linear) if loras and linear is not base else range(0)
+        return product(op, x, y, base.panels, base.bias, parts)

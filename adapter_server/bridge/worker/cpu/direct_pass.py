@@ -1,17 +1,20 @@
-"""Runs a Llama-like decoder in one native call for each layer, with vLLM's attention in between.
+"""Runs a Llama-like decoder in one native call, or in one for each layer around vLLM's attention.
 
 Python's dispatch of a layer's many small operations takes longer than a single token's arithmetic.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.forward_context import get_forward_context
 
 from adapter_commons.worker.step import Step
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.worker.cpu.attention import OwnAttention
 from adapter_server.bridge.worker.cpu.decoder_stages import DecoderStages, has_stages
-from adapter_server.bridge.worker.cpu.stages import Program
+from adapter_server.bridge.worker.cpu.stages import Program, address
 from adapter_server.bridge.worker.lora.slots import LoraSlots
 from prompt_adapter.soft.computed import ComputedRows, Reuse
 
@@ -40,11 +43,16 @@ class DirectPass:
         self.soft_rows = ComputedRows(_SOFT_PROMPT_BYTES)
         self._loras, dtype, layers = loras, config.model_config.dtype, list(decoder.layers)
         self._attentions = [layer.self_attn.attn for layer in layers]
+        self._attention = OwnAttention(self._attentions, dtype)
         self._positions = min(len(layer.self_attn.rotary_emb.cos_sin_cache) for layer in layers)
         self._stages = stages = DecoderStages(layers[0], config, loras)
-        before = [[*stages.entry()], *([*stages.after_attention(layer)] for layer in layers)]
-        after = [*([*stages.to_attention(layer)] for layer in layers), [*stages.end(decoder.norm)]]
-        self._programs = [Program(a + b, dtype) for a, b in zip(before, after, strict=True)]
+        self._whole = Program([*stages.whole(decoder, self._attention.step)], dtype)
+        self._pieces = [Program(piece, dtype) for piece in stages.around_attention(decoder)]
+        # Another KV connector than ours may act between the layers.
+        connector = getattr(config.kv_transfer_config, "kv_connector", None)
+        self._must_pause = connector not in (None, "PrefixConnector")
+        for attention in self._attentions:
+            patches.CALL_DIRECTLY.set(attention, value=True)
         patches.DECODE.around(decoder)(self._forward)
 
     def _forward(
@@ -56,46 +64,56 @@ class DirectPass:
         if step is None or needs_modules or inputs_embeds is None or more:
             return usual(ids, positions, passed, inputs_embeds, **more)
         assert positions.shape == inputs_embeds.shape[:1] and positions.dtype == torch.int64
-        assert positions.min() >= 0 and positions.max() < self._positions
+        assert positions.numpy().min() >= 0 and positions.numpy().max() < self._positions
+        if self._must_pause or not self._attention.fits(len(positions)):
+            return self._run_in_pieces(inputs_embeds, positions.contiguous())
         reuse = self.soft_rows.look_up(step)
         if reuse.known or reuse.wanted:
             return self._run_reusing(inputs_embeds, positions, reuse)
-        return self._run(inputs_embeds, positions.contiguous())
+        places = np.zeros((len(positions), 2), np.int64)
+        places[:, 0] = np.arange(len(places))
+        return self._run(inputs_embeds, positions.contiguous(), places).clone()
 
-    def _run(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _run_in_pieces(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         stages, rows = self._stages, len(x)
-        tokens = self._loras.kernel.planned(rows) if self._loras else None
+        plan = self._loras.kernel.planned(rows) if self._loras else None
         heads = torch.split(stages.heads[:rows], stages.widths, dim=1)
-        for program, attention in zip(self._programs, self._attentions, strict=False):
-            program.run(x, positions, tokens)
+        for program, attention in zip(self._pieces, self._attentions, strict=False):
+            program.run(x, positions, plan)
             x = attention(*heads)
-        self._programs[-1].run(x, positions, tokens)
+        self._pieces[-1].run(x, positions, plan)
         return stages.output[:rows].clone()
 
+    def _run(
+        self, x: torch.Tensor, positions: torch.Tensor, places: NDArray[np.int64]
+    ) -> torch.Tensor:
+        """x has the tokens that `places` gives a row."""
+        live = np.flatnonzero(places[:, 0] >= 0) if len(x) < len(places) else None
+        plan = self._loras.kernel.planned(len(places), live) if self._loras else None
+        self._attention.prepare(places)
+        self._whole.run(x, positions, plan)
+        return self._stages.output[: len(x)]
+
     def _run_reusing(self, x: torch.Tensor, positions: torch.Tensor, reuse: Reuse) -> torch.Tensor:
-        """Only attention sees the known rows, to put their keys and values into the cache."""
-        stages, rows, queries = self._stages, len(x), self._stages.widths[0]
-        known, wanted = (torch.tensor(at, dtype=torch.int64) for at in (reuse.known, reuse.wanted))
-        live = torch.ones(rows, dtype=torch.bool).index_fill_(0, known, 0).nonzero().flatten()
-        heads, output = x.new_zeros(rows, sum(stages.widths)), torch.empty_like(x)
-        widths = [sum(stages.widths[1:])] * len(self._attentions) + [x.shape[1]]
-        given = iter(
-            torch.split(torch.cat([x.new_empty(0, sum(widths)), *reuse.values]), widths, 1)
+        """Of the known rows, only the keys and values are put into the cache."""
+        width, places = x.shape[1], np.zeros((len(x), 2), np.int64)
+        columns = len(self._attentions) * sum(self._stages.widths[1:]) + width
+        found, output = x.new_empty(len(reuse.wanted), columns), torch.empty_like(x)
+        places[reuse.known, 0] = -1
+        live = np.flatnonzero(places[:, 0] == 0)
+        places[live, 0] = np.arange(len(live))
+        places[reuse.known + reuse.wanted, 1] = np.concatenate(
+            [_row_addresses(values, columns) for values in (*reuse.values, found)]
         )
-        tokens = self._loras.kernel.planned(rows, live.numpy()) if self._loras else None
-        x, positions, found = x.index_select(0, live), positions.index_select(0, live), []
-
-        def fill(whole: torch.Tensor, computed: torch.Tensor, first_column: int) -> None:
-            whole.index_copy_(0, live, computed[: len(live)])
-            kept = whole[:, first_column:].index_copy_(0, known, next(given))
-            found.append(kept.index_select(0, wanted))
-
-        for program, attention in zip(self._programs, self._attentions, strict=False):
-            program.run(x, positions, tokens)
-            fill(heads, stages.heads, queries)
-            x = attention(*torch.split(heads, stages.widths, dim=1)).index_select(0, live)
-        self._programs[-1].run(x, positions, tokens)
-        fill(output, stages.output, 0)
+        output[live] = self._run(x[live], positions[live], places)
+        if reuse.known:
+            output[reuse.known] = torch.cat([values[:, -width:] for values in reuse.values])
         if reuse.wanted:
-            self.soft_rows.keep(reuse, torch.cat(found, dim=1))
+            found[:, -width:] = output[reuse.wanted]
+            self.soft_rows.keep(reuse, found)
         return output
+
+
+def _row_addresses(rows: torch.Tensor, columns: int) -> NDArray[np.int64]:
+    assert rows.shape[1] == columns
+    return address(rows) + np.arange(len(rows), dtype=np.int64) * columns * rows.itemsize

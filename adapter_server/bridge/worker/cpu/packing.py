@@ -1,4 +1,4 @@
-"""Gives linear layers our own matrix product on a CPU that has AVX2 and nothing wider."""
+"""Gives linear layers our own matrix product on an x86 CPU, unless it has AMX."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
 from adapter_commons.worker.native import RAW_TYPES
+from adapter_commons.worker.panels import Memory, pack
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.stages import pack, packed_linear
+from adapter_server.bridge.worker.cpu.stages import packed_linear
 
+# Small layers share blocks, which are large enough for huge pages.
+_BLOCK_BYTES = 2**26
 # A compiler cannot look into the loops.
 _opaque_linear = torch.library.custom_op(
     "adapter_server::packed_linear", packed_linear, mutates_args=()
@@ -26,7 +30,8 @@ def packing_weights(config: Any) -> Iterator[None]:
     linear = _opaque_linear if config.compilation_config.mode else packed_linear
 
     is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
-    pack_once = cache(lambda shared: pack(shared.data))
+    memory = Memory(_BLOCK_BYTES)
+    pack_once = cache(lambda shared: pack(shared.data, memory))
 
     def pack_layer(dispatch: Any, layer: Any, remove_weight: bool) -> None:
         weight = layer.weight.data
@@ -37,14 +42,25 @@ def packing_weights(config: Any) -> Iterator[None]:
             # vLLM readies every embedding for use as a head.
             vars(layer)["cpu_linear"] = torch.nn.functional.linear
             return
-        layer.panels = pack(weight) if remove_weight else pack_once(layer.weight)
+        layer.panels = pack(weight, memory) if remove_weight else pack_once(layer.weight)
         outputs = len(weight)
         vars(layer)["cpu_linear"] = lambda x, _, bias: linear(x, layer.panels, bias, outputs)
         if remove_weight:
             layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 
-    if torch.backends.cpu.get_cpu_capability() != "AVX2" or current_platform.is_zen_cpu():
+    if not _has_own_loops():
         yield
         return
     with patches.CHOOSE_PRODUCT.during(utils, pack_layer):
         yield
+
+
+def is_packed(linear: Any) -> bool:
+    """Whether it runs only our product. Another method may do more, even by plain weights."""
+    return type(linear.quant_method) is UnquantizedLinearMethod and hasattr(linear, "panels")
+
+
+def _has_own_loops() -> bool:
+    """With Intel's matrix units or AMD's zentorch, vLLM has products made for them."""
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_vectors and not (torch.cpu._is_amx_tile_supported() or current_platform.is_zen_cpu())

@@ -5,6 +5,7 @@ vLLM still picks the layers and keeps track of slots, but its slots stay empty.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from vllm.lora import model_manager
 from vllm.lora.layers import base_linear
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.worker.cpu.packing import is_packed
 from lora_bridge.factors import Factors
 from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
 
@@ -94,6 +96,21 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         self._parts += len(widths)
         for patch in (patches.FILL_SLOT, patches.CLEAR_SLOT):
             patch.set(wrapper, lambda *_: None)
+        if self._dtype != torch.float32 and _takes_float32(wrapper.base_layer):
+            layer = self._layers[id(wrapper.lora_a_stacked)]
+            patches.ROUND_ONCE.around(wrapper)(partial(self._round_once, layer))
+
+    def _round_once(self, layer: Layer, apply: Any, x: torch.Tensor, bias: Any = None) -> Any:
+        """The product, the LoRA and DoRA's scale all stay in float32."""
+        if not self._kernel.changes(layer):
+            return apply(x, bias)
+        return apply(x.float(), bias).to(x.dtype)
+
+
+def _takes_float32(linear: Any) -> bool:
+    """Our own product does, and answers in the dtype that it was given."""
+    is_usual = type(linear).forward in (ColumnParallelLinear.forward, RowParallelLinear.forward)
+    return is_usual and is_packed(linear)
 
 
 def _parts(wrapper: Any, weights: Any) -> list[Factors | None]:

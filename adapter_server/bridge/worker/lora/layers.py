@@ -28,6 +28,11 @@ def wrap_linear_layers(runner: Any) -> None:
         if fused := FUSED_ATTENTION.get(type(model).__name__):
             own = {"packed_modules_mapping": {fused: [fused]}, "lora_manager": None}
             model.__class__ = type(type(model).__name__, (type(model), SupportsLoRA), own)
+        # For StarCoder, the Transformers backend makes such a layer, and leaves it unlisted.
+        if type(model).__name__ == "TransformersForCausalLM" and any(
+            type(getattr(each, "c_attn", None)) is QKVParallelLinear for each in model.modules()
+        ):
+            vars(model)["packed_modules_mapping"].setdefault("c_attn", ["c_attn"])
         for module in model.modules():
             if hasattr(module, "embedding_modules"):
                 vars(module)["embedding_modules"] = {}

@@ -112,7 +112,9 @@ class LoraSlots:
         self, request: LoRARequest, factors: Mapping[str, Factors], vectors: ModuleVectors
     ) -> None:
         """Both have vLLM's names."""
-        lora_id, dtype = request.lora_int_id, self._config.lora_config.lora_dtype
+        # Our kernel rounds the factors as it packs them.
+        dtype = torch.float32 if self.kernel else self._config.lora_config.lora_dtype
+        lora_id = request.lora_int_id
         if vectors:
             assert self.scales
             self.scales.load(lora_id, vectors)
