@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from types import SimpleNamespace
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -23,8 +24,9 @@ _ALWAYS_FRESH = (
     *("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"),
     *(_LORAS, _STATE),
 )
-# A client is rapid from this many scrapes on, until it rests for `_REST_SECONDS`.
-_RAPID_SCRAPES, _REST_SECONDS = 20, 0.25
+# A client is rapid if it has scraped this often in that time. It waits for each page, and on a busy
+# server a whole one takes several times its interval.
+_RAPID_SCRAPES, _RAPID_SECONDS = 20, 12
 _KEPT_SECONDS = 10
 
 
@@ -57,7 +59,7 @@ class Scrapes:
 
     def __init__(self, picker: PickerMetrics, refresh: Callable[[], Awaitable[None]]) -> None:
         self._picker, self._refresh = picker, refresh
-        self._counts: TTLCache[object, int] = TTLCache(1024, _REST_SECONDS)
+        self._times: LRUCache[object, deque[float]] = LRUCache(1024)
         self._fresh = REGISTRY.restricted_registry(_ALWAYS_FRESH)
         self._rest, self._rest_until = b"", 0.0
         self._renewing: asyncio.Task[None] | None = None
@@ -81,8 +83,9 @@ class Scrapes:
         if scope["query_string"] or "no-cache" in headers.get("cache-control", ""):
             return False
         client = ((scope.get("client") or [""])[0], headers.get("user-agent"))
-        count = self._counts[client] = self._counts.get(client, 0) + 1
-        return count > _RAPID_SCRAPES
+        times = self._times.setdefault(client, deque(maxlen=_RAPID_SCRAPES + 1))
+        times.append(time.monotonic())
+        return len(times) > _RAPID_SCRAPES and times[-1] - times[0] < _RAPID_SECONDS
 
     async def _renew(self) -> None:
         def others() -> Iterator[Metric]:
