@@ -64,7 +64,7 @@ class HostCache:
     def has_spare_room(self) -> bool:
         """Whether a load would evict nothing that is kept."""
         idle = self._idle()
-        return not self._is_full or (idle is not None and idle not in self.kept)
+        return not self.is_full or (idle is not None and idle not in self.kept)
 
     def waiting(self, tenant: str | None = None) -> int:
         at_gate = self.gate.waiting if tenant is None else self.gate.waiting_of(tenant)
@@ -117,7 +117,7 @@ class HostCache:
         assert all(map(self.gate.in_use, self._loading))
 
     @property
-    def _is_full(self) -> bool:
+    def is_full(self) -> bool:
         return len(self._loaded) + self._arriving == self._capacity
 
     def _idle(self) -> str | None:
@@ -141,7 +141,7 @@ class HostCache:
             self.gate.leave(adapter.digest, tenant)
 
     async def _make_room_and_load(self, adapter: Adapter) -> None:
-        if self._is_full and (idle := self._idle()):
+        if self.is_full and (idle := self._idle()):
             self._start_unloading(idle)
         self._arriving += 1
         try:

@@ -1,13 +1,22 @@
 """Reads and changes the catalog. A change is one transaction, on disk when it returns."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from sqlalchemy import Connection, true
+from sqlalchemy import Connection, func, select, true
 
-from adapter_commons.catalog import copies, events, histories, quota, releases, upgrades
+from adapter_commons.catalog import (
+    copies,
+    entries,
+    events,
+    histories,
+    quota,
+    releases,
+    survey,
+    upgrades,
+)
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.events import Events
 from adapter_commons.catalog.keys import Keys
@@ -16,11 +25,12 @@ from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.catalog.roster import Roster
-from adapter_commons.catalog.schema import names
+from adapter_commons.catalog.schema import names, versions
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.names import is_name
 
 _NEW = History(None, 0, None)
 
@@ -53,9 +63,26 @@ class Catalog:
             changed = histories.read_all(db, names.c.revision > since)
         return revision, {name: history.entry for name, history in changed.items()}
 
-    def histories(self) -> dict[str, History]:
+    def glance(self, most: int) -> tuple[int, int]:
+        """The newest revision, and the number of versions, counted up to `most`."""
+        some = select(versions.c.number).limit(most).subquery()
+        with self._database.transaction(writes=False) as db:
+            count = db.scalar(select(func.count()).select_from(some))
+            return histories.newest_revision(db), count or 0
+
+    def entries(self) -> entries.Entries:
+        """All names that are served."""
         with self._database.transaction(writes=False, long=True) as db:
-            return histories.read_all(db, true())
+            return entries.read(db)
+
+    def survey(self) -> survey.Survey:
+        with self._database.transaction(writes=False, long=True) as db:
+            return survey.read(db)
+
+    def histories(self, only: Collection[str] | None = None) -> dict[str, History]:
+        chosen = true() if only is None else names.c.name.in_(list(filter(is_name, only)))
+        with self._database.transaction(writes=False, long=only is None) as db:
+            return histories.read_all(db, chosen)
 
     def hidden(self) -> dict[str, Entry]:
         with self._database.transaction(writes=False, long=True) as db:

@@ -1,10 +1,11 @@
 """Turns the rows of `names` and `versions` into histories, and back."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from adapter_commons.catalog import copies
 from adapter_commons.catalog.records import (
@@ -30,10 +31,9 @@ def newest_revision(db: Connection) -> int:
 def read_all(db: Connection, chosen: ColumnElement[bool]) -> dict[str, History]:
     kept: dict[str, dict[int, Version]] = defaultdict(dict)
     for row in db.execute(select(versions).join(names).where(chosen).order_by(versions.c.number)):
-        kept[row.name][row.number] = _version(row)
-    return {
-        row.name: _history(row, kept[row.name]) for row in db.execute(select(names).where(chosen))
-    }
+        kept[row.name][row.number] = as_version(row._mapping)
+    rows = db.execute(select(names).where(chosen))
+    return {row.name: as_history(row._mapping, kept[row.name]) for row in rows}
 
 
 def read(db: Connection, name: str) -> History | None:
@@ -90,26 +90,28 @@ def _by_number(history: History | None) -> dict[int, Version]:
     return {v.number: v for v in history.kept.versions} if history and history.kept else {}
 
 
-def _history(row: Row[Any], kept: dict[int, Version]) -> History:
-    entry, edition = None, row.edition or 0
+def as_history(row: Mapping[Any, Any], kept: dict[int, Version]) -> History:
+    """Of a row of `names`."""
+    entry, edition, counts = None, row["edition"] or 0, (row["last_version"], row["fingerprint"])
     if kept:
-        current, release = kept.get(row.current_version or row.hidden_version), _release(row, kept)
-        entry = Entry(current, tuple(kept.values()), Origin(row.owner), release, edition)
-    if row.current_version is None and row.hidden_version:
-        return History(None, row.last_version, row.fingerprint, entry, edition)
-    return History(entry, row.last_version, row.fingerprint, None, edition)
+        current = kept.get(row["current_version"] or row["hidden_version"])
+        release = _release(row["release"], kept)
+        entry = Entry(current, tuple(kept.values()), Origin(row["owner"]), release, edition)
+    if row["current_version"] is None and row["hidden_version"]:
+        return History(None, *counts, entry, edition)
+    return History(entry, *counts, None, edition)
 
 
-def _release(row: Row[Any], kept: dict[int, Version]) -> Release:
+def _release(stored: dict[str, Any] | None, kept: dict[int, Version]) -> Release:
     """A replica of revision 004 may have dropped versions that it names."""
-    if not (stored := row.release):
+    if not stored:
         return NO_RELEASE
     aliases = {alias: number for alias, number in stored["aliases"].items() if number in kept}
     traffic = {int(number): share for number, share in stored["traffic"].items()}
     return Release(aliases, traffic if traffic.keys() <= kept.keys() else {}, stored["keep_loaded"])
 
 
-def _version(row: Row[Any]) -> Version:
-    adapter, origin = from_row(row._mapping), Origin(row.origin)
-    extras = (row.replaced, row.labels or NO_LABELS, row.source, row.added_by)
-    return Version(row.name, row.number, adapter, origin, row.created_at, *extras)
+def as_version(row: Mapping[Any, Any]) -> Version:
+    adapter, origin = from_row(row), Origin(row["origin"])
+    extras = (row["replaced"], row["labels"] or NO_LABELS, row["source"], row["added_by"])
+    return Version(row["name"], row["number"], adapter, origin, row["created_at"], *extras)

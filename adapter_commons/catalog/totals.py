@@ -38,6 +38,13 @@ class Totals:
         with self._database.transaction(writes=False, long=True) as db:
             return [dict(row._mapping) for row in db.execute(select(usage))]
 
+    def most_used(self, since: date, limit: int) -> list[str]:
+        """Values of `model`, by their number of requests."""
+        query = select(usage.c.model).where(usage.c.day >= since).group_by(usage.c.model)
+        query = query.order_by(func.sum(usage.c.requests).desc()).limit(limit)
+        with self._database.transaction(writes=False) as db:
+            return list(db.scalars(query))
+
     def read(
         self, caller: Caller, since: date, until: date, offset: int, limit: int
     ) -> list[UsageRow]:

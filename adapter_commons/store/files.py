@@ -5,6 +5,7 @@ covers other processes on the same store too, and a kill leaves no lock behind.
 """
 
 import fcntl
+import hashlib
 import json
 import re
 import shutil
@@ -92,6 +93,12 @@ class Store:
             intact = False
         if not intact:
             raise UnavailableError("its files in the store are missing or damaged; add it again")
+
+    def outline(self, digest: str) -> bytes:
+        """Of a verified entry. It is the same for all that differ only in their tensors' values."""
+        with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
+            header = weights.read(int.from_bytes(weights.read(8), "little"))
+        return hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes() + header).digest()
 
     def stamp(self, digest: str) -> list[tuple[int, int]]:
         """It changes whenever one of the entry's files does, and costs far less than `verify`."""

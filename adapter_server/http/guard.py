@@ -59,7 +59,7 @@ class Guard:
             return ANONYMOUS
         if not (caller := keyring.caller(secret)):
             # Another replica may just have made it.
-            await self.follower.try_sync()
+            await self.follower.try_poll()
             if not (caller := keyring.caller(secret)):
                 self.follower.check_in_touch()
         return caller or ANONYMOUS

@@ -31,14 +31,14 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
         terms = await parsed(request, NewKey)
         secret, key = await manager.changes.in_catalog(keys.create, terms, caller_of(request).name)
         logger.info("Key %s was created for %s", quote(key.name), quote(key.prefix))
-        await manager.follower.try_sync()
+        await manager.follower.try_poll()
         response.headers["Cache-Control"] = "no-store"
         return CreatedKey(**key.model_dump(), key=secret)
 
     @router.get("/keys")
     async def list_keys() -> Page[Key]:
         """List the keys, revoked ones too, without their secrets."""
-        await manager.follower.try_sync()
+        await manager.follower.try_poll()
         return Page(data=manager.keyring.listed())
 
     @router.delete("/keys/{name}")
@@ -46,7 +46,7 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
         """Revoke a key. Its running requests end normally."""
         key = await manager.changes.in_catalog(keys.revoke, name, caller_of(request).name)
         logger.info("Key %s was revoked", quote(name))
-        await manager.follower.try_sync()
+        await manager.follower.try_poll()
         return key
 
     return router

@@ -50,7 +50,7 @@ class LLM(Managing):
             progress = partial(step, console=error_console)
             with main_module_hidden():
                 self._running = self._background.call(
-                    start(args, stack, CollectorRegistry(), progress, hides_abandoned=False)
+                    start(args, stack, CollectorRegistry(), progress, is_server=False)
                 )
         except BaseException:
             self.close()

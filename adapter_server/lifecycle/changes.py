@@ -176,7 +176,7 @@ class Changes:
 
     async def hide(self, name: str, owner: Origin) -> None:
         """For a name whose flag or watched subfolder is gone. One that the API changed stays."""
-        await self._follower.sync()
+        await self._follower.poll()
         if await self.in_catalog(self._catalog.hide, name, owner):
             gone = "flag" if owner is Origin.FLAG else "watched subfolder"
             logger.warning(

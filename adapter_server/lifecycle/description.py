@@ -1,6 +1,7 @@
 """An adapter as the admin routes and the Python API describe it."""
 
 import re
+from itertools import chain
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.catalog.requests import Arrival
@@ -22,7 +23,8 @@ async def listed_names(
     if part := search.lower():
         names = [name for name in names if part in name.lower()]
     if loaded:
-        tier = manager.residency.tier
+        tier, caches = manager.residency.tier, manager.residency.caches.values()
+        names = manager.registry.likely_holders(names, chain.from_iterable(caches))
         names = [name for name in names if name in entries and tier(entries[name].shown.adapter)]
     return names
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
 # A catalog that takes longer to answer counts as down.
 _PATIENCE_SECONDS = 3
+# This many versions take under a second to read.
+_READ_AT_ONCE = 50_000
 
 
 class Follower:
@@ -38,40 +40,71 @@ class Follower:
         self._next: asyncio.Task[None] | None = None
         self._reading_since: float | None = None
         self._failed = False
+        # Until the registry is complete: the names that it has heard of, and those to fetch.
+        self._early: set[str] | None = None
+        self._wanted: set[str] = set()
+        self._filling: asyncio.Task[None] | None = None
 
     @property
     def position(self) -> tuple[int, int]:
         """How far it has read the names, and the keys."""
         return self._revision, self.keyring.revision
 
+    async def start(self, may_defer: bool) -> None:
+        """If it `may_defer`, a large catalog is left to `complete`, and names come on demand."""
+        self._revision, versions = await asyncio.to_thread(self._catalog.glance, _READ_AT_ONCE)
+        self._early = set()
+        if may_defer and versions == _READ_AT_ONCE:
+            logger.info("The catalog is large. Its adapters are served, and listed once it is read")
+        else:
+            await self.complete()
+        await self.poll()
+
+    async def complete(self) -> None:
+        """Until the registry has all names. Concurrent callers share one read."""
+        if self._early is not None:
+            if self._filling is None or self._filling.done():
+                self._filling = _quiet_task(self._fill())
+            await asyncio.shield(self._filling)
+
     async def run(self) -> None:
         try:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
                 with suppress(Exception):  # `_read` has logged it.
-                    await self.sync()
+                    await self.poll()
         finally:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def sync(self) -> None:
-        """Take in all changes made before this call. Concurrent callers share one query."""
-        if self._next is None:
-            self._next = asyncio.create_task(self._read())
-            self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._next)
+        """Take in all names, and all changes made before this call."""
+        await self.complete()
+        await self.poll()
 
     async def try_sync(self) -> None:
-        """`sync`, if the catalog answers soon."""
+        """`sync`, but without the changes unless the catalog answers soon."""
+        await self.complete()
+        await self.try_poll()
+
+    async def poll(self) -> None:
+        """Take in all changes made before this call. Concurrent callers share one query."""
+        if self._next is None:
+            self._next = _quiet_task(self._read())
+        await asyncio.shield(self._next)
+
+    async def try_poll(self, wanted: Collection[str] = ()) -> None:
+        """`poll`, if the catalog answers soon. The `wanted` names are then known, if they exist."""
         if not self._hangs:
+            self._wanted.update(wanted if self._early is not None else ())
             with suppress(StorageError, TimeoutError):
-                await asyncio.wait_for(self.sync(), _PATIENCE_SECONDS + 0.1)
+                await asyncio.wait_for(self.poll(), _PATIENCE_SECONDS + 0.1)
 
     async def take_in(self, name: str, entry: Entry | None) -> None:
         """After a change of ours. It has been made, even if the catalog cannot be read now."""
         with suppress(StorageError):
-            await self.sync()
+            await self.poll()
         if self._failed:
-            self._apply({name: entry})
+            self._take({name: entry})
 
     def check_in_touch(self) -> None:
         if self._failed or self._hangs:
@@ -85,6 +118,7 @@ class Follower:
     async def _read(self) -> None:
         async with self._turn:
             self._next, self._reading_since = None, time.monotonic()
+            wanted, self._wanted = self._wanted, set()
             try:
                 await self._read_keys()
                 revision, changes = await self._changes(self._revision)
@@ -92,6 +126,7 @@ class Follower:
                     logger.warning("The catalog has gone back in time, and is read again")
                     revision, changes = await self._changes(0)
                     changes = dict.fromkeys(self.registry.entries) | changes
+                changes |= await self._fetch(wanted)
             except Exception as error:
                 if not self._failed:
                     logger.error("The catalog cannot be read: %r", error.__cause__ or error)
@@ -102,7 +137,7 @@ class Follower:
             if self._failed:
                 logger.warning("The catalog can be read again")
             self._revision, self._failed = revision, False
-            self._apply(changes)
+            self._take(changes)
 
     async def _read_keys(self) -> None:
         read = partial(asyncio.get_running_loop().run_in_executor, self._thread)
@@ -114,3 +149,29 @@ class Follower:
     async def _changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._catalog.changes, since)
+
+    async def _fetch(self, wanted: set[str]) -> dict[str, Entry | None]:
+        if not wanted:
+            return {}
+        loop = asyncio.get_running_loop()
+        found = await loop.run_in_executor(self._thread, self._catalog.histories, wanted)
+        return {name: history.entry for name, history in found.items()}
+
+    async def _fill(self) -> None:
+        """The entries are no older than `_revision` was at the start, so polls do the rest."""
+        entries = await asyncio.to_thread(self._catalog.entries)
+        early, self._early = self._early or set(), None
+        self.registry.fill_in(entries, early)
+        self._apply({name: entries[name] for name in entries.released if name not in early})
+
+    def _take(self, changes: Mapping[str, Entry | None]) -> None:
+        if self._early is not None:
+            self._early.update(changes)
+        self._apply(changes)
+
+
+def _quiet_task(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """Those who wait for it get its error, and may all have left."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task

@@ -6,6 +6,7 @@ from adapter_commons.catalog.records import Version
 from adapter_commons.errors import NotFoundError, RefusalError, RequestError, naming_adapter, quote
 from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import ANONYMOUS, Caller
+from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_commons.store.files import Store
 from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
@@ -57,7 +58,10 @@ class Leasing:
         except RefusalError:
             is_known = None
         if not is_known:
-            await self._follower.try_sync()
+            parts = (model or "").split("+", 2)
+            await self._follower.try_poll(
+                [part.partition("@")[0][: MAX_NAME_LENGTH + 1] for part in parts]
+            )
 
     def is_base(self, model: str | None) -> bool:
         return not model or model in self._base.served_names

@@ -34,6 +34,11 @@ class Ledger:
         self._unsettled: set[Callable[[], None]] = set()
         self._incidents = Incidents(logger)
 
+    @property
+    def is_billing(self) -> bool:
+        """Whether the engine is at work for some request."""
+        return bool(self._unsettled)
+
     def add(self, caller: Caller, model: str, requests: int, prompt: int, completion: int) -> None:
         if len(self._counts) > _ROWS_IN_MEMORY:
             self._counts, self._writer = {}, uuid.uuid4().hex

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry
+from adapter_commons.errors import StorageError
 from adapter_commons.store.folder import StoreFolder
 from adapter_server.lifecycle.changes import Changes
 from adapter_server.lifecycle.checker import Checker
@@ -20,6 +21,8 @@ from adapter_server.lifecycle.transients import Transients
 from adapter_server.lifecycle.usage import Usage
 from adapter_server.lifecycle.workers import Workers
 
+_RETRY_SECONDS = 5
+
 
 class AdapterManager:
     def __init__(
@@ -32,20 +35,22 @@ class AdapterManager:
         self.follower = follower = Follower(folder.catalog, self.registry, self._follow)
         self.collector = Collector(folder, self.registry, residency)
         self.changes = Changes(folder, checker, residency, follower, self.collector)
-        self.transients = Transients(
-            self.changes, self.registry, residency, self.collector, self._apply
-        )
+        self.transients = Transients(self.changes, follower, residency, self.collector, self._apply)
         self.leasing = Leasing(folder.store, checker, residency, follower, usage)
         self.keyring, self.ledger = follower.keyring, Ledger(folder.catalog.totals)
         self.quotas = Quotas(self.registry, folder.catalog.keep_versions)
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
+        self.preloaded: set[str] = set()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Runs the background jobs, such as following other servers' changes, until it is left."""
-        await self.follower.sync()
-        jobs = [job.run() for job in (self.follower, self.collector, self.ledger)]
+    async def running(self, *, may_defer: bool = False) -> AsyncIterator[None]:
+        """Runs the background jobs, such as following other servers' changes, until it is left.
+
+        With `may_defer`, it does not wait until a large catalog has been read.
+        """
+        await self.follower.start(may_defer)
+        jobs = [self.follower.run(), self.ledger.run(), self._collect()]
         jobs.append(keep_loaded(self.registry, self.residency))
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
@@ -56,6 +61,17 @@ class AdapterManager:
             self.changes.close()
             self.transients.close()
             await self.ledger.close()
+
+    async def _collect(self) -> None:
+        """Only a complete registry knows which files are needed."""
+        while True:
+            try:
+                await self.follower.complete()
+            except StorageError as error:
+                self.residency.incidents.report(f"The catalog's names cannot be read yet: {error}")
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                await self.collector.run()
 
     def _follow(self, changes: Mapping[str, Entry | None]) -> None:
         if changes:

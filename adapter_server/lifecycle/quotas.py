@@ -31,7 +31,7 @@ class Quotas:
 
     def _check(self, key: Key, name: str, size_bytes: int) -> None:
         entries = self._registry.entries
-        held = [(each, entries[each].size_bytes) for each in self._registry.names_under(key.prefix)]
+        held = self._registry.sizes_under(key.prefix)
         pending = [add for add in self._pending if add[0].startswith(key.prefix)]
         # It may be a retry with the same weights, which stores nothing. The catalog decides.
         if name in entries and not pending and size_bytes <= (key.max_bytes or 0):

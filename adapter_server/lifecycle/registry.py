@@ -4,10 +4,11 @@ import hashlib
 import random
 from bisect import bisect, bisect_left, insort
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 
+from adapter_commons.catalog.entries import Entries
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.identity.callers import ANONYMOUS, Caller
@@ -22,9 +23,10 @@ _SORTED_AT_ONCE = 1000
 class Registry:
     def __init__(self, base_names: Collection[str]) -> None:
         self._base_names = base_names
-        self._entries: dict[str, Entry] = {}
+        self._entries = Entries()
         # This process's own, which the catalog does not have.
         self._unlisted: dict[str, Entry] = {}
+        # Of the entries that are not packed.
         self._references: Counter[str] = Counter()
         # Sorted.
         self.names: list[str] = []
@@ -34,11 +36,29 @@ class Registry:
     def entries(self) -> Mapping[str, Entry]:
         return self._entries
 
+    def fill_in(self, entries: Entries, newer: Iterable[str]) -> None:
+        """Takes the whole catalog. It keeps what it knows of the `newer` names, which include all
+        that it has. Those that are `released` must then be applied.
+        """
+        for name in newer:
+            entries.pop(name, None)
+        entries.update(self._entries)
+        self._entries, self.names = entries, sorted(entries)
+
+    def sizes_under(self, prefix: str) -> list[tuple[str, int]]:
+        return [(name, self._entries.size_bytes(name)) for name in self.names_under(prefix)]
+
     def names_under(self, prefix: str) -> list[str]:
         return self.names[slice(*self._span(prefix))]
 
     def references(self, digest: str) -> bool:
-        return digest in self._references
+        return self._references[digest] > 0 or any(self._entries.packed_with(digest))
+
+    def likely_holders(self, names: Iterable[str], digests: Iterable[str]) -> list[str]:
+        """Those of `names` that may need one of these stored adapters. It unpacks none."""
+        entries = self._entries
+        holders = {name for digest in digests for name in entries.packed_with(digest)}
+        return [name for name in names if name in holders or not entries.is_packed(name)]
 
     def apply(self, changes: Mapping[str, Entry | None]) -> set[str]:
         """Returns the digests that lost their last version."""
@@ -51,9 +71,10 @@ class Registry:
             self.kept_loaded.discard(name)
             if entry and entry.release.keep_loaded:
                 self.kept_loaded.add(name)
+            was_counted = not self._entries.is_packed(name)
             if old := self._entries.pop(name, None):
                 released |= set(old.digests)
-                self._references.subtract(old.digests)
+                self._references.subtract(old.digests if was_counted else ())
             if entry:
                 self._entries[name] = entry
                 self._references.update(entry.digests)
@@ -73,10 +94,10 @@ class Registry:
         return name in self._unlisted
 
     def _forget_unreferenced(self, released: set[str]) -> set[str]:
-        unreferenced = {digest for digest in released if not self._references[digest]}
-        for digest in unreferenced:
-            del self._references[digest]
-        return unreferenced
+        for digest in released:
+            if not self._references[digest]:
+                del self._references[digest]
+        return set(filterfalse(self.references, released))
 
     def resolve(
         self, model: str, caller: Caller = ANONYMOUS, user: str | None = None

@@ -32,7 +32,7 @@ class Replicas:
     async def reporting(self) -> AsyncIterator[None]:
         """It is on the roster before it serves, so that nobody who waits can miss it."""
         await self._write(self._report())
-        await self._manager.follower.try_sync()
+        await self._manager.follower.try_poll()
         task = asyncio.create_task(self._keep_reporting())
         try:
             yield

@@ -11,6 +11,7 @@ from enum import IntEnum
 from functools import partial
 from pathlib import Path
 
+import torch
 from cachetools import TTLCache
 
 from adapter_commons.admission.host_cache import Admission, HostCache
@@ -64,6 +65,7 @@ class Residency:
         self._reporting: asyncio.Task[dict[Kind, SlotReport]] | None = None
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
+        self._outlines: set[bytes] = set()
         self._written: dict[str, tuple[object, float]] = {}
         self._failures: dict[str, str] = {}
         self._refusals: TTLCache[str, _Refusal] = TTLCache(math.inf, _REFUSAL_SECONDS)
@@ -127,6 +129,11 @@ class Residency:
         """Whether `warm` would wait neither for other requests nor for a sleeping engine."""
         parts = (part for part in adapter.stored if part.kind in self.caches)
         return self._workers.awake.is_set() and all(self._cache(p).is_open(p.digest) for p in parts)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the engine is awake, and no request waits for an adapter."""
+        return self._workers.awake.is_set() and not self.demand.waiting_requests
 
     def is_loaded(self, adapter: Adapter) -> bool:
         return adapter.digest in self._cache(adapter)
@@ -192,8 +199,7 @@ class Residency:
                 if written != stamp or time.monotonic() > until:
                     await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
                 if digest not in self._checked and adapter.kind is not Kind.TOKENIZER:
-                    read = partial(read_adapter, store.path(digest), self._checker.base)
-                    await self._checker.check(read)
+                    await self._check(adapter)
                 # Once it is loaded, it must serve chats too without its files.
                 if adapter.has_chat_template:
                     await self.templates.get(adapter)
@@ -204,6 +210,19 @@ class Residency:
             self._refusals[digest] = _Refusal(type(error), str(error), stamp)
             raise
         self.passed_checks(digest)
+
+    async def _check(self, adapter: Adapter) -> None:
+        """A LoRA's values were finite when it was stored, and only float16 has a much smaller
+        range. So elsewhere one check stands for all LoRAs of the same config and shapes.
+        """
+        base, outline = self._checker.base, None
+        if adapter.kind is Kind.LORA and base.dtype != torch.float16:
+            with suppress(OSError):
+                outline = self._store.outline(adapter.digest)
+        if outline not in self._outlines:
+            await self._checker.check(partial(read_adapter, self._store.path(adapter.digest), base))
+        if outline:
+            self._outlines.add(outline)
 
     async def load(self, adapter: Adapter) -> None:
         try:

@@ -36,9 +36,9 @@ def describe_slots(manager: AdapterManager, caller: Caller = ADMIN) -> list[Kind
 def _versions_of(
     manager: AdapterManager, digests: set[str], caller: Caller
 ) -> dict[str, list[str]]:
-    """Only a request fills a slot, so the rest of the catalog need not be read."""
+    """Only a request or a preload fills a slot, so the rest of the catalog need not be read."""
     found: dict[str, list[str]] = {}
-    names = filter(caller.sees, manager.usage.names)
+    names = filter(caller.sees, sorted({*manager.usage.names, *manager.preloaded}))
     for entry in filter(None, map(manager.registry.entries.get, names)):
         for version in entry.versions:
             for digest in digests.intersection(part.digest for part in version.adapter.stored):

@@ -10,7 +10,7 @@ from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter, 
 from adapter_commons.sources.source import Source
 from adapter_server.lifecycle.changes import Changes
 from adapter_server.lifecycle.collector import Collector
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.residency import Residency
 
 logger = logging.getLogger(__name__)
@@ -28,13 +28,14 @@ class Transients:
     def __init__(
         self,
         changes: Changes,
-        registry: Registry,
+        follower: Follower,
         residency: Residency,
         collector: Collector,
         apply: Callable[[Changed], None],
     ) -> None:
-        """`apply` brings changes into `registry`."""
-        self._changes, self._registry, self._residency = changes, registry, residency
+        """`apply` brings changes into the registry."""
+        self._changes, self._residency = changes, residency
+        self._follower, self._registry = follower, follower.registry
         self._collector, self._apply = collector, apply
         self._loads: dict[str, _Load] = {}
 
@@ -48,6 +49,7 @@ class Transients:
     async def load(self, name: str, source: Source) -> None:
         """Requests that run end on what the name stood for before."""
         self._changes.check_name(name)
+        await self._follower.complete()
         with naming_adapter(name):
             entry, holds = await self._changes.intake.hold_only(name, source, TRANSIENT)
         old = self._loads.get(name) or _Load(ExitStack(), self._registry.entries.get(name))

@@ -25,6 +25,8 @@ _DEFAULT_RANK_WITH_EXPERTS = 16
 _MAX_LOADED = 1024
 # On a CPU a slot holds no weights, so it costs nothing.
 _CPU_SLOTS = 32
+# Our kernel fills a factor A up to this rank.
+_CPU_RANK_STEP = 16
 # TRL's asynchronous trainer wants six.
 _GPU_SLOTS = 8
 # A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
@@ -55,7 +57,8 @@ class Loras(AdapterKind):
         rank = flags.max_lora_rank or slot_rank_for(max([least, *(a.rank for a in adapters)]))
         # vLLM has this flag from 0.36.
         expert_rank = getattr(flags, "max_expert_lora_rank", None) or rank
-        values = base.cache_shape.layers * base.embedding_width * rank * _SIZE_FACTOR
+        held_rank = max(rank, _CPU_RANK_STEP) if machine.is_cpu else rank
+        values = base.cache_shape.layers * base.embedding_width * held_rank * _SIZE_FACTOR
         for shape in base.checkpoint.experts.values() if has_experts else ():
             values += shape.experts * (shape.inputs + shape.outputs) * expert_rank
         fitting = min(machine.host_bytes // 4 // (values * base.dtype.itemsize), _MAX_LOADED)

@@ -79,6 +79,9 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         hidden = run_cli("list", "--hidden", "--json", "--url", second.url).stdout
         assert [adapter["name"] for adapter in json.loads(hidden)] == ["dropped"]
         assert usage(second) == {"live@next": (1, 6)}
+        used = second.show("live")["versions"][1]["digest"]
+        # It is preloaded.
+        wait_until(lambda: used in second.http.get("/v1/slots").text)
         assert second.show("live")["versions"][0]["labels"] == {"eval": "0.9"}
         assert_answers(second, pair="qv+prefix", **{"live@next": "wide"})
         assert_answers(second, same="twin-a", edited="p-tuned", live="qv", **{"live@2": "wide"})

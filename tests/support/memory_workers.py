@@ -29,14 +29,17 @@ class MemoryWorkers:
     async def unload(self, adapter):
         self.held.remove(adapter.digest)
 
+    async def slot_reports(self):
+        return {}
+
 
 @asynccontextmanager
-async def manager_in_memory(path, base=TINY_BASE, keep=2):
+async def manager_in_memory(path, base=TINY_BASE, keep=2, may_defer=False):
     """It serves soft prompts of up to 4 tokens: 2 loaded, and 1 in use."""
     rooms = dict.fromkeys(KINDS, Room(0, 0, 0, 0, "off")) | {Kind.SOFT_PROMPT: Room(1, 4, 2, 1)}
     workers = MemoryWorkers()
     checker = Checker(base, Limits(rooms, 1, *[2**20] * 5), workers)
     with open_store(path, "m", keep) as folder:
         manager = AdapterManager(folder, checker, workers, Usage(CollectorRegistry()))
-        async with manager.running():
+        async with manager.running(may_defer=may_defer):
             yield manager, workers

@@ -52,6 +52,9 @@ class EngineWorkers:
         else:
             await self._call("load_adapter", adapter.kind.value, digest, file)
 
+    async def model_problem(self) -> str | None:
+        return next(filter(None, await self._call("model_problem")), None)
+
     async def load_probe(
         self, probe: Adapter, number: int, *tokens: list[int]
     ) -> tuple[bool, str | None]:

@@ -24,9 +24,9 @@ from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
 from adapter_server.bridge.worker.base_layers import (
-    check_positions,
     match_transformers,
     reading_new_names,
+    too_few_positions,
 )
 from adapter_server.bridge.worker.cpu.image_attention import ImageAttention
 from adapter_server.bridge.worker.cpu.layers import speed_up_layers
@@ -91,7 +91,6 @@ class AdapterWorker(PlatformWorker):
         ):
             super().load_model(*args, **kwargs)
         model, room = self.get_model(), messages.engine_room(config)
-        check_positions(model, self.model_config.max_model_len)
         match_transformers(model)
         if room.extra_tokens:
             embed_added_tokens_as_the_last(model, room.vocabulary)
@@ -170,6 +169,9 @@ class AdapterWorker(PlatformWorker):
             holder.drop(digest)
         if self._direct:
             self._direct.soft_rows.drop(digest)
+
+    def model_problem(self) -> str | None:
+        return too_few_positions(self.get_model(), self.model_config.max_model_len)
 
     def connect_prefixes(self) -> str | None:
         """Their self-check must follow. Returns any problem."""

@@ -14,7 +14,7 @@ from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.http.context import current_caller
 from adapter_server.lifecycle.manager import AdapterManager
 
-_CARDS_AT_ONCE = 1000
+_CARDS_AT_ONCE = 250
 
 
 def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:

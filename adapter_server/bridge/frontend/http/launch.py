@@ -1,5 +1,6 @@
 """The steps from flags to a server, in order: one that listens, or one behind Ray's proxy."""
 
+import asyncio
 import signal
 import socket
 from argparse import Namespace
@@ -17,11 +18,14 @@ from adapter_server.bridge.frontend.http.app import create_app
 from adapter_server.bridge.frontend.http.serving import serve_app
 from adapter_server.bridge.frontend.startup.engine import Running, start
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
+from adapter_server.lifecycle.preload import preload
 from adapter_server.log import log_events
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.spawning import main_module_hidden
 
 _DRAIN_SECONDS = 30
+# For the notes under the table of adapters. The admin routes give any name's problem.
+_NAMES_CHECKED = 2000
 # Gets the server's URL once it listens, and says whether to keep serving.
 OnReady = Callable[[str], Awaitable[bool]]
 
@@ -45,15 +49,15 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             stack.enter_context(sock)
 
         running = await start(args, stack, REGISTRY, step, before_engine=listen)
-        await _join_replicas(running, stack)
+        await _start_serving_jobs(running, stack)
         manager, app = running.manager, await create_app(running, args.admin_key)
 
         async def announce() -> bool:
             entries = manager.registry.entries
             problems = {
                 name: problem
-                for name, entry in entries.items()
-                if (problem := manager.residency.problem(entry.shown.adapter))
+                for name in manager.registry.names[:_NAMES_CHECKED]
+                if (problem := manager.residency.problem(entries[name].shown.adapter))
             }
             show_ready(url, manager.base.served_names[0], entries, manager.source_errors | problems)
             return on_ready is None or await on_ready(url)
@@ -79,7 +83,7 @@ async def start_behind_proxy(
         running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())
     # Who can reach the proxy is unknown here, so the admin routes need their key.
     running.flags.host = ""
-    await _join_replicas(running, stack)
+    await _start_serving_jobs(running, stack)
     app = await create_app(running, args.admin_key, has_own_address=False)
     # vLLM's handler for a dead engine asks its HTTP server to exit.
     app.state.server = Namespace(should_exit=False)
@@ -87,8 +91,9 @@ async def start_behind_proxy(
     return running, app
 
 
-async def _join_replicas(running: Running, stack: AsyncExitStack) -> None:
-    """The default store is never shared."""
+async def _start_serving_jobs(running: Running, stack: AsyncExitStack) -> None:
+    stack.callback(asyncio.create_task(preload(running.manager)).cancel)
+    # The default store is never shared.
     if running.flags.store:
         await stack.enter_async_context(running.replicas.reporting())
 
