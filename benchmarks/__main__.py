@@ -1,6 +1,6 @@
 """Runs benchmarks, and writes their results into the docs.
 
-    python -m benchmarks [SECTION ...]
+    python -m benchmarks [--seconds N] [SECTION ...]
 
 They start their own servers on loopback. Adapters and stores are kept under .bench/.
 """
@@ -13,6 +13,7 @@ from benchmarks import (
     catalog,
     classify,
     defaults,
+    duels,
     fleet,
     page,
     peers,
@@ -27,8 +28,12 @@ from benchmarks import (
 )
 
 SECTIONS = {
-    "peers": peers.run,
+    "shares": peers.against_our_base,
+    "peers": peers.against_stock,
+    "embeds": peers.against_prompt_embeds,
+    "llama-cpp": peers.against_llama_cpp,
     "prefix": prefix.run,
+    "evicted": scale.after_eviction,
     "saved": saved.run,
     "classify": classify.run,
     "scale": scale.run,
@@ -45,7 +50,11 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
-chosen = parser.parse_args().sections
+parser.add_argument(
+    "--seconds", type=float, default=duels.SECONDS, help="when to give up deciding one ratio"
+)
+args = parser.parse_args()
+chosen, duels.SECONDS = args.sections, args.seconds
 if unknown := set(chosen) - SECTIONS.keys():
     parser.error(f"there is no section {min(unknown)!r}")
 # Unwind, or frozen servers would stay behind.

@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -66,6 +67,12 @@ def store(prefix: str = "", /, **counts: int) -> Path:
                     with opened.store.put(replace(first, tensors=tensors)) as stored:
                         opened.catalog.add(prefix + name, stored, Origin.API)
         (path / ".complete").touch()
+    # Or a server would preload what an earlier run has used.
+    with (
+        closing(sqlite3.connect(path / "catalog.sqlite")) as db,
+        suppress(sqlite3.OperationalError),
+    ):
+        db.executescript("DELETE FROM usage")
     return path
 
 

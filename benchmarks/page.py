@@ -10,9 +10,12 @@ import psutil
 import torch
 import vllm
 
+from adapter_commons.worker.tiles import MULTIPLIES_BFLOAT16
 from tests.support.server import ROOT
 
 _DOCS = ROOT / "docs"
+# These keep a table for each kind of device.
+_FOR_EACH_KIND = ("shares", "peers", "embeds", "llama-cpp", "evicted", "scale")
 plt.switch_backend("svg")
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
 
@@ -46,15 +49,25 @@ def write(name: str, parts: Sequence[str]) -> None:
     text = "\n\n".join([*parts, f"Measured on {_machine()}."])
     print(text, flush=True)
     (page,) = (page for page in _DOCS.glob("*.md") if f"<!-- {name} -->" in page.read_text())
-    between = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
-    written, count = between.subn(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text())
-    assert count == 1, f"{page} has no place for {name}"
-    page.write_text(written)
+    between = re.compile(rf"(<!-- {name} -->\n)(.*?)(<!-- /{name} -->)", re.DOTALL)
+    (found,) = between.finditer(old := page.read_text())
+    earlier = re.findall(r"\S.*?^Measured on [^\n]*", found[2], re.DOTALL | re.MULTILINE)
+    others = [each for each in earlier if name in _FOR_EACH_KIND and f"({_kind()})" not in each]
+    # A plot is always the latest run's.
+    others = [re.sub(r"!\[.*\n\n", "", each) for each in others]
+    both = "\n\n".join([text, *others])
+    page.write_text(f"{old[: found.start(2)]}{both}\n{old[found.end(2) :]}")
+
+
+def _kind() -> str:
+    if torch.cuda.is_available():
+        return "GPU"
+    return f"{torch.backends.cpu.get_cpu_capability()}{' with bfloat16' * MULTIPLIES_BFLOAT16}"
 
 
 def _machine() -> str:
     cpu = cpuinfo.get_cpu_info()["brand_raw"]
-    device = f"{psutil.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()})"
+    device = f"{psutil.cpu_count()} cores of {cpu}"
     if torch.cuda.is_available():
         device = torch.cuda.get_device_name()
-    return f"{device}, vLLM {vllm.__version__}, PEFT {version('peft')}"
+    return f"{device} ({_kind()}), vLLM {vllm.__version__}, PEFT {version('peft')}"

@@ -1,122 +1,165 @@
-"""Throughput with each kind of adapter, beside stock vLLM and PEFT."""
+"""Throughput with each kind of adapter, beside stock vLLM, llama.cpp and PEFT."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import geometric_mean
+
+import torch
 
 from adapter_server.bench.workload import Workload
-from benchmarks import adapters, page
+from adapter_server.bridge.worker.cpu.linear import needs_widening
+from benchmarks import adapters, llama_cpp, page
+from benchmarks.duels import HEADINGS, duel
 from benchmarks.peft_peer import Peft
-from benchmarks.rounds import Medians, alternate
+from benchmarks.rounds import alternate
 from benchmarks.servers import Ours, Stock
 
+_SHORT, _LONG, _SINGLE = "4 new tokens", "32 new tokens", "Single stream"
 WORKLOADS = {
-    "4 new tokens": Workload((), requests=32, new_tokens=4),
-    "32 new tokens": Workload((), requests=32),
-    "512-token prompts": Workload((), requests=4, prompt_tokens=512, new_tokens=4),
-    "Single stream": Workload((), requests=2, concurrency=1),
+    _SHORT: Workload((), requests=32, new_tokens=4),
+    _LONG: Workload((), requests=32),
+    _SINGLE: Workload((), requests=2, concurrency=1),
 }
-# The targets are for these.
-_MAIN = list(WORKLOADS)[:2]
-_OURS, _STOCK, _PEFT = "Adapter Server", "stock vLLM", "PEFT"
-_EMBEDS = ("prompt_embeds", "prompt_embeds, block 32")
+_BATCHES = (_SHORT, _LONG)
+_WARM_UP = Workload((), requests=adapters.FEW, prompt_tokens=2, new_tokens=2)
 _FAMILIES = {
     "base": "Base model",
     "lora": "8 LoRAs",
     "soft100": "8 soft prompts of 100",
     "soft20": "8 soft prompts of 20",
 }
-# A family, and who serves it.
-Side = tuple[str, str]
+_TRIALS = 3
+_SOFT = ("soft100", "soft20")
+Measure = Callable[[Workload], float]
 
 
-def run() -> list[str]:
-    with ExitStack() as stack:
-        sides, rates = _start(stack), {}
-        for side, measure in sides.items():
-            measure(_of(side, Workload((), requests=adapters.FEW, prompt_tokens=2, new_tokens=2)))
-        for title, workload in WORKLOADS.items():
-            runs = {side: partial(measure, _of(side, workload)) for side, measure in sides.items()}
-            rates[title] = alternate(runs)
-    return _report(rates)
+class _Results:
+    def __init__(self, ours: Ours) -> None:
+        self._ours = ours
+        self._rows: list[list[str]] = []
+        self.rates: dict[str, dict[str, float]] = defaultdict(dict)
+
+    def table(self) -> str:
+        headings = ["Case", "Against", "Requests per second", *HEADINGS]
+        return page.table(headings, self._rows)
+
+    def against_our_base(self, family: str, target: float) -> None:
+        for title in _BATCHES:
+            base = partial(self._ours.rate, _of("base", WORKLOADS[title]))
+            self._add(family, title, "our base", base, target)
+
+    def against(
+        self,
+        family: str,
+        titles: Iterable[str],
+        peer: str,
+        settings: Mapping[str, Measure],
+        target: float,
+    ) -> None:
+        """A few trials pick the peer's quickest setting for each workload."""
+        for measure in settings.values():
+            measure(_of(family, _WARM_UP))
+        for title in titles:
+            rates = {
+                name: partial(measure, _of(family, WORKLOADS[title]))
+                for name, measure in settings.items()
+            }
+            trials = alternate(rates, _TRIALS, 5) if len(rates) > 1 else dict.fromkeys(rates, 0.0)
+            best = max(trials, key=trials.__getitem__)
+            rate = self._add(family, title, f"{peer}, {best}", rates[best], target)
+            self.rates[title][f"{_FAMILIES[family]}: {peer}"] = rate
+
+    def _add(
+        self, family: str, title: str, peer: str, theirs: Callable[[], float], target: float
+    ) -> float:
+        found = duel(partial(self._ours.rate, _of(family, WORKLOADS[title])), theirs, target)
+        ours, other = geometric_mean(found.ours), geometric_mean(found.theirs)
+        self.rates[title].setdefault(f"{_FAMILIES[family]}: Adapter Server", ours)
+        case = f"{_FAMILIES[family]}, {title.lower()}"
+        self._rows.append([case, peer, f"{ours:.2f} / {other:.2f}", *found.cells])
+        print(*self._rows[-1], sep=" | ", flush=True)
+        return other
 
 
-def _report(rates: dict[str, Medians[Side]]) -> list[str]:
-    shares = {
-        title: {side: by_side.ratio(side, ("base", _OURS)) for side in by_side}
-        for title, by_side in rates.items()
-    }
-    rows = [
-        [
-            _FAMILIES[side[0]],
-            side[1],
-            *(f"{rates[t][side]:.2f} ({shares[t][side]:.2f})" for t in rates),
-        ]
-        for side in rates[_MAIN[0]]
-    ]
-    panels = {
-        title: {
-            f"{_FAMILIES[family]}: {who}": share for (family, who), share in shares[title].items()
-        }
-        for title in _MAIN
-    }
-    return [
-        page.table(["Target", *_MAIN, "Result"], _targets([rates[title] for title in _MAIN])),
-        page.bars("peers", panels, "share of our base throughput"),
-        "Requests per second, and in brackets the share of our base throughput:",
-        page.table(["Case", "Served by", *rates], rows),
-    ]
-
-
-def _start(stack: ExitStack) -> dict[Side, Callable[[Workload], float]]:
-    peft = Peft()
-    loras = [f"{name}={adapters.folder(name)}" for name in adapters.names("lora")]
+@contextmanager
+def _results() -> Iterator[_Results]:
     store = adapters.store(lora=adapters.FEW, soft100=adapters.FEW, soft20=adapters.FEW)
-    ours, plain, with_lora, *with_embeds = (
-        stack.enter_context(kind(*flags))
-        for kind, *flags in [
-            (Ours, "--store", store),
-            (Stock,),
-            (Stock, "--enable-lora", "--max-loras", len(loras), "--lora-modules", *loras),
-            (Stock, "--enable-prompt-embeds"),
-            (Stock, "--enable-prompt-embeds", "--block-size", 32),
-        ]
-    )
+    with Ours("--store", store) as ours:
+        for family in _FAMILIES:
+            ours.rate(_of(family, _WARM_UP))
+        yield _Results(ours)
 
-    def by_peft(workload: Workload) -> float:
-        return peft.requests_per_second(workload.bodies(), workload.concurrency)
 
-    def by_embeds(server: Stock, workload: Workload) -> float:
+def against_our_base() -> list[str]:
+    with _results() as results:
+        for family, target in (("lora", 0.93), *((soft, 0.97) for soft in _SOFT)):
+            results.against_our_base(family, target)
+    return [results.table()]
+
+
+def against_stock() -> list[str]:
+    loras = [f"{name}={adapters.folder(name)}" for name in adapters.names("lora")]
+    with_loras = ["--enable-lora", "--max-loras", len(loras), "--lora-modules", *loras]
+    dtype = _quicker_dtype()
+    # OpenMP's own count, and our default.
+    spinning = {dtype: [{"GOMP_SPINCOUNT": "300000"}], f"{dtype}, short spins": [{}]}
+    with _results() as results:
+        with _started(lambda env: Stock("--dtype", dtype, env=env), spinning) as servers:
+            results.against("base", [_SINGLE], "stock vLLM", _rates(servers), 1.3)
+            results.against("base", _BATCHES, "stock vLLM", _rates(servers), 1.05)
+        with Stock("--dtype", dtype, *with_loras) as server:
+            results.against("lora", _BATCHES, "stock vLLM", {dtype: server.rate}, 3)
+        results.against("lora", _BATCHES, "PEFT", {dtype: Peft(dtype).rate}, 1)
+    panels = {title: results.rates[title] for title in _BATCHES}
+    return [results.table(), page.bars("peers", panels, "requests per second")]
+
+
+def against_prompt_embeds() -> list[str]:
+    dtype = _quicker_dtype()
+    peft = Peft(dtype)
+
+    def rate(server: Ours, workload: Workload) -> float:
         bodies = [peft.as_prompt_embeds(body) for body in workload.bodies()]
         return server.load(bodies, workload.concurrency).requests_per_second
 
-    sides = {("base", _OURS): ours.rate, ("base", _STOCK): plain.rate, ("lora", _OURS): ours.rate}
-    sides |= {("lora", _STOCK): with_lora.rate, ("lora", _PEFT): by_peft}
-    for family in ("soft100", "soft20"):
-        sides[family, _OURS] = ours.rate
-        for who, server in zip(_EMBEDS, with_embeds, strict=True):
-            sides[family, who] = partial(by_embeds, server)
-        sides[family, _PEFT] = by_peft
-    return sides
+    start = partial(Stock, "--dtype", dtype, "--enable-prompt-embeds")
+    blocks = {f"{dtype}, blocks of {size}": ("--block-size", size) for size in (32, 128)}
+    with _results() as results, _started(start, blocks) as servers:
+        settings = {name: partial(rate, server) for name, server in servers.items()}
+        for family in _SOFT:
+            results.against(family, _BATCHES, "`prompt_embeds`", settings, 1.05)
+    return [results.table()]
 
 
-def _of(side: Side, workload: Workload) -> Workload:
-    return replace(workload, models=["base"] if side[0] == "base" else adapters.names(side[0]))
+def against_llama_cpp() -> list[str]:
+    with _results() as results:
+        for family, titles in (("base", WORKLOADS), ("lora", [_SHORT])):
+            loras = adapters.names("lora") if family == "lora" else ()
+            with _started(partial(llama_cpp.LlamaCpp, loras=loras), llama_cpp.SETTINGS) as servers:
+                results.against(family, titles, llama_cpp.title(), _rates(servers), 1)
+    return [results.table()]
 
 
-def _targets(rates: list[Medians[Side]]) -> list[list[str]]:
-    def row(family: str, least: float, what: str, *others: Side) -> list[str]:
-        ratios = [min(rate.ratio((family, _OURS), other) for other in others) for rate in rates]
-        target = f"{_FAMILIES[family]}: at least {least:g} times {what}"
-        return [target, *(f"{ratio:.2f}" for ratio in ratios), page.verdict(min(ratios) >= least)]
+def _quicker_dtype() -> str:
+    """For vLLM and PEFT."""
+    is_slow = not torch.cuda.is_available() and needs_widening(torch.bfloat16)
+    return "float32" if is_slow else "bfloat16"
 
-    embeds = "the better `prompt_embeds`"
-    return [
-        row("lora", 0.75, "our base", ("base", _OURS)),
-        row("lora", 3, _STOCK, ("lora", _STOCK)),
-        row("soft100", 0.85, "our base", ("base", _OURS)),
-        row("soft100", 1, embeds, *(("soft100", who) for who in _EMBEDS)),
-        row("soft20", 1, embeds, *(("soft20", who) for who in _EMBEDS)),
-        row("base", 0.97, "stock vLLM without LoRA", ("base", _STOCK)),
-    ]
+
+@contextmanager
+def _started(
+    start: Callable[..., Ours], settings: Mapping[str, Iterable[object]]
+) -> Iterator[dict[str, Ours]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(start(*flags)) for name, flags in settings.items()}
+
+
+def _rates(servers: Mapping[str, Ours]) -> dict[str, Measure]:
+    return {name: server.rate for name, server in servers.items()}
+
+
+def _of(family: str, workload: Workload) -> Workload:
+    return replace(workload, models=["base"] if family == "base" else adapters.names(family))

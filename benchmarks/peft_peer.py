@@ -7,6 +7,7 @@ import peft
 import torch
 import transformers
 
+from adapter_server.bench.workload import Workload
 from adapter_server.client.api import Json
 from benchmarks import adapters
 from tests.support.models import SMOLLM
@@ -14,22 +15,18 @@ from tests.support.server import as_prompt_embeds
 
 
 class Peft:
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._base, adapted = (
-            transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
-            for _ in range(2)
-        )
+        adapted = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype)
+        self._table = adapted.get_input_embeddings().weight.detach().clone()
         first, *others = adapters.names("lora")
-        in_16_bits = {"autocast_adapter_dtype": False}
+        as_the_base = {"autocast_adapter_dtype": False}
         self._loras = peft.PeftModel.from_pretrained(
-            adapted, adapters.folder(first), first, **in_16_bits
+            adapted, adapters.folder(first), first, **as_the_base
         )
         for name in others:
-            self._loras.load_adapter(adapters.folder(name), name, **in_16_bits)
+            self._loras.load_adapter(adapters.folder(name), name, **as_the_base)
         self._loras.to(self._device).eval()
-        self._table = self._base.get_input_embeddings().weight.detach().clone()
-        self._base.to(self._device)
 
     def embeddings(self, body: Json) -> torch.Tensor:
         """The soft prompt's rows, then the prompt's."""
@@ -41,7 +38,8 @@ class Peft:
         embeds = as_prompt_embeds(self.embeddings(body))
         return {**body, "model": "base", "prompt": None, "prompt_embeds": embeds}
 
-    def requests_per_second(self, bodies: Sequence[Json], concurrency: int) -> float:
+    def rate(self, workload: Workload) -> float:
+        bodies, concurrency = workload.bodies(), workload.concurrency
         started = time.perf_counter()
         for first in range(0, len(bodies), concurrency):
             self._generate(bodies[first : first + concurrency]).tolist()
@@ -51,12 +49,7 @@ class Peft:
     def _generate(self, batch: Sequence[Json]) -> torch.Tensor:
         count, models = batch[0]["max_tokens"], [body["model"] for body in batch]
         options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-        if models[0].startswith("lora"):
-            model, name, options["adapter_names"] = self._loras, "input_ids", models
-            inputs = torch.tensor([body["prompt"] for body in batch])
-        else:
-            # A `PeftModel` takes one soft prompt for a batch. Its embeddings can be mixed.
-            model, name = self._base, "inputs_embeds"
-            inputs = torch.stack([self.embeddings(body) for body in batch])
-        mask = torch.ones(inputs.shape[:2], dtype=torch.long, device=self._device)
-        return model.generate(**{name: inputs.to(self._device)}, attention_mask=mask, **options)
+        ids = torch.tensor([body["prompt"] for body in batch], device=self._device)
+        return self._loras.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), adapter_names=models, **options
+        )

@@ -2,10 +2,10 @@
 
 import http.client
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import count, takewhile
 
 import psutil
 
@@ -17,6 +17,8 @@ from benchmarks.rounds import alternate
 from benchmarks.servers import Ours
 
 _STORED, _USED, _INTERVAL, _IDLE_SECONDS = 10_000, 256, 0.05, 20
+# By this many scrapes, the server knows the client for a rapid one.
+_UNTIL_RAPID = 25
 
 
 def run() -> list[str]:
@@ -27,8 +29,6 @@ def run() -> list[str]:
 
         def rate(is_scraped: bool) -> float:
             with server.thawed(), _scraping(server, is_on=is_scraped):
-                # By then the server knows it for a rapid client.
-                time.sleep(2 * is_scraped)
                 return run_load(
                     Connection(server.url, None, ""), load.bodies(), 32
                 ).requests_per_second
@@ -38,7 +38,6 @@ def run() -> list[str]:
         with server.thawed():
             idle = _cpu_share(server)
             with _scraping(server, is_on=True):
-                time.sleep(3)
                 share = _cpu_share(server) - idle
     target = "Throughput while scraped every 50 ms, against none: at least 0.98"
     measured = f"{ratio:.3f}. The scrapes take {share:.1%} of one core"
@@ -56,17 +55,20 @@ def _cpu_share(server: Ours) -> float:
 @contextmanager
 def _scraping(server: Ours, *, is_on: bool) -> Iterator[None]:
     """With the lightest client at hand, since a real picker runs on another machine."""
-    done = threading.Event()
+    done, is_known = threading.Event(), threading.Event()
 
     def scrape() -> None:
         with closing(http.client.HTTPConnection("127.0.0.1", server.http.base_url.port)) as line:
-            while is_on and not done.wait(_INTERVAL):
+            for number in takewhile(lambda _: is_on and not done.wait(_INTERVAL), count()):
                 line.request("GET", "/metrics")
                 assert b"vllm:lora_requests_info{" in line.getresponse().read()
+                if number == _UNTIL_RAPID:
+                    is_known.set()
 
     with ThreadPoolExecutor(1) as pool:
         scraping = pool.submit(scrape)
         try:
+            assert not is_on or is_known.wait(60)
             yield
         finally:
             done.set()

@@ -258,6 +258,9 @@ class Soak:
             main = psutil.Process(server.process.pid)
             return sum(each.memory_info().rss for each in [main, *main.children(recursive=True)])
 
+        # The server has preloaded some of these.
+        for name in list(self.described):
+            self.change(server, name, "remove")
         before = resident_after(WARM_UP_CYCLES)
         return resident_after(cycles) / before - 1
 
