@@ -72,6 +72,13 @@ def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]
     }
 
 
+def is_linear_only(tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Whether a stored LoRA has nothing but factors of the inner linear layers."""
+    found = canonical_factors(tensors).items()
+    plain = [m for m, each in found if last_name(m) not in (EMBEDDING, HEAD) and each.a.ndim == 2]
+    return len(tensors) == 2 * len(plain)
+
+
 def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
     """Terms of one module are laid side by side, so the sum is exact and their ranks add up."""
     by_module: dict[str, list[Factors]] = {}

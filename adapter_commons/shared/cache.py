@@ -64,6 +64,13 @@ class CachedStore(Store):
                     )
                 self._move_in(digest, staged)
 
+    def recount(self, digest: str) -> None:
+        size = size_of(self.path(digest))
+        with self._lock:
+            self._total += size - self._sizes.pop(digest, 0)
+            self._sizes[digest] = size
+        self.trim()
+
     def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
         """Only here. The bucket's copy goes once no replica holds it."""
         return self._evict(digest)
@@ -89,14 +96,11 @@ class CachedStore(Store):
 
     def _move_in(self, digest: str, staged: Path) -> None:
         """Without a sync: what a power cut damages is downloaded again."""
-        size, entry = size_of(staged), self.path(digest)
+        entry = self.path(digest)
         entry.mkdir(exist_ok=True)
         for name in FILES:
             (staged / name).replace(entry / name)
-        with self._lock:
-            self._total += size - self._sizes.pop(digest, 0)
-            self._sizes[digest] = size
-        self.trim()
+        self.recount(digest)
 
     def _evict(self, digest: str) -> bool:
         evicted = self._scratch / uuid.uuid4().hex

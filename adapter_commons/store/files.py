@@ -107,6 +107,9 @@ class Store:
             return [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
         return []
 
+    def recount(self, digest: str) -> None:
+        """Call it after adding a file to an entry that is held."""
+
     def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
         """Delete the entry unless it is referenced. False if it is held: try again later."""
         entry = self.path(digest)

@@ -19,6 +19,7 @@ from adapter_commons.admission.pace import Company
 from adapter_commons.errors import BusyError, RefusalError, StorageError, UnavailableError
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
 from adapter_commons.store.files import Store
+from adapter_commons.store.packed import PackedCopies, PackedCopy
 from adapter_commons.worker.slots import SlotReport
 from adapter_server.kinds import check_room, read_adapter
 from adapter_server.lifecycle.checker import Checker
@@ -75,6 +76,9 @@ class Residency:
         self._downloads: dict[str, asyncio.Task[None]] = {}
         most_loaded = sum(room.loaded for room in rooms.values())
         self.templates = Templates(store, self.download, most_loaded)
+        self.packed: PackedCopies | None = None
+        # From `verify` to `load`.
+        self._copies: dict[str, PackedCopy] = {}
 
     def tier(self, adapter: Adapter) -> Tier:
         """As of the last `refresh_slots`."""
@@ -103,7 +107,7 @@ class Residency:
         """Comes before `use`, so that no slot is taken meanwhile. Concurrent callers share it."""
         digest = adapter.digest
         if digest not in self._downloads:
-            task = self._downloads[digest] = asyncio.create_task(self.verify(adapter))
+            task = self._downloads[digest] = asyncio.create_task(self._verify(adapter))
             task.add_done_callback(lambda _: self._downloads.pop(digest))
         await asyncio.shield(self._downloads[digest])
 
@@ -182,9 +186,19 @@ class Residency:
     async def check_servable(self, adapter: Adapter) -> None:
         check_room(adapter, self._checker.limits)
         for part in adapter.stored:
-            await self.verify(part)
+            await self._verify(part)
 
     async def verify(self, adapter: Adapter) -> None:
+        """For a load. A LoRA that was pushed just now is not packed: many serve only once."""
+        digest, copy = adapter.digest, None
+        is_new = time.monotonic() < self._written.get(digest, (None, 0))[1]
+        if self.packed and adapter.kind is Kind.LORA and not is_new:
+            copy = await asyncio.to_thread(self.packed.find, digest)
+        await self._verify(adapter, is_packed=bool(copy and not copy.stem))
+        if copy:
+            self._copies[digest] = copy
+
+    async def _verify(self, adapter: Adapter, *, is_packed: bool = False) -> None:
         """An earlier run may have stored it for another dtype or other flags."""
         if isinstance(adapter, InlinePrompt):
             return
@@ -196,7 +210,7 @@ class Residency:
         try:
             with store.hold(digest):
                 written, until = self._written.pop(digest, (None, 0))
-                if written != stamp or time.monotonic() > until:
+                if not is_packed and (written != stamp or time.monotonic() > until):
                     await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
                 if digest not in self._checked and adapter.kind is not Kind.TOKENIZER:
                     await self._check(adapter)
@@ -225,9 +239,12 @@ class Residency:
             self._outlines.add(outline)
 
     async def load(self, adapter: Adapter) -> None:
+        copy = self._copies.pop(adapter.digest, None)
         try:
             with self._store.hold(adapter.digest):
-                await self._workers.load(adapter)
+                await self._workers.load(adapter, copy.file if copy else None)
+                if self.packed and copy and copy.stem:
+                    await asyncio.to_thread(self.packed.keep, copy)
         except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
             raise UnavailableError("a worker could not load it; see the server's log") from error
 

@@ -1,6 +1,7 @@
 """What the lifecycle asks of the engine's workers. The bridge has the real ones."""
 
 import asyncio
+from pathlib import Path
 from typing import Protocol
 
 from adapter_commons.identity.adapter import Adapter, Kind
@@ -15,8 +16,11 @@ class Workers(Protocol):
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         """Of those `modules` that take a LoRA."""
 
-    async def load(self, adapter: Adapter) -> None:
-        """Into every worker, or into none. The caller stays within the kind's `Room.loaded`."""
+    async def load(self, adapter: Adapter, packed: Path | None = None) -> None:
+        """Into every worker, or into none. The caller stays within the kind's `Room.loaded`.
+
+        `packed` is the file of a LoRA's `PackedCopy`.
+        """
 
     async def unload(self, adapter: Adapter) -> None:
         """The caller makes sure that no request uses it."""

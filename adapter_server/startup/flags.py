@@ -101,6 +101,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="take LoRAs on the experts of a mixture; implied by one that is given or stored. A "
         "CPU then keeps the experts' weights twice, and a GPU's slots hold factors for each expert",
     )
+    group.add_argument(
+        "--keep-packed-loras",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on a CPU, store a LoRA's packed form at its first use, so that it loads sooner later",
+    )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
             flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})"

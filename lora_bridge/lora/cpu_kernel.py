@@ -7,13 +7,15 @@ another adapter's rank or token count. Needs torch and Numba.
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from io import BufferedReader
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from adapter_commons.worker.native import row_dtype, run_in_team
-from adapter_commons.worker.panels import pack_all
+from adapter_commons.worker.panels import Memory, pack_all
 from lora_bridge.factors import Factors
 from lora_bridge.lora.cpu_loops import CALL_FIELDS, PART, thread_body
 
@@ -60,6 +62,30 @@ class PackedLora:
             a, b = self._panels[2 * at : 2 * at + 2]
             self.table[number] = (a.data_ptr(), b.data_ptr(), len(part.a), column, width)
         self.rank = int(self.table["rank"].max(initial=0))
+
+    def save(self, stream: BinaryIO) -> None:
+        """Only the same code can read it, for the same layers, dtype and instruction set."""
+        size = sum(panels.nbytes for panels in self._panels)
+        np.save(stream, self._moved(self.table, -self._panels[0].data_ptr() if size else 0))
+        np.save(stream, np.array([size, *sorted(self.first_parts)], np.int64))
+        for panels in self._panels:
+            stream.write(panels.view(torch.uint8).numpy().data)
+
+    def restore(self, stream: BufferedReader) -> None:
+        """Becomes what was saved."""
+        table, (size, *first_parts) = np.load(stream), np.load(stream).tolist()
+        panels = Memory().take(size)
+        read = stream.readinto(panels.numpy().data)
+        assert (read, table.shape) == (size, self.table.shape)
+        self._panels, self.first_parts = [panels], set(first_parts)
+        self.table, self.rank = self._moved(table, panels.data_ptr()), int(table["rank"].max())
+
+    @staticmethod
+    def _moved(table: NDArray[np.void], distance: int) -> NDArray[np.void]:
+        moved = table.copy()
+        for factor in ("a", "b"):
+            moved[factor][table["rank"] > 0] += distance
+        return moved
 
 
 class Kernel:

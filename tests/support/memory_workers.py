@@ -21,7 +21,7 @@ class MemoryWorkers:
         self.awake = asyncio.Event()
         self.awake.set()
 
-    async def load(self, adapter):
+    async def load(self, adapter, _packed=None):
         if self.failing:
             raise MemoryError
         self.held.add(adapter.digest)

@@ -2,6 +2,7 @@
 
 import asyncio
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from vllm.lora.request import LoRARequest
@@ -31,15 +32,15 @@ class EngineWorkers:
             self._shapes = {module: LinearShape(*shape) for module, shape in replies[0].items()}
         return self._shapes
 
-    async def load(self, adapter: Adapter) -> None:
+    async def load(self, adapter: Adapter, packed: Path | None = None) -> None:
         """Beyond `--max-cpu-loras`, vLLM would evict a LoRA and read it again inside a step."""
         try:
-            await self._load(adapter)
+            await self._load(adapter, packed)
         except Exception:
             await self.unload(adapter)  # Some ranks may have it, or a part of it.
             raise
 
-    async def _load(self, adapter: Adapter) -> None:
+    async def _load(self, adapter: Adapter, packed: Path | None) -> None:
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
         await self.awake.wait()
@@ -47,13 +48,21 @@ class EngineWorkers:
             await self._call("load_inline_prompt", digest, adapter.content)
         elif adapter.kind is Kind.LORA:
             # vLLM keys its prefix cache by name and path, so both carry the digest.
-            self._loras[digest] = LoRARequest(digest, next(self._lora_ids), str(folder))
-            await self.engine.add_lora(self._loras[digest])
+            fields = (digest, next(self._lora_ids), str(folder))
+            self._loras[digest] = LoRARequest(*fields)
+            if packed:
+                await self._call("add_packed_lora", str(packed), *fields)
+            else:
+                await self.engine.add_lora(self._loras[digest])
         else:
             await self._call("load_adapter", adapter.kind.value, digest, file)
 
     async def model_problem(self) -> str | None:
         return next(filter(None, await self._call("model_problem")), None)
+
+    async def packed_form(self) -> str | None:
+        form: str | None = (await self._call("packed_form"))[0]
+        return form
 
     async def load_probe(
         self, probe: Adapter, number: int, *tokens: list[int]

@@ -42,6 +42,7 @@ from adapter_server.bridge.worker.steps import StepReader
 from adapter_server.bridge.worker.v1 import runner as v1
 from adapter_server.kinds import KINDS
 from adapter_server.log import log_events
+from lora_bridge.factors import is_linear_only
 from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
 from prompt_adapter.soft.overlay import Overlay
@@ -50,6 +51,7 @@ if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
 
     from adapter_server.bridge.worker.cpu.direct_pass import DirectPass, direct_pass
+    from adapter_server.bridge.worker.cpu.packed_files import packed_form, read_packed, write_packed
     from adapter_server.bridge.worker.cpu.packing import packing_weights
 else:
     from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
@@ -141,10 +143,19 @@ class AdapterWorker(PlatformWorker):
 
     @last_rank_raises
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        tensors = load_file(Path(lora_request.lora_path, WEIGHTS_FILE), backend="pread")
-        self._loras.load(lora_request, tensors)
-        self._vocabulary.load(lora_request.lora_name, tensors)
+        self._read_lora(lora_request)
         return True
+
+    def packed_form(self) -> str | None:
+        is_possible = self.lora_config and current_platform.is_cpu()
+        return packed_form(self._loras, self.vllm_config) if is_possible else None
+
+    @last_rank_raises
+    def add_packed_lora(self, file: str, *fields: Any) -> None:
+        """From `file` if it exists. Otherwise that is written, if it can hold the whole LoRA."""
+        load = (self._loras, LoRARequest(*fields), Path(file))
+        if not read_packed(*load) and is_linear_only(self._read_lora(load[1])):
+            write_packed(*load)
 
     @last_rank_raises
     def remove_lora(self, lora_id: int) -> bool:
@@ -220,6 +231,12 @@ class AdapterWorker(PlatformWorker):
         found = FirstLayers(self.get_model(), self.vllm_config, job, prefix).run(embeds, set_lora)
         is_mine = (key for key in found if not self.rank or key.endswith(Output.ATTENTION_WEIGHTS))
         return save({key: found[key] for key in is_mine})
+
+    def _read_lora(self, request: LoRARequest) -> dict[str, torch.Tensor]:
+        tensors = load_file(Path(request.lora_path, WEIGHTS_FILE), backend="pread")
+        self._loras.load(request, tensors)
+        self._vocabulary.load(request.lora_name, tensors)
+        return tensors
 
     def _embed(self, job: Job, placeholders: int) -> torch.Tensor:
         ids = [0] * placeholders + job.token_ids

@@ -18,6 +18,7 @@ from adapter_commons.errors import StartupError, naming_adapter
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
+from adapter_commons.store.packed import PackedCopies
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.activations import ActivationService
 from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
@@ -99,6 +100,8 @@ async def start(
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
         manager = AdapterManager(folder, Checker(base, limits, workers), workers, Usage(metrics))
+        if args.keep_packed_loras and (form := await workers.packed_form()):
+            manager.residency.packed = PackedCopies(folder.store, form)
         await stack.enter_async_context(manager.running(may_defer=is_server))
         await stack.enter_async_context(declared_adapters(manager, given, args))
         downloads.close()

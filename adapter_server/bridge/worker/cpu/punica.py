@@ -68,6 +68,9 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         self._loras[lora_id] = PackedLora(factors, self._parts, self._dtype)
         weights.clear()
 
+    def packed(self, lora_id: int) -> PackedLora:
+        return self._loras[lora_id]
+
     def drop(self, lora_id: int) -> None:
         self._loras.pop(lora_id, None)
 

@@ -1,0 +1,54 @@
+"""On a CPU, a LoRA's later loads read its packed copy."""
+
+import time
+
+import pytest
+import torch
+
+from adapter_server.lifecycle.residency import _TRUSTED_SECONDS
+from tests.support.parity import assert_parity
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU packs no LoRA"),
+]
+
+
+def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo, tmp_path):
+    def serve(dtype):
+        flags = [*llama_zoo.flags(), "--store", tmp_path, "--dtype", dtype, *SMALL_CACHE]
+        flags += ["--max-loras", 2, "--max-cpu-loras", 2, "--no-enable-prefix-caching"]
+        return Server(flags, ONE_PROCESS)
+
+    def copies():
+        return {file: file.stat().st_ino for file in tmp_path.glob("adapters/*/packed-*")}
+
+    def use_all(dtype="float32"):
+        for name in llama_zoo.loras:
+            assert_parity(server, llama_zoo, [name, f"{name}+short", "base"], dtype=dtype)
+
+    with serve("float32") as server:
+        time.sleep(_TRUSTED_SECONDS)
+        use_all()
+        first, entry = copies(), tmp_path / "adapters" / server.show("qv")["digest"]
+        assert 2 < len(first) < len(llama_zoo.loras)
+        use_all()
+        assert copies() == first
+
+        for file in first:
+            file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+        damaged = {file: file.read_bytes() for file in first}
+        use_all()
+        assert all(file.read_bytes() != damaged[file] for file in copies())
+
+        weights = entry / "adapter_model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        assert "damaged" in server.refusal("/v1/completions", 503, model="qv", prompt="a")
+
+    with serve("bfloat16") as server:
+        server.add("qv", llama_zoo.loras["qv"])
+        time.sleep(_TRUSTED_SECONDS)
+        for _ in range(2):
+            use_all("bfloat16")
+        assert len(copies()) == len(first) and not copies().keys() & first.keys()
