@@ -76,6 +76,11 @@ def store(prefix: str = "", /, **counts: int) -> Path:
     return path
 
 
+def remove_packed_copies(path: Path) -> None:
+    for file in path.glob("adapters/*/packed-*"):
+        file.unlink()
+
+
 @contextmanager
 def scratch_copy(path: Path) -> Iterator[Path]:
     """Of a store, for a run that changes its catalog. The adapters' files are linked."""

@@ -1,6 +1,8 @@
 """What many adapters cost: throughput, and the first token of one that is cold or evicted."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 
 from adapter_server.bench.workload import Workload
@@ -9,42 +11,65 @@ from benchmarks.duels import HEADINGS, duel
 from benchmarks.servers import Ours
 
 FEW, MANY, MANY_LORAS = adapters.FEW, 10_000, 200
+# A round's requests, and the new tokens of each.
+Shape = tuple[int, int]
+_SHAPES, _COLD_SHAPES = ((64, 4), (32, 32)), ((256, 4), (128, 32))
+Measure, Row = Callable[[Workload], float], list[str]
 
 
 def run() -> list[str]:
-    stores = adapters.store(soft20=FEW, lora=FEW), adapters.store(soft20=MANY, lora=MANY_LORAS)
-    with Ours("--store", stores[0]) as few, Ours("--store", stores[1]) as many:
+    with Ours("--store", adapters.store(soft20=FEW, lora=FEW)) as few:
+        for family in ("soft20", "lora"):
+            few.use_once(adapters.names(family))
 
-        def zipf(case: str, family: str, count: int, *terms: float) -> list[list[str]]:
-            rows = []
-            for requests, new_tokens in ((64, 4), (32, 32)):
-                sides = (
-                    partial(server.rate, Workload(names, "zipf", requests, new_tokens=new_tokens))
-                    for server, names in (
-                        (many, adapters.names(family, count)),
-                        (few, adapters.names(family)),
-                    )
-                )
-                rows.append([f"{case}, {new_tokens} new tokens", *duel(*sides, *terms).cells])
-            return rows
+        def against_few(case: str, family: str, count: int, many: Measure, shape: Shape) -> Row:
+            ours, theirs = (_zipf(adapters.names(family, n), shape) for n in (count, FEW))
+            target = 0.85 if family == "lora" else 0.95
+            found = duel(partial(many, ours), partial(few.rate, theirs), target)
+            return [f"{case}, {shape[1]} new tokens", *found.cells]
 
-        for server in (few, many):
-            server.use_once(adapters.names("soft20"))
-        few.use_once(adapters.names("lora"))
-        unused = adapters.names("soft20", MANY)
-        cold = duel(
-            lambda: many.first_token_ms(Workload([unused.pop()])),
-            lambda: many.first_token_ms(Workload(unused[:1])),
-            1.2,
-            is_cost=True,
-        )
-        rows = [["First token of a cold soft prompt, against a loaded one", *cold.cells]]
-        rows += zipf("10,000 soft prompts against 8, from cold", "soft20", MANY, 0.95)
-        # More rounds would leave none cold.
-        rows += zipf("200 LoRAs against 8, from cold", "lora", MANY_LORAS, 0.85, 0)
-        many.use_once(adapters.names("lora", MANY_LORAS)[::-1])
-        rows += zipf("200 LoRAs against 8, once loaded", "lora", MANY_LORAS, 0.85)
-    return [page.table(["Case", *HEADINGS], rows)]
+        soft = partial(against_few, "10,000 soft prompts against 8, from cold", "soft20", MANY)
+
+        def loras(state: str, many: Measure, shape: Shape) -> Row:
+            return against_few(f"200 LoRAs against 8, {state}", "lora", MANY_LORAS, many, shape)
+
+        unused = loras("never used", partial(_from_cold, is_packed=False), _COLD_SHAPES[0])
+        adapters.remove_packed_copies(_large_store())
+        with Ours("--store", _large_store()) as many:
+            many.use_once(adapters.names("soft20"))
+            rows = [_first_token(many), *(soft(many.rate, shape) for shape in _SHAPES)]
+            many.use_once(adapters.names("lora", MANY_LORAS)[::-1])
+            rows += [loras("once loaded", many.rate, shape) for shape in _SHAPES]
+        rows += [loras("from cold, with packed copies", _from_cold, s) for s in _COLD_SHAPES]
+    return [page.table(["Case", *HEADINGS], [*rows, unused])]
+
+
+def _large_store() -> Path:
+    return adapters.store(soft20=MANY, lora=MANY_LORAS)
+
+
+def _zipf(names: list[str], shape: Shape) -> Workload:
+    return Workload(names, "zipf", shape[0], new_tokens=shape[1])
+
+
+def _first_token(server: Ours) -> Row:
+    unused = adapters.names("soft20", MANY)
+    found = duel(
+        lambda: server.first_token_ms(Workload([unused.pop()])),
+        lambda: server.first_token_ms(Workload(unused[:1])),
+        1.2,
+        is_cost=True,
+    )
+    return ["First token of a cold soft prompt, against a loaded one", *found.cells]
+
+
+def _from_cold(workload: Workload, *, is_packed: bool = True) -> float:
+    """Each round has a new server, since a round leaves its LoRAs loaded."""
+    if not is_packed:
+        adapters.remove_packed_copies(_large_store())
+    with Ours("--store", _large_store()) as server:
+        server.rate(Workload(["base"], requests=32, new_tokens=4))
+        return server.rate(workload)
 
 
 def after_eviction() -> list[str]:

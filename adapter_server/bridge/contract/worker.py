@@ -204,6 +204,7 @@ USES = (
     Use("v1.worker.gpu.sample.penalties:PenaltiesState", "prompt_bin_mask"),
     Use("v1.worker.gpu.sample.output:SamplerOutput", "num_nans"),
     Use(_V1, "discard_request_mask query_start_loc execute_model_state", until=_LAST_V1),
+    Use(_V1, "num_prompt_logprobs speculative_config is_pooling_model", until=_LAST_V1),
     Use(_V1_BATCH, "generators num_computed_tokens_cpu is_token_ids_tensor", until=_LAST_V1),
     Use("model_executor.models.interfaces:SupportsLoRA", "embedding_modules"),
     Use(_LORAS, "lora_index_to_id lora_slots modules packed_modules get_adapter"),

@@ -22,6 +22,9 @@ class OverflowWatch:
         Rows that are not finite become zeros, since no sampler is safe with them.
         """
         low, high = rows[:, :_SHARED_COLUMNS].amin(-1), rows.amax(-1)
+        # A CPU need not wait for these numbers, and the many small operations below are slow there.
+        if rows.is_cpu and all(map(_is_sound, low.tolist(), high.tolist())):
+            return torch.zeros(len(ends), dtype=torch.bool)
         is_wild = ~(high.float().abs() < _LARGEST_LOGIT)
         if not rows.is_cpu or is_wild.any():
             rows.masked_fill_(is_wild[:, None], 0)
@@ -29,6 +32,10 @@ class OverflowWatch:
         # of zeros, such as a padding token, which is no fault.
         has_input = self.embeds[starts[1 : len(ends) + 1] - 1].ne(0).any(-1)
         return _any_in_each(is_wild, ends) | (_any_in_each(low == high, ends) & has_input)
+
+
+def _is_sound(low: float, high: float) -> bool:
+    return low < high and abs(high) < _LARGEST_LOGIT
 
 
 def _any_in_each(flags: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -253,6 +253,7 @@ class AdapterWorker(PlatformWorker):
             self._head.step = step
         if self._direct:
             self._direct.step = step
+            self._direct.read = v1.read_rows(self.model_runner) if self._hooks is v1 else None
         self._edit(step)
 
     def _edit(self, step: Step) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from adapter_commons.worker.native import row_dtype
@@ -58,14 +60,25 @@ class DecoderStages:
         operand = partial(empty, dtype=row_dtype(self._dtype))
         self._normed, self._mixed, self._gated = map(operand, (width, attention.q_size, inner))
 
-    def whole(self, decoder: Any, step: torch.Tensor) -> Iterator[Stage]:
-        """From the embeddings to `output`. `step` is `OwnAttention`'s."""
+    def trunk(self, decoder: Any, step: torch.Tensor) -> Iterator[Stage]:
+        """From the embeddings through the last layer's attention. `step` is `OwnAttention`'s."""
         yield Stage(Op.WIDEN, self.output, self._residual)
         for number, layer in enumerate(decoder.layers):
+            if number:
+                yield from self._after_attention(decoder.layers[number - 1])
             yield from self._to_attention(layer)
             yield from attending(self._qkv, self._mixed, step, number)
-            yield from self._after_attention(layer)
+
+    def tip(self, decoder: Any) -> Iterator[Stage]:
+        """From there to `output`. No later token depends on these."""
+        yield from self._after_attention(decoder.layers[-1])
         yield self._norm(decoder.norm, self._residual, self.output)
+
+    def keep_only(self, rows: NDArray[np.int64]) -> torch.Tensor:
+        """Moves these rows of the trunk's results to the top, and returns the tip's input."""
+        for results in (self._residual, self._mixed):
+            results[: len(rows)] = results[rows]
+        return self._mixed[: len(rows)]
 
     def around_attention(self, decoder: Any) -> Iterator[list[Stage]]:
         """The same in pieces. One ends in `heads`, and the next takes attention's output."""

@@ -16,9 +16,11 @@ from adapter_server.bridge.worker.cpu.attention import OwnAttention
 from adapter_server.bridge.worker.cpu.decoder_stages import DecoderStages, has_stages
 from adapter_server.bridge.worker.cpu.stages import Program, address
 from adapter_server.bridge.worker.lora.slots import LoraSlots
+from lora_bridge.lora.cpu_kernel import Plan
 from prompt_adapter.soft.computed import ComputedRows, Reuse
 
 _SOFT_PROMPT_BYTES = 2**28
+Rows = NDArray[np.int64]
 
 
 def direct_pass(model: Any, config: Any, loras: LoraSlots | None) -> "DirectPass | None":
@@ -37,8 +39,9 @@ def direct_pass(model: Any, config: Any, loras: LoraSlots | None) -> "DirectPass
 
 class DirectPass:
     def __init__(self, decoder: Any, config: Any, loras: LoraSlots | None) -> None:
-        # The one that is about to run.
+        # The one that is about to run, and which rows of its output are read, unless all are.
         self.step: Step | None = None
+        self.read: Rows | None = None
         # A row has each layer's keys and values, and then the decoder's output.
         self.soft_rows = ComputedRows(_SOFT_PROMPT_BYTES)
         self._loras, dtype, layers = loras, config.model_config.dtype, list(decoder.layers)
@@ -46,7 +49,8 @@ class DirectPass:
         self._attention = OwnAttention(self._attentions, dtype)
         self._positions = min(len(layer.self_attn.rotary_emb.cos_sin_cache) for layer in layers)
         self._stages = stages = DecoderStages(layers[0], config, loras)
-        self._whole = Program([*stages.whole(decoder, self._attention.step)], dtype)
+        trunk, tip = [*stages.trunk(decoder, self._attention.step)], [*stages.tip(decoder)]
+        self._trunk, self._tip, self._whole = (Program(s, dtype) for s in (trunk, tip, trunk + tip))
         self._pieces = [Program(piece, dtype) for piece in stages.around_attention(decoder)]
         # Another KV connector than ours may act between the layers.
         connector = getattr(config.kv_transfer_config, "kv_connector", None)
@@ -58,7 +62,7 @@ class DirectPass:
     def _forward(
         self, usual: Any, ids: Any, positions: Any, passed: Any, inputs_embeds: Any, **more: Any
     ) -> Any:
-        step, self.step, loras = self.step, None, self._loras
+        step, self.step, read, loras = self.step, None, self.read, self._loras
         # Activations are read through the modules, and vectors are applied in them.
         needs_modules = get_forward_context().attn_metadata is None or (loras and loras.is_scaling)
         if step is None or needs_modules or inputs_embeds is None or more:
@@ -67,16 +71,18 @@ class DirectPass:
         assert positions.numpy().min() >= 0 and positions.numpy().max() < self._positions
         if self._must_pause or not self._attention.fits(len(positions)):
             return self._run_in_pieces(inputs_embeds, positions.contiguous())
-        reuse = self.soft_rows.look_up(step)
-        if reuse.known or reuse.wanted:
-            return self._run_reusing(inputs_embeds, positions, reuse)
-        places = np.zeros((len(positions), 2), np.int64)
-        places[:, 0] = np.arange(len(places))
-        return self._run(inputs_embeds, positions.contiguous(), places).clone()
+        reuse, rows = self.soft_rows.look_up(step), len(positions)
+        if reuse.known or reuse.wanted or (read is not None and len(read) < rows):
+            return self._run_sparingly(inputs_embeds, positions, reuse, read)
+        places = np.zeros((rows, 2), np.int64)
+        places[:, 0] = np.arange(rows)
+        self._attention.prepare(places)
+        self._whole.run(inputs_embeds, positions.contiguous(), self._plan(rows))
+        return self._stages.output[:rows].clone()
 
     def _run_in_pieces(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         stages, rows = self._stages, len(x)
-        plan = self._loras.kernel.planned(rows) if self._loras else None
+        plan = self._plan(rows)
         heads = torch.split(stages.heads[:rows], stages.widths, dim=1)
         for program, attention in zip(self._pieces, self._attentions, strict=False):
             program.run(x, positions, plan)
@@ -84,34 +90,36 @@ class DirectPass:
         self._pieces[-1].run(x, positions, plan)
         return stages.output[:rows].clone()
 
-    def _run(
-        self, x: torch.Tensor, positions: torch.Tensor, places: NDArray[np.int64]
+    def _run_sparingly(
+        self, x: torch.Tensor, positions: torch.Tensor, reuse: Reuse, read: Rows | None
     ) -> torch.Tensor:
-        """x has the tokens that `places` gives a row."""
-        live = np.flatnonzero(places[:, 0] >= 0) if len(x) < len(places) else None
-        plan = self._loras.kernel.planned(len(places), live) if self._loras else None
-        self._attention.prepare(places)
-        self._whole.run(x, positions, plan)
-        return self._stages.output[: len(x)]
-
-    def _run_reusing(self, x: torch.Tensor, positions: torch.Tensor, reuse: Reuse) -> torch.Tensor:
-        """Of the known rows, only the keys and values are put into the cache."""
-        width, places = x.shape[1], np.zeros((len(x), 2), np.int64)
-        columns = len(self._attentions) * sum(self._stages.widths[1:]) + width
-        found, output = x.new_empty(len(reuse.wanted), columns), torch.empty_like(x)
+        """Known rows only put their keys and values into the cache. Unread ones come out as NaN."""
+        (rows, width), stages = x.shape, self._stages
+        columns = len(self._attentions) * sum(stages.widths[1:]) + width
+        found, output = x.new_empty(len(reuse.wanted), columns), torch.full_like(x, torch.nan)
+        places = np.zeros((rows, 2), np.int64)
         places[reuse.known, 0] = -1
         live = np.flatnonzero(places[:, 0] == 0)
         places[live, 0] = np.arange(len(live))
         places[reuse.known + reuse.wanted, 1] = np.concatenate(
             [_row_addresses(values, columns) for values in (*reuse.values, found)]
         )
-        output[live] = self._run(x[live], positions[live], places)
+        self._attention.prepare(places)
+        self._trunk.run(x[live], positions[live], self._plan(rows, live))
+        needed = live if read is None else live[np.isin(live, [*read, *reuse.wanted])]
+        self._tip.run(
+            stages.keep_only(places[needed, 0]), positions[needed], self._plan(rows, needed)
+        )
+        output[needed] = stages.output[: len(needed)]
         if reuse.known:
             output[reuse.known] = torch.cat([values[:, -width:] for values in reuse.values])
         if reuse.wanted:
             found[:, -width:] = output[reuse.wanted]
             self.soft_rows.keep(reuse, found)
         return output
+
+    def _plan(self, rows: int, only: Rows | None = None) -> Plan | None:
+        return self._loras.kernel.planned(rows, only) if self._loras else None
 
 
 def _row_addresses(rows: torch.Tensor, columns: int) -> NDArray[np.int64]:

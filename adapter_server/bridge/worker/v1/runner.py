@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.slots import device_indices
@@ -45,6 +47,13 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
     mend_sampler(runner)
     if runner.device.type == "cpu":
         patches.V1_CLEAR.set(runner, lambda blocks: _clear_every_layer(runner, blocks))
+
+
+def read_rows(runner: Any) -> NDArray[np.int64] | None:
+    """Those of the step's hidden states that the runner will use, or None if it may use all."""
+    if runner.num_prompt_logprobs or runner.speculative_config or runner.is_pooling_model:
+        return None
+    return np.asarray(runner.query_start_loc.np[1 : runner.input_batch.num_reqs + 1], np.int64) - 1
 
 
 def report_overflows(runner: Any, watch: OverflowWatch) -> None:
