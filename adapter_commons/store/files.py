@@ -26,6 +26,8 @@ from adapter_commons.store.disk import locked, move_durably, sync
 
 _SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
 FILES = (CONFIG_FILE, WEIGHTS_FILE)
+# The most that safetensors accepts.
+_HEADER_BYTES = 10**8
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
@@ -95,9 +97,9 @@ class Store:
             raise UnavailableError("its files in the store are missing or damaged; add it again")
 
     def outline(self, digest: str) -> bytes:
-        """Of a verified entry. It is the same for all that differ only in their tensors' values."""
+        """It is the same for all intact entries that differ only in their tensors' values."""
         with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
-            header = weights.read(int.from_bytes(weights.read(8), "little"))
+            header = weights.read(min(int.from_bytes(weights.read(8), "little"), _HEADER_BYTES))
         return hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes() + header).digest()
 
     def stamp(self, digest: str) -> list[tuple[int, int]]:
@@ -179,7 +181,12 @@ def digest_of(canonical: CanonicalAdapter) -> str:
 
 
 def size_of(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
+    size = 0
+    for file in folder.iterdir():
+        # A packed copy may be renamed meanwhile.
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
+    return size
 
 
 def _write(canonical: CanonicalAdapter, folder: Path) -> None:

@@ -1,10 +1,12 @@
 """Keeps the form in which a CPU's worker holds a LoRA beside the LoRA's files.
 
-Such a copy can be deleted at any time. Its name tells which workers it suits, which state of the
-entry's files it was made from, and its own checksum. So a load needs none of those files.
+Such a copy can be deleted at any time. It is made from verified files, and its name tells which
+workers it suits and its own checksum. So a later load need not hash those files.
 """
 
 import hashlib
+import shutil
+import time
 import uuid
 import zlib
 from contextlib import suppress
@@ -15,15 +17,22 @@ from pathlib import Path
 from adapter_commons.store.files import Store
 
 _PREFIX, _CHUNK_BYTES = "packed-", 2**18
+# Copies must not take the room that adds and the catalog need.
+_FREE_BYTES = 2**32
+# Until then, another form's copy may belong to a server that shares the store.
+_OTHER_FORM_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
 class PackedCopy:
     digest: str
-    # The worker reads it if it exists, and otherwise may write it.
     file: Path
-    # For a new one, the start of its final name.
-    stem: str | None = None
+    # Only for one that the worker is yet to write: the `Store.stamp` of what it will read.
+    stamp: object = None
+
+    @property
+    def is_new(self) -> bool:
+        return self.stamp is not None
 
 
 class PackedCopies:
@@ -31,28 +40,33 @@ class PackedCopies:
         """Workers with the same `form` pack a LoRA into the same bytes."""
         self._store, self._form = store, form
 
-    def find(self, digest: str) -> PackedCopy:
-        """An intact copy, or else a new one. For that, verify the files after this call."""
+    def find(self, digest: str) -> PackedCopy | None:
+        """An intact copy, or a new one if it has room. For that, verify the files after this."""
         stem, entry = self._stem(digest), self._store.path(digest)
         with suppress(OSError):
             for file in entry.glob(f"{stem}*"):
                 if file.name == stem + _checksum(file):
                     return PackedCopy(digest, file)
-        return PackedCopy(digest, entry / f"{_PREFIX}{uuid.uuid4().hex}", stem)
+            if shutil.disk_usage(entry).free > _FREE_BYTES:
+                unfinished = entry / f"{_PREFIX}{uuid.uuid4().hex}"
+                return PackedCopy(digest, unfinished, self._store.stamp(digest))
+        return None
 
     def keep(self, copy: PackedCopy) -> None:
-        """A new copy replaces all others, unless the files have changed since `find`."""
+        """Gives a new copy its name, unless the entry's files have changed since `find`."""
+        stem, oldest = self._stem(copy.digest), time.time() - _OTHER_FORM_SECONDS
         with suppress(OSError):
-            kept = None
-            if copy.stem == self._stem(copy.digest):
-                kept = copy.file.replace(copy.file.with_name(copy.stem + _checksum(copy.file)))
-            for other in set(copy.file.parent.glob(f"{_PREFIX}*")) - {kept}:
-                other.unlink()
+            for other in copy.file.parent.glob(f"{_PREFIX}*"):
+                if other.name.startswith(stem) or other.stat().st_mtime < oldest:
+                    other.unlink()
+            if copy.stamp == self._store.stamp(copy.digest):
+                copy.file.replace(copy.file.with_name(stem + _checksum(copy.file)))
+        with suppress(OSError):
+            copy.file.unlink(missing_ok=True)
             self._store.recount(copy.digest)
 
     def _stem(self, digest: str) -> str:
-        made_from = f"{self._form} {digest} {self._store.stamp(digest)}"
-        return f"{_PREFIX}{hashlib.sha256(made_from.encode()).hexdigest()[:32]}-"
+        return f"{_PREFIX}{hashlib.sha256(f'{self._form} {digest}'.encode()).hexdigest()[:32]}-"
 
 
 def _checksum(file: Path) -> str:

@@ -191,10 +191,13 @@ class Residency:
     async def verify(self, adapter: Adapter) -> None:
         """For a load. A LoRA that was pushed just now is not packed: many serve only once."""
         digest, copy = adapter.digest, None
-        is_new = time.monotonic() < self._written.get(digest, (None, 0))[1]
-        if self.packed and adapter.kind is Kind.LORA and not is_new:
-            copy = await asyncio.to_thread(self.packed.find, digest)
-        await self._verify(adapter, is_packed=bool(copy and not copy.stem))
+        if not (self.packed and adapter.kind is Kind.LORA):
+            await self._verify(adapter)
+            return
+        with self._store.hold(digest):
+            if time.monotonic() > self._written.get(digest, (None, 0))[1]:
+                copy = await asyncio.to_thread(self.packed.find, digest)
+            await self._verify(adapter, is_packed=bool(copy and not copy.is_new))
         if copy:
             self._copies[digest] = copy
 
@@ -210,10 +213,13 @@ class Residency:
         try:
             with store.hold(digest):
                 written, until = self._written.pop(digest, (None, 0))
-                if not is_packed and (written != stamp or time.monotonic() > until):
+                is_trusted = written == stamp and time.monotonic() <= until
+                if not (is_trusted or (is_packed and self._is_checked(adapter))):
                     await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
-                if digest not in self._checked and adapter.kind is not Kind.TOKENIZER:
-                    await self._check(adapter)
+                if not self._is_checked(adapter):
+                    outline, base = self._outline(adapter), self._checker.base
+                    await self._checker.check(partial(read_adapter, store.path(digest), base))
+                    self._outlines.update([outline] if outline else [])
                 # Once it is loaded, it must serve chats too without its files.
                 if adapter.has_chat_template:
                     await self.templates.get(adapter)
@@ -225,28 +231,33 @@ class Residency:
             raise
         self.passed_checks(digest)
 
-    async def _check(self, adapter: Adapter) -> None:
+    def _is_checked(self, adapter: Adapter) -> bool:
+        is_exempt = adapter.digest in self._checked or adapter.kind is Kind.TOKENIZER
+        return is_exempt or self._outline(adapter) in self._outlines
+
+    def _outline(self, adapter: Adapter) -> bytes | None:
         """A LoRA's values were finite when it was stored, and only float16 has a much smaller
         range. So elsewhere one check stands for all LoRAs of the same config and shapes.
         """
-        base, outline = self._checker.base, None
-        if adapter.kind is Kind.LORA and base.dtype != torch.float16:
+        if adapter.kind is Kind.LORA and self._checker.base.dtype != torch.float16:
             with suppress(OSError):
-                outline = self._store.outline(adapter.digest)
-        if outline not in self._outlines:
-            await self._checker.check(partial(read_adapter, self._store.path(adapter.digest), base))
-        if outline:
-            self._outlines.add(outline)
+                return self._store.outline(adapter.digest)
+        return None
 
     async def load(self, adapter: Adapter) -> None:
         copy = self._copies.pop(adapter.digest, None)
         try:
             with self._store.hold(adapter.digest):
-                await self._workers.load(adapter, copy.file if copy else None)
-                if self.packed and copy and copy.stem:
+                await self._workers.load(adapter, copy)
+                if self.packed and copy and copy.is_new:
                     await asyncio.to_thread(self.packed.keep, copy)
         except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
-            raise UnavailableError("a worker could not load it; see the server's log") from error
+            if not copy or copy.is_new:
+                message = "a worker could not load it; see the server's log"
+                raise UnavailableError(message) from error
+            # The copy may have been deleted since it was found.
+            await self._verify(adapter)
+            await self.load(adapter)
 
     async def unload(self, adapter: Adapter) -> None:
         await self._workers.unload(adapter)

@@ -1,11 +1,11 @@
 """What the lifecycle asks of the engine's workers. The bridge has the real ones."""
 
 import asyncio
-from pathlib import Path
 from typing import Protocol
 
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.store.packed import PackedCopy
 from adapter_commons.worker.slots import SlotReport
 
 
@@ -16,10 +16,10 @@ class Workers(Protocol):
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         """Of those `modules` that take a LoRA."""
 
-    async def load(self, adapter: Adapter, packed: Path | None = None) -> None:
+    async def load(self, adapter: Adapter, copy: PackedCopy | None = None) -> None:
         """Into every worker, or into none. The caller stays within the kind's `Room.loaded`.
 
-        `packed` is the file of a LoRA's `PackedCopy`.
+        A LoRA is read from its `copy`. A new one is written, if the LoRA can have one.
         """
 
     async def unload(self, adapter: Adapter) -> None:

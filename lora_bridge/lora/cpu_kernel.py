@@ -7,7 +7,7 @@ another adapter's rank or token count. Needs torch and Numba.
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from typing import BinaryIO
 
 import numpy as np
@@ -66,8 +66,11 @@ class PackedLora:
     def save(self, stream: BinaryIO) -> None:
         """Only the same code can read it, for the same layers, dtype and instruction set."""
         size = sum(panels.nbytes for panels in self._panels)
-        np.save(stream, self._moved(self.table, -self._panels[0].data_ptr() if size else 0))
-        np.save(stream, np.array([size, *sorted(self.first_parts)], np.int64))
+        # Into a file, NumPy would write by itself and pass over some errors.
+        header = BytesIO()
+        np.save(header, self._moved(self.table, -self._panels[0].data_ptr() if size else 0))
+        np.save(header, np.array([size, *sorted(self.first_parts)], np.int64))
+        stream.write(header.getvalue())
         for panels in self._panels:
             stream.write(panels.view(torch.uint8).numpy().data)
 

@@ -83,6 +83,9 @@ def test_damaged_store_files_are_refused_until_the_adapter_is_added_again(
     digest = server.add("rotten", folders["qv"])["digest"]
     file = home / "store" / "adapters" / digest / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes()[:-4] + b"\0\0\0\0")
+    # One that an earlier test has left would still serve.
+    for copy in file.parent.glob("packed-*"):
+        copy.unlink()
     message = server.refusal("/v1/completions", 503, model="rotten", prompt="a", stream=True)
     assert "'rotten'" in message
     assert server.refusal("/v1/completions", 503, model="rotten", prompt="a") == message

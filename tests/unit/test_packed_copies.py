@@ -1,17 +1,27 @@
+import asyncio
 import io
+import os
 
 import pytest
 import torch
 
+from adapter_commons.errors import UnavailableError
+from adapter_commons.store import packed
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies
 from lora_bridge.factors import Factors, as_lora, is_linear_only
 from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
+from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE
 from tests.unit.test_cpu_kernel import OTHER, random_factors
 
 FACTORS = Factors(torch.ones(2, 128), torch.ones(128, 2))
 LORA = as_lora({"model.layers.0.self_attn.q_proj": FACTORS}, "LORA", TINY_BASE)
+
+
+@pytest.fixture(autouse=True)
+def room(monkeypatch):
+    monkeypatch.setattr(packed, "_FREE_BYTES", 0)
 
 
 @pytest.fixture
@@ -23,7 +33,7 @@ def entry(tmp_path):
 
 def made(copies, digest, meanwhile=lambda: None):
     copy = copies.find(digest)
-    assert copy.stem and not copy.file.exists()
+    assert copy.is_new and not copy.file.exists()
     copy.file.write_bytes(b"packed" * 100_000)
     meanwhile()
     copies.keep(copy)
@@ -36,31 +46,67 @@ def touch_weights(store, digest):
         file.write_bytes(file.read_bytes())
 
 
-def test_a_copy_is_found_again_and_goes_with_its_entry(entry):
+def test_a_copy_outlasts_another_add_and_goes_with_its_entry(entry):
     store, digest, copies = entry
     copy = made(copies, digest)
-    assert (copy.stem, copy.file.read_bytes()) == (None, b"packed" * 100_000)
+    assert (copy.is_new, copy.file.read_bytes()) == (False, b"packed" * 100_000)
+    with store.put(LORA):
+        assert copies.find(digest) == copy
     store.verify(digest)
     assert store.collect(digest, lambda _: False) and not copy.file.exists()
 
 
-@pytest.mark.parametrize("change", ["form", "weights", "one bit", "cut short"])
-def test_a_copy_that_may_be_wrong_is_replaced(entry, change):
+@pytest.mark.parametrize("last_byte", [b"e", b""])
+def test_a_damaged_copy_is_replaced(entry, last_byte):
     store, digest, copies = entry
     file = made(copies, digest).file
-    if change == "form":
-        copies = PackedCopies(store, "another")
-    elif change == "weights":
-        touch_weights(store, digest)
-    else:
-        file.write_bytes(file.read_bytes()[:-1] + b"e" * (change == "one bit"))
+    file.write_bytes(file.read_bytes()[:-1] + last_byte)
     assert [made(copies, digest).file] == list(store.path(digest).glob("packed*"))
+
+
+def test_each_form_has_a_copy_of_its_own_until_it_is_old(entry):
+    store, digest, copies = entry
+    first, second = made(copies, digest), made(PackedCopies(store, "second"), digest)
+    assert copies.find(digest) == first != second
+    os.utime(first.file, (0, 0))
+    third = made(PackedCopies(store, "third"), digest)
+    assert set(store.path(digest).glob("packed*")) == {second.file, third.file}
 
 
 def test_no_copy_is_kept_of_files_that_changed_during_the_load(entry):
     store, digest, copies = entry
-    assert made(copies, digest, lambda: touch_weights(store, digest)).stem
+    assert made(copies, digest, lambda: touch_weights(store, digest)).is_new
     assert not list(store.path(digest).glob("packed*"))
+
+
+def test_no_copy_is_made_on_a_disk_that_is_nearly_full(entry, monkeypatch):
+    monkeypatch.setattr(packed, "_FREE_BYTES", 2**62)
+    assert entry[2].find(entry[1]) is None
+
+
+def test_a_copy_that_vanishes_before_the_load_gives_way_to_verified_files(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path) as (manager, workers):
+
+            async def load(_, copy):
+                loads.append(copy and copy.file.read_bytes())
+
+            residency, workers.load = manager.residency, load
+            residency.packed = PackedCopies(manager.store, "form")
+            with manager.store.put(LORA) as stored:
+                residency.passed_checks(stored.digest)
+                for is_damaged in (False, True):
+                    copy = made(residency.packed, stored.digest)
+                    if is_damaged:
+                        (copy.file.parent / "adapter_model.safetensors").write_bytes(b"rot")
+                    await residency.verify(stored)
+                    copy.file.unlink()
+                    await residency.load(stored)
+
+    loads = []
+    with pytest.raises(UnavailableError, match="damaged"):
+        asyncio.run(run())
+    assert loads == [None]
 
 
 def test_only_plain_factors_are_packed():

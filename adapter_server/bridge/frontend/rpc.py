@@ -2,7 +2,6 @@
 
 import asyncio
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from vllm.lora.request import LoRARequest
@@ -11,6 +10,7 @@ from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Select
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.files import Store
+from adapter_commons.store.packed import PackedCopy
 from adapter_commons.worker.slots import SlotReport
 
 
@@ -32,15 +32,15 @@ class EngineWorkers:
             self._shapes = {module: LinearShape(*shape) for module, shape in replies[0].items()}
         return self._shapes
 
-    async def load(self, adapter: Adapter, packed: Path | None = None) -> None:
+    async def load(self, adapter: Adapter, copy: PackedCopy | None = None) -> None:
         """Beyond `--max-cpu-loras`, vLLM would evict a LoRA and read it again inside a step."""
         try:
-            await self._load(adapter, packed)
+            await self._load(adapter, copy)
         except Exception:
             await self.unload(adapter)  # Some ranks may have it, or a part of it.
             raise
 
-    async def _load(self, adapter: Adapter, packed: Path | None) -> None:
+    async def _load(self, adapter: Adapter, copy: PackedCopy | None) -> None:
         digest, folder = adapter.digest, self._store.path(adapter.digest)
         file = str(folder / WEIGHTS_FILE)
         await self.awake.wait()
@@ -50,8 +50,9 @@ class EngineWorkers:
             # vLLM keys its prefix cache by name and path, so both carry the digest.
             fields = (digest, next(self._lora_ids), str(folder))
             self._loras[digest] = LoRARequest(*fields)
-            if packed:
-                await self._call("add_packed_lora", str(packed), *fields)
+            if copy:
+                method = "add_and_pack_lora" if copy.is_new else "add_packed_lora"
+                await self._call(method, str(copy.file), *fields)
             else:
                 await self.engine.add_lora(self._loras[digest])
         else:
@@ -61,6 +62,10 @@ class EngineWorkers:
         return next(filter(None, await self._call("model_problem")), None)
 
     async def packed_form(self) -> str | None:
+        """None if LoRAs get no packed copies. Of several engines, only one would tell its form."""
+        parallel = self.engine.vllm_config.parallel_config
+        if parallel.world_size > 1 or parallel.data_parallel_size > 1:
+            return None
         form: str | None = (await self._call("packed_form"))[0]
         return form
 

@@ -152,10 +152,12 @@ class AdapterWorker(PlatformWorker):
 
     @last_rank_raises
     def add_packed_lora(self, file: str, *fields: Any) -> None:
-        """From `file` if it exists. Otherwise that is written, if it can hold the whole LoRA."""
-        load = (self._loras, LoRARequest(*fields), Path(file))
-        if not read_packed(*load) and is_linear_only(self._read_lora(load[1])):
-            write_packed(*load)
+        read_packed(self._loras, LoRARequest(*fields), Path(file))
+
+    @last_rank_raises
+    def add_and_pack_lora(self, file: str, *fields: Any) -> None:
+        if is_linear_only(self._read_lora(request := LoRARequest(*fields))):
+            write_packed(self._loras, request, Path(file))
 
     @last_rank_raises
     def remove_lora(self, lora_id: int) -> bool:

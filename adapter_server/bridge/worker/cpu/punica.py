@@ -68,6 +68,10 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         self._loras[lora_id] = PackedLora(factors, self._parts, self._dtype)
         weights.clear()
 
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self._layers.values())
+
     def packed(self, lora_id: int) -> PackedLora:
         return self._loras[lora_id]
 
