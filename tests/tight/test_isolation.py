@@ -79,6 +79,18 @@ def test_a_prompt_of_padding_is_no_overflow(server):
     assert server.complete("base", [0, 0])["usage"]["completion_tokens"] == 6
 
 
+def test_what_counts_as_an_overflow_does_not_depend_on_the_batch(server, hostile, parts_zoo):
+    """Beside a DoRA, a step runs through vLLM's layers, which overwrite their input."""
+    server.add("flat", hostile["flat"])
+    server.add("dora", parts_zoo.loras["dora"])
+
+    def status(model):
+        body = {"model": model, "prompt": [5, 6, 0], "max_tokens": 3, "temperature": 0}
+        return server.http.post("/v1/completions", json=body).status_code
+
+    assert server.together(status, [("flat",), ("dora",)]) == [status("flat"), 200]
+
+
 def test_logprobs_beside_a_request_for_certain_tokens(server):
     assert_logprobs_are_ones_own(server)
 

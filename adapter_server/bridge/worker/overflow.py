@@ -13,8 +13,11 @@ _SHARED_COLUMNS = 256
 
 class OverflowWatch:
     def __init__(self) -> None:
-        # The step's input embeddings.
-        self.embeds = torch.empty(0)
+        self._has_input = torch.empty(0)
+
+    def note(self, embeds: torch.Tensor) -> None:
+        """Call it with each step's input, before the model may overwrite that."""
+        self._has_input = embeds.any(-1)
 
     def broken(self, rows: torch.Tensor, ends: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """For each request. Its `rows` end before `ends[i]`, and its inputs before `starts[i + 1]`.
@@ -30,7 +33,7 @@ class OverflowWatch:
             rows.masked_fill_(is_wild[:, None], 0)
         # A norm whose sum of squares overflows gives zeros, and so equal logits. So does an input
         # of zeros, such as a padding token, which is no fault.
-        has_input = self.embeds[starts[1 : len(ends) + 1] - 1].ne(0).any(-1)
+        has_input = self._has_input[starts[1 : len(ends) + 1] - 1]
         return _any_in_each(is_wild, ends) | (_any_in_each(low == high, ends) & has_input)
 
 

@@ -248,7 +248,6 @@ class AdapterWorker(PlatformWorker):
 
     def _edit_batch(self, *batch: Any) -> None:
         step = self._steps.step(*batch)
-        self._overflow.embeds = step.embeds
         if self._images:
             self._images.plan(*batch[:3])
         if self._head:
@@ -257,6 +256,7 @@ class AdapterWorker(PlatformWorker):
             self._direct.step = step
             self._direct.read = v1.read_rows(self.model_runner) if self._hooks is v1 else None
         self._edit(step)
+        self._overflow.note(step.embeds)
 
     def _edit(self, step: Step) -> None:
         for holder in self._holders.values() if step.segments else ():
