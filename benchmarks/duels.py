@@ -10,7 +10,7 @@ from benchmarks import page
 
 HEADINGS = ("Ratio", "Target", "Result")
 Rate = Callable[[], float]
-_FEWEST_ROUNDS, _CLOSE_ENOUGH = 4, 0.015
+FEWEST_ROUNDS, _CLOSE_ENOUGH = 4, 0.015
 # How long a duel may go on undecided. `--seconds` sets it.
 SECONDS = 1200.0
 # Student's t for 95%, by degrees of freedom. Between two entries the larger value serves.
@@ -54,13 +54,12 @@ class Duel:
 
 
 def duel(
-    ours: Rate, theirs: Rate, target: float, seconds: float | None = None, *, is_cost: bool = False
+    ours: Rate, theirs: Rate, target: float, fewest: int = FEWEST_ROUNDS, *, is_cost: bool = False
 ) -> Duel:
     """Every other round runs in reverse order, so that drift reaches both alike."""
-    seconds = SECONDS if seconds is None else seconds
-    result, deadline = Duel([], [], target, is_cost), time.monotonic() + seconds
+    result, deadline = Duel([], [], target, is_cost), time.monotonic() + SECONDS
     sides = [(ours, result.ours), (theirs, result.theirs)]
-    while len(result.ours) < _FEWEST_ROUNDS or (
+    while len(result.ours) < fewest or (
         result.is_met is None and time.monotonic() < deadline
     ):
         for rate, samples in sides:

@@ -12,7 +12,7 @@ import torch
 from adapter_server.bench.workload import Workload
 from adapter_server.bridge.worker.cpu.linear import needs_widening
 from benchmarks import adapters, llama_cpp, page
-from benchmarks.duels import HEADINGS, duel
+from benchmarks.duels import FEWEST_ROUNDS, HEADINGS, Rate, duel
 from benchmarks.peft_peer import Peft
 from benchmarks.rounds import alternate
 from benchmarks.servers import Ours, Stock
@@ -32,6 +32,8 @@ _FAMILIES = {
     "soft20": "8 soft prompts of 20",
 }
 _TRIALS = 3
+# Our own cases lie so close to their targets that a few rounds may decide wrongly.
+_CLOSE_ROUNDS = 12
 _SOFT = ("soft100", "soft20")
 Measure = Callable[[Workload], float]
 
@@ -49,7 +51,7 @@ class _Results:
     def against_our_base(self, family: str, target: float) -> None:
         for title in _BATCHES:
             base = partial(self._ours.rate, _of("base", WORKLOADS[title]))
-            self._add(family, title, "our base", base, target)
+            self._add(family, title, "our base", base, target, _CLOSE_ROUNDS)
 
     def against(
         self,
@@ -69,13 +71,14 @@ class _Results:
             }
             trials = alternate(rates, _TRIALS, 5) if len(rates) > 1 else dict.fromkeys(rates, 0.0)
             best = max(trials, key=trials.__getitem__)
-            rate = self._add(family, title, f"{peer}, {best}", rates[best], target)
+            rate = self._add(family, title, f"{peer}, {best}", rates[best], target, FEWEST_ROUNDS)
             self.rates[title][f"{_FAMILIES[family]}: {peer}"] = rate
 
     def _add(
-        self, family: str, title: str, peer: str, theirs: Callable[[], float], target: float
+        self, family: str, title: str, peer: str, theirs: Rate, target: float, fewest: int
     ) -> float:
-        found = duel(partial(self._ours.rate, _of(family, WORKLOADS[title])), theirs, target)
+        rate = partial(self._ours.rate, _of(family, WORKLOADS[title]))
+        found = duel(rate, theirs, target, fewest)
         ours, other = geometric_mean(found.ours), geometric_mean(found.theirs)
         self.rates[title].setdefault(f"{_FAMILIES[family]}: Adapter Server", ours)
         case = f"{_FAMILIES[family]}, {title.lower()}"

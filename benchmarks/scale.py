@@ -14,6 +14,8 @@ FEW, MANY, MANY_LORAS = adapters.FEW, 10_000, 200
 # A round's requests, and the new tokens of each.
 Shape = tuple[int, int]
 _SHAPES, _COLD_SHAPES = ((64, 4), (32, 32)), ((256, 4), (128, 32))
+# For rounds of a single request.
+_SHORT_ROUNDS = 60
 Measure, Row = Callable[[Workload], float], list[str]
 
 
@@ -84,6 +86,6 @@ def after_eviction() -> list[str]:
         sides = [partial(first_token_ms, model) for model in ("soft256-0", "base")]
         for side in sides:
             side()
-        found = duel(*sides, 1.2, is_cost=True)
+        found = duel(*sides, 1.2, _SHORT_ROUNDS, is_cost=True)
     times = [f"{geometric_mean(samples):.0f} ms" for samples in (found.ours, found.theirs)]
     return [page.table(["Soft prompt", "None", *HEADINGS], [[*times, *found.cells]])]
