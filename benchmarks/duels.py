@@ -59,9 +59,7 @@ def duel(
     """Every other round runs in reverse order, so that drift reaches both alike."""
     result, deadline = Duel([], [], target, is_cost), time.monotonic() + SECONDS
     sides = [(ours, result.ours), (theirs, result.theirs)]
-    while len(result.ours) < fewest or (
-        result.is_met is None and time.monotonic() < deadline
-    ):
+    while len(result.ours) < fewest or (result.is_met is None and time.monotonic() < deadline):
         for rate, samples in sides:
             samples.append(rate())
         sides.reverse()

@@ -5,6 +5,8 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from tests.support.isolation import (
     assert_logprobs_are_ones_own,
@@ -89,6 +91,21 @@ def test_what_counts_as_an_overflow_does_not_depend_on_the_batch(server, hostile
         return server.http.post("/v1/completions", json=body).status_code
 
     assert server.together(status, [("flat",), ("dora",)]) == [status("flat"), 200]
+
+
+def test_a_streamed_response_has_the_logprobs_of_tokens_without_text(server):
+    """Most of this model's tokens are single bytes, and so often half of a character."""
+    for text in ("ogfia", "a", "hello there", "b c d"):
+        body = {"model": "wide", "input": text, "temperature": 0, "max_output_tokens": 24}
+        body["include"] = ["message.output_text.logprobs"]
+        (whole,) = server.post("/v1/responses", **body)["output"][0]["content"]
+        lines = server.http.post("/v1/responses", json=body | {"stream": True}).text.splitlines()
+        events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+        assert "".join(event["delta"] for event in deltas) == whole["text"]
+        streamed = [each["logprob"] for event in deltas for each in event["logprobs"]]
+        assert streamed == pytest.approx([each["logprob"] for each in whole["logprobs"]], abs=1e-3)
+        assert events[-1]["response"]["usage"]["output_tokens"] == len(streamed)
 
 
 def test_logprobs_beside_a_request_for_certain_tokens(server):

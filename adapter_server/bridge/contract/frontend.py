@@ -43,8 +43,9 @@ DECISIONS = Patch(
     f"{_DECISIONS}.serving:OpenAIServingDecisions.create_decisions", _OWN_TEMPLATE, since="0.33"
 )
 RESPONSES_STREAM = Patch(
-    "entrypoints.openai.responses.serving:OpenAIServingResponses.responses_stream_generator",
-    "After a refusal it drops the connection.",
+    "entrypoints.openai.responses.serving:OpenAIServingResponses.responses_stream_generator"
+    "(request, sampling_params, result_generator, ...)",
+    "After a refusal it drops the connection. It also drops the logprobs of tokens without text.",
 )
 MESSAGES_STREAM = Patch(
     "entrypoints.anthropic.serving:AnthropicServingMessages.message_stream_converter(generator)",
@@ -106,6 +107,7 @@ CHOOSE_PARSER = Patch("parser.parser_manager:ParserManager.get_parser(..., token
 THINKING_TOKENS = Patch("config.reasoning:ReasoningConfig.initialize_token_ids", _NO_TOKENS)
 DEFAULT_TEMPLATE = Use(_ONLINE, "preprocess_chat(..., default_template)", until="0.35")
 USES = (
+    Use("entrypoints.openai.responses.context:SimpleContext", "last_output"),
     Use(_HF, "__init__(config, tokenizer) tokenizer model_config _executor"),
     Use(_HF, "mm_request_policy fingerprint_settings", since="0.36"),
     Use("v1.engine.input_processor:InputProcessor", "generation_config_fields renderer"),

@@ -1,11 +1,14 @@
 """Mends the routes of the Responses and Messages APIs.
 
-A stream that is refused midway ends with an error event that says why.
+A stream that is refused midway ends with an error event that says why, and one with logprobs
+has those of every token.
 """
 
 import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from openai.types.responses import ResponseErrorEvent, ResponseOutputMessage
@@ -36,10 +39,14 @@ def _with_all_parts(convert: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
     return convert(item, *args, **kwargs)
 
 
-async def _responses_events(plain: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+async def _responses_events(
+    plain: Any, request: Any, params: Any, contexts: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
     count = 0
+    if request.is_include_output_logprobs():
+        contexts = _each_with_text(contexts)
     try:
-        async with aclosing(plain(*args, **kwargs)) as stream:
+        async with aclosing(plain(request, params, contexts, *args, **kwargs)) as stream:
             async for event in stream:
                 count += 1
                 yield event
@@ -49,6 +56,35 @@ async def _responses_events(plain: Any, *args: Any, **kwargs: Any) -> AsyncItera
         yield ResponseErrorEvent(
             type="error", code=code, message=str(error), param=None, sequence_number=count
         )
+
+
+async def _each_with_text(contexts: Any) -> AsyncIterator[Any]:
+    """vLLM drops the logprobs of an output that has no text, such as half of a character.
+
+    So that joins a neighbour, and each output waits until the next with text has come.
+    """
+    held = None
+    async with aclosing(contexts):
+        async for context in contexts:
+            if not (new := getattr(context, "last_output", None)) or not new.outputs:
+                yield context
+            elif held and held.outputs[0].text and new.outputs[0].text:
+                context.last_output, held = held, new
+                yield context
+                context.last_output = new
+            else:
+                held = _joined(held, new) if held else new
+    if held:
+        context.last_output = held
+        yield context
+
+
+def _joined(earlier: Any, later: Any) -> Any:
+    first, second, both = earlier.outputs[0], later.outputs[0], copy(later)
+    ids = [*first.token_ids, *second.token_ids]
+    scores = [*(first.logprobs or ()), *(second.logprobs or ())]
+    both.outputs = [replace(second, text=first.text + second.text, token_ids=ids, logprobs=scores)]
+    return both
 
 
 async def _messages_events(plain: Any, chunks: Any) -> AsyncIterator[str]:
