@@ -214,9 +214,10 @@ class Residency:
             with store.hold(digest):
                 written, until = self._written.pop(digest, (None, 0))
                 is_trusted = written == stamp and time.monotonic() <= until
-                if not (is_trusted or (is_packed and self._is_checked(adapter))):
+                needs_no_files = is_packed and self._is_checked(adapter)
+                if not (is_trusted or needs_no_files):
                     await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
-                if not self._is_checked(adapter):
+                if not (needs_no_files or self._is_checked(adapter)):
                     outline, base = self._outline(adapter), self._checker.base
                     await self._checker.check(partial(read_adapter, store.path(digest), base))
                     self._outlines.update([outline] if outline else [])
