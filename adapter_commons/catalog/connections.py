@@ -1,16 +1,19 @@
 """Transactions on SQLite and on PostgreSQL. In both, writers take turns, and so have one order."""
 
+import fcntl
+import hashlib
 import os
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from math import ceil
 from pathlib import Path
 from typing import Protocol
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, func, make_url, select
 
-from adapter_commons.errors import OutageError, StartupError, StorageError
+from adapter_commons.errors import OutageError, StartupError, StorageError, writing_to_disk
 
 # libpq's settings, unless the URL has its own. By default it waits minutes for a lost host.
 _POSTGRES_DEFAULTS = {
@@ -46,11 +49,18 @@ class Database(Protocol):
         `in_turn`, a writer that touches only its own rows need not wait for the others.
         """
 
+    def try_lock(self, name: str, seconds: float) -> AbstractContextManager[bool]:
+        """Yields whether the caller has the lock, and never waits. It holds up no transaction.
+
+        The lock ends with its process, and may end after `seconds`.
+        """
+
 
 class Sqlite:
     def __init__(self, file: Path) -> None:
         url = URL.create("sqlite", database=str(file))
         self.engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+        self._lock_file = file.with_suffix(".lock")
 
     @contextmanager
     def transaction(
@@ -67,6 +77,20 @@ class Sqlite:
                 f"the catalog cannot be used ({error.orig}), and nothing was changed; check the "
                 "store's disk and try again"
             ) from error
+
+    @contextmanager
+    def try_lock(self, name: str, seconds: float) -> Iterator[bool]:
+        """The servers of one machine share one lock for all names."""
+        with ExitStack() as stack:
+            with writing_to_disk():
+                file = stack.enter_context(self._lock_file.open("a"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    is_ours = False
+                else:
+                    is_ours = True
+            yield is_ours
 
 
 class Postgres:
@@ -106,6 +130,28 @@ class Postgres:
         except (exc.DBAPIError, exc.TimeoutError) as error:
             outage = OutageError(_UNSURE) if commits else OutageError.of("the catalog's database")
             raise outage from getattr(error, "orig", error)
+
+    @contextmanager
+    def try_lock(self, name: str, seconds: float) -> Iterator[bool]:
+        """A transaction holds it, since a session's lock would not survive a pooler."""
+        number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        with ExitStack() as stack:
+            try:
+                db = self.engine.connect()
+                stack.callback(_close_quietly, db)
+                with _deadline(db):
+                    limit = f"idle_in_transaction_session_timeout = {ceil(1000 * seconds)}"
+                    db.exec_driver_sql(f"SET LOCAL {limit}")
+                    is_ours = db.scalar(select(func.pg_try_advisory_xact_lock(number)))
+            except (exc.DBAPIError, exc.TimeoutError) as error:
+                raise OutageError.of("the catalog's database") from getattr(error, "orig", error)
+            yield bool(is_ours)
+
+
+def _close_quietly(db: Connection) -> None:
+    """The database may have ended the connection already, and its lock with it."""
+    db.invalidate()
+    db.close()
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.catalog.roster import Roster
 from adapter_commons.catalog.schema import names, versions
 from adapter_commons.catalog.totals import Totals
+from adapter_commons.catalog.verdicts import Verdicts
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import Caller
@@ -43,7 +44,7 @@ class Catalog:
         database: Database = file if isinstance(file, Postgres) else Sqlite(file)
         self._database, self._has_bucket = database, isinstance(file, Postgres)
         self.events, self.keys, self.totals = Events(database), Keys(database), Totals(database)
-        self.roster = Roster(database)
+        self.roster, self.verdicts = Roster(database), Verdicts(database)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""

@@ -125,3 +125,19 @@ replicas = Table(
     Column("seen_at", BigInteger, nullable=False),
     Column("report", JSON, nullable=False),
 )
+
+# A row for each start whose base weights were not those of the start before it.
+base_weights = Table(
+    "base_weights",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("fingerprint", String, nullable=False),
+)
+
+# See `verdicts.py`.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    Column("key", String, primary_key=True),
+    Column("verdict", String, nullable=False),
+)

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import date
@@ -36,10 +37,14 @@ from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.registry import Registry
 from tests.support.server import ROOT, run_cli, wait_until
-from tests.unit.test_history import assert_holds_what_revision_004_stored
+from tests.unit.test_history import (
+    assert_holds_what_revision_004_stored,
+    assert_holds_what_revision_008_stored,
+)
 from tests.unit.test_releases import Name
 from tests.unit.test_store import add, canonical
 from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
+from tests.unit.test_verdicts import assert_one_proves_and_none_is_stuck
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +61,13 @@ class Fleet:
     def sql(self, statement):
         with psycopg.connect(self.catalog) as db:
             db.execute(statement)
+
+    def restore(self, name):
+        stored = ROOT / "tests" / "stores" / name
+        self.sql((stored / "catalog.sql").read_text())
+        for file in filter(Path.is_file, (stored / "bucket").rglob("*")):
+            key = file.relative_to(stored / "bucket")
+            self._files.pipe_file(f"{self.url}/{key}", file.read_bytes())
 
     def let_the_grace_time_pass(self):
         self.sql("UPDATE copies SET keep_until = keep_until - 100")
@@ -90,6 +102,17 @@ def test_replicas_that_start_and_write_together_get_one_order(fleet):
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
     with pytest.raises(NotFoundError):
         replicas[0].catalog.remove("a\0", Origin.API)
+
+
+def test_one_replica_proves_while_the_others_wait(fleet):
+    catalogs = [fleet.replica().catalog for _ in range(3)]
+    assert_one_proves_and_none_is_stuck(catalogs, fleet.catalog)
+    # The database takes the lock from a holder that is too slow, whose verdict still counts.
+    with catalogs[0].verdicts.proving("slow", patience_seconds=0.2):
+        time.sleep(0.5)
+        with catalogs[1].verdicts.proving("slow", pytest.fail):
+            catalogs[0].verdicts.write("slow", "late")
+    assert catalogs[0].verdicts.read("slow") == "late"
 
 
 def test_the_cache_is_bounded_and_checked_by_digest(fleet, s3):
@@ -185,11 +208,8 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
     assert registry.names == ["new", "old"]
 
 
-def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet, s3):
-    stored = ROOT / "tests" / "stores" / "shared-format-1-catalog-004"
-    fleet.sql((stored / "catalog.sql").read_text())
-    for file in filter(Path.is_file, (stored / "bucket").rglob("*")):
-        s3.files.pipe_file(f"{fleet.url}/{file.relative_to(stored / 'bucket')}", file.read_bytes())
+def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet):
+    fleet.restore("shared-format-1-catalog-004")
     with pytest.raises(StartupError, match="not 'other'"):
         fleet.replica(model="other")
     with psycopg.connect(fleet.catalog) as older, ThreadPoolExecutor() as pool:
@@ -217,6 +237,11 @@ def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet, s3):
     assert replica.catalog.rollback("a", None).current.number == 3
     with replica.catalog._database.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
+
+
+def test_a_catalog_of_revision_008_opens_whole(fleet):
+    fleet.restore("shared-format-1-catalog-008")
+    assert_holds_what_revision_008_stored(fleet.replica())
 
 
 def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):

@@ -5,11 +5,12 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import date
 from types import SimpleNamespace
 
 import pytest
 
-from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.records import Origin, Release
 from adapter_commons.errors import NotFoundError, OutageError, RequestError
 from adapter_commons.identity.adapter import Adapter, Kind, as_one
 from adapter_commons.store.folder import open_store
@@ -87,6 +88,34 @@ def test_a_store_with_catalog_004_opens_whole(tmp_path):
     path = shutil.copytree(ROOT / "tests" / "stores" / "format-1-catalog-004", tmp_path / "store")
     with open_store(path, "m", 5) as folder:
         assert_holds_what_revision_004_stored(folder)
+
+
+def assert_holds_what_revision_008_stored(folder):
+    catalog = folder.catalog
+    entries, hidden = catalog.changes()[1], catalog.hidden()
+    assert {name for name, entry in entries.items() if entry} == {"a", "flagged", "dora", "pair"}
+    assert (list(hidden), entries["flagged"].owner) == (["hidden"], Origin.FLAG)
+    assert entries["a"].release == Release({"next": 3}, {1: 10, 2: 90}, keep_loaded=True)
+    staged = entries["a"].version("next")
+    assert (staged.is_staged, staged.labels, staged.source) == (True, {"eval": "0.9"}, "upload")
+    assert entries["dora"].current.adapter.is_scaled
+    assert entries["pair"].current.adapter.made_from == "flagged@1+a@2"
+    for entry in filter(None, (*entries.values(), *hidden.values())):
+        for digest in entry.digests:
+            folder.store.verify(digest)
+    assert [key.name for key in catalog.keys.changes()[1].values()] == ["k"]
+    assert len(catalog.events.read()) == 12
+    assert catalog.totals.most_used(date.min, 5) == ["a"]
+    assert add(folder, "a", canonical(2)).current.number == 2
+    assert add(folder, "removed", canonical(1)).current.number == 2
+    catalog.verdicts.write("ab", "exact")
+    assert catalog.verdicts.read("ab") == "exact"
+
+
+def test_a_store_with_catalog_008_opens_whole(tmp_path):
+    path = shutil.copytree(ROOT / "tests" / "stores" / "format-1-catalog-008", tmp_path / "store")
+    with open_store(path, "m", 5) as folder:
+        assert_holds_what_revision_008_stored(folder)
 
 
 def test_a_catalog_that_a_newer_release_has_upgraded_is_read_but_not_changed(folder):
