@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -14,6 +15,7 @@ from adapter_commons.store.files import digest_of
 from adapter_server.client.api import Json
 from adapter_server.kinds import read_adapter
 from adapter_server.trust.reference import read_config
+from prompt_adapter.prefix.reader import PEFT_TYPES as PREFIX_TYPES
 
 # Their factors come from a decomposition, whose last bits differ between machines. So do
 # DoRA's scales.
@@ -29,7 +31,7 @@ def digest_problems(
     is_dora = any(getattr(config, "use_dora", False) for config in configs)
     if not served or is_dora or inits.intersection(_COMPUTED):
         return []
-    base = _base_model(card, base_source)
+    base = _base_model(card, base_source, _cache_shape(configs))
     given: list[str] = []
     for folder, config in zip(folders, configs, strict=True):
         own_options = options if config.is_prompt_learning or not folders[1:] else NO_OPTIONS
@@ -44,14 +46,20 @@ def digest_problems(
     ]
 
 
-def _base_model(card: Json, source: str) -> BaseModel:
+def _cache_shape(configs: Sequence[Any]) -> CacheShape:
+    """Only a prefix is checked against it, and PEFT has run that prefix on the model already.
+
+    A model's own config may have no such shape: it may differ by layer, or have no attention.
+    """
+    for config in configs:
+        if config.peft_type in PREFIX_TYPES:
+            heads = config.num_attention_heads
+            return CacheShape(config.num_layers, heads, config.token_dim // heads)
+    return CacheShape(0, 0, 0)
+
+
+def _base_model(card: Json, source: str, shape: CacheShape) -> BaseModel:
     config = transformers.AutoConfig.from_pretrained(source).get_text_config()
-    heads = config.num_attention_heads
-    shape = CacheShape(
-        config.num_hidden_layers,
-        getattr(config, "num_key_value_heads", None) or heads,
-        getattr(config, "head_dim", None) or config.hidden_size // heads,
-    )
     return BaseModel(
         checkpoint=Checkpoint(source),
         served_names=(card["id"],),
