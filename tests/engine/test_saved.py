@@ -34,6 +34,8 @@ def zoo(tmp_path_factory):
     own.beside(zoo, "soft", "soft-ending", own.with_end_token)
     own.beside(zoo, "new-tokens", "marked", own.with_new_tokens)
     own.rename_reserved(own.beside(zoo, "ia3", "renamed", own.with_reserved_tokens))
+    closing = own.rename_reserved(own.beside(zoo, "ia3", "unthinking", own.with_reserved_tokens))
+    (closing / "chat_template.jinja").write_text(own.ENDING + "<think>\n\n</think>\n\n")
     return zoo
 
 
@@ -186,6 +188,44 @@ def test_parsers_find_tokens_that_only_the_adapter_has(server):
     asked = {"structured_outputs": {"choice": ["yes"]}, **ending, "max_tokens": 9}
     choice = chat(server, "renamed", **asked)["choices"][0]
     assert (choice["token_ids"][0], choice["message"]["content"]) == (own.END_THINK, "yes")
+
+
+def test_a_template_that_closes_the_think_block_gets_content(server):
+    asked = {"model": "unthinking", "messages": CHAT, "allowed_token_ids": [70], "max_tokens": 3}
+    reply = server.post("/v1/chat/completions", **asked)
+    message = reply["choices"][0]["message"]
+    assert (message["content"], message["reasoning"]) == ("ddd", None)
+    chunks = events(server, "/v1/chat/completions", **asked)
+    assert "".join(c["choices"][0]["delta"].get("content") or "" for c in chunks) == "ddd"
+    body = {"model": "unthinking", "input": "hi", "max_output_tokens": 3, "logit_bias": {70: 100}}
+    reply = server.post("/v1/responses", **body)
+    assert [item["type"] for item in reply["output"]] == ["message"]
+    assert reply["usage"]["output_tokens_details"]["reasoning_tokens"] == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1"])
+@pytest.mark.parametrize(
+    ("prompt", "output", "expected"),
+    [
+        ("A:<think>\n\n</think>\n\n", "yes", (None, "yes")),
+        ("A:<think>", "hm", ("hm", None)),
+        ("A:", "<think>hm</think>yes", ("hm", "yes")),
+        ("A:<think>a</think>b Q:c A:", "<think>hm</think>yes", ("hm", "yes")),
+    ],
+)
+def test_parsers_read_the_prompt(zoo, name, prompt, output, expected):
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.parser.parser_manager import ParserManager
+
+    from adapter_server.bridge.frontend.generation.parsers import _fitting
+
+    tokenizer = tokenizer_of(zoo, "unthinking")
+    options = {"reasoning_parser_name": name, "tokenizer": tokenizer}
+    parser = _fitting(ParserManager.get_parser, options)[0](tokenizer)
+    parser.set_prompt_token_ids(tokenizer.encode(prompt))
+    assert parser.parse(output, ChatCompletionRequest(messages=CHAT))[:2] == expected
+    if expected[0] is None:
+        assert parser.count_reasoning_tokens(tokenizer.encode(output)) == 0
 
 
 def test_a_tool_call_in_renamed_tokens(server, zoo):

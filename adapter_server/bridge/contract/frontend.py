@@ -134,6 +134,12 @@ USES = (
     Use("v1.engine.output_processor:RequestState", "detokenizer"),
     Use("v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens()"),
     Use("entrypoints.serve.middleware.authenticate", "GUARDED_PREFIX"),
+    Use(
+        "parser.abstract_parser:DelegatingParser",
+        "reasoning_parser reasoning_parser_cls parse set_prompt_token_ids(prompt_token_ids) "
+        "parse_delta(..., prompt_token_ids) extract_reasoning(model_output, request) "
+        "is_reasoning_end(input_ids) count_reasoning_tokens(token_ids)",
+    ),
     Use("platforms.interface", "in_wsl()"),
     Use("utils.platform_utils", "cuda_is_initialized()"),
     Use("v1.engine.utils:CoreEngineProcManager", "processes"),

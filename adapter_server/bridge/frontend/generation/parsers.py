@@ -13,6 +13,7 @@ from vllm.parser.parser_manager import ParserManager
 from vllm.reasoning import ReasoningParserManager
 
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.frontend.generation.closed_thinking import reading_the_prompt
 from adapter_server.bridge.frontend.generation.vocabulary import current_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def _fitting(get_parser: Any, options: dict[str, Any]) -> tuple[Any, list[str]]:
     causes: list[str] = []
     for left_out in ((), (_REASONING,), (_TOOLS,)):
         try:
-            return get_parser(**options | dict.fromkeys(left_out)), causes
+            return reading_the_prompt(get_parser(**options | dict.fromkeys(left_out))), causes
         except TypeError as error:
             causes.append(str(error).rstrip("."))
     return None, causes
