@@ -1,7 +1,7 @@
 BIN := .venv/bin
 UNITS := tests/unit tests/contract
 
-.PHONY: setup tools demo test test-engines test-units test-slow test-all contract lint bench
+.PHONY: setup tools demo test test-engines test-units test-slow test-all contract lint bench sweep
 
 setup:
 	@scripts/setup.sh
@@ -40,6 +40,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: setup
+	$(BIN)/python -m sweep $(ARGS)
 
 bench: tools
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/bench.txt

@@ -58,7 +58,7 @@ def _run(arguments: list[str]) -> None:
             run_demo(flags, once=args.once)
     elif command == ["check"]:
         args, flags = _parser().parse_known_args(arguments)
-        args.serve_flags = flags
+        args.serve_flags, args.arguments = flags, arguments
         args.run(args)
     else:
         args = _parser().parse_args(arguments)

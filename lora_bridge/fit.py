@@ -12,9 +12,15 @@ from lora_bridge.config import MERGE_REMEDY
 # The values that vLLM takes for --max-lora-rank.
 _SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 LARGEST_RANK = _SLOT_RANKS[-1]
-# Latent attention decodes from a copy of this layer's base weight, which no LoRA reaches in 0.32.
-# A hybrid model keeps its convolution's weight in a linear layer that it never calls.
-BYPASSED_LAYERS = (".kv_b_proj", ".conv", "conv1d")
+SPLIT_BATCH_LAYERS = (".x_proj", ".dt_proj")
+_WHY_BYPASSED = {
+    **dict.fromkeys(SPLIT_BATCH_LAYERS, "vLLM runs that layer on parts of a batch, out of order"),
+    ".kv_b_proj": "latent attention decodes from a copy of that layer's base weight",
+    **dict.fromkeys(
+        (".conv", "conv1d"), "vLLM hands a convolution's weight straight to its kernel"
+    ),
+}
+BYPASSED_LAYERS = tuple(_WHY_BYPASSED)
 
 
 def check_largest_rank(rank: int) -> None:
@@ -30,7 +36,19 @@ def slot_rank_for(rank: int) -> int:
 
 def check_modules(wanted: Mapping[str, LinearShape], offered: Mapping[str, LinearShape]) -> None:
     """`offered` has those modules of `wanted` that the engine adapts."""
-    if missing := wanted.keys() - offered.keys():
+    missing = wanted.keys() - offered.keys()
+    for end, reason in _WHY_BYPASSED.items():
+        if bypassed := [module for module in missing if module.endswith(end)]:
+            raise AdapterError(
+                f"a LoRA on {quote_some(bypassed)} would not be applied, since {reason}; train it "
+                f"with exclude_modules=[{end.lstrip('.')!r}], or {MERGE_REMEDY}"
+            )
+    if missing and all(wanted[module].experts for module in missing):
+        raise AdapterError(
+            f"this engine's kernels take no LoRA on the experts {quote_some(missing)}; train it "
+            f"without target_parameters, or {MERGE_REMEDY}"
+        )
+    if missing:
         raise AdapterError(
             f"this engine adapts no module named {quote_some(missing)}; check that it was trained "
             f"on this base model and that --lora-target-modules allows them, or {MERGE_REMEDY}"

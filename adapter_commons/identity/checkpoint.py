@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -76,6 +77,38 @@ class Checkpoint:
     def is_in_tower(self, name: str) -> bool:
         """Whether a module or tensor belongs to what turns images or sounds into embeddings."""
         return bare(name).partition(".")[0] in self._towers
+
+    def has_place_for(self, key: str) -> bool:
+        """Whether Transformers loads the tensor that the files hold under `key`."""
+        return self._loaded_as(key)[0] in self._state
+
+    def is_needed_for_text(self, key: str) -> bool:
+        name = self._loaded_as(key)[0]
+        is_copy = name in self._tied_by_config and name.removesuffix(".weight") in self.tied
+        return name in self._state and not (is_copy or self.is_in_tower(name))
+
+    def _loaded_as(self, key: str) -> tuple[str, str | None]:
+        """Transformers' name for a stored tensor, and its rule if it also splits or joins it."""
+        from transformers.core_model_loading import rename_source_key
+
+        if key in self._state or not self._state:
+            return key, None
+        prefix = self._skeleton.base_model_prefix
+        name, rule = rename_source_key(key, *self._conversions, prefix, self._state)
+        return name, rule
+
+    @cached_property
+    def _conversions(self) -> tuple[list[Any], list[Any]]:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+
+        found = get_model_conversion_mapping(self._skeleton)
+        renamings = [each for each in found if isinstance(each, WeightRenaming)]
+        return renamings, [each for each in found if each not in renamings]
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        return self._skeleton.state_dict()
 
     @cached_property
     def _towers(self) -> set[str]:
@@ -151,6 +184,18 @@ class Checkpoint:
         """None if Transformers lacks the model."""
         return getattr(self._skeleton, "config", None)
 
+    @cached_property
+    def saved_config(self) -> dict[str, Any]:
+        """Its `config.json`, without Transformers' defaults. Empty if it has none."""
+        from transformers import PreTrainedConfig
+
+        try:
+            where = {"revision": self.revision, "cache_dir": self.cache_dir}
+            found = PreTrainedConfig.get_config_dict(self.source, **where)[0]
+        except (OSError, ValueError):
+            return {}
+        return {key: value for key, value in found.items() if key != "_commit_hash"}
+
     def settings(self, file: str) -> dict[str, Any]:
         """One of its JSON files. Empty if it has none of that name."""
         try:
@@ -173,14 +218,11 @@ class Checkpoint:
         import transformers
 
         try:
-            config = transformers.AutoConfig.from_pretrained(
-                self.source,
-                revision=self.revision,
-                cache_dir=self.cache_dir,
-                trust_remote_code=False,
-            )
+            settings = deepcopy(self.saved_config)
+            # `AutoConfig` would give vLLM's own class for some models.
+            model_class = getattr(transformers, settings["architectures"][0])
             with torch.device("meta"):
-                model: torch.nn.Module = getattr(transformers, config.architectures[0])(config)
+                model: torch.nn.Module = model_class(model_class.config_class.from_dict(settings))
                 return model
         except Exception:  # vLLM serves models that Transformers does not have.
             logger.debug("Transformers cannot build %s", self.source, exc_info=True)
@@ -216,6 +258,7 @@ class Checkpoint:
             keys = (
                 [name] if name in self._files else [k for k in self._files if bare(k) == bare(name)]
             )
+            keys = keys or [key for key in self._files if self._loaded_as(key) == (name, None)]
             if len(keys) != 1:
                 raise AdapterError(f"{needs}, which its files do not have; {_REMEDY}")
             with safe_open(self._fetch(self._files[keys[0]]), "pt") as opened:
@@ -236,6 +279,9 @@ def _is_turned(module: torch.nn.Module) -> bool:
 USUAL_NAMES = {
     "wte": "embed_tokens",
     "word_embeddings": "embed_tokens",
+    "embeddings": "embed_tokens",
+    "embed_in": "embed_tokens",
+    "embed_out": "lm_head",
     "unembed_tokens": "lm_head",
 }
 # What PEFT, torch.compile, DDP, FSDP and multimodal classes put around a language model.
@@ -244,6 +290,9 @@ _WRAPPERS = {
     "model",
     "language_model",
     "transformer",
+    "backbone",
+    "decoder",
+    "gpt_neox",
     "module",
     "_orig_mod",
     "_checkpoint_wrapped_module",

@@ -7,7 +7,8 @@ threads count only at a program's start, so a worker that needs others than it h
 import os
 import resource
 import signal
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import forkserver
@@ -18,6 +19,7 @@ from unittest.mock import patch
 from adapter_commons.templates.sandbox import import_path
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.cpu_launch import foreseen, read_early
+from adapter_server.bridge.engine_log import note_failure, watch_failures
 from adapter_server.bridge.importing import set_environment
 
 # The fork server's, if there is one.
@@ -25,14 +27,14 @@ _environment: dict[str, str] = {}
 
 
 @contextmanager
-def engine_head_start() -> Iterator[None]:
+def engine_head_start(more_modules: Sequence[str] = ()) -> Iterator[None]:
     """For a process of our own, before it imports vLLM. A chosen start method is respected."""
     if "VLLM_WORKER_MULTIPROC_METHOD" in os.environ:
         yield
         return
     set_environment()
     _environment.update({**os.environ, **foreseen()})
-    forkserver.set_forkserver_preload(["adapter_server.bridge.scheduler.preload"])
+    forkserver.set_forkserver_preload(["adapter_server.bridge.scheduler.preload", *more_modules])
     # By default it would import from the working directory first.
     with patch.dict(os.environ, _environment, PYTHONSAFEPATH="1", PYTHONPATH=import_path()):
         forkserver.ensure_running()
@@ -58,6 +60,25 @@ def use_head_start(config: Any) -> None:
     is_bound = runs_model and "GOMP_CPU_AFFINITY" in _environment.keys() - os.environ.keys()
     if _environment and not (needs_preload or cannot_fork or is_bound):
         patches.ENGINE_PROCESS.set(utils, partial(_Context, _Engine))
+    elif os.getenv("VLLM_WORKER_MULTIPROC_METHOD") == "spawn":
+        patches.ENGINE_PROCESS.set(utils, partial(_Context, _Spawned))
+
+
+@contextmanager
+def _failing_in_one_line() -> Iterator[None]:
+    watch_failures()
+    try:
+        yield
+    except Exception as error:
+        if not note_failure(error):
+            raise
+        sys.exit(1)
+
+
+class _Spawned(SpawnProcess):
+    def run(self) -> None:
+        with _failing_in_one_line():
+            super().run()
 
 
 class _Forked(ForkServerProcess):
@@ -94,7 +115,8 @@ class _Engine(_Forked):
                 multiproc_executor,
                 lambda: _Context(_Forked if read_early(os.environ) == had else SpawnProcess),
             )
-        super().run()
+        with _failing_in_one_line():
+            super().run()
 
 
 class _Context(SpawnContext):

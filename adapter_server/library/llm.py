@@ -17,6 +17,7 @@ from adapter_server.bridge.frontend.offline import names as vllm
 from adapter_server.bridge.frontend.offline import prompts as rendering
 from adapter_server.bridge.frontend.offline.batch import Item, run_batch
 from adapter_server.bridge.frontend.offline.names import LoRARequest, RequestOutput, SamplingParams
+from adapter_server.bridge.frontend.proving.prove import prove
 from adapter_server.bridge.frontend.startup.engine import start
 from adapter_server.bridge.frontend.startup.flags import parse_settings
 from adapter_server.classification import Classification, ClassifyQuery
@@ -50,7 +51,7 @@ class LLM(Managing):
             progress = partial(step, console=error_console)
             with main_module_hidden():
                 self._running = self._background.call(
-                    start(args, stack, CollectorRegistry(), progress, is_server=False)
+                    start(args, stack, CollectorRegistry(), progress, prove, is_server=False)
                 )
         except BaseException:
             self.close()

@@ -149,6 +149,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         default=False,
         help="vLLM's load and unload routes act on this replica's memory alone, and store nothing",
     )
+    group.add_argument(
+        "--allow-unproved-model",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="serve a model that cannot be compared with Transformers, and say so in its card",
+    )
     add_admin_key_flag(group)
     group.add_argument(
         "--require-key",

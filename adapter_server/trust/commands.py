@@ -11,6 +11,7 @@ from typing import Any
 from adapter_commons.errors import RefusalError, reading_source
 from adapter_commons.sources.peft_layout import locate
 from adapter_commons.sources.source import parse_source
+from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm
 from adapter_server.client.commands import add_api_key_flag, add_key_flags, add_url_flag
 from adapter_server.startup.flags import (
@@ -22,7 +23,7 @@ from adapter_server.startup.flags import (
 
 def add_trust_commands(commands: Any) -> None:
     """`commands` is what `add_subparsers` returned. Each command sets `run`."""
-    does = "say what an adapter is, whether it fits and which flags it needs"
+    does = "say whether an adapter fits and which flags it needs, or whether a model is exact"
     check: ArgumentParser = commands.add_parser(
         "check",
         help=does,
@@ -30,7 +31,13 @@ def add_trust_commands(commands: Any) -> None:
         epilog="The flags of `serve`, such as --dtype, are taken too.",
         allow_abbrev=False,
     )
-    check.add_argument("source", metavar="SOURCE", help="a folder, a Hub id or an s3:// URL")
+    check.add_argument(
+        "source",
+        metavar="SOURCE",
+        nargs="?",
+        help="a folder, a Hub id or an s3:// URL; without one, a miniature of the model is served "
+        "and compared with PEFT",
+    )
     check.add_argument("--model", required=True, help="the base model")
     check.set_defaults(run=_check)
 
@@ -56,6 +63,20 @@ def add_trust_commands(commands: Any) -> None:
 
 
 def _check(args: Namespace) -> None:
+    # To this parser, the value of a flag of `serve` looks like a source.
+    before = args.arguments[args.arguments.index(args.source) - 1] if args.source else None
+    if args.source is None or before in args.serve_flags:
+        with engine_head_start():
+            import_vllm()
+            from adapter_server.bridge.frontend.startup.flags import split_source
+            from adapter_server.trust.model_check import run_model_check
+
+            if before:
+                args.serve_flags.insert(args.serve_flags.index(before) + 1, args.source)
+                args.source = split_source(args.serve_flags)
+            if args.source is None:
+                run_model_check([args.model, *args.serve_flags], as_json=args.json)
+                return
     options = source_options(args)
     with _folders([args.source], args) as (folder,):
         import_vllm()

@@ -39,7 +39,10 @@ def experts(saved: SavedTensors, config: LoraConfig) -> Iterator[Term]:
             f"it has DoRA or lora_bias on experts; train it without those, or {MERGE_REMEDY}"
         )
     for layer, found in layers.items():
-        target = saved.target(layer.replace(".block_sparse_moe.", ".mlp."))
+        target = saved.target(layer)
+        if not any(name.startswith(f"{target}.") for name in saved.base.experts):
+            # Transformers 5 has renamed Mixtral's block.
+            target = saved.target(layer.replace(".block_sparse_moe.", ".mlp."))
         shapes = {
             name.removeprefix(f"{target}."): shape
             for name, shape in saved.base.experts.items()

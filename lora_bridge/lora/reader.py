@@ -159,7 +159,7 @@ def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Ite
 
 
 def _check_order_of_rows(module: str, base: BaseModel) -> None:
-    if base.reorders_keys and last_name(module) in ("q_proj", "k_proj"):
+    if base.model_type == "k2_horizon" and last_name(module) in ("q_proj", "k_proj"):
         raise AdapterError(
             f"vLLM reorders the rows of this model's {last_name(module)}, but not a LoRA's; "
             f"train it without q_proj and k_proj, or {MERGE_REMEDY}"

@@ -21,6 +21,8 @@ _MOE = "model_executor.layers.fused_moe"
 _NO_EXPERTS = "With any LoRA, experts get slow kernels and large slots, and a CPU has neither."
 _CPU_EXPERTS = "A CPU's kernel for experts takes no LoRA, and packs their weights."
 _SCHEDULE_ATTENTION = "cpu_attn_get_scheduler_metadata(num_reqs, ..., causal, kv_cache_dtype)"
+_MAMBA = "model_executor.layers.mamba.mamba_mixer"
+_NO_SCAN = "A CPU has no kernel for the recurrence of the first Mamba."
 _OUR_KERNEL = "The CPU kernel copies weights per token, and gives base requests the last slot."
 
 V2_EMBED = Patch(
@@ -142,6 +144,33 @@ DECODE = Patch(
 GEMMA_3_WEIGHTS = Patch(
     "model_executor.models.gemma3_mm:Gemma3ForConditionalGeneration.load_weights(weights)",
     "Transformers now saves the vision tower without `vision_model` in its names.",
+)
+LOAD_WEIGHTS = Patch(
+    "model_executor.models.llama:LlamaForCausalLM.load_weights(weights)",
+    "Any model's loader may pass over a tensor, such as a bias that its layer lacks, in silence.",
+)
+CPU_ROTARY = Patch(
+    "model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu(positions, query, key)",
+    "Its kernel misreads inputs that have a dimension for the head.",
+)
+SCAN_PROMPTS = Patch(f"{_MAMBA}:selective_scan_fn", _NO_SCAN)
+SCAN_TOKEN = Patch(f"{_MAMBA}:selective_state_update", _NO_SCAN)
+GROUP_EXPERTS = Patch(
+    f"{_MOE}.router.cpu_router:CPURouter.use_grouped_topk",
+    "Only its routing by groups applies a correction bias, or takes sigmoid scores.",
+)
+BUILD_MAMBA_2 = Patch(
+    "model_executor.models.mamba2:Mamba2Model.__init__",
+    "It asserts that LoRA is off, though hybrid models adapt the same layers.",
+)
+RUN_MAMBA_2 = Patch(
+    f"{_MAMBA}2:MambaMixer2.conv_ssm_forward(projected_states, output)",
+    "It ignores the limits of the time step.",
+)
+NORM_GROUPS = Patch(f"{_MAMBA}2:Mixer2RMSNormGated.n_groups", "Transformers may have no groups.")
+SCALE_ATTENTION = Patch(
+    "v1.attention.backends.flash_attn:FlashAttentionImpl.scale",
+    "vLLM's GPT-2 knows only the usual scale.",
 )
 BLOOM_GELU = Patch(
     "model_executor.models.bloom:BloomMLP.gelu_impl", "Bloom was trained with the tanh form."

@@ -3,10 +3,11 @@
 The public methods that vLLM's worker lacks are called by RPC, between steps.
 """
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load, load_file, save
@@ -21,9 +22,11 @@ from adapter_commons.worker.step import Segment, Step
 from adapter_server.activations.query import Job, Output
 from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
+from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
 from adapter_server.bridge.worker.base_layers import (
+    flatten_rotary_inputs,
     match_transformers,
     reading_new_names,
     too_few_positions,
@@ -39,9 +42,11 @@ from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
 from adapter_server.bridge.worker.site import describe_site, embed_added_tokens_as_the_last
 from adapter_server.bridge.worker.steps import StepReader
+from adapter_server.bridge.worker.unread_weights import noting_unread_weights
 from adapter_server.bridge.worker.v1 import runner as v1
 from adapter_server.kinds import KINDS
 from adapter_server.log import log_events
+from adapter_server.proof.layers import recording
 from lora_bridge.factors import is_linear_only
 from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
@@ -71,6 +76,7 @@ class AdapterWorker(PlatformWorker):
         vllm_config.model_config.enable_prompt_embeds = True
         messages.widen(vllm_config)
         log_events()
+        watch_vllm_log()
         clear_new_blocks()
         self._overflow = OverflowWatch()
         super().__init__(vllm_config, *args, **kwargs)
@@ -85,15 +91,18 @@ class AdapterWorker(PlatformWorker):
                 f"vLLM's {type(runner).__name__} has no prompt embeds, which soft prompts need; "
                 "use an engine that docs/install.md lists"
             )
+        if current_platform.is_cpu():
+            flatten_rotary_inputs()
         setup = LoraSetup(runner, self.device)
         with (
             reading_new_names(self.model_config),
+            noting_unread_weights(self.model_config) as self._unread,
             packing_weights(config) if current_platform.is_cpu() else nullcontext(),
             setup.loading() if self.lora_config else nullcontext(),
         ):
             super().load_model(*args, **kwargs)
         model, room = self.get_model(), messages.engine_room(config)
-        match_transformers(model)
+        match_transformers(model, self.model_config)
         if room.extra_tokens:
             embed_added_tokens_as_the_last(model, room.vocabulary)
         if self.model_config.uses_mrope:
@@ -183,8 +192,24 @@ class AdapterWorker(PlatformWorker):
         if self._direct:
             self._direct.soft_rows.drop(digest)
 
+    def unread_weights(self) -> list[str]:
+        return sorted(self._unread)
+
     def model_problem(self) -> str | None:
         return too_few_positions(self.get_model(), self.model_config.max_model_len)
+
+    def record_layers(self) -> None:
+        """Until `recorded_layers`, steps run module by module, and the first one's rows are kept."""
+        model, self._recording = self.get_model(), ExitStack()
+        for module in (each for each in model.modules() if hasattr(each, "do_not_compile")):
+            self._recording.enter_context(patch.object(module, "do_not_compile", True))
+        self._recording.enter_context(patch.object(self, "_direct", None))
+        self._recorded = self._recording.enter_context(recording(model))
+
+    def recorded_layers(self) -> bytes:
+        """Safetensors."""
+        self._recording.close()
+        return save({name: rows.contiguous() for name, rows in self._recorded.items()})
 
     def connect_prefixes(self) -> str | None:
         """Their self-check must follow. Returns any problem."""

@@ -67,7 +67,7 @@ async def create_app(
     patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(manager.base.served_names[0]))
     prepare_while_rendering(app.state, manager.base, running.templates)
     decide_with_own_templates(app.state)
-    describe_models_with(manager, app)
+    describe_models_with(manager, running.proof, app)
     mend_other_apis(app.state)
     access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
     guard = Guard(access, manager.follower, args.require_key, args.public_metrics)

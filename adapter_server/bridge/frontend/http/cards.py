@@ -13,11 +13,12 @@ from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.http.context import current_caller
 from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.proof.verdict import Outcome, Verdict
 
 _CARDS_AT_ONCE = 250
 
 
-def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
+def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) -> None:
     """The base model's cards come from the handler that `init_app_state` left in the state."""
     models, base = app.state.openai_serving_models, manager.base
     plain_listing, permission = models.show_available_models, [ModelPermission()]
@@ -30,6 +31,8 @@ def describe_models_with(manager: AdapterManager, app: FastAPI) -> None:
             card.dtype = str(base.dtype).removeprefix("torch.")
             card.quantization = models.model_config.quantization
             card.embedding_width = base.embedding_width
+            card.is_proved = proof.outcome is Outcome.EXACT
+            card.not_compared = list(proof.left_out) if card.is_proved else [proof.cause]
         return listing
 
     def adapter_card(model: str, virtual_tokens: int, created: int) -> Any:

@@ -11,11 +11,11 @@ import uvloop
 from fastapi import FastAPI
 from prometheus_client import REGISTRY
 from vllm.entrypoints.launchers.launcher import setup_server
-from vllm.logger import configure_logging_from_args
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.frontend.http.app import create_app
 from adapter_server.bridge.frontend.http.serving import serve_app
+from adapter_server.bridge.frontend.proving.prove import prove
 from adapter_server.bridge.frontend.startup.engine import Running, start
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
 from adapter_server.lifecycle.preload import preload
@@ -32,7 +32,6 @@ OnReady = Callable[[str], Awaitable[bool]]
 
 def serve(arguments: list[str], on_ready: OnReady | None = None) -> None:
     args = parse_serve_flags(arguments)
-    configure_logging_from_args(args)
     log_events()
     # Until the HTTP server takes the signal over, unwind so that the workers stop too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -48,7 +47,7 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             url, sock = _bind(flags)
             stack.enter_context(sock)
 
-        running = await start(args, stack, REGISTRY, step, before_engine=listen)
+        running = await start(args, stack, REGISTRY, step, prove, before_engine=listen)
         await _start_serving_jobs(running, stack)
         manager, app = running.manager, await create_app(running, args.admin_key)
 
@@ -76,11 +75,12 @@ async def start_behind_proxy(
         raise StartupError(
             "behind Ray, each load would reach a random replica; leave transient-loads out"
         )
-    configure_logging_from_args(args)
     log_events()
     with main_module_hidden():
         # Binding also loads vLLM's parser plugins, and checks their flags.
-        running = await start(args, stack, REGISTRY, step, lambda flags: _bind(flags)[1].close())
+        running = await start(
+            args, stack, REGISTRY, step, prove, lambda flags: _bind(flags)[1].close()
+        )
     # Who can reach the proxy is unknown here, so the admin routes need their key.
     running.flags.host = ""
     await _start_serving_jobs(running, stack)

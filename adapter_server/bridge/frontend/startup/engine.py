@@ -1,7 +1,7 @@
 """The steps from flags to a checked engine with its adapters, for the server and for Python."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +14,14 @@ from vllm.multimodal.cache import factories as caches
 
 from adapter_commons.admission.limits import Limits
 from adapter_commons.catalog.records import Entry, Origin
-from adapter_commons.errors import StartupError, naming_adapter
+from adapter_commons.catalog.verdicts import Verdicts
+from adapter_commons.errors import RefusalError, StartupError, naming_adapter
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
 from adapter_commons.store.packed import PackedCopies
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.engine_log import explaining_failures
 from adapter_server.bridge.frontend.activations import ActivationService
 from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
@@ -29,27 +31,34 @@ from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.startup import defaults
+from adapter_server.bridge.frontend.startup.config_edits import edit_config
 from adapter_server.bridge.frontend.startup.model import in_one_line, load_model_config
 from adapter_server.bridge.frontend.startup.self_check import self_check
+from adapter_server.bridge.frontend.startup.weights import check_weights_are_used
 from adapter_server.bridge.head_start import use_head_start
 from adapter_server.bridge.messages import SCHEDULER_KEY
-from adapter_server.bridge.older_models import FUSED_ATTENTION
 from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.replicas import Replicas
 from adapter_server.lifecycle.usage import Usage
+from adapter_server.proof.verdict import Verdict
 from adapter_server.startup import preflight
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
 
 _EXIT_SECONDS = 30
 _SCHEDULER = "adapter_server.bridge.scheduler.guard.make_scheduler"
+Step = Callable[[str], AbstractContextManager[None]]
+# Gets the flags, the `ModelConfig`, the limits and the store's verdicts. It may stop the start.
+Prove = Callable[[Namespace, Any, Limits, Verdicts, Step], Awaitable[Verdict]]
 
 
 @dataclass(frozen=True)
 class Running:
     # As vLLM sees them.
     flags: Namespace
+    proof: Verdict
+    workers: EngineWorkers
     client: AdapterEngineClient
     manager: AdapterManager
     activations: ActivationService
@@ -69,7 +78,8 @@ async def start(
     args: Namespace,
     stack: AsyncExitStack,
     metrics: CollectorRegistry,
-    step: Callable[[str], AbstractContextManager[None]],
+    step: Step,
+    prove: Prove,
     before_engine: Callable[[Namespace], None] = lambda _: None,
     *,
     is_server: bool = True,
@@ -88,14 +98,19 @@ async def start(
         scratch = downloads.enter_context(folder.store.scratch())
         flagged = folder.catalog.histories([given.name for given in _sources(args)])
         stored = to_serve(found.declared | flagged, declared, gone)
+        checkpoint = defaults.describe_base_model(args, config).checkpoint
         given, limits = _plan(args, config, stored, found.sizes, scratch)
         flags = defaults.engine_flags(args, config, limits)
     before_engine(flags)
-    with step("Starting the engine"):
-        workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
-    with step("Running the self-check"):
-        vocabularies = Vocabularies(workers.engine, limits.max_tokenizers)
-        await self_check(workers, limits, vocabularies)
+    proof = await prove(args, config, limits, folder.catalog.verdicts, step)
+    edit_config(flags, config, proof.remedy)
+    with explaining_failures():
+        with step("Starting the engine"):
+            workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
+        with step("Running the self-check"):
+            await check_weights_are_used(workers, checkpoint)
+            vocabularies = Vocabularies(workers.engine, limits.max_tokenizers)
+            await self_check(workers, limits, vocabularies)
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
@@ -112,7 +127,9 @@ async def start(
     templates = SandboxedTemplates(manager.residency.templates)
     replicas = Replicas(manager, lambda: client.pauses.state)
     style = ChatStyle.of(args)
-    return Running(flags, client, manager, activations, templates, style, replicas, gone)
+    return Running(
+        flags, proof, workers, client, manager, activations, templates, style, replicas, gone
+    )
 
 
 def _open(args: Namespace) -> AbstractContextManager[StoreFolder]:
@@ -143,7 +160,7 @@ def _plan(
 class _EngineArgs(AsyncEngineArgs):
     def create_model_config(self) -> Any:
         config = super().create_model_config()
-        if patches.TAKES_LORA.applies and config._model_info.architecture in FUSED_ATTENTION:
+        if patches.TAKES_LORA.applies and self.enable_lora:
             patches.TAKES_LORA.set(config, replace(config._model_info, supports_lora=True))
         return config
 
@@ -169,7 +186,9 @@ async def _start_engine(flags: Namespace, stack: AsyncExitStack) -> Any:
     try:
         starting = build_async_engine_client_from_engine_args(_EngineArgs.from_cli_args(flags))
         engine: Any = await stack.enter_async_context(starting)
-    except (RuntimeError, ValueError) as error:
+    except RefusalError:
+        raise
+    except Exception as error:  # Each model fails in its own way.
         raise StartupError(f"vLLM's engine did not start: {in_one_line(error)}") from error
     # Engines that are Ray actors have no processes here.
     for process in getattr(engine.engine_core.resources.engine_manager, "processes", ()):

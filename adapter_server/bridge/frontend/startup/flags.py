@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -47,6 +48,24 @@ def parse_settings(model: str, settings: Mapping[str, object]) -> Namespace:
     }
     flags = as_flags(plain, parser._option_string_actions, "LLM")
     return _checked(parser.parse_args([model, *flags]))
+
+
+def split_source(flags: list[str]) -> str | None:
+    """Removes and returns the word that belongs to no flag, if there is one."""
+    parser = _parser()
+    word: str | None = parser.parse_args(
+        expand_config(flags, parser._option_string_actions)
+    ).model_tag
+    if word:
+        flags.remove(word)
+    return word
+
+
+@cache
+def default_flags() -> Namespace:
+    """Shared, so copy it before any change."""
+    found: Namespace = _parser().parse_args([])
+    return found
 
 
 def _parser() -> Any:

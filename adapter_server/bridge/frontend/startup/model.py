@@ -1,23 +1,31 @@
 """Reads the base model's config, and refuses in one line what would fail in the engine."""
 
 import logging
+import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from textwrap import shorten
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.logger import configure_logging_from_args
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
 from adapter_commons.errors import StartupError
+from adapter_server.bridge.engine_log import watch_vllm_log
 
+logger = logging.getLogger(__name__)
 # vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
 _FROM_IDS_ONLY = ("Inkling2", "LongcatFlashNgram")
+_TRAINED = "original_max_position_embeddings"
+_CPU_BLOCK_STEP = 32
+_LONGEST_CAUSE = 500
 _NO_TORCHVISION = (
     "needs torchvision, which is missing; run `make setup` in a clone of this project, or install "
     "the torchvision that belongs to your build of torch"
@@ -26,17 +34,27 @@ _NO_TORCHVISION = (
 
 def load_model_config(args: Namespace) -> Any:
     """vLLM's `ModelConfig`, without an engine."""
+    configure_logging_from_args(args)
+    watch_vllm_log()
     with _import_failures() as failures:
         try:
             config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+            if args.max_model_len in (None, -1) and (
+                limit := min(_rope_limits(config), default=None)
+            ):
+                logger.info("The context is %d tokens, since the model %s", *limit)
+                args.max_model_len = limit[0]
+                config = AsyncEngineArgs.from_cli_args(args).create_model_config()
             if config.is_multimodal_model and not find_spec("torchvision"):
                 _try_processor(config)
-        except (OSError, ValueError, ImportError) as error:
+        except Exception as error:  # Each config class fails in its own way.
             cause = "; ".join(dict.fromkeys([in_one_line(error), *failures]))
             if "torchvision" in cause.lower():
                 raise StartupError(f"{args.model!r} {_NO_TORCHVISION}") from error
             if "quantization method: bitsandbytes" in cause:
                 cause = "this vLLM cannot run bitsandbytes weights; serve the model's 16-bit ones"
+            if unknown := re.search(r"Model architectures \[(.*?)\] are not supported", cause):
+                cause = f"vLLM cannot run {unknown[1]}; serve a model that docs/models.md lists"
             raise StartupError(
                 f"the base model {args.model!r} cannot be set up: {cause}"
             ) from error
@@ -65,7 +83,7 @@ def why_embeddings_cannot_run(config: Any) -> str | None:
 
 def in_one_line(error: BaseException) -> str:
     text = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-    return " ".join(text.removeprefix("Value error, ").split())
+    return shorten(text.removeprefix("Value error, "), _LONGEST_CAUSE, placeholder=" ...")
 
 
 def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
@@ -73,12 +91,18 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
     if heads % ranks:
         yield f"has {heads} attention heads; choose a --tensor-parallel-size that divides them"
     text = config.hf_text_config
-    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
-        trained = text.max_position_embeddings
-        if config.max_model_len > trained:
-            yield f"has dynamic rope_scaling, which vLLM lacks; use --max-model-len {trained}"
+    for length, reason in _rope_limits(config):
+        yield f"{reason}; use --max-model-len {length}"
+    if getattr(text, "prefix_lm", False):
+        yield "reads its prompt in both directions in vLLM, and not in PEFT; use `vllm serve`"
+    if args.load_format == "dummy":
+        yield "would answer from random weights with --load-format dummy; leave that out"
     if not current_platform.is_cpu():
         return
+    if getattr(text, "index_topk", None):
+        yield "has sparse attention, for which a CPU has no kernel; use a GPU"
+    if args.block_size and args.block_size % _CPU_BLOCK_STEP and not config.use_mla:
+        yield f"needs a --block-size that is a multiple of {_CPU_BLOCK_STEP} on a CPU; choose one"
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
     if hasattr(config.hf_text_config, "linear_num_value_heads") and config.dtype != torch.bfloat16:
@@ -91,6 +115,25 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
     has_heads = not (config.is_attention_free or config.use_mla)
     if has_heads and (size := config.get_head_size()) not in sizes:
         yield f"has attention heads of size {size}, and a CPU takes only {sizes}; use a GPU"
+
+
+def _rope_limits(config: Any) -> Iterator[tuple[int, str]]:
+    """The lengths within the context beyond which Transformers changes its angles, and why."""
+    text = config.hf_text_config
+    whole = getattr(text, "rope_parameters", None) or {}
+    # Some models have one for each kind of layer.
+    for rope in (each for each in (whole, *whole.values()) if isinstance(each, dict)):
+        length, reason = config.max_model_len, ""
+        if rope.get("rope_type") == "dynamic":
+            length, reason = (
+                text.max_position_embeddings,
+                "has dynamic rope_scaling, which vLLM lacks",
+            )
+        if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+            length = getattr(text, _TRAINED, None) or rope.get(_TRAINED, length)
+            reason = "has LongRoPE, and vLLM would use its long factors for short texts too"
+        if config.max_model_len > length:
+            yield length, reason
 
 
 def _lacks_packed_kernel() -> bool:
@@ -117,13 +160,19 @@ def _import_failures() -> Iterator[list[str]]:
     def keep_last_line(record: logging.LogRecord) -> bool:
         if record.exc_info:
             failures.extend(str(record.exc_info[1]).strip().splitlines()[-1:])
-        return not (record.exc_info or (failures and "no registered" in str(record.msg)))
+        is_raised = record.name.endswith("repo_utils") and record.levelno == logging.ERROR
+        return not (
+            is_raised or record.exc_info or (failures and "no registered" in str(record.msg))
+        )
 
-    names = ("vllm.model_executor.models.registry", "vllm.config.model")
-    for logger in map(logging.getLogger, names):
-        logger.addFilter(keep_last_line)
+    names = (
+        *("vllm.model_executor.models.registry", "vllm.config.model"),
+        "vllm.transformers_utils.repo_utils",
+    )
+    for theirs in map(logging.getLogger, names):
+        theirs.addFilter(keep_last_line)
     try:
         yield failures
     finally:
-        for logger in map(logging.getLogger, names):
-            logger.removeFilter(keep_last_line)
+        for theirs in map(logging.getLogger, names):
+            theirs.removeFilter(keep_last_line)

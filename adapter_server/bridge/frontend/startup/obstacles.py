@@ -13,13 +13,14 @@ from vllm.tokenizers.registry import tokenizer_args_from_config
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
-from adapter_server.bridge.older_models import FUSED_ATTENTION
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.factors import EMBEDDING, HEAD, last_name
 from lora_bridge.fit import BYPASSED_LAYERS
 
 # Other mixtures of experts take LoRA only when one is wanted, since it may stop their start.
 _CPU_MIXTURES = ("gpt_oss", "mixtral", "qwen3_moe")
+# vLLM takes no LoRA on these, and we do by default.
+_OLDER_MODELS = ("gpt2", "falcon", "bloom")
 _FUSED = ({"qkv_proj", "q_proj", "k_proj", "v_proj"}, {"gate_up_proj", "gate_proj", "up_proj"})
 
 
@@ -73,8 +74,11 @@ def why_tokenizers_are_off(config: Any) -> str | None:
 def _why_lora_is_off(args: Namespace, config: Any, base: BaseModel, wanted: bool) -> str | None:
     if args.enable_lora is False:
         return "LoRA is turned off; restart without --no-enable-lora"
-    model = get_model_cls(config)
-    if not (supports_lora(model) or model.__name__ in FUSED_ATTENTION):
+    if base.model_type == "zamba2":
+        return f"vLLM shares this model's blocks between layers, and PEFT does not; {MERGE_REMEDY}"
+    is_usual = supports_lora(get_model_cls(config)) or base.model_type in _OLDER_MODELS
+    # Any other model gets LoRA from us, as long as a proof can vouch for that.
+    if not (is_usual or base.checkpoint.modules):
         return f"vLLM has no LoRA support for {config.architecture}; {MERGE_REMEDY}"
     if config.dtype == torch.float32 and not current_platform.is_cpu():
         return "vLLM's GPU kernels for LoRA take 16 bits only; restart with --dtype bfloat16"
@@ -88,7 +92,7 @@ def _why_lora_is_off(args: Namespace, config: Any, base: BaseModel, wanted: bool
     conflicts = (
         (config.is_moe and not is_proven) or args.enable_dbo or args.speculative_config or compiles
     )
-    conflicts = conflicts or getattr(args, "enable_batch_sharded_sampling", False)
+    conflicts = conflicts or not is_usual or getattr(args, "enable_batch_sharded_sampling", False)
     if conflicts and not (wanted or args.enable_lora or args.enable_expert_adapters):
         return "LoRA is off by default with this model or these flags; restart with --enable-lora"
     return None
@@ -109,8 +113,14 @@ def _why_prefixes_are_off(
 
 def _why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> str | None:
     """The workers check their attention layers as well, in the self-check."""
-    if config.use_mla or config.is_hybrid or config.is_attention_free:
+    if config.use_mla:
+        return "latent attention keeps compressed keys and values, and no prefix; use a soft prompt"
+    if config.is_hybrid or config.is_attention_free:
         return "this model does not keep plain keys and values in each layer; use a soft prompt"
+    text = config.hf_text_config.to_dict()
+    is_uneven = any(map(text.get, ("per_layer_config", "num_kv_shared_layers", "H_cycles")))
+    if is_uneven or text.get("v_head_dim") not in (None, base.cache_shape.head_size):
+        return "this model's keys and values differ in shape, or are not one set for each layer; use a soft prompt"
     if base.reorders_keys:
         return "vLLM keeps this model's keys in another order than PEFT; use a soft prompt"
     speculation = args.speculative_config

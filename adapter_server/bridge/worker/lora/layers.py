@@ -6,18 +6,21 @@ from typing import Any
 
 from torch import nn
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.linear import QKVParallelLinear
-from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+from vllm.model_executor.models.interfaces import SupportsLoRA, supports_lora
 from vllm.platforms import current_platform
 
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.older_models import FUSED_ATTENTION
 from lora_bridge.factors import EMBEDDING, HEAD, last_name
-from lora_bridge.fit import BYPASSED_LAYERS
+from lora_bridge.fit import BYPASSED_LAYERS, SPLIT_BATCH_LAYERS
 
 # Layers of other names may take inputs of a form of their own.
 _USUAL_LAYERS = re.compile(r"(q|k|v|qkv|o|gate|up|gate_up|down)_proj")
+_USUAL_PARTS = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
 
 
 def wrap_linear_layers(runner: Any) -> None:
@@ -25,20 +28,29 @@ def wrap_linear_layers(runner: Any) -> None:
 
     @patches.WRAP_MODEL.around(runner)
     def prepare_and_wrap(wrap: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if fused := FUSED_ATTENTION.get(type(model).__name__):
-            own = {"packed_modules_mapping": {fused: [fused]}, "lora_manager": None}
+        fused = _fused_layers(model) | getattr(model, "packed_modules_mapping", {})
+        if not supports_lora(model):
+            own = {"lora_manager": None}
             model.__class__ = type(type(model).__name__, (type(model), SupportsLoRA), own)
-        # For StarCoder, the Transformers backend makes such a layer, and leaves it unlisted.
-        if type(model).__name__ == "TransformersForCausalLM" and any(
-            type(getattr(each, "c_attn", None)) is QKVParallelLinear for each in model.modules()
-        ):
-            vars(model)["packed_modules_mapping"].setdefault("c_attn", ["c_attn"])
+        vars(model)["packed_modules_mapping"] = fused
         for module in model.modules():
             if hasattr(module, "embedding_modules"):
                 vars(module)["embedding_modules"] = {}
         wrapped = wrap(model, *args, **kwargs)
         _redirect_aliases(wrapped)
+        for name, layer in list(wrapped.named_modules()):
+            if name.endswith(SPLIT_BATCH_LAYERS) and isinstance(layer, BaseLinearLayerWithLoRA):
+                wrapped.set_submodule(name, layer.base_layer)
         return wrapped
+
+
+def _fused_layers(model: nn.Module) -> dict[str, list[str]]:
+    """vLLM adapts a layer of several parts only if the model lists it, and many do not."""
+    return {
+        (leaf := name.rpartition(".")[2]): _USUAL_PARTS.get(leaf, [leaf])
+        for name, layer in model.named_modules()
+        if isinstance(layer, QKVParallelLinear | MergedColumnParallelLinear)
+    }
 
 
 def _redirect_aliases(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Gives a stored LoRA the names, and the order of rows, that vLLM's model has."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -9,7 +10,6 @@ from vllm.lora.utils import parse_fine_tuned_lora_name
 
 from adapter_commons.identity.checkpoint import LinearShape, bare
 from adapter_commons.worker.holder import Tensors
-from adapter_server.bridge.older_models import FUSED_ATTENTION
 from adapter_server.bridge.worker.lora.layers import linear_shapes
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors, factor_keys, last_name
 from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
@@ -22,10 +22,31 @@ class Layout:
     def __init__(self, manager: Any, experts: Mapping[str, LinearShape]) -> None:
         """`manager` is a `LoRAModelManager`. `experts` are those that take a LoRA."""
         self._manager, self._shapes = manager, {**linear_shapes(manager), **experts}
+        # Some checkpoints hold as one matrix what vLLM lists as the parts of a fused layer.
+        self._parts = {
+            name: parts
+            for name, parts in manager.packed_modules.items()
+            if name not in self._shapes and all(part in self._shapes for part in parts)
+        }
+        for name, parts in self._parts.items():
+            outputs = sum(self._shapes[part].outputs for part in parts)
+            self._shapes[name] = LinearShape(outputs, self._shapes[parts[0]].inputs)
+        self._paths: dict[Any, list[str]] = defaultdict(list)
+        self._modules = dict(manager.model.named_modules(remove_duplicate=False))
+        for path, module in self._modules.items():
+            self._paths[module].append(path)
         mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
         self._renames = mapper.get_rename_mapper() if mapper else None
-        self._is_regrouped = FUSED_ATTENTION.get(type(manager.model).__name__) == "query_key_value"
+        self._is_regrouped = type(manager.model).__name__ in (
+            "FalconForCausalLM",
+            "BloomForCausalLM",
+        )
         self._name = cache(self._find_name)
+        self._keys_that_are_values = _keys_that_are_values(manager.model, self._shapes)
+        permuting = (
+            getattr(m, "permute_qk_weight_for_rotary", None) for m in manager.model.modules()
+        )
+        self._permute = next(filter(None, permuting), None)
 
     def adaptable(
         self, modules: Iterable[str], ends: Mapping[str, LinearShape]
@@ -43,13 +64,20 @@ class Layout:
         factors, vectors = {}, {}
         for module, each in canonical_factors(tensors).items():
             if last_name(module) not in (EMBEDDING, HEAD):
-                name = self._name(module)
-                factors[name] = Factors(each.a, self._in_order(name, each.b))
+                parts = self._cut(self._name(module), each.b).items()
+                factors |= {name: Factors(each.a, b) for name, b in parts}
         for (module, role), values in vectors_in(tensors).items():
             name = self._name(module)
-            vectors[name, role] = (
-                values if role is Role.INPUT_SCALE else self._in_order(name, values)
-            )
+            parts = (
+                {name: values} if role is Role.INPUT_SCALE else self._cut(name, values)
+            ).items()
+            vectors |= {(part, role): each for part, each in parts}
+        for keys in self._keys_that_are_values:
+            values = f"{keys.removesuffix('k_proj')}v_proj"
+            factors |= {values: factors[keys]} if keys in factors else {}
+            vectors |= {
+                (values, role): each for (name, role), each in vectors.items() if name == keys
+            }
         # Up to 0.34, vLLM cannot tell how wide a fused layer's first part is if it is left out.
         for name in [name for name in factors if last_name(name) == "in_proj_z"]:
             shape = self._shapes[first := f"{name.removesuffix('z')}qkv"]
@@ -62,14 +90,43 @@ class Layout:
         # A model's mapper may have a rule for the names of its experts' weights.
         asked, rest = (owner, f".{matrix}") if owner.endswith(".experts") else (module, "")
         name = str(parse_fine_tuned_lora_name(factor_keys(asked)[0], self._renames)[0]) + rest
-        others = (name.replace(_NEW_BLOCK, _OLD_BLOCK), name.replace(_OLD_BLOCK, _NEW_BLOCK))
+        others = [name.replace(_NEW_BLOCK, _OLD_BLOCK), name.replace(_OLD_BLOCK, _NEW_BLOCK)]
+        others += [name.replace(".shared_experts.", f".shared_{end}.") for end in ("mlp", "expert")]
+        # A shared expert hangs in two places, and vLLM knows it by one of them.
+        parent, _, leaf = name.rpartition(".")
+        others += [f"{path}.{leaf}" for path in self._paths.get(self._modules.get(parent), ())]
         return next((each for each in (name, *others) if each in self._shapes), name)
 
+    def _cut(self, name: str, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        """A module's rows in vLLM's order, by the parts that vLLM knows."""
+        if not (parts := self._parts.get(name)):
+            return {name: self._in_order(name, rows)}
+        widths = [self._shapes[part].outputs for part in parts]
+        return dict(zip(parts, torch.split(rows, widths), strict=True))
+
     def _in_order(self, name: str, rows: torch.Tensor) -> torch.Tensor:
-        """Falcon and Bloom keep each key and value beside their queries. vLLM sorts them apart."""
+        """Falcon and Bloom keep each key and value beside their queries. vLLM sorts them apart.
+
+        It also gives Llama 4's queries and keys the order of its own rotary embedding.
+        """
+        if self._permute:
+            return torch.as_tensor(self._permute(f"{name}.weight", rows)[1])
         if not (self._is_regrouped and last_name(name) == "query_key_value"):
             return rows
         layer = self._manager.modules[name].base_layer
         groups = torch.unflatten(rows, 0, (layer.total_num_kv_heads, -1, layer.head_size))
         parts = (groups[:, :-2], groups[:, -2:-1], groups[:, -1:])
         return torch.cat([part.flatten(0, 2) for part in parts])
+
+
+def _keys_that_are_values(model: Any, layers: Iterable[str]) -> list[str]:
+    """Gemma 4's full attention may have no `v_proj`. vLLM gives it one, as a copy of `k_proj`."""
+    config = getattr(model, "config", None)
+    text = config.get_text_config() if config else None
+    kinds = text.layer_types if getattr(text, "attention_k_eq_v", False) else ()
+    ends = tuple(
+        f".layers.{at}.self_attn.v_proj"
+        for at, kind in enumerate(kinds)
+        if kind == "full_attention"
+    )
+    return [f"{name.removesuffix('v_proj')}k_proj" for name in layers if name.endswith(ends)]

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from vllm.platforms import current_platform
 
+from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import engine_room
 from adapter_server.bridge.worker.lora.experts import Experts, experts_unwrapped
 from adapter_server.bridge.worker.lora.layers import wrap_linear_layers
@@ -29,6 +31,10 @@ class LoraSetup:
         """Load the model within it."""
         wrap_linear_layers(self._runner)
         with ExitStack() as stack:
+            if self._runner.model_config.architecture == "Mamba2ForCausalLM":
+                from vllm.model_executor.models.mamba2 import Mamba2Model
+
+                stack.enter_context(patches.BUILD_MAMBA_2.during(Mamba2Model, _build_without_lora))
             if self._has_own_kernel or not self._room.adapts_experts:
                 stack.enter_context(experts_unwrapped())
             if self._has_own_kernel:
@@ -46,3 +52,8 @@ class LoraSetup:
         if self._experts:
             self._experts.attach(manager)
         return LoraSlots(self._runner, kernel, scales, self._experts or Experts(manager))
+
+
+def _build_without_lora(build: Any, model: Any, *, vllm_config: Any, **options: Any) -> None:
+    with patch.object(vllm_config, "lora_config", None):
+        build(model, vllm_config=vllm_config, **options)

@@ -1,0 +1,65 @@
+"""Notes the tensors of the base checkpoint that vLLM's model passes over as it loads."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from vllm.model_executor.model_loader.utils import get_model_cls
+
+from adapter_server.bridge.contract import worker as patches
+
+_NAME, _BIAS = "name_in_checkpoint", "e_score_correction_bias"
+# A call that returns one of these has only looked at a tensor's description.
+_DESCRIPTIONS = (torch.Size, torch.dtype, torch.device, int)
+
+
+@contextmanager
+def noting_unread_weights(config: Any) -> Iterator[set[str]]:
+    """Load the model within it. `config` is the `ModelConfig`."""
+    watches: list[_Watch] = []
+    unread: set[str] = set()
+
+    def load_watched(load: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+        # A draft model of the same class loads second.
+        watches.append(watch := _Watch(set() if watches else unread))
+        with watch:
+            loaded = load(model, watch.tagged(weights), *args, **kwargs)
+            adopted = set(_adopt_routing_biases(model, watch.routing_biases))
+        return loaded and loaded | adopted
+
+    with patches.LOAD_WEIGHTS.during(get_model_cls(config), load_watched):
+        yield unread
+
+
+def _adopt_routing_biases(model: Any, biases: dict[str, torch.Tensor]) -> Iterator[str]:
+    """A layer of experts has a parameter for its router's bias, and its loader skips that."""
+    for name, weight in model.named_parameters(remove_duplicate=False) if biases else ():
+        if (key := name.replace(".routed_experts.", ".")) in biases:
+            weight.data.copy_(biases[key])
+            yield name
+
+
+class _Watch(TorchFunctionMode):
+    """Each model has its own loader, but none can use a tensor without a call to torch."""
+
+    def __init__(self, unread: set[str]) -> None:
+        super().__init__()
+        self._unread = unread
+        self.routing_biases: dict[str, torch.Tensor] = {}
+
+    def tagged(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, tensor in weights:
+            setattr(tensor, _NAME, name)
+            self._unread.add(name)
+            if name.endswith(f".experts.{_BIAS}"):
+                self.routing_biases[name] = tensor
+            yield name, tensor
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not isinstance(result, _DESCRIPTIONS) or func is torch.Tensor.item:
+            self._unread -= {getattr(each, _NAME, "") for each in tree_leaves((args, kwargs))}
+        return result
