@@ -256,6 +256,7 @@ def is_inner_width(key: str) -> bool:
 def _shorter_windows(known: Settings, bounds: Bounds) -> Settings:
     """A window that the real context never fills stays as it is."""
     lengths = dict.fromkeys(_WINDOWS, WINDOW) | {"attention_chunk_size": max(bounds.block_size, 32)}
+    lengths |= dict.fromkeys(("chunk_size", "mamba_chunk_size"), 64)
     return {
         key: short
         for key, short in lengths.items()
