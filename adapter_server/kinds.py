@@ -12,17 +12,21 @@ from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.kind import Sized
+from adapter_commons.sources.companions import gathered
+from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.peft_keys import unknown_key_warnings
-from adapter_commons.sources.peft_layout import CONFIG_FILE, locate
+from adapter_commons.sources.peft_layout import CONFIG_FILE
+from adapter_commons.sources.unapplied import unapplied_warnings
 from adapter_commons.templates.chat_template import own_templates
 from adapter_commons.tokenizer.reader import own_tokenizer
 from lora_bridge.classifier.kind import Classifiers
-from lora_bridge.classifier.reader import is_classifier, read_classifier
+from lora_bridge.classifier.reader import read_with_head
 from lora_bridge.config import MERGE_REMEDY
 from lora_bridge.factors import HEAD, last_name
 from lora_bridge.fit import check_modules
 from lora_bridge.lora.kind import Loras
+from lora_bridge.lora.towers import for_text_only
 from lora_bridge.table.kind import EmbeddingTables, TokenRows
 from prompt_adapter.prefix.kind import Prefixes
 from prompt_adapter.soft.caikit import read_caikit
@@ -43,23 +47,29 @@ def read_adapter(
     source: Path, base: BaseModel, max_bytes: int = sys.maxsize, options: Options = NO_OPTIONS
 ) -> CanonicalAdapter:
     """`source` holds the adapter, or has one subfolder that does."""
-    with reading_source():
-        path = locate(source)
+    with reading_source(), gathered(source) as path:
         if not (path / CONFIG_FILE).is_file():
             return read_caikit(path, base, options, max_bytes)
-        folder, reasons, templates = PeftFolder.open(path, max_bytes), Reasons(), {}
+        folder, reasons = PeftFolder.open(path, max_bytes), Reasons()
+        templates, of_chats = dict[str, str](), list[str]()
         with reasons.gathering():
-            templates = own_templates(path, base.checkpoint)
+            templates, of_chats = own_templates(path, base.checkpoint)
         if templates and base.model_type == "gpt_oss":
-            reasons.add("vLLM renders this model's chats without a template; remove the adapter's")
+            reasons.add(
+                "vLLM renders this model's chats without a template; remove the adapter's, or the "
+                "args.json that has its system prompt"
+            )
         adapter = None
         with reasons.gathering():
             adapter = _read_weights(folder, base, options).with_chat_templates(templates)
         with reasons.gathering():
             tokenizer, warnings = own_tokenizer(path, base, adapter)
         reasons.raise_any()
-    assert adapter
-    warnings += unknown_key_warnings(folder.config_text)
+        assert adapter
+        warnings += [*of_chats, *unknown_key_warnings(folder.config_text)]
+        warnings += unapplied_warnings(path, base.checkpoint)
+        if read_facts(path).is_text_only and adapter.kind is Kind.LORA:
+            adapter = for_text_only(adapter)
     return adapter.with_parts(tokenizer).with_warnings(*warnings)
 
 
@@ -72,9 +82,7 @@ def _read_weights(folder: PeftFolder, base: BaseModel, options: Options) -> Cano
             f"{', '.join(filter(str.isupper, _READERS))}"
         )
     try:
-        if is_classifier(folder):
-            return read_classifier(_READERS[peft_type], folder, base, options)
-        return _READERS[peft_type](folder, base, options)
+        return read_with_head(_READERS[peft_type], folder, base, options)
     except MisfitError as error:
         if mismatch := base.mismatch(config.base_model_name_or_path):
             raise MisfitError(f"{mismatch}: {error}") from error

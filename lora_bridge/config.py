@@ -20,6 +20,11 @@ _REFUSED_OPTIONS = {
     "use_qalora": "train it without that option",
     "kasa_config": MERGE_REMEDY,
     "alora_invocation_tokens": "train it without that option",
+    # The package that came before PEFT's own activated LoRA writes this.
+    "invocation_string": (
+        "it is an activated LoRA, so train it as a plain one, or run it in PEFT with that text's "
+        "token ids as alora_invocation_tokens"
+    ),
     "velora_config": MERGE_REMEDY,
     "monteclora_config": MERGE_REMEDY,
     "arrow_config": "serve its experts as separate adapters",

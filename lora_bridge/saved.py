@@ -40,6 +40,13 @@ class SavedTensors:
         self._by_bare_name: dict[str, list[str]] = defaultdict(list)
         for module in dict.fromkeys(name.rpartition(".")[0] for name in base.parameters):
             self._by_bare_name[bare(module)].append(module)
+        on_head = [m for m in self._keys if bare(m) == "score" and self.holds(m, "lora_")]
+        if on_head and "score" not in self._by_bare_name:
+            raise AdapterError(
+                "it has a LoRA on a classifier's head (score) but not task_type='SEQ_CLS', so "
+                "PEFT did not save the random head that it was trained on; train it again with "
+                "that task_type, and without score in target_modules"
+            )
 
     def modules_with(self, *names: str) -> list[str]:
         """Named as they were saved, as the config's patterns know them. By default all."""

@@ -23,3 +23,8 @@ class Classes:
     def __str__(self) -> str:
         count = len(self.label_names)
         return f"{count} label{'s' * (count != 1)}"
+
+
+def numbered_labels(count: int) -> tuple[str, ...]:
+    """Transformers' names for labels that nobody has named."""
+    return tuple(f"LABEL_{at}" for at in range(count))

@@ -1,7 +1,7 @@
 """What an adapter's files leave open, and whoever adds it decides."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
@@ -14,7 +14,10 @@ _OWNERS = {
     "scale": "soft prompts take a scale",
     "label_names": "classifiers take label_names",
     "problem_type": "classifiers take a problem_type",
+    "value_head": "adapters with a value_head.safetensors take value_head",
 }
+# A fingerprint leaves these out unless they are set, as it did before they existed.
+_LATER = ("label_names", "problem_type", "value_head")
 
 
 def _listed(given: object) -> object:
@@ -41,6 +44,9 @@ class Options(BaseModel, frozen=True):
     problem_type: ProblemType | None = Field(
         default=None, description="How a classifier's logits become its `probs`."
     )
+    value_head: Literal["reward", "ignore"] | None = Field(
+        default=None, description="Whether a saved value head gives rewards, or is left out."
+    )
 
     def allow_only(self, *names: str) -> None:
         """An option that would have no effect is a mistake about what the adapter is."""
@@ -50,7 +56,7 @@ class Options(BaseModel, frozen=True):
 
     def as_text(self) -> str:
         """For the fingerprints in a catalog, so it must stay the same in later releases."""
-        unset = {name for name in ("label_names", "problem_type") if getattr(self, name) is None}
+        unset = {name for name in _LATER if getattr(self, name) is None}
         return "" if self == NO_OPTIONS else self.model_dump_json(exclude=unset)
 
 

@@ -12,6 +12,8 @@ class PeftFiles:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     # The type that it was trained as.
     trained_as: str = ""
+    # The tensors of a value head, which has a file of its own.
+    value_head: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def save_whole(self, module: str, parameters: dict[str, torch.Tensor]) -> None:
         """As PEFT saves one of `modules_to_save`."""

@@ -1,12 +1,18 @@
 """Makes a folder here of any source."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, OutageError, quote
-from adapter_commons.sources import hub
+from adapter_commons.sources import companions, hub
 from adapter_commons.sources import peft_layout as layout
-from adapter_commons.sources.bucket import Bucket
-from adapter_commons.sources.source import BucketSource, HubSource, Source
+from adapter_commons.sources.bucket import SCHEME, Bucket
+from adapter_commons.sources.source import (
+    BucketSource,
+    HubSource,
+    Source,
+    saved_outside_the_roots,
+)
 
 _MAX_SUBFOLDERS = 32
 
@@ -40,26 +46,69 @@ def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, 
     return scratch, source.url
 
 
+class _Folder:
+    """The files that a folder of a bucket had when it was first listed."""
+
+    def __init__(self, url: str) -> None:
+        self._bucket = Bucket(url)
+        self._tags, entries = self._bucket.tags(), self._bucket.entries()
+        if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in entries:
+            inner = self._bucket.entries(templates)
+            entries |= {f"{templates}/{name}": size for name, size in inner.items()}
+        self.sizes = {name: size for name, size in entries.items() if size is not None}
+
+    def download(self, names: Iterable[str], scratch: Path) -> None:
+        for name in names:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            self._bucket.download(name, scratch / name)
+
+    def check_unchanged(self, names: Iterable[str]) -> None:
+        """Otherwise the files, or the parts of one, might come from two saves."""
+        now = self._bucket.tags()
+        if any(now.get(name) != self._tags.get(name) for name in names):
+            raise FileNotFoundError
+
+
 def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:
-    bucket = Bucket(source.url)
-    folder = _locate(bucket)
-    tags, sizes = bucket.tags(folder), bucket.entries(folder)
-    layout.check_not_mlx(sizes)
-    if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in sizes:
-        inner = bucket.entries(folder + templates)
-        sizes |= {f"{templates}/{name}": size for name, size in inner.items()}
-    if layout.WEIGHTS_FILE in sizes:
-        sizes.pop(layout.PICKLED_WEIGHTS_FILE, None)
-    wanted = {name: size for name in layout.ADAPTER_FILES if (size := sizes.get(name)) is not None}
-    for name, size in wanted.items():
-        layout.check_size(name, size, max_adapter_bytes)
-    for name in wanted:
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        bucket.download(folder + name, scratch / name)
-    # Or the files, or the parts of one, might come from two saves.
-    now = bucket.tags(folder)
-    if any(now.get(name) != tags.get(name) for name in wanted):
-        raise FileNotFoundError
+    subfolder = _locate(Bucket(source.url))
+    own = _Folder(f"{source.url}/{subfolder}")
+    layout.check_not_mlx(own.sizes)
+    wanted = {own: companions.read_among(own.sizes)}
+    if shared := companions.wanted_from_above(own.sizes):
+        above = _Folder(source.url) if subfolder else _save_above(source, shared, scratch)
+        if above:
+            wanted[above] = [name for name in shared if name in above.sizes]
+    for folder, names in wanted.items():
+        layout.check_sizes({name: folder.sizes[name] for name in names}, max_adapter_bytes)
+    for folder, names in wanted.items():
+        folder.download(names, scratch)
+    for folder, names in wanted.items():
+        folder.check_unchanged(names)
+    for name in companions.other_weights(own.sizes):
+        (scratch / name).touch()
+
+
+def _save_above(source: BucketSource, shared: list[str], scratch: Path) -> _Folder | None:
+    """The folder above `source`, if PEFT or a trainer saved into it and it has any of `shared`."""
+    if "/" not in source.url.removeprefix(SCHEME):
+        return None
+    try:
+        above = _Folder(source.url.rpartition("/")[0])
+    except OutageError as error:
+        # Credentials may be good for the adapter's folder alone.
+        if isinstance(error.__cause__, PermissionError):
+            return None
+        raise
+    if not (above.sizes.keys() & shared and above.sizes.keys() & companions.SAVE_MARKS):
+        return None
+    if source.is_topmost:
+        raise saved_outside_the_roots()
+    if companions.ARGUMENTS_FILE in above.sizes:
+        return above
+    if above.sizes[companions.CARD_FILE] > layout.MAX_CONFIG_BYTES:
+        return None
+    above.download([companions.CARD_FILE], scratch)
+    return above if companions.is_peft_card(scratch / companions.CARD_FILE) else None
 
 
 def _locate(bucket: Bucket) -> str:
@@ -70,4 +119,6 @@ def _locate(bucket: Bucket) -> str:
     choices = [name for name, size in top.items() if size is None and name.strip(".")]
     if len(choices) <= _MAX_SUBFOLDERS:
         choices = [name for name in choices if bucket.entries(name).keys() & layout.MARKER_FILES]
-    return f"{layout.only_subfolder(choices)}/"
+    if not choices:
+        layout.check_not_whole_model(top)
+    return layout.only_subfolder(choices)

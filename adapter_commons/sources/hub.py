@@ -5,6 +5,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +20,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
 
 from adapter_commons.errors import AdapterError, OutageError, quote, writing_to_disk
+from adapter_commons.sources import companions
 from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.source import HubSource
 
@@ -27,25 +29,72 @@ ResultT = TypeVar("ResultT")
 
 # In seconds, before each further try.
 _PAUSES = (0.5, 1, 2)
+_MAX_SHARDS = 256
 _MISTAKES = (400, 401, 403, 404, 410, 451)
 
 
 def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> tuple[Path, str | None]:
     """Returns the adapter's folder under `scratch`, and the commit that it came from."""
-    files = _Cached(source) if constants.HF_HUB_OFFLINE else _Remote(source)
-    sizes = _first(files, layout.MARKER_FILES)
-    extras: Iterable[str] = layout.CAIKIT_EXTRAS
+    files = _open(source)
+    folder, others = scratch / (source.subfolder or ""), dict[str, int]()
+    if not (sizes := _first(files, layout.MARKER_FILES)):
+        layout.check_not_whole_model(_first(files, layout.WHOLE_MODEL_FILES))
+        raise files.lacking(f"no {layout.CONFIG_FILE}")
     if layout.CONFIG_FILE in sizes:
-        weights = (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE, layout.MLX_WEIGHTS_FILE)
-        sizes |= _first(files, weights)
-        layout.check_not_mlx(sizes)
-        extras = layout.COMPANION_FILES
-    sizes |= {name: size for name in extras if (size := files.size(name)) is not None}
-    for name, size in sizes.items():
-        layout.check_size(name, size, max_adapter_bytes)
+        sizes |= _weights(files, folder, scratch)
+        sizes |= _sizes(files, (*layout.COMPANION_FILES, layout.PICKLED_VALUE_HEAD_FILE))
+        others = _sizes(files, companions.USUAL_OTHER_WEIGHTS)
+    else:
+        sizes |= _sizes(files, layout.CAIKIT_EXTRAS)
+    sizes = {name: sizes[name] for name in companions.read_among(sizes)}
+    layout.check_sizes(sizes, max_adapter_bytes)
     with writing_to_disk():
         files.fetch(sizes, scratch)
-    return scratch / (source.subfolder or ""), files.revision
+        for name in others:
+            (folder / name).touch()
+        if source.subfolder:
+            shared = companions.wanted_from_above(sizes | _first(files, companions.SAVE_MARKS))
+            _fetch_from_above(replace(source, revision=files.revision), shared, scratch)
+    return folder, files.revision
+
+
+def _open(source: HubSource) -> "_Remote | _Cached":
+    return _Cached(source) if constants.HF_HUB_OFFLINE else _Remote(source)
+
+
+def _weights(files: "_Remote | _Cached", folder: Path, scratch: Path) -> dict[str, int]:
+    whole = (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE, layout.MLX_WEIGHTS_FILE)
+    found = _first(files, (*whole, layout.SHARD_INDEX_FILE))
+    layout.check_not_mlx(found)
+    if not found:
+        raise files.lacking(f"no {layout.WEIGHTS_FILE}")
+    if (size := found.get(layout.SHARD_INDEX_FILE)) is None:
+        return found
+    if size > layout.MAX_CONFIG_BYTES:
+        raise AdapterError(f"its {layout.SHARD_INDEX_FILE} is too long; save it without shards")
+    with writing_to_disk():
+        files.fetch(found, scratch)
+    index = (folder / layout.SHARD_INDEX_FILE).read_text(errors="replace")
+    return _sizes(files, sorted({match[0] for match in layout.SHARD.finditer(index)})[:_MAX_SHARDS])
+
+
+def _fetch_from_above(source: HubSource, shared: list[str], scratch: Path) -> None:
+    """Moves those of `shared` that the folder above has into the adapter's, if it is a save."""
+    assert source.subfolder
+    parent = source.subfolder.rpartition("/")[0]
+    files, above = _open(replace(source, subfolder=parent or None)), scratch / parent
+    if not (marks := _sizes(files, companions.SAVE_MARKS if shared else ())):
+        return
+    if companions.ARGUMENTS_FILE not in marks:
+        if marks[companions.CARD_FILE] <= layout.MAX_CONFIG_BYTES:
+            files.fetch(marks, scratch)
+        if not companions.is_peft_card(above / companions.CARD_FILE):
+            return
+    layout.check_sizes(sizes := _sizes(files, shared), layout.MAX_CONFIG_BYTES)
+    files.fetch(sizes, scratch)
+    for name in sizes:
+        (scratch / source.subfolder / name).parent.mkdir(exist_ok=True)
+        (above / name).rename(scratch / source.subfolder / name)
 
 
 class _Remote:
@@ -135,8 +184,10 @@ class _Cached:
         )
 
 
-def _first(files: _Remote | _Cached, names: tuple[str, ...]) -> dict[str, int]:
-    for name in names:
-        if (size := files.size(name)) is not None:
-            return {name: size}
-    raise files.lacking(f"no {names[0]}")
+def _sizes(files: _Remote | _Cached, names: Iterable[str]) -> dict[str, int]:
+    return {name: size for name in names if (size := files.size(name)) is not None}
+
+
+def _first(files: _Remote | _Cached, names: Iterable[str]) -> dict[str, int]:
+    """Empty if it has none of them."""
+    return next(filter(None, (_sizes(files, [name]) for name in names)), {})

@@ -12,9 +12,13 @@ from adapter_commons.errors import AdapterError, first_complaint, quote_some, re
 from adapter_commons.sources.peft_layout import (
     CONFIG_FILE,
     PICKLED_WEIGHTS_FILE,
+    SHARD,
     WEIGHTS_FILE,
+    WHOLE_MODEL_FILES,
     check_size,
+    check_sizes,
     check_text_size,
+    shards_among,
 )
 
 _SAVE_AGAIN = "copy the adapter again, or save it again with PEFT's save_pretrained"
@@ -57,9 +61,35 @@ class PeftFolder:
         files = [self.path / name for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)]
         with reading_source():
             file = next((file for file in files if file.is_file()), None)
-        if file is None:
-            raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
-        return read_tensors(file, self.max_bytes)
+        if file:
+            return read_tensors(file, self.max_bytes)
+        with reading_source():
+            if shards := shards_among(file.name for file in self.path.glob("adapter_model-*")):
+                return _read_shards(self.path, shards, self.max_bytes)
+            whole = [name for name in WHOLE_MODEL_FILES if (self.path / name).is_file()]
+        if whole:
+            raise AdapterError(
+                f"its folder has a whole model's {whole[0]}, and no {WEIGHTS_FILE}; serve it as "
+                "a base model, or save the adapter alone with PEFT's save_pretrained"
+            )
+        raise AdapterError(f"its folder has no {WEIGHTS_FILE}; {_SAVE_AGAIN}")
+
+
+def _read_shards(folder: Path, names: list[str], max_bytes: int) -> dict[str, torch.Tensor]:
+    numbers = [tuple(map(int, match.groups())) for match in map(SHARD.fullmatch, names) if match]
+    if numbers != [(at + 1, len(names)) for at in range(len(names))]:
+        raise AdapterError(
+            f"its weights are split into shards, and {quote_some(names)} are not all the shards "
+            f"of one save; {_SAVE_AGAIN}"
+        )
+    check_sizes({name: (folder / name).stat().st_size for name in names}, max_bytes)
+    tensors: dict[str, torch.Tensor] = {}
+    for name in names:
+        shard = read_tensors(folder / name, max_bytes)
+        if twice := shard.keys() & tensors.keys():
+            raise AdapterError(f"{quote_some(twice)} are in two of its shards; {_SAVE_AGAIN}")
+        tensors |= shard
+    return tensors
 
 
 def read_text(file: Path) -> str:
@@ -79,7 +109,7 @@ def read_tensors(file: Path, max_bytes: int) -> dict[str, torch.Tensor]:
     with reading_source():
         check_size(file.name, file.stat().st_size, max_bytes)
     try:
-        if file.name == WEIGHTS_FILE:
+        if file.suffix == ".safetensors":
             # Not mapped, since the file may shrink meanwhile. One tensor at a time, since each
             # read holds the GIL.
             with safe_open(file, "pt", backend="pread") as opened:

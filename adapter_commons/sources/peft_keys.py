@@ -1,8 +1,9 @@
 """The config keys that the served types have in PEFT 0.22. A newer one may change the answers."""
 
 import json
+import re
 
-from adapter_commons.errors import quote_some
+from adapter_commons.errors import AdapterError, quote, quote_some
 
 _KEYS = """
     alora_invocation_tokens alpha alpha_pattern arrow_config astra_config auto_mapping
@@ -23,11 +24,27 @@ _KEYS = """
     use_effective_conv2d use_qalora use_rslora velora_config vera_dropout
 """
 KNOWN_KEYS = frozenset(_KEYS.split())
+_KNOWN_RELEASE = (0, 22, 0)
+# Trainers note these in the config. They change nothing at inference.
+_NOTES = re.compile(r"_|adapter_server_|unsloth|swift_|axolotl|lorap(lus)?_|lora_dtype$")
 
 
 def unknown_key_warnings(config_text: str) -> list[str]:
-    """A new option is off by default, so only one that is set matters."""
-    keys = {key for key, value in json.loads(config_text).items() if value} - KNOWN_KEYS
-    unknown = [key for key in keys if not key.startswith("adapter_server_")]
-    warning = f"its config sets {quote_some(unknown)}, which this server does not know and ignores"
-    return [f"{warning}; compare its answers with `adapter-server verify`"] if unknown else []
+    """A new option is off by default, so only one that is set matters.
+
+    A newer PEFT may act on it, so then it is refused. The releases known here ignore it.
+    """
+    config = json.loads(config_text)
+    unknown = [k for k, v in config.items() if v and k not in KNOWN_KEYS and not _NOTES.match(k)]
+    if not unknown:
+        return []
+    sets = f"its config sets {quote_some(unknown)}, which this server does not know"
+    version = str(config.get("peft_version"))
+    release = re.match(r"(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", version)
+    if release and tuple(map(int, release.groups("0"))) > _KNOWN_RELEASE:
+        raise AdapterError(
+            f"{sets} and PEFT {quote(version)} may act on; merge it with that PEFT's "
+            "merge_and_unload and serve the result. If the option only affects training, remove "
+            "it from the config, and compare the answers with `adapter-server verify`"
+        )
+    return [f"{sets} and ignores; compare its answers with `adapter-server verify`"]

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_some
@@ -18,8 +18,32 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.t
 ADDED_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILES = (*VOCABULARY_FILES, *ADDED_TOKEN_FILES, GENERATION_FILE)
-# What a trainer may save beside the config and the weights.
-COMPANION_FILES = (*TEMPLATE_FILES, *TOKENIZER_FILES)
+MODEL_CONFIG_FILE = "config.json"
+# An export's, for what PEFT's config has no place for.
+FACTS_FILE = "adapter_server.json"
+# The arguments of ms-swift, from version 3 on and before it, and the keys that are read there.
+SWIFT_FILES = ("args.json", "sft_args.json")
+SWIFT_KEYS = (
+    *("template", "template_type", "template_backend", "system"),
+    *("use_chat_template", "response_prefix", "problem_type"),
+)
+PROCESSOR_FILES = ("chat_template.json", "preprocessor_config.json")
+NOTE_FILES = (MODEL_CONFIG_FILE, FACTS_FILE, *SWIFT_FILES, *PROCESSOR_FILES)
+VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE = "value_head.safetensors", "value_head.bin"
+VALUE_HEAD_FILES = (VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE)
+# It is read only beside a value head, to tell a reward model from a policy.
+TRAINER_STATE_FILE = "trainer_state.json"
+# What a trainer may save beside the config and the weights, apart from pickles.
+COMPANION_FILES = (
+    *(*TEMPLATE_FILES, *TOKENIZER_FILES, *NOTE_FILES),
+    *(VALUE_HEAD_FILE, TRAINER_STATE_FILE),
+)
+SHARD_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+SHARD = re.compile(r"adapter_model-(\d{5})-of-(\d{5})\.safetensors", re.ASCII)
+WHOLE_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 MLX_WEIGHTS_FILE = "adapters.safetensors"
 CAIKIT_PROMPT_FILE = "decoder.pt"
 CAIKIT_CONFIG_FILE = "config.yml"
@@ -31,8 +55,8 @@ _HASHED_FILES = (
     *(CONFIG_FILE, WEIGHTS_FILE, PICKLED_WEIGHTS_FILE),
     *(*TEMPLATE_FILES, CAIKIT_PROMPT_FILE, *CAIKIT_EXTRAS),
 )
-# Every file that is ever read from a source.
-ADAPTER_FILES = (*_HASHED_FILES, *TOKENIZER_FILES)
+# Every file that is ever read from a source, apart from shards.
+ADAPTER_FILES = tuple(dict.fromkeys((*_HASHED_FILES, *COMPANION_FILES, PICKLED_VALUE_HEAD_FILE)))
 MAX_CONFIG_BYTES = 2**20
 _TEXT_LIMITS = {
     **dict.fromkeys((CONFIG_FILE, CAIKIT_CONFIG_FILE), MAX_CONFIG_BYTES),
@@ -41,7 +65,8 @@ _TEXT_LIMITS = {
     TOKENIZER_CONFIG_FILE: 4 * MAX_CONFIG_BYTES,
     **dict.fromkeys((*ADDED_TOKEN_FILES, GENERATION_FILE), MAX_CONFIG_BYTES),
     # Gemma 3's tokenizer.json has 33 MB.
-    **dict.fromkeys(VOCABULARY_FILES, 64 * MAX_CONFIG_BYTES),
+    **dict.fromkeys((*VOCABULARY_FILES, TRAINER_STATE_FILE), 64 * MAX_CONFIG_BYTES),
+    **dict.fromkeys(NOTE_FILES, 4 * MAX_CONFIG_BYTES),
 }
 MAX_COMPANION_BYTES = 128 * MAX_CONFIG_BYTES
 
@@ -49,18 +74,21 @@ MAX_COMPANION_BYTES = 128 * MAX_CONFIG_BYTES
 def locate(source: Path) -> Path:
     """The folder with the adapter: `source`, or its only subfolder that has one."""
     if not source.is_dir():
+        first = "unpack it, and " if source.suffix == ".zip" else ""
         raise AdapterError(
-            f"{quote(source.name)} is not a folder; give the folder that holds {CONFIG_FILE}"
+            f"{quote(source.name)} is not a folder; {first}give the folder that holds {CONFIG_FILE}"
         )
     check_not_mlx([file.name for file in source.glob("*.safetensors")])
     if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
     found = [file for marker in MARKER_FILES for file in source.glob(f"*/{marker}")]
-    if not found and _is_chatglm_prefix(source / "config.json"):
+    if not found and _is_chatglm_prefix(source / MODEL_CONFIG_FILE):
         raise AdapterError(
             "it is a prefix from ChatGLM's own P-tuning code, which is no PEFT adapter; train it "
             "with PEFT's PrefixTuningConfig"
         )
+    if not found:
+        check_not_whole_model([name for name in WHOLE_MODEL_FILES if (source / name).is_file()])
     return source / only_subfolder({file.parent.name for file in found if file.is_file()})
 
 
@@ -70,6 +98,20 @@ def check_not_mlx(files: Collection[str]) -> None:
             f"it is in MLX-LM's format ({MLX_WEIGHTS_FILE}), not PEFT's; fuse it with "
             "`mlx_lm.fuse` and serve the result, or train it with PEFT"
         )
+
+
+def check_not_whole_model(files: Collection[str]) -> None:
+    """`files` are those of a source that has no adapter."""
+    if found := [name for name in WHOLE_MODEL_FILES if name in files]:
+        raise AdapterError(
+            f"it is a whole model, with {found[0]} and no {CONFIG_FILE}; serve it as the base "
+            "model of a server of its own, or give the adapter as it was saved before merging"
+        )
+
+
+def shards_among(files: Iterable[str]) -> list[str]:
+    """Transformers' `save_pretrained` splits an adapter that is over its `max_shard_size`."""
+    return sorted(filter(SHARD.fullmatch, files))
 
 
 def _is_chatglm_prefix(config: Path) -> bool:
@@ -92,6 +134,13 @@ def only_subfolder(choices: Collection[str]) -> str:
     return next(iter(choices))
 
 
+def check_sizes(sizes: Mapping[str, int], max_adapter_bytes: int) -> None:
+    for name, size in sizes.items():
+        check_size(name, size, max_adapter_bytes)
+    total = sum(sizes[name] for name in shards_among(sizes))
+    check_size("the sum of its shards", total, max_adapter_bytes)
+
+
 def check_size(file_name: str, size: int, max_adapter_bytes: int) -> None:
     if file_name in _TEXT_LIMITS:
         check_text_size(file_name, size)
@@ -103,7 +152,9 @@ def check_size(file_name: str, size: int, max_adapter_bytes: int) -> None:
 
 
 def check_text_size(file_name: str, size: int) -> None:
-    limit = next(limit for name, limit in _TEXT_LIMITS.items() if name.endswith(file_name))
+    limit = next(
+        limit for name, limit in _TEXT_LIMITS.items() if file_name in (name, Path(name).name)
+    )
     if size > limit:
         raise TooLargeError(
             f"{file_name} is over the limit of {limit} bytes; use the one that training saved"

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapter_commons.errors import AdapterError, ForbiddenError, quote
 from adapter_commons.sources.bucket import SCHEME
+from adapter_commons.sources.companions import adapter_files
 from adapter_commons.sources.peft_layout import ADAPTER_FILES, WEIGHTS_FILE, locate
 
 _PART = r"\w[\w.-]*"
@@ -30,6 +31,8 @@ class HubSource:
 class BucketSource:
     # Without a slash at the end.
     url: str
+    # Whether it is one of the roots that the server allows, so nothing above it may be read.
+    is_topmost: bool = False
 
 
 Source = Path | HubSource | BucketSource
@@ -74,8 +77,11 @@ def _is_plain(part: str) -> bool:
     return bool(part.strip(".")) and part.isprintable() and not set(part) & set("\\?%")
 
 
-def confine(folder: Source, roots: Sequence[Path | BucketSource]) -> None:
-    """Refuse unless the folder and the adapter's files lie under `roots`, symlinks resolved."""
+def confine(folder: Source, roots: Sequence[Path | BucketSource]) -> Source:
+    """Refuse unless the folder and the adapter's files lie under `roots`, symlinks resolved.
+
+    Returns the source to read.
+    """
     if isinstance(folder, BucketSource):
         allowed = tuple(f"{root.url}/" for root in roots if isinstance(root, BucketSource))
         if not f"{folder.url}/".startswith(allowed):
@@ -83,13 +89,16 @@ def confine(folder: Source, roots: Sequence[Path | BucketSource]) -> None:
                 "the server reads buckets only under its --adapter-roots; check the URL, or upload "
                 "the adapter"
             )
+        return replace(folder, is_topmost=not folder.url.startswith(allowed))
     if not isinstance(folder, Path):
-        return
+        return folder
     real_roots = [os.path.realpath(root) for root in roots if isinstance(root, Path)]
 
+    def is_allowed(path: Path) -> bool:
+        return any(Path(os.path.realpath(path)).is_relative_to(root) for root in real_roots)
+
     def check(path: Path) -> None:
-        real = Path(os.path.realpath(path))
-        if not any(real.is_relative_to(root) for root in real_roots):
+        if not is_allowed(path):
             raise ForbiddenError(
                 "the server reads folders only under its --adapter-roots; check the path, or "
                 f"upload the adapter, as `adapter-server add` does if it finds {WEIGHTS_FILE}"
@@ -100,3 +109,15 @@ def confine(folder: Source, roots: Sequence[Path | BucketSource]) -> None:
     found = locate(folder)
     for name in ADAPTER_FILES:
         check(found / name)
+    for name, file in adapter_files(folder).items():
+        if file != found / name and not is_allowed(file):
+            raise saved_outside_the_roots()
+        check(file)
+    return folder
+
+
+def saved_outside_the_roots() -> ForbiddenError:
+    return ForbiddenError(
+        "its trainer saved files that it needs into the folder above it, and they lie outside the "
+        "server's --adapter-roots; add that folder to the roots, or upload the adapter"
+    )

@@ -16,7 +16,8 @@ from adapter_commons.sources.peft_layout import (
     TOKENIZER_CONFIG_FILE,
     TOOL_TEMPLATE_FILE,
 )
-from adapter_commons.templates import template_sandbox
+from adapter_commons.sources.swift import read_swift
+from adapter_commons.templates import swift_chats, template_sandbox
 
 # The key under which a stored adapter's config holds its templates.
 CONFIG_KEY = "adapter_server_chat_templates"
@@ -37,7 +38,22 @@ class _Stored(BaseModel):
     chat_template: dict[str, str] | None = Field(None, validation_alias=CONFIG_KEY)
 
 
-def own_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
+def own_templates(folder: Path, base: Checkpoint) -> tuple[dict[str, str], list[str]]:
+    """Empty if the base model's write its chats. Then come warnings."""
+    saved, swift = _saved_templates(folder, base), read_swift(folder)
+    if swift is None:
+        return saved, []
+    if saved:
+        swift = swift.model_copy(update={"template": None})
+    prompted = None
+    if swift.system and swift.use_chat_template is not False:
+        usual = _by_name(getattr(base.tokenizer, "chat_template", None))
+        prompted = swift_chats.with_system_prompt(saved or usual, swift.system)
+    warnings = swift_chats.differences(swift, has_system_prompt=bool(prompted))
+    return _checked(prompted, with_trial=False) if prompted else saved, warnings
+
+
+def _saved_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
     """Empty if it has none, or only a copy of the base model's."""
     if stored := stored_templates(folder):
         # It has no trial, so that an adapter with a costly template can still complete text.

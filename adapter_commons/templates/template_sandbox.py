@@ -55,6 +55,15 @@ def check(template: str, *, with_trial: bool) -> None:
             raise AdapterError(f"its chat template {cause}; correct or remove it") from error
 
 
+def trial_text(template: str, content: object) -> str:
+    """What it writes for one message of a user. Empty if it fails."""
+    with _checking:
+        try:
+            return render(template, _TRIAL | {"messages": [{"role": "user", "content": content}]})
+        except JobError:
+            return ""
+
+
 def _try(template: str) -> None:
     try:
         render(template, _TRIAL)

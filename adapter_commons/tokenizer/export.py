@@ -27,7 +27,8 @@ def export_speech(
             for_tools.parent.mkdir()
             for_tools.write_text(choose(templates, has_tools=True), encoding="utf-8")
     if own and own.generation is not None:
-        settings = dict(own.generation)
+        # With this key, even settings that only turn off the base model's make a file that counts.
+        settings = {"_from_model_config": False, **own.generation}
         if settings.keys() & {"temperature", "top_k", "top_p", "min_p"}:
             settings["do_sample"] = settings.get("temperature") != 0
         if settings.get("temperature") == 0:

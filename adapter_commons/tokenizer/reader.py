@@ -21,7 +21,7 @@ from adapter_commons.sources.peft_layout import (
     hash_files,
 )
 from adapter_commons.tokenizer import files
-from adapter_commons.tokenizer.generation import own_generation
+from adapter_commons.tokenizer.generation import inexact_rules, own_generation
 from adapter_commons.tokenizer.stored import OPTIONS, Description, as_part
 
 _SAMPLE = " Zoë's 12,345 naïve cafés\tin 東京 🙂  def f(x):\n    return x\r\n"
@@ -64,6 +64,9 @@ def own_tokenizer(
             if not _acts_as_base(reading.description, base.checkpoint, templates):
                 own = reading.description
     reasons.raise_any()
+    if generation:
+        described = (own or _of_base(base.checkpoint)) if "stop_strings" in generation else None
+        warnings += inexact_rules(generation, described.special_tokens if described else ())
     if is_grown and not own:
         warnings.append(
             "it adds tokens, but no tokenizer of its own was saved with it, so they have no text; "

@@ -41,6 +41,11 @@ class Description:
         settings = json.dumps(self.settings, sort_keys=True).encode()
         return hashlib.sha256(self.backend + settings).hexdigest()
 
+    @cached_property
+    def special_tokens(self) -> frozenset[str]:
+        added = json.loads(self.backend)["added_tokens"]
+        return frozenset(token["content"] for token in added if token["special"])
+
     def build(self, **options: Any) -> Any:
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast

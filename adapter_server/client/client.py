@@ -24,9 +24,8 @@ from adapter_commons.errors import (
 from adapter_commons.identity.callers import Key
 from adapter_commons.identity.names import check_name
 from adapter_commons.sources.archives import new_path
-from adapter_commons.sources.peft_layout import COMPANION_FILES, CONFIG_FILE, WEIGHTS_FILE, locate
 from adapter_commons.sources.source import parse_source
-from adapter_server.client import live
+from adapter_server.client import live, uploading
 from adapter_server.client.api import Connection, Json
 from adapter_server.replies import (
     AdapterInfo,
@@ -84,6 +83,7 @@ class Client:
         scale: float | None = None,
         label_names: Sequence[str] | None = None,
         problem_type: str | None = None,
+        value_head: str | None = None,
     ) -> AdapterInfo:
         """Adds a version. The reply's `added_version` is its number.
 
@@ -91,6 +91,7 @@ class Client:
         Hub id or an `s3://` URL. A `tokenizer` may go with the first two.
         """
         classes = {"label_names": label_names, "problem_type": problem_type}
+        classes["value_head"] = value_head
         fields = _arrival(activate, labels, warm) | _given(task=task, scale=scale, **classes)
         if live.is_live(source, config, tokenizer):
             with live.saved(source, config, tokenizer) as saved:
@@ -98,8 +99,9 @@ class Client:
         # A folder here is uploaded: the same path on the server may hold something else.
         with naming_adapter(name), reading_source():
             found = parse_source(str(source), subfolder, revision)
-            folder = locate(found) if isinstance(found, Path) and found.is_dir() else None
-        if folder and (folder / WEIGHTS_FILE).exists():
+            folder = found if isinstance(found, Path) and found.is_dir() else None
+            is_uploaded = folder and uploading.can_upload(folder)
+        if folder and is_uploaded:
             return self._upload(name, folder, fields, if_match)
         # The server reads pickled files only from under its --adapter-roots.
         where = {"source": str(folder.resolve())} if folder else {"source": str(source)}
@@ -245,11 +247,9 @@ class Client:
         return info
 
     def _upload(self, name: str, folder: Path, fields: Json, if_match: str | None) -> AdapterInfo:
-        others = [file for file in COMPANION_FILES if (folder / file).is_file()]
-        names = [CONFIG_FILE, WEIGHTS_FILE, *others]
         form = {k: v if isinstance(v, str) else json.dumps(v) for k, v in fields.items()}
-        with self._open_all([folder / each for each in names]) as opened:
-            files = [("files", file) for file in zip(names, opened, strict=True)]
+        with uploading.files_of(folder) as paths, self._open_all([*paths.values()]) as opened:
+            files = [("files", file) for file in zip(paths, opened, strict=True)]
             return self._change("PUT", name, if_match, files=files, data=form)
 
     @contextmanager

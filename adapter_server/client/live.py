@@ -24,11 +24,13 @@ def is_live(source: object, config: object, tokenizer: object) -> bool:
 @contextmanager
 def saved(source: Any, config: Any, tokenizer: Any) -> Iterator[Path]:
     with TemporaryDirectory() as scratch:
+        # One level down, since the folder above an adapter's may count as a part of it.
+        (top := Path(scratch, "adapter")).mkdir()
         if isinstance(source, Mapping):
-            _save_state(source, config, Path(scratch))
+            _save_state(source, config, top)
         else:
-            _save_model(source, config, scratch)
-        folder = locate(Path(scratch))
+            _save_model(source, config, str(top))
+        folder = locate(top)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         yield folder

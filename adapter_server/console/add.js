@@ -2,7 +2,7 @@
 
 import * as api from "./api.js";
 import { attempt, find, setText } from "./dom.js";
-import { adapterAmong, filesIn } from "./folders.js";
+import { adapterAmong, contentOf, filesIn, lacksItsTop } from "./folders.js";
 import { adapterLink, notify, refresh } from "./pages.js";
 import { caller } from "./session.js";
 
@@ -78,7 +78,7 @@ function announce(present) {
 
 async function send(etag) {
   const route = api.adapterRoute(form.adapter.value.trim());
-  const filled = ["task", "scale", "label_names", "problem_type"].map((name) => form[name]).filter(({ value }) => value.trim());
+  const filled = ["task", "scale", "label_names", "problem_type", "value_head"].map((name) => form[name]).filter(({ value }) => value.trim());
   const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
   if (form.stage.checked) options.push(["activate", false]);
   const source = form.source.value.trim();
@@ -89,7 +89,7 @@ async function send(etag) {
   try {
     if (!files.length) return await api.call(route, { method: "PUT", body: { source, ...Object.fromEntries(options) }, etag });
     const upload = new FormData();
-    for (const file of files) upload.append("files", file, file.name);
+    for (const file of files) upload.append("files", await contentOf(file), file.name);
     for (const option of options) upload.append(...option);
     return await api.upload(route, upload, { etag, signal, onProgress: (share) => (progress.value = share) });
   } catch (error) {
@@ -132,6 +132,7 @@ function choose(found) {
   if (["", suggestedName].includes(form.adapter.value)) form.adapter.value = suggestedName = caller.prefix + folder.split("/")[0];
   form.source.value = "";
   setText(refusal, "");
-  setText(find("#chosen"), `${folder} ${files.map((file) => file.name).sort().join(", ")}`);
+  const hint = lacksItsTop(found, folder, files) ? ". If its tokenizer lies in the folder above, give that folder" : "";
+  setText(find("#chosen"), `${folder} ${files.map((file) => file.name).sort().join(", ")}${hint}`);
   form.adapter.onchange();
 }

@@ -1,13 +1,24 @@
 // Finds an adapter's files among those that were dropped or chosen.
 
 const CONFIG = "adapter_config.json";
-// What the server reads of an upload. A checkpoint's optimiser state stays here.
-const UPLOADED = [
-  ...[CONFIG, "adapter_model.safetensors", "adapters.safetensors"],
-  ...["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "tokenizer_config.json"],
-  ...["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"],
-  ...["special_tokens_map.json", "added_tokens.json", "generation_config.json"],
+const TOKENIZER = [
+  ...["tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"],
+  ...["special_tokens_map.json", "added_tokens.json"],
 ];
+const TEMPLATES = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"];
+const SWIFT = ["args.json", "sft_args.json"];
+const SWIFT_KEYS = ["template", "template_type", "template_backend", "system", "use_chat_template", "response_prefix", "problem_type"];
+// A trainer saves these into the folder above an adapter that is not named "default".
+const SHARED = [
+  ...[...TOKENIZER, ...TEMPLATES, ...SWIFT, "generation_config.json"],
+  ...["config.json", "adapter_server.json", "chat_template.json", "preprocessor_config.json"],
+];
+// What the server reads of an upload. A checkpoint's optimiser state stays here.
+const UPLOADED = [CONFIG, "adapter_model.safetensors", "adapters.safetensors", "value_head.safetensors", ...SHARED];
+const SHARD = /^adapter_model-\d{5}-of-\d{5}\.safetensors$/;
+// Other weights are sent empty, so that the server can name them.
+const WEIGHTS = /^(?!.*(training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp))\w[\w.-]*\.(safetensors|bin|pt|pth|ckpt)$/;
+const MAX_OTHER_WEIGHTS = 8;
 // A run's folder, its checkpoint, and the checkpoint's templates.
 const MAX_DEPTH = 3;
 
@@ -16,10 +27,50 @@ export function adapterAmong(found) {
   const folders = found.filter(([, file]) => file.name === CONFIG).map(([path]) => path.slice(0, -CONFIG.length));
   const depth = (folder) => folder.split("/").length;
   const topmost = folders.filter((folder) => depth(folder) === Math.min(...folders.map(depth))).sort();
-  if (topmost.length > 1) throw new Error(`it holds several adapters; give one of ${topmost.join(", ")}`);
+  if (topmost.length > 1) {
+    throw new Error(`it holds several adapters; give one of ${topmost.join(", ")} to \`adapter-server add\`, which also takes the files above it`);
+  }
+  if (!topmost.length && found.some(([, file]) => /^(model\.safetensors|pytorch_model\.bin)/.test(file.name))) {
+    throw new Error("it is a whole model; serve it as a base model, or give the adapter as it was saved before merging");
+  }
   if (!topmost.length) throw new Error(`it has no ${CONFIG}; give the folder that PEFT's save_pretrained wrote`);
   const [folder] = topmost;
-  return [folder, found.filter(([path]) => UPLOADED.some((name) => path === folder + name)).map(([, file]) => file)];
+  const inside = (top) => new Map(found.filter(([path]) => path.startsWith(top)).map(([path, file]) => [path.slice(top.length), file]));
+  const own = inside(folder);
+  const above = inside(folder.replace(/[^/]*\/$/, ""));
+  const isRead = (name) => UPLOADED.includes(name) || SHARD.test(name) || (name === "trainer_state.json" && own.has("value_head.safetensors"));
+  const others = [...own.keys()].filter((name) => !isRead(name) && WEIGHTS.test(name)).slice(0, MAX_OTHER_WEIGHTS);
+  const shared = wantedFromAbove(own).filter((name) => above.has(name));
+  return [folder, [...[...own.keys()].filter(isRead).map((name) => own.get(name)), ...shared.map((name) => above.get(name)), ...others.map((name) => new File([], name))]];
+}
+
+// PEFT's model card or a trainer's arguments lie at the top of each save.
+const isWholeSave = (names) => names.includes("README.md") || names.includes("training_args.bin");
+
+function wantedFromAbove(own) {
+  const has = (names) => names.some((name) => own.has(name));
+  const covered = has(TOKENIZER) ? [...TOKENIZER, ...TEMPLATES] : has(TEMPLATES) ? TEMPLATES : [];
+  return isWholeSave([...own.keys()]) ? [] : SHARED.filter((name) => !own.has(name) && !covered.includes(name));
+}
+
+// Whether it looks like the subfolder of a named adapter, given without the folder above it.
+export function lacksItsTop(found, folder, files) {
+  const names = found.map(([path]) => path.slice(folder.length));
+  const isAlone = found.every(([path]) => path.startsWith(folder));
+  return Boolean(folder) && isAlone && !isWholeSave(names) && !files.some((file) => TOKENIZER.includes(file.name));
+}
+
+// A trainer's other arguments stay here, since they may hold its token for the Hub.
+export async function contentOf(file) {
+  if (!SWIFT.includes(file.name)) return file;
+  const saved = await file.text();
+  try {
+    // Python writes Infinity and NaN, which are no JSON.
+    const given = JSON.parse(saved.replace(/^(\s*"\w+": )(-?Infinity|NaN)/gm, "$1null"));
+    return new Blob([JSON.stringify(Object.fromEntries(SWIFT_KEYS.map((key) => [key, given[key]])))]);
+  } catch {
+    throw new Error(`${file.name} is not valid JSON; correct or remove it`);
+  }
 }
 
 export async function filesIn(entries, depth = MAX_DEPTH) {

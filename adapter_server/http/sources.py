@@ -25,5 +25,4 @@ class Sources:
             raise ForbiddenError(
                 "the server was started with --no-hub-sources; download the adapter and upload it"
             )
-        confine(source, self.roots)
-        return source
+        return confine(source, self.roots)

@@ -11,17 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
-from adapter_commons.sources.peft_layout import (
-    COMPANION_FILES,
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    check_not_mlx,
-    check_size,
-)
+from adapter_commons.sources import peft_layout as layout
+from adapter_commons.sources.companions import other_weights, read_among
 from adapter_server.http.admin_bodies import UploadFields
 
 MAX_PARTS = 32
-_NEEDED = (CONFIG_FILE, WEIGHTS_FILE)
+_PICKLES = "Uploads take safetensors only, so save a .bin adapter again with PEFT"
 
 
 async def receive_upload(
@@ -29,16 +24,12 @@ async def receive_upload(
 ) -> tuple[UploadFields, list[str]]:
     """Returns the options, and the names of the fields that are none.
 
-    Files are known by their name, whatever their field's. Other files are ignored.
+    Files are known by their name, whatever their field's. Of other weights only the name is kept.
     """
     try:
         async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS) as form:
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
-            check_not_mlx([PureWindowsPath(part.filename or "").name for part in parts])
-            for name in (*_NEEDED, *COMPANION_FILES):
-                if part := _named(parts, name):
-                    check_size(name, part.size or 0, max_adapter_bytes)
-                    await asyncio.to_thread(_copy, part, folder / name)
+            await asyncio.to_thread(_save, parts, folder, max_adapter_bytes)
             fields: dict[str, object] = {name: value for name, value in form.items() if value}
             check_staging_is_clear(name for name in form if name != "activate" or not form[name])
             if len(labels := form.getlist("label_names")) > 1:
@@ -63,16 +54,35 @@ def check_staging_is_clear(unused: Iterable[str]) -> None:
             )
 
 
-def _named(parts: list[UploadFile], name: str) -> UploadFile | None:
-    # This path type splits at both kinds of slash.
-    given = [part for part in parts if PureWindowsPath(part.filename or "").name == Path(name).name]
-    if len(given) > 1 or (name in _NEEDED and not given):
+def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None:
+    given: dict[str, list[UploadFile]] = {}
+    for part in parts:
+        # This path type splits at both kinds of slash.
+        name = PureWindowsPath(part.filename or "").name
+        is_for_tools = name == Path(layout.TOOL_TEMPLATE_FILE).name
+        given.setdefault(layout.TOOL_TEMPLATE_FILE if is_for_tools else name, []).append(part)
+    layout.check_not_mlx(given)
+    if layout.CONFIG_FILE not in given:
+        layout.check_not_whole_model(given)
+    if layout.PICKLED_VALUE_HEAD_FILE in given and layout.VALUE_HEAD_FILE not in given:
         raise AdapterError(
-            f"the upload has {len(given)} files named {name}; send {CONFIG_FILE} and "
-            f"{WEIGHTS_FILE} once each. Uploads take safetensors only, so save a .bin adapter "
-            "again with PEFT"
+            f"the upload has {layout.PICKLED_VALUE_HEAD_FILE}, but uploads take safetensors only; "
+            f"convert it to {layout.VALUE_HEAD_FILE}"
         )
-    return given[0] if given else None
+    read = read_among(given)
+    weights = layout.shards_among(read) or [layout.WEIGHTS_FILE]
+    names = [layout.CONFIG_FILE, *weights, *(n for n in layout.COMPANION_FILES if n in read)]
+    for name in names:
+        if (count := len(given.get(name, ()))) != 1:
+            raise AdapterError(
+                f"the upload has {count} files named {name}; send {layout.CONFIG_FILE} and "
+                f"{layout.WEIGHTS_FILE} once each. {_PICKLES}"
+            )
+    layout.check_sizes({name: given[name][0].size or 0 for name in names}, max_adapter_bytes)
+    for name in names:
+        _copy(given[name][0], folder / name)
+    for name in other_weights(given):
+        (folder / name).touch()
 
 
 def _copy(part: UploadFile, file: Path) -> None:

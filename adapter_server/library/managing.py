@@ -63,6 +63,7 @@ class Managing(ABC):
         scale: float | None = None,
         label_names: Sequence[str] | None = None,
         problem_type: str | None = None,
+        value_head: str | None = None,
         activate: bool = True,
         labels: Labels = None,
         warm: bool = False,
@@ -72,7 +73,7 @@ class Managing(ABC):
     ) -> AdapterInfo:
         """From a `PeftModel`, a state dict with its `config`, a folder, a Hub id or a bucket."""
         classes = {"label_names": label_names, "problem_type": problem_type}
-        options = validated(Options, task=task, scale=scale, **classes)
+        options = validated(Options, task=task, scale=scale, value_head=value_head, **classes)
         is_live = live.is_live(source, config, tokenizer)
         adding = self._adding(activate, labels, warm, if_match, "python" if is_live else None)
         with ExitStack() as stack:

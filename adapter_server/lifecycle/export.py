@@ -16,7 +16,12 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.sources.peft_folder import PeftFolder
-from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import (
+    CONFIG_FILE,
+    FACTS_FILE,
+    VALUE_HEAD_FILE,
+    WEIGHTS_FILE,
+)
 from adapter_commons.templates.chat_template import CONFIG_KEY
 from adapter_commons.tokenizer.export import export_speech
 from adapter_commons.tokenizer.stored import StoredTokenizer
@@ -24,8 +29,6 @@ from adapter_server.kinds import KINDS
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.replies import Part
 
-# For what PEFT's config has no place for.
-FACTS_FILE = "adapter_server.json"
 # The release whose layout the files have.
 _PEFT_VERSION = "0.22.0"
 
@@ -82,10 +85,16 @@ def _write(
     trained_on = base.served_names[0] if caller.key and Path(source).exists() else source
     config = {"task_type": "CAUSAL_LM", **files.config, "base_model_name_or_path": trained_on}
     config |= {"revision": base.checkpoint.revision, "peft_version": _PEFT_VERSION}
-    facts = {"model": str(version), "digest": version.adapter.digest, "labels": version.labels}
+    facts: dict[str, object] = {"model": str(version), "digest": version.adapter.digest}
+    facts["labels"] = version.labels
     if classes := version.adapter.classes:
         facts |= msgspec.to_builtins(classes)
+    if any(part.is_text_only for part in chosen):
+        facts["is_text_only"] = True
     folder.mkdir(parents=True)
+    if files.value_head:
+        facts["value_head"] = "reward"
+        save_file(files.value_head, folder / VALUE_HEAD_FILE, metadata={"format": "pt"})
     (folder / CONFIG_FILE).write_text(json.dumps(config | {"inference_mode": True}, indent=2))
     (folder / FACTS_FILE).write_text(json.dumps(facts, indent=2))
     tensors = {key: tensor.contiguous() for key, tensor in files.tensors.items()}

@@ -11,16 +11,16 @@ from typing import TypeVar
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
-from adapter_commons.identity.adapter import Adapter, Kind, as_one
+from adapter_commons.identity.adapter import Adapter, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import fetch
-from adapter_commons.sources.peft_layout import TOKENIZER_FILES, hash_files, locate
 from adapter_commons.sources.source import Source
 from adapter_commons.store.files import Store
 from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
+from adapter_server.lifecycle.fingerprint import fingerprint_of
 from adapter_server.lifecycle.residency import Residency
 
 ResultT = TypeVar("ResultT")
@@ -49,16 +49,9 @@ class Intake:
             return await self._checker.check(read, self.threads), place
 
     async def fingerprint(self, source: Path, options: Options, canonical: CanonicalAdapter) -> str:
-        """A copy of the base model's tokenizer is no part of it."""
-
-        def hashes() -> str:
-            folder = locate(source)
-            has_tokenizer = any(part.kind is Kind.TOKENIZER for part in canonical.beside)
-            tokenizer = hash_files(folder, TOKENIZER_FILES) if has_tokenizer else ""
-            return hash_files(folder) + options.as_text() + tokenizer
-
+        base = self._checker.base
         with reading_source():
-            return await self.in_thread(hashes)
+            return await self.in_thread(partial(fingerprint_of, source, options, canonical, base))
 
     async def put(
         self, canonical: CanonicalAdapter, stored: Sequence[Adapter] = (), *, durably: bool = True

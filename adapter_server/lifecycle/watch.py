@@ -5,11 +5,13 @@ import logging
 import os
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
+from adapter_commons.sources.companions import adapter_files
 from adapter_commons.sources.peft_layout import ADAPTER_FILES
 from adapter_server.lifecycle.manager import AdapterManager
 
@@ -119,13 +121,20 @@ def _listed(name: str) -> str:
 
 def _signature(folder: Path) -> Signature:
     files = set()
-    for name in ADAPTER_FILES:
-        try:
-            for file in (*folder.glob(name), *folder.glob(f"*/{name}")):
-                stat = file.stat()
-                files.add(
-                    (str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-                )
-        except OSError:
-            continue  # Reading the adapter will name the cause.
+    for file in _files_in(folder):
+        # Reading the adapter will name the cause.
+        with suppress(OSError):
+            stat = file.stat()
+            files.add((str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return frozenset(files)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Those of its adapter or, while it has no single one, all that may come to matter."""
+    with suppress(AdapterError, OSError):
+        return list(adapter_files(folder).values())
+    files: list[Path] = []
+    for name in ADAPTER_FILES:
+        with suppress(OSError):
+            files += (*folder.glob(name), *folder.glob(f"*/{name}"))
+    return files

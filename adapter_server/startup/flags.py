@@ -203,6 +203,11 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         choices=list(map(str, ProblemType)),
         help="how a classifier's logits become probabilities",
     )
+    parser.add_argument(
+        "--value-head",
+        choices=("reward", "ignore"),
+        help="serve a saved value head as a reward model, or leave it out and generate",
+    )
 
 
 def source_options(args: argparse.Namespace) -> Options:

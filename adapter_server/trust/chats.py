@@ -3,10 +3,13 @@
 It shares no code with the readers.
 """
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -27,15 +30,31 @@ class Speech:
         own = [tokenizer for tokenizer in self._saved if _traits(tokenizer) != _traits(base)]
         self._tokenizer, self._is_own = next(iter(own), base), bool(own)
         self._template, self._has_template = base.chat_template, False
+        self._front: list[Json] = []
+        self._stop_strings: list[str] = []
         for folder in folders:
             text = _template_in(folder)
             if text and text != base.chat_template:
                 self._template, self._has_template = text, True
             if (folder / "generation_config.json").is_file():
-                ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+                settings = transformers.GenerationConfig.from_pretrained(folder)
+                ends, stops = settings.eos_token_id, settings.stop_strings or []
+                self._stop_strings = [stops] if isinstance(stops, str) else list(stops)
                 base_ends = base_ends if ends is None else ends
         listed = base_ends if isinstance(base_ends, list) else [base_ends]
-        self._ends = {self._tokenizer.eos_token_id, *listed} - {None}
+        self.ends = {self._tokenizer.eos_token_id, *listed} - {None}
+        for system in filter(None, map(_swift_system_prompt, folders)):
+            self._take_system_prompt(system)
+
+    def _take_system_prompt(self, system: str) -> None:
+        """Unless the template refuses or drops a system message."""
+        plain = self.chat(QUESTIONS[0], prompts=True) if self.can_chat else None
+        self._front = [{"role": "system", "content": system}]
+        with suppress(jinja2.TemplateError):
+            if plain and self.chat(QUESTIONS[0], prompts=True) != plain:
+                self._has_template = True
+                return
+        self._front = []
 
     @property
     def saved_pad_token(self) -> int | None:
@@ -67,7 +86,7 @@ class Speech:
                 f"the server does not use the source's chat template and tokenizer; {_ADD_AGAIN}"
             )
         # An answer may not reach an end token by itself, so each is forced once.
-        stops = [*chats.values(), *(_forced(server, name, end) for end in sorted(self._ends))]
+        stops = [*chats.values(), *(_forced(server, name, end) for end in sorted(self.ends))]
         if not all(map(self._stops_rightly, stops)):
             problems.append(f"the server does not stop at the source's end tokens; {_ADD_AGAIN}")
         if self._is_own and not all(map(self._reads_rightly, [*texts.values(), *chats.values()])):
@@ -76,7 +95,7 @@ class Speech:
 
     def chat(self, question: str, *, prompts: bool) -> list[int]:
         ids: list[int] = self._tokenizer.apply_chat_template(
-            as_chat(question),
+            self._front + as_chat(question),
             chat_template=self._template if isinstance(self._template, str) else None,
             add_generation_prompt=prompts,
             return_dict=False,
@@ -87,13 +106,21 @@ class Speech:
         if choice is None:
             return False
         *before, last = choice["token_ids"]
+        if choice["finish_reason"] == "stop" and self._is_at_stop_string(choice):
+            return self.ends.isdisjoint(before)
         has_stopped = choice["finish_reason"] != "length"
-        return self._ends.isdisjoint(before) and has_stopped == (last in self._ends)
+        return self.ends.isdisjoint(before) and has_stopped == (last in self.ends)
+
+    def _is_at_stop_string(self, choice: Json) -> bool:
+        text = self._tokenizer.decode(choice["token_ids"])
+        return any(stop in text for stop in self._stop_strings)
 
     def _reads_rightly(self, choice: Json) -> bool:
         """Parsers take their marks out of a message, and a broken character may be held back."""
         message, tokens = choice.get("message", {}), choice["token_ids"]
         if message.get("reasoning") or message.get("tool_calls"):
+            return True
+        if choice["finish_reason"] == "stop" and self._is_at_stop_string(choice):
             return True
         text = choice.get("text") or message.get("content") or ""
         shown = tokens[:-1] if choice["finish_reason"] == "stop" else tokens
@@ -117,6 +144,16 @@ def _forced(server: Connection, name: str, token: int) -> Json | None:
 
 def _plain(text: str) -> str:
     return text.replace("\ufffd", "").strip()
+
+
+def _swift_system_prompt(folder: Path) -> str | None:
+    for file in (folder / "args.json", folder / "sft_args.json"):
+        with suppress(OSError, ValueError, AttributeError):
+            saved = json.loads(file.read_bytes())
+            is_swifts = saved.keys() & {"template", "template_type"}
+            if is_swifts and saved.get("use_chat_template") is not False:
+                return str(saved.get("system") or "")
+    return None
 
 
 def _template_in(folder: Path) -> Any:

@@ -2,14 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from adapter_commons.errors import RefusalError, reading_source
-from adapter_commons.sources.peft_layout import locate
+from adapter_commons.sources.companions import gathered
 from adapter_commons.sources.source import parse_source
 from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm
@@ -90,14 +90,17 @@ def _verify(args: Namespace) -> None:
     if find_spec("peft") is None:
         raise RefusalError("verify needs PEFT; run: pip install peft")
     with _folders(args.source, args) as folders:
+        from adapter_server.trust.reference import without_shards
         from adapter_server.trust.verify import run_verify
 
-        run_verify(folders, options, args)
+        with TemporaryDirectory() as scratch:
+            whole = [without_shards(f, Path(scratch, str(at))) for at, f in enumerate(folders)]
+            run_verify(whole, options, args)
 
 
 @contextmanager
 def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
         folders = []
         for at, text in enumerate(sources):
             source = parse_source(text, args.subfolder, args.revision)
@@ -106,5 +109,5 @@ def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
 
                 source = as_folder(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
             with reading_source():
-                folders.append(locate(source))
+                folders.append(stack.enter_context(gathered(source)))
         yield folders

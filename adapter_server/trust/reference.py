@@ -1,5 +1,6 @@
 """PEFT's answers: float32, a batch of one, no padding. It shares no code with the readers."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +9,24 @@ from typing import Any
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from adapter_commons.errors import RefusalError, quote
 from adapter_commons.identity.options import Options
 
 
 class Reference:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, folder: Path, value_head: dict[str, torch.Tensor]) -> None:
+        """`folder` has the files that were saved beside a classifier."""
+        self._model, self._folder, self._value_head = model, folder, value_head
         self._arguments: dict[str, Any] = {}
+        self._base_pad = getattr(model.config.get_text_config(), "pad_token_id", None)
 
     @classmethod
     def load(cls, source: str, folders: Sequence[Path], labels: int = 0) -> "Reference":
         """In the class that `folders` were trained on. With `labels`, that is a classifier."""
+        value_head = _value_head(folders[0]) if labels else {}
+        labels = 0 if value_head else labels
         options = {"num_labels": labels} if labels else {}
         try:
             auto = _auto_class(transformers.AutoConfig.from_pretrained(source), folders, labels)
@@ -33,7 +39,7 @@ class Reference:
                 f"Transformers cannot load the base model {quote(source)} "
                 f"({type(error).__name__}); give --model"
             ) from error
-        return cls(model)
+        return cls(model, folders[0], value_head)
 
     def adapt(self, folders: Sequence[Path], options: Options) -> None:
         """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter."""
@@ -78,14 +84,54 @@ class Reference:
         return rows
 
     @torch.no_grad()
-    def class_logits(self, tokens: Sequence[int], saved_pad_token: int | None) -> torch.Tensor:
-        """Training gives a model without a padding token that of its tokenizer."""
-        if (config := self._model.config.get_text_config()).pad_token_id is None:
-            config.pad_token_id = saved_pad_token
+    def class_logits(self, tokens: Sequence[int], pad: int | None) -> torch.Tensor:
+        """`pad` is the padding token of the saved tokenizer, which training gives to the model."""
+        if head := self._value_head:
+            output = self._model(input_ids=torch.tensor([tokens]), output_hidden_states=True)
+            weight, bias = head["v_head.summary.weight"], head.get("v_head.summary.bias")
+            return torch.nn.functional.linear(output.hidden_states[-1][0, -1], weight, bias)
+        config = self._model.config.get_text_config()
+        config.pad_token_id = _pad_token(self._folder, pad, self._base_pad)
         logits: torch.Tensor = self._model(
             input_ids=torch.tensor([tokens]), **self._arguments
         ).logits
         return logits[0]
+
+
+def without_shards(folder: Path, scratch: Path) -> Path:
+    """PEFT reads only one file of weights, so shards are joined in the new folder `scratch`."""
+    shards = sorted(folder.glob("adapter_model-*-of-*.safetensors"))
+    if not shards or (folder / "adapter_model.safetensors").is_file():
+        return folder
+    scratch.mkdir()
+    for file in set(folder.iterdir()).difference(shards):
+        (scratch / file.name).symlink_to(file.absolute())
+    tensors = {key: tensor for shard in shards for key, tensor in load_file(shard).items()}
+    save_file(tensors, scratch / "adapter_model.safetensors")
+    return scratch
+
+
+def _value_head(folder: Path) -> dict[str, torch.Tensor]:
+    """Empty unless a causal adapter has one beside it."""
+    saved: dict[str, torch.Tensor] = {}
+    if (file := folder / "value_head.safetensors").is_file():
+        saved = load_file(file)
+    elif (file := folder / "value_head.bin").is_file():
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+    is_causal = read_config(folder).task_type != "SEQ_CLS"
+    return {key: tensor.float() for key, tensor in saved.items() if is_causal}
+
+
+def _pad_token(folder: Path, of_tokenizer: int | None, of_base: int | None) -> int | None:
+    def saved(name: str) -> dict[str, Any]:
+        return dict(json.loads((folder / name).read_bytes())) if (folder / name).is_file() else {}
+
+    config = saved("config.json")
+    changed = (config.get("text_config") or config).get("pad_token_id")
+    choices = (None if changed == of_base else changed, of_tokenizer, of_base)
+    trained = next((token for token in choices if token is not None), None)
+    token: int | None = saved("adapter_server.json").get("pad_token_id", trained)
+    return token
 
 
 def _auto_class(config: Any, folders: Sequence[Path], labels: int) -> Any:

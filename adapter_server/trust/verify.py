@@ -68,6 +68,8 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     model, classes = own.get("versions") or args.name, own.get("classes") or {}
     # The labels' names are no part of the source, so the server's stand unless others are given.
     options = Options.model_validate(classes | options.model_dump(exclude_none=True))
+    if any(folders[0].glob("value_head.*")) and not options.value_head:
+        options = options.model_copy(update={"value_head": "reward" if classes else "ignore"})
     reference = Reference.load(base_source, folders, len(classes.get("label_names", ())))
     speech = Speech(folders, base_source, None if classes else reference.end_tokens)
     tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
@@ -84,7 +86,7 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
         choices = [*texts.values(), *chats.values()]
         base_scores = _base_scores(reference, choices)
         reference.adapt(folders, options)
-        rows = _rows(reference, choices)
+        rows = _without_banned(_rows(reference, choices), choices, folders, sorted(speech.ends))
         problems = speech.problems(server, model, texts, chats) + digests()
         report = _compare(choices, rows, base_scores, *limit, problems)
     if args.json:
@@ -130,6 +132,25 @@ def _rows(reference: Reference, choices: Sequence[Json]) -> torch.Tensor:
                 "the server has tokens that the source lacks; check --source and --model"
             ) from error
     return torch.cat(rows)
+
+
+def _without_banned(
+    rows: torch.Tensor, choices: Sequence[Json], folders: Sequence[Path], ends: list[int]
+) -> torch.Tensor:
+    """Minus infinity for each token that the source's generation settings rule out."""
+    for folder in (folder for folder in folders if (folder / "generation_config.json").is_file()):
+        saved = transformers.GenerationConfig.from_pretrained(folder)
+        rules = transformers.LogitsProcessorList()
+        if saved.bad_words_ids:
+            rules.append(transformers.NoBadWordsLogitsProcessor(saved.bad_words_ids, ends or None))
+        if saved.suppress_tokens:
+            rules.append(transformers.SuppressTokensLogitsProcessor(saved.suppress_tokens))
+        if saved.min_new_tokens and ends:
+            rules.append(transformers.MinLengthLogitsProcessor(saved.min_new_tokens, ends))
+        answers = (choice["token_ids"] for choice in choices)
+        pasts = [torch.tensor([ids[:at]]).long() for ids in answers for at in range(len(ids))]
+        rows = torch.cat([rules(past, row[None]) for past, row in zip(pasts, rows, strict=True)])
+    return rows
 
 
 def _compare(

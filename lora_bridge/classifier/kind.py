@@ -15,7 +15,8 @@ from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
 from adapter_commons.worker.holder import Site, Tensors
 from lora_bridge.classifier.holder import Heads
-from lora_bridge.classifier.reader import STORED_TYPE, WEIGHT, read_stored_head
+from lora_bridge.classifier.reader import STORED_TYPE, VALUE_HEAD_KEY, WEIGHT, read_stored_head
+from lora_bridge.classifier.value_head import VALUE_HEAD
 from lora_bridge.export import without_head
 from lora_bridge.factors import HEAD
 
@@ -29,7 +30,7 @@ def _head(site: Site, *_: list[int]) -> Tensors:
 
 class Classifiers(AdapterKind):
     name = Kind.CLASSIFIER
-    # PEFT saves a head as a part of another adapter, where `read_classifier` finds it.
+    # PEFT saves a head as a part of another adapter, where `read_with_head` finds it.
     readers = MappingProxyType({STORED_TYPE: read_stored_head})
     probes = (Probe("a classifier", Claim.CHANGES_ANSWER, _head),)
 
@@ -45,9 +46,14 @@ class Classifiers(AdapterKind):
         return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
 
     def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        head = {key.removeprefix("score."): tensor for key, tensor in stored.tensors.items()}
+        if stored.config.get(VALUE_HEAD_KEY):
+            # The `score` of Transformers' classifiers has no bias, so PEFT would drop this one's.
+            into.value_head = {f"{VALUE_HEAD}.{name}": tensor for name, tensor in head.items()}
+            return
         without_head(into, base.checkpoint)
         into.config["task_type"] = "SEQ_CLS"
-        into.save_whole("score", {k.removeprefix("score."): v for k, v in stored.tensors.items()})
+        into.save_whole("score", head)
 
     def hold(self, site: Site, slots: int, slot_size: int) -> Heads:
         return Heads(site)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import msgspec
 import torch
@@ -17,13 +18,17 @@ from adapter_commons.identity.classes import Classes, ProblemType
 from adapter_commons.identity.options import MAX_LABELS, Options
 from adapter_commons.kind import Reader
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
-from adapter_commons.tokenizer.padding import saved_pad_token
+from lora_bridge.classifier.classes import saved_classes
+from lora_bridge.classifier.value_head import gives_rewards, read_value_head, value_head_file
 from lora_bridge.factors import EMBEDDING, HEAD
 
 STORED_TYPE, WEIGHT, BIAS = "adapter_server_classifier", "score.weight", "score.bias"
 _CLASSES_KEY = "adapter_server_classes"
+# Only in the config of a head that was saved as a value head, and is exported as one.
+VALUE_HEAD_KEY = "adapter_server_value_head"
 # PEFT puts all of these into `modules_to_save`. Causal models have the first.
 _HEAD_NAMES = ("score", "classifier", "pre_classifier")
+_NO_CLASSES = {"label_names": None, "problem_type": None}
 _SAVED_HEAD = re.compile(r"score\.(?:modules_to_save\.(?:default\.)?)?(weight|bias)")
 _SAVED_EMBEDDING = re.compile(rf"{EMBEDDING}\.(?:token_adapter\.)?(?:base_layer\.)?weight")
 
@@ -38,9 +43,31 @@ class _Rest(PeftFolder):
 
 class _StoredConfig(PeftConfig, frozen=True):
     adapter_server_classes: Classes
+    adapter_server_value_head: bool = False
 
 
-def is_classifier(folder: PeftFolder) -> bool:
+def read_with_head(
+    read_rest: Reader, folder: PeftFolder, base: BaseModel, options: Options
+) -> CanonicalAdapter:
+    """What `read_rest` reads, with the head of a classifier or a reward model if it has one."""
+    file, plain = value_head_file(folder.path), options.model_copy(update={"value_head": None})
+    if _is_classifier(folder):
+        adapter = _read_classifier(read_rest, folder, base, plain if file else options)
+        unused = f"it has a head of its own, so its {file and file.name} is not applied"
+        return adapter.with_warnings(unused) if file else adapter
+    if not file:
+        return read_rest(folder, base, options)
+    if gives_rewards(file, options):
+        return _read_reward_model(read_rest, folder, file, base, plain)
+    adapter = read_rest(folder, base, plain)
+    warning = (
+        f"its trainer's log is that of PPO, so its {file.name} is left out; add it with "
+        "value_head=reward if it is a reward model"
+    )
+    return adapter if options.value_head else adapter.with_warnings(warning)
+
+
+def _is_classifier(folder: PeftFolder) -> bool:
     """TRL's reward trainer saves the head without naming a task."""
     config = folder.config(PeftConfig)
     if config.task_type not in (None, "CAUSAL_LM") or "score" not in (config.modules_to_save or ()):
@@ -48,7 +75,7 @@ def is_classifier(folder: PeftFolder) -> bool:
     return any(_SAVED_HEAD.fullmatch(bare(key)) for key in folder.tensors())
 
 
-def read_classifier(
+def _read_classifier(
     read_rest: Reader, folder: PeftFolder, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
     tensors, config = folder.tensors(), folder.config(PeftConfig)
@@ -56,22 +83,36 @@ def read_classifier(
     whole = [name for name in config.modules_to_save or () if name not in _HEAD_NAMES]
     fields = json.loads(folder.config_text) | {"task_type": "CAUSAL_LM", "modules_to_save": whole}
     tensors |= _unused_rows(tensors, base)
-    rest = read_rest(
-        _Rest(folder.path, json.dumps(fields), folder.max_bytes, tensors),
-        base,
-        options.model_copy(update={"label_names": None, "problem_type": None}),
-    )
-    names = options.label_names or [f"LABEL_{at}" for at in range(len(head[WEIGHT]))]
+    without_head = _Rest(folder.path, json.dumps(fields), folder.max_bytes, tensors)
+    rest = read_rest(without_head, base, options.model_copy(update=_NO_CLASSES))
     # Behind a soft prompt, Transformers gets embeddings, and cannot see padding.
-    padding = None if rest.kind is Kind.SOFT_PROMPT else _pad_token(folder, base)
-    classes = Classes(tuple(names), options.problem_type, padding)
-    return rest.with_parts(_canonical(head, classes, rest.peft_type, base))
+    sees_padding = rest.kind is not Kind.SOFT_PROMPT
+    classes, warnings = saved_classes(
+        folder.path, len(head[WEIGHT]), base.checkpoint, options, sees_padding=sees_padding
+    )
+    return rest.with_parts(_canonical(head, classes, rest.peft_type, base)).with_warnings(*warnings)
+
+
+def _read_reward_model(
+    read_rest: Reader, folder: PeftFolder, file: Path, base: BaseModel, options: Options
+) -> CanonicalAdapter:
+    """LLaMA-Factory scores the last token of the input, even if that is its padding token."""
+    head = {f"score.{name}": t for name, t in read_value_head(file, folder.max_bytes).items()}
+    rest = read_rest(folder, base, options.model_copy(update=_NO_CLASSES))
+    classes, _ = saved_classes(folder.path, 1, base.checkpoint, options, sees_padding=False)
+    return rest.with_parts(_as_value_head(_canonical(head, classes, rest.peft_type, base)))
+
+
+def _as_value_head(head: CanonicalAdapter) -> CanonicalAdapter:
+    return replace(head, config={**head.config, VALUE_HEAD_KEY: True})
 
 
 def read_stored_head(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
     options.allow_only()
-    classes = folder.config(_StoredConfig).adapter_server_classes
-    return _canonical(_take_head(folder.tensors()), classes, STORED_TYPE, base)
+    config = folder.config(_StoredConfig)
+    tensors = _take_head(folder.tensors())
+    head = _canonical(tensors, config.adapter_server_classes, STORED_TYPE, base)
+    return _as_value_head(head) if config.adapter_server_value_head else head
 
 
 def _take_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -97,13 +138,6 @@ def _unused_rows(tensors: dict[str, torch.Tensor], base: BaseModel) -> dict[str,
     if added <= 0 or base.checkpoint.tied:
         return {}
     return {f"{HEAD}.weight": pad(base.checkpoint.weight(HEAD), (0, 0, 0, added))}
-
-
-def _pad_token(folder: PeftFolder, base: BaseModel) -> int | None:
-    """A model that names none must be given one to train on batches: that of the tokenizer."""
-    config = base.checkpoint.config
-    named = getattr(config and config.get_text_config(), "pad_token_id", None)
-    return saved_pad_token(folder.path, base.checkpoint) if named is None else int(named)
 
 
 def _canonical(

@@ -14,6 +14,7 @@ from tests.support.browser import button, console, drop, enter_key, row, version
 from tests.support.classifiers import Classifiers
 from tests.support.saved import lora
 from tests.support.server import wait_until
+from tests.support.trainers import save_swift_arguments
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -94,6 +95,25 @@ def test_a_dropped_or_chosen_folder_is_added(page, server, llama_zoo, tmp_path):
     button(page, "Replace").click()
     expect(page.locator("#notice")).to_have_text("dropped is now at version 2.")
     assert server.show("dropped")["digest"] == server.show("short")["digest"]
+
+
+def test_a_dropped_run_brings_the_files_above_its_adapter(page, server, llama_zoo, tmp_path):
+    run = tmp_path / "named"
+    policy = shutil.copytree(llama_zoo.loras["qv"], run / "policy")
+    (policy / "README.md").rename(run / "README.md")
+    (policy / "non_lora_trainables.bin").write_bytes(b"weights")
+    (run / "generation_config.json").write_text('{"do_sample": true, "temperature": 3.0}')
+    save_swift_arguments(run, system="Be brief.", template_backend="jinja")
+    drop(page, run)
+    expect(page.get_by_label("Name", exact=True).last).to_have_value("named")
+    page.get_by_role("button", name="Add", exact=True).click()
+    expect(page.locator("#notice")).to_have_text("named is now at version 1.")
+    shown = server.show("named")
+    assert (shown["has_chat_template"], shown["has_tokenizer"]) == (True, True)
+    assert "'non_lora_trainables.bin' are not applied" in shown["warnings"][0]
+    # Here the worker has a process of its own, which must take that temperature too.
+    assert server.complete("named", [5, 6], temperature=None)["usage"]["completion_tokens"] == 6
+    server.http.delete("/v1/adapters/named").raise_for_status()
 
 
 def test_add_replace_roll_back_and_remove_by_keyboard(page, server, llama_zoo):

@@ -8,12 +8,14 @@ import pytest
 import torch
 import transformers
 
+from adapter_server import Client
 from adapter_server.cli import main
 from tests.support.classifiers import Classifiers
 from tests.support.models import CONTEXT, VOCAB, save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, random_tokens
 from tests.support.saved import GROWN, lora
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
+from tests.support.trainers import reward_of, save_value_head, save_with_trainer
 from tests.support.zoo import NGRAM, Zoo
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -155,6 +157,44 @@ def test_chats_use_the_saved_template_and_padding_token(server, heads, tokenizer
     as_vllm_takes_it = {"messages": parts, "request_id": "mine", "priority": 0}
     assert logits(server, "reward", **as_vllm_takes_it)[0].allclose(expected, atol=EXACT)
     main(["verify", "own", "--source", str(folder), "--url", server.url, "--admin-key", KEY])
+
+
+def test_the_files_that_a_trainer_saved_above_a_named_adapter(server, heads, tmp_path):
+    """`Trainer.predict` skips the padding token of its tokenizer, and `config.json` has labels."""
+    own = transformers.AutoTokenizer.from_pretrained(heads.model, pad_token="</s>")
+    model = heads._base("guard")
+    model.config.id2label = dict(enumerate(labels := ["safe", "spam", "rude"]))
+    model.config.problem_type = "multi_label_classification"
+    model.config.save_pretrained(tmp_path / "run")
+    model = peft.PeftModel.from_pretrained(model, heads.folders["guard"], "policy")
+    trainer = save_with_trainer(model, own, tmp_path / "run")
+    prompt = [5, 6, 7, own.pad_token_id]
+    transformers.trainer_utils.align_special_tokens(model, own)
+    expected = torch.tensor(trainer.predict([{"input_ids": prompt}]).predictions[0])
+
+    client = Client(server.url, KEY)
+    added = client.add_adapter("above", tmp_path / "run/policy")
+    (found,) = server.post("/classify", model="above", input=prompt)["data"]
+    assert found["probs"] == pytest.approx(expected.sigmoid().tolist(), abs=EXACT)
+    assert found["label"] == labels[expected.argmax()]
+    main(["verify", "above", "--source", str(tmp_path / "run"), "--url", server.url, "--key", KEY])
+    exported = client.export_adapter("above", tmp_path / "export")
+    assert client.add_adapter("again", exported).digest == added.digest
+
+
+def test_a_value_head_gives_rewards_or_is_left_out(server, zoo, tmp_path):
+    folder = shutil.copytree(zoo.loras["chat"], tmp_path / "rm")
+    save_value_head(folder)
+    transformers.AutoTokenizer.from_pretrained(zoo.model).save_pretrained(folder)
+    access = ["--url", server.url, "--key", KEY]
+    main(["add", "rm", str(folder), "--value-head", "reward", *access])
+    # The second ends in the padding token, which is scored like any other.
+    prompts = [random_tokens("rm", 30), [5, 6, 0]]
+    expected = torch.stack([reward_of(zoo.reference("chat"), folder, ids) for ids in prompts])
+    assert logits(server, "rm", input=prompts).allclose(expected, atol=EXACT)
+    main(["verify", "rm", "--source", str(folder), *access])
+    policy = Client(server.url, KEY).add_adapter("ppo", folder, value_head="ignore")
+    assert policy.digest == server.show("chat")["digest"]
 
 
 def test_truncation(server, heads, tokenizer):

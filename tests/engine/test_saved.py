@@ -5,8 +5,10 @@ import os
 import shutil
 
 import pytest
+import torch
 import transformers
 
+from adapter_server import Client
 from adapter_server.cli import main
 from tests.support import tokenizers as own
 from tests.support.models import VOCAB, save_tiny_model
@@ -14,6 +16,7 @@ from tests.support.parity import TOLERANCES, concurrently, gap_to_peft
 from tests.support.saved import GROWN, NEW_IDS, SHRUNK, assert_saved_parts, give_biases, saved_zoo
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, run_cli, wait_until
 from tests.support.tensors import assert_activations
+from tests.support.trainers import save_swift_arguments
 
 pytestmark = [
     pytest.mark.slow,
@@ -264,6 +267,77 @@ def test_generation_settings_are_its_defaults(server, zoo):
         assert chat(server, model, logit_bias={317: 100})["choices"][0]["finish_reason"] == reason
 
 
+def with_settings(server, zoo, name, **settings):
+    folder = shutil.copytree(zoo.loras["ia3"], zoo.folder / name)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    Client(server.url).add_adapter(name, folder)
+    return folder
+
+
+def test_stops_and_bans_apply_as_in_transformers(server, zoo):
+    tokenizer = tokenizer_of(zoo, "base")
+    # The first prompt whose answer has a letter early on, but not at its start.
+    prompt, free, letter = next(
+        (prompt, free, text)
+        for prompt in ([5, 6, last] for last in range(7, 99))
+        for free in [zoo.generate("ia3", prompt, max_new_tokens=24)]
+        for text in map(tokenizer.decode, free[3:12])
+        if text.isalpha() and len(set(free[:3])) == 3 and text not in tokenizer.decode(free[:3])
+    )
+    cases = {
+        "stops": {"stop_strings": letter},
+        "suppresses": {"suppress_tokens": free[:2]},
+        "suppresses-many": {"suppress_tokens": [*range(100, 300), *free[:2]]},
+        "bans": {"bad_words_ids": [free[1:3], [2], [free[-1]]]},
+        "goes-on": {"min_new_tokens": 9, "eos_token_id": [2, free[1]]},
+    }
+    for name, settings in cases.items():
+        folder = with_settings(server, zoo, name, **settings)
+        options = {"max_new_tokens": 24, "tokenizer": tokenizer, **settings}
+        expected = zoo.generate("ia3", prompt, **options)
+        plain = {"ignore_eos": False, "max_tokens": 24}
+        assert server.complete(name, prompt, **plain)["choices"][0]["token_ids"] == expected != free
+    main(["verify", "goes-on", "--source", str(folder), "--url", server.url])
+    chunks = events(server, "/v1/completions", model="stops", prompt=prompt, temperature=0)
+    assert letter not in "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    # A request's own bad words count beside the adapter's.
+    both = {"bad_words": ["d"], "logit_bias": {70: 90, free[0]: 90}}
+    tokens = server.complete("suppresses", prompt, **both)["choices"][0]["token_ids"]
+    assert {70, free[0]}.isdisjoint(tokens)
+    beams = {"model": "bans", "prompt": prompt, "use_beam_search": True}
+    assert "beam search cannot follow" in server.refusal("/v1/completions", 400, **beams)
+    with_settings(server, zoo, "stops-at-mark", stop_strings=["<s>"])
+    choice = chat(server, "stops-at-mark", logit_bias={1: 100})["choices"][0]
+    assert (choice["token_ids"], choice["finish_reason"]) == ([1], "stop")
+
+
+def test_a_temperature_over_2_applies(server, zoo):
+    with_settings(server, zoo, "hot", do_sample=True, temperature=50.0)
+    first = zoo.logprobs("ia3", [5])[-1]
+    token, count = int(first.argmin()), 128
+    # At a temperature of 2 this bias would always win.
+    body = {"prompt": [5], "max_tokens": 1, "n": count, "seed": 0, "return_token_ids": True}
+    reply = server.post("/v1/completions", model="hot", logit_bias={token: 100}, **body)
+    share = ((first + 100 * (torch.arange(VOCAB) == token)) / 50).softmax(0)[token]
+    drawn = [choice["token_ids"] for choice in reply["choices"]].count([token])
+    assert abs(drawn - count * share) <= 4 * (count * share).sqrt()
+    for model in ("hot", "ia3"):
+        asked = {"model": model, "prompt": [5], "temperature": 3}
+        assert "temperature must be in [0, 2]" in server.refusal("/v1/completions", 400, **asked)
+
+
+def test_the_system_prompt_of_ms_swift_is_the_default(server, zoo):
+    folder = shutil.copytree(zoo.loras["ia3"], zoo.folder / "swift")
+    system = {"role": "system", "content": 'Be "brief".\n{{ é }}'}
+    save_swift_arguments(folder, system=system["content"])
+    assert "its own template 'default'" in Client(server.url).add_adapter("s", folder).warnings[0]
+    tokenizer, other = tokenizer_of(zoo, "base"), system | {"content": "Other."}
+    for sent, trained in ((CHAT, [system, *CHAT]), ([other, *CHAT], [other, *CHAT])):
+        expected = tokenizer.apply_chat_template(trained)["input_ids"]
+        assert chat(server, "s", messages=sent)["prompt_token_ids"] == expected
+    main(["verify", "s", "--source", str(folder), "--url", server.url])
+
+
 def test_a_tokenizer_is_stored_once_and_goes_with_its_last_adapter(server, zoo):
     def put(name, status=200, **body):
         reply = server.http.put(f"/v1/adapters/{name}", json=body)
@@ -321,3 +395,10 @@ def test_verify_compares_what_a_user_sees(server, zoo, capsys):
     problems = verify("partial", zoo.loras["ending"])
     assert "does not stop at the source's end tokens" in problems
     assert "chat template and tokenizer" in problems
+    # The same loss, of files that a trainer saved above the subfolder of a named adapter.
+    run = shutil.copytree(zoo.loras["ending"], zoo.folder / "run")
+    (run / "policy").mkdir()
+    for file in list(run.glob("adapter_*")):
+        file.rename(run / "policy" / file.name)
+    assert "chat template and tokenizer" in verify("norms", run / "policy")
+    assert verify("ending", run / "policy") == ""

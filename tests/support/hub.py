@@ -41,8 +41,9 @@ class Hub(ThreadingHTTPServer):
     def publish(self, repo, revision, folder, subfolder=""):
         """Returns the commit."""
         files = {
-            "/".join(filter(None, [subfolder, file.name])): file.read_bytes()
-            for file in sorted(folder.iterdir())
+            "/".join(filter(None, [subfolder, str(file.relative_to(folder))])): file.read_bytes()
+            for file in sorted(folder.rglob("*"))
+            if file.is_file()
         }
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.repos[repo][revision] = self.repos[repo][commit] = (commit, files)

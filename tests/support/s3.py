@@ -92,13 +92,18 @@ class _Handler(BaseHTTPRequestHandler):
         return 206, headers, content[start : last + 1]
 
     def _listing(self, prefix):
-        """Without subfolders."""
+        keys = [key for key in self.server.objects if key.startswith(prefix)]
+        inner = {key: key.removeprefix(prefix).partition("/") for key in keys}
         files = "".join(
             f"<Contents><Key>{key}</Key><Size>{len(data)}</Size><ETag>{_tag(data)}</ETag></Contents>"
             for key, data in self.server.objects.items()
-            if key.startswith(prefix)
+            if key in inner and not inner[key][1]
         )
-        return f"<ListBucketResult>{files}</ListBucketResult>".encode()
+        folders = "".join(
+            f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
+            for name in sorted({name for name, slash, _ in inner.values() if slash})
+        )
+        return f"<ListBucketResult>{files}{folders}</ListBucketResult>".encode()
 
     def log_message(self, *_):
         pass

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import shutil
 from dataclasses import replace
 
 import peft
@@ -12,6 +13,7 @@ import transformers
 
 from adapter_commons.identity.callers import ADMIN, Caller, Key
 from adapter_commons.identity.options import Options
+from adapter_commons.store.files import digest_of
 from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.export import export
 from tests.support.classifiers import Classifiers
@@ -21,6 +23,7 @@ from tests.support.models import describe, save_tiny_model
 from tests.support.parity import random_tokens
 from tests.support.saved import GROWN, give_biases, lora, saved_zoo
 from tests.support.tokenizers import MARKED, beside, with_new_tokens
+from tests.support.trainers import reward_of, save_swift_arguments, save_value_head
 from tests.support.zoo import Zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -106,6 +109,33 @@ def test_classifiers(tiny_llama, tmp_path):
         assert read_adapter(folder, describe(tiny_llama)).beside[-1].classes
     facts = json.loads((tmp_path / "guard" / "adapter_server.json").read_text())
     assert (facts["model"], facts["label_names"]) == ("guard@1", ["a", "b", "c"])
+
+
+def test_an_export_adds_back_as_the_same_adapter(tiny_llama, tiny_base, tmp_path):
+    heads, zoo = Classifiers(tiny_llama, tmp_path / "saved"), Zoo(tiny_llama, tmp_path / "saved")
+    padding = transformers.AutoTokenizer.from_pretrained(tiny_llama, pad_token="</s>")
+    padding.save_pretrained(heads.add("guard", lora()))
+    zoo.add("plain", lora())
+    names = ("reward", "swift", "rules", "no-defaults", "text-only")
+    folders = {name: shutil.copytree(zoo.loras["plain"], zoo.folder / name) for name in names}
+    save_value_head(folders["reward"])
+    save_swift_arguments(folders["swift"], system="Be brief.")
+    rules = {"stop_strings": "a", "bad_words_ids": [[5, 6]], "do_sample": True, "temperature": 3}
+    (folders["rules"] / "generation_config.json").write_text(json.dumps(rules))
+    (folders["no-defaults"] / "generation_config.json").write_text('{"bos_token_id": 1}')
+    (folders["text-only"] / "adapter_server.json").write_text('{"is_text_only": true}')
+    classes = {"label_names": ["a", "b", "c"], "problem_type": "multi_label_classification"}
+    options = {"guard": classes, "reward": {"value_head": "reward"}}
+    folders |= heads.folders
+    again = exported(tiny_llama, folders, tmp_path, options)
+    for name, folder in folders.items():
+        before = read_adapter(folder, tiny_base, options=Options(**options.get(name, {})))
+        after = read_adapter(again[name], tiny_base)
+        assert [*map(digest_of, after.stored)] == [*map(digest_of, before.stored)], name
+    assert read_adapter(again["text-only"], tiny_base).is_text_only
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(zoo._base), again["reward"])
+    expected = reward_of(zoo.reference("plain"), folders["reward"], PROMPT)
+    torch.testing.assert_close(reward_of(model, again["reward"], PROMPT), expected)
 
 
 def test_it_brings_its_base_model_tokenizer_template_and_settings(tiny_llama, tmp_path):

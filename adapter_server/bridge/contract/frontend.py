@@ -93,6 +93,12 @@ PARSER = Patch(f"{_ONLINE}.parser", _OWN)
 INPUT_PROCESSOR = Patch("v1.engine.async_llm:AsyncLLM.input_processor", _OWN)
 DETOKENIZER = Patch("v1.engine.output_processor:OutputProcessor.tokenizer", _OWN)
 GENERATION_CONFIG = Patch("config:ModelConfig.try_get_generation_config()", _OWN)
+_PARAMS = "sampling_params:SamplingParams"
+BANNED_SEQUENCES = Patch(f"{_PARAMS}._bad_words_token_ids", "An adapter bans ids, and not texts.")
+ALL_STOP_TOKENS = Patch(f"{_PARAMS}._all_stop_token_ids", "An adapter adds stop tokens.")
+TEMPERATURE_LIMIT = Patch(
+    f"{_PARAMS}._verify_args()", "Every process refuses an adapter's temperature if it is over 2."
+)
 RENDER_THREADS = Patch(
     "renderers.base:_SwappableExecutor.submit", "Its jobs must know which request they are for."
 )
@@ -146,7 +152,8 @@ USES = (
     Use(
         "sampling_params:SamplingParams",
         "verify(model_config, speculative_config, structured_outputs_config, tokenizer) "
-        "extra_args skip_reading_prefix_cache routed_experts_prompt_start prompt_logprob_start",
+        "extra_args skip_reading_prefix_cache routed_experts_prompt_start prompt_logprob_start "
+        "output_text_buffer_length update_from_tokenizer(tokenizer)",
     ),
     Use("outputs:RequestOutput", "num_cached_tokens num_cache_creation_tokens"),
 )

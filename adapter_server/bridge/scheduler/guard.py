@@ -17,6 +17,7 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.contract.scheduler import TWO_RUNNERS
 from adapter_server.bridge.scheduler.grammars import separate_grammars
+from adapter_server.bridge.temperatures import allow_high_temperatures
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Base
@@ -32,6 +33,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     theirs.scheduler_cls = vllm_config.additional_config[messages.SCHEDULER_KEY]
     base = theirs.get_scheduler_cls()
     clear_new_blocks()
+    allow_high_temperatures()
     messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()

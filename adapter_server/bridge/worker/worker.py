@@ -23,6 +23,7 @@ from adapter_server.activations.query import Job, Output
 from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.engine_log import watch_vllm_log
+from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
 from adapter_server.bridge.worker.base_layers import (
@@ -78,6 +79,7 @@ class AdapterWorker(PlatformWorker):
         log_events()
         watch_vllm_log()
         clear_new_blocks()
+        allow_high_temperatures()
         self._overflow = OverflowWatch()
         super().__init__(vllm_config, *args, **kwargs)
 

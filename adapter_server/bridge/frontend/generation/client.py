@@ -33,6 +33,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import (
 )
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.manager import AdapterManager
@@ -97,6 +98,8 @@ class AdapterEngineClient:
         return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
 
     def check(self, params: SamplingParams, own: Vocabulary, **options: Any) -> None:
+        if MAX_TEMPERATURE < params.temperature != own.sampling_defaults.get("temperature"):
+            raise RequestError(f"temperature must be in [0, 2], got {params.temperature}; lower it")
         self._params.check(params, options, own.input_processor)
 
     def prepare(
@@ -108,6 +111,10 @@ class AdapterEngineClient:
         _check_ids(prompt, size := own.model_config.get_vocab_size())
         if size < self._base.vocabulary + self._manager.limits.extra_tokens:
             params = _with_logprobs_within(params, size)
+        if own.rules and not selection.classes:
+            length = len(prompt["prompt_token_ids"]) + selection.virtual_tokens
+            room = self._base.max_model_len - length
+            params = own.rules.applied(params, own.renderer.tokenizer, room)
         return stamped(prompt, _safe_params(prompt, params), selection, self._base.max_model_len)
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:

@@ -21,6 +21,8 @@ from vllm.tokenizers.hf import get_cached_tokenizer
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.frontend.generation.rules import Rules
+from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
 
@@ -42,6 +44,7 @@ class Vocabulary:
     parsers: list[Any] = field(default_factory=list)
     # The renderer of which `renderer` is a copy. Equal tokenizers share it.
     original: Any = None
+    rules: Rules | None = None
 
 
 _chosen: ContextVar[Vocabulary | None] = ContextVar("vocabulary")
@@ -99,6 +102,7 @@ class Vocabularies:
         )
         patches.DETOKENIZER.vary(engine.output_processor, lambda _: engine.renderer.tokenizer)
         vary_with_request(engine)
+        allow_high_temperatures()
 
     async def attach(self, lease: Lease) -> Vocabulary:
         """Comes before anything is rendered or checked for the lease."""
@@ -146,7 +150,12 @@ class Vocabularies:
         renderer.model_config = processor.model_config = config
         own = folder if stored and stored.content else None
         defaults = config.get_diff_sampling_param()
-        return Vocabulary(config, renderer, processor, defaults, own, original=original)
+        rules = None
+        if stored and stored.generation and config.generation_config != "vllm":
+            rules = Rules.of(processor.generation_config_fields, renderer.tokenizer)
+        return Vocabulary(
+            config, renderer, processor, defaults, own, original=original, rules=rules
+        )
 
     def _renderer(self, stored: StoredTokenizer, model_config: Any) -> Any:
         base, config = self.base.renderer, copy(self._engine_config)

@@ -110,6 +110,11 @@ def _beam_search(config: Any, search: Any, *, prompt: Any, params: Any, **option
         # This changes no beam. vLLM would add a token to the logprobs, drawn without the seed.
         params.temperature = 0
     ticket = options.get("lora_request")
+    if ticket and ticket.lease.vocabulary and ticket.lease.vocabulary.rules:
+        raise VLLMValidationError(
+            f"{quote(str(ticket.lease))} has stop strings, banned tokens or a least length in its "
+            "generation settings, which beam search cannot follow; leave use_beam_search out"
+        )
     if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)
         params.max_tokens = min(params.max_tokens, room)

@@ -1,0 +1,111 @@
+"""Decides which files belong to an adapter. Every kind of source follows these rules.
+
+PEFT saves an adapter that is not named "default" into a subfolder. It puts its model card into the
+folder above, and a trainer puts its tokenizer, its template and its arguments there too.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from adapter_commons.sources import peft_layout as layout
+
+CARD_FILE, ARGUMENTS_FILE = "README.md", "training_args.bin"
+# One of these lies at the top of each save.
+SAVE_MARKS = (CARD_FILE, ARGUMENTS_FILE)
+SHARED_FILES = (*layout.TEMPLATE_FILES, *layout.TOKENIZER_FILES, *layout.NOTE_FILES)
+# Weights that some trainers save beside an adapter, for a source that cannot be listed.
+USUAL_OTHER_WEIGHTS = (
+    *("non_lora_trainables.bin", "mm_projector.bin", "trainable_params.bin"),
+    *("pytorch_model.bin", "model.safetensors", "vit.safetensors"),
+)
+# A tokenizer's files come from one folder, since two tokenizers must never be mixed.
+_TOKENIZER = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
+_TEMPLATES = (layout.TEMPLATE_FILE, layout.TOOL_TEMPLATE_FILE)
+_WEIGHTS = re.compile(r"\w[\w.-]{0,99}\.(safetensors|bin|pt|pth|ckpt)", re.ASCII)
+_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp")
+_MAX_OTHER_WEIGHTS = 8
+_CARD_BYTES = 2**12
+
+
+def read_among(names: Collection[str]) -> list[str]:
+    """Those files of the adapter's own folder whose content is read."""
+    unread = set()
+    if layout.WEIGHTS_FILE in names:
+        unread.add(layout.PICKLED_WEIGHTS_FILE)
+    if not any(name in names for name in layout.VALUE_HEAD_FILES):
+        unread.add(layout.TRAINER_STATE_FILE)
+    known = [name for name in layout.ADAPTER_FILES if name in names and name not in unread]
+    return known + ([] if layout.WEIGHTS_FILE in names else layout.shards_among(names))
+
+
+def other_weights(names: Collection[str]) -> list[str]:
+    """Files of weights that are not applied. Only their names travel, so that they can be named."""
+    found = [
+        name
+        for name in names
+        if _WEIGHTS.fullmatch(name) and not _TRAINING_STATE.search(name)
+        if name not in layout.ADAPTER_FILES and not layout.shards_among([name])
+    ]
+    return sorted(found)[:_MAX_OTHER_WEIGHTS]
+
+
+def wanted_from_above(own: Collection[str]) -> list[str]:
+    """What a folder with the files `own` takes from the save that it is a part of."""
+    if layout.CONFIG_FILE not in own or any(name in own for name in SAVE_MARKS):
+        return []
+    covered = set(own)
+    if covered.intersection(_TOKENIZER):
+        covered.update(_TOKENIZER, _TEMPLATES)
+    if covered.intersection(_TEMPLATES):
+        covered.update(_TEMPLATES)
+    return [name for name in SHARED_FILES if name not in covered]
+
+
+def is_peft_card(file: Path) -> bool:
+    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+        return False
+    with file.open("rb") as stream:
+        return bool(re.search(rb"(?m)^library_name: *peft\b", stream.read(_CARD_BYTES)))
+
+
+def adapter_files(source: Path) -> dict[str, Path]:
+    """Each file of the adapter in `source`, by the name that it would have in a single folder.
+
+    The folder above the adapter's counts if it is `source`, or if PEFT or a trainer saved into it.
+    """
+    folder = layout.locate(source)
+    listed = {file.name for file in folder.glob("*")} | {layout.TOOL_TEMPLATE_FILE}
+    candidates = listed.intersection((*layout.ADAPTER_FILES, *SAVE_MARKS))
+    candidates.update(layout.shards_among(listed), other_weights(listed))
+    own = {name for name in candidates if (folder / name).is_file()}
+    files = {name: folder / name for name in (*read_among(own), *other_weights(own))}
+    # A link to the adapter's folder may lie anywhere.
+    above = source if folder != source else Path(os.path.realpath(folder)).parent
+    wanted = wanted_from_above(own)
+    if wanted and (folder != source or _is_top_of_a_save(above)):
+        files |= {name: above / name for name in wanted if (above / name).is_file()}
+    return files
+
+
+def _is_top_of_a_save(folder: Path) -> bool:
+    has_arguments = os.path.isfile(folder / ARGUMENTS_FILE)  # noqa: PTH113 (never raises)
+    return has_arguments or is_peft_card(folder / CARD_FILE)
+
+
+@contextmanager
+def gathered(source: Path) -> Iterator[Path]:
+    """One folder with all files of the adapter: its own, or a temporary one of links."""
+    folder, files = layout.locate(source), adapter_files(source)
+    if all(file == folder / name for name, file in files.items()):
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        links = Path(scratch, folder.resolve().name)
+        for name, file in files.items():
+            (links / name).parent.mkdir(parents=True, exist_ok=True)
+            (links / name).symlink_to(file.absolute())
+        yield links
