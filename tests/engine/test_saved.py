@@ -7,10 +7,12 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from adapter_server import Client
 from adapter_server.cli import main
 from tests.support import tokenizers as own
+from tests.support.folders import tensors_of
 from tests.support.models import VOCAB, save_tiny_model
 from tests.support.parity import TOLERANCES, concurrently, gap_to_peft
 from tests.support.saved import GROWN, NEW_IDS, SHRUNK, assert_saved_parts, give_biases, saved_zoo
@@ -297,7 +299,7 @@ def test_stops_and_bans_apply_as_in_transformers(server, zoo):
         expected = zoo.generate("ia3", prompt, **options)
         plain = {"ignore_eos": False, "max_tokens": 24}
         assert server.complete(name, prompt, **plain)["choices"][0]["token_ids"] == expected != free
-    main(["verify", "goes-on", "--source", str(folder), "--url", server.url])
+        main(["verify", name, "--source", str(folder), "--url", server.url])
     chunks = events(server, "/v1/completions", model="stops", prompt=prompt, temperature=0)
     assert letter not in "".join(chunk["choices"][0]["text"] for chunk in chunks)
     # A request's own bad words count beside the adapter's.
@@ -401,4 +403,10 @@ def test_verify_compares_what_a_user_sees(server, zoo, capsys):
     for file in list(run.glob("adapter_*")):
         file.rename(run / "policy" / file.name)
     assert "chat template and tokenizer" in verify("norms", run / "policy")
+    # PEFT itself reads no shards.
+    tensors = list(tensors_of(run / "policy").items())
+    (run / "policy/adapter_model.safetensors").unlink()
+    for at in (1, 2):
+        shard = run / f"policy/adapter_model-0000{at}-of-00002.safetensors"
+        save_file(dict(tensors[at - 1 :: 2]), shard)
     assert verify("ending", run / "policy") == ""
