@@ -15,6 +15,7 @@ from adapter_server.proof.switches import NO_ARITHMETIC, is_read_by_transformers
 # The settings that one turn changes, by the switch's name.
 Turns = dict[str, Settings]
 _WINDOW, _TRAINED, _FACTOR = 4096, 8192, 4.0
+_ACTIVATIONS = ("_act", "activation", "activation_function")
 # For a setting that is None by default, the end of its name tells what it takes.
 _VALUES = {
     "softcapping": 2.0,
@@ -34,14 +35,13 @@ def groups_of_turns(setting: Setting, plain: Settings) -> list[Turns]:
     usual = plain.get("text_config", plain)
     ropes = [{f"rope_type={kind}": turn} for kind, turn in _ropes(usual, text)]
     groups: list[Turns] = [*ropes[:4], {}, {}, {}, {}][:4]
-    for at, (name, turn) in enumerate(_transformers_turns(setting, usual)):
+    turns = dict(_transformers_turns(setting, usual))
+    # vLLM's own layers mostly have one activation, so another would take its whole group along.
+    activations = {name: turns.pop(name) for name in list(turns) if name.endswith(_ACTIVATIONS)}
+    for at, (name, turn) in enumerate(turns.items()):
         groups[at % len(groups)][name] = turn
-    foreign = dict(_vllm_turns(setting, usual))
-    return [
-        group
-        for group in (*groups, dict(*ropes[4:]) | dict(_shapes(usual, text)), foreign)
-        if group
-    ]
+    shapes = dict(*ropes[4:]) | dict(_shapes(usual, text))
+    return list(filter(None, (*groups, shapes, activations, dict(_vllm_turns(setting, usual)))))
 
 
 def _transformers_turns(setting: Setting, usual: Settings) -> Iterator[tuple[str, Settings]]:
@@ -77,7 +77,7 @@ def _other(key: str, value: Any) -> Any:
         return value * 0.75
     if isinstance(value, list) and key.endswith("multipliers"):
         return [each * (0.5 + at / 4) for at, each in enumerate(value)]
-    if isinstance(value, str) and key.endswith(("_act", "activation", "activation_function")):
+    if isinstance(value, str) and key.endswith(_ACTIVATIONS):
         return "silu" if "gelu" in value else "gelu"
     if isinstance(value, int) and "shared_experts" in key:
         return 1 if value != 1 else 2

@@ -153,8 +153,8 @@ CPU_ROTARY = Patch(
     "model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu(positions, query, key)",
     "Its kernel misreads inputs that have a dimension for the head.",
 )
-SCAN_PROMPTS = Patch(f"{_MAMBA}:selective_scan_fn", _NO_SCAN)
-SCAN_TOKEN = Patch(f"{_MAMBA}:selective_state_update", _NO_SCAN)
+SCAN_PROMPTS = Patch(f"{_MAMBA}:selective_scan_fn", _NO_SCAN, until="0.34")
+SCAN_TOKEN = Patch(f"{_MAMBA}:selective_state_update", _NO_SCAN, until="0.34")
 GROUP_EXPERTS = Patch(
     f"{_MOE}.router.cpu_router:CPURouter.use_grouped_topk",
     "Only its routing by groups applies a correction bias, or takes sigmoid scores.",

@@ -68,7 +68,11 @@ def match_transformers(model: torch.nn.Module, config: Any) -> None:
             patches.SCALE_ATTENTION.set(layer.attn.impl, scale / depth)
         if type(layer).__name__ == "BloomMLP":
             patches.BLOOM_GELU.set(layer, torch.nn.GELU(approximate="tanh"))
-        if type(layer).__name__ == "MambaMixer" and current_platform.is_cpu():
+        if (
+            type(layer).__name__ == "MambaMixer"
+            and current_platform.is_cpu()
+            and patches.SCAN_TOKEN.applies
+        ):
             supply_selective_scan(layer)
         if type(layer).__name__ == "MambaMixer2":
             match_mamba_2(layer, text)

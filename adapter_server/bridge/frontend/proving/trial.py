@@ -25,6 +25,8 @@ from adapter_server.proof.verdict import Outcome, Verdict
 # May put another reference in the place of a subject's own.
 Referee = Callable[[Subject, Miniature], Subject]
 _RANK, _VIRTUAL_TOKENS, _PROMPT_TOKENS, _NEW_TOKENS, _CANDIDATES = 4, 5, 144, 9, 3
+# The short prompt passes the miniature's windows, and ends within its first trained length.
+_CACHED_TOKENS, _FRESH_TOKENS = 36, 12
 
 
 @dataclass(frozen=True)
@@ -117,13 +119,14 @@ class Trial:
         return _Entrant(subject.what, subject.adapt(shallow_copy(self._miniature.model)), rounded)
 
     async def _round(self, entrants: Sequence[_Entrant], seed: int) -> list[Gap]:
-        """All in one batch. Then each alone, on a prompt whose beginning is in the cache."""
+        """All in one batch. Then each alone, on a short prompt that begins in the cache."""
         prompts = [self._prompt(f"{seed} {at}")[at:] for at in range(len(entrants))]
         mixed = await self._ask(list(zip(entrants, prompts, strict=True)), is_alone=False)
         gaps = []
         for entrant, prompt, answer in zip(entrants, prompts, mixed, strict=True):
-            half = len(prompt) // 2
-            alone = await self._ask([(entrant, prompt[:half] + prompt[:half:-1])], is_alone=True)
+            alone = await self._ask(
+                [(entrant, prompt[:_CACHED_TOKENS] + prompt[-_FRESH_TOKENS:])], is_alone=True
+            )
             gaps.append(widest_gap([answer, *alone], entrant.exact, entrant.rounded))
         return gaps
 
