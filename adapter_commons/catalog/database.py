@@ -26,12 +26,14 @@ from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.catalog.roster import Roster
 from adapter_commons.catalog.schema import names, versions
+from adapter_commons.catalog.starts import Starts
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.catalog.verdicts import Verdicts
 from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.names import is_name
+from adapter_commons.identity.weights import UNKNOWN
 
 _NEW = History(None, 0, None)
 
@@ -45,6 +47,7 @@ class Catalog:
         self._database, self._has_bucket = database, isinstance(file, Postgres)
         self.events, self.keys, self.totals = Events(database), Keys(database), Totals(database)
         self.roster, self.verdicts = Roster(database), Verdicts(database)
+        self.starts = Starts(database)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
@@ -113,13 +116,16 @@ class Catalog:
         its versions.
         """
         author = author or Author(Caller(origin))
+        first_weights = self.starts.first() or UNKNOWN
 
         def added(history: History) -> History:
             if history.entry and not replace:
                 raise RequestError(f"{quote(name)} exists; set load_inplace to replace it")
             number, now, actor = history.last_version + 1, int(time.time()), author.caller.name
             new = Version(name, number, adapter, origin, now, source=source, added_by=actor)
-            return releases.added(history, new, fingerprint, arrival, self.keep_versions)
+            return releases.added(
+                history, new, fingerprint, arrival, self.keep_versions, first_weights
+            )
 
         action = Action.ADD if arrival.activate else Action.STAGE
         return _existing(name, self._change(name, author, action, added))

@@ -8,20 +8,30 @@ from typing import TypeVar
 from adapter_commons.catalog.records import STAGED, Entry, History, Origin, Release, Version
 from adapter_commons.catalog.requests import MAX_ALIASES, MAX_LABELS, Arrival, Update
 from adapter_commons.errors import ConflictError, RequestError, quote
+from adapter_commons.identity.adapter import Adapter
 
 ValueT = TypeVar("ValueT")
 
 
 def added(
-    history: History, new: Version, fingerprint: str | None, arrival: Arrival, keep: int
+    history: History,
+    new: Version,
+    fingerprint: str | None,
+    arrival: Arrival,
+    keep: int,
+    first_weights: str,
 ) -> History:
-    """`keep` versions stay, beside those that are aliased or in a split."""
+    """`keep` versions stay, beside those that are aliased or in a split.
+
+    `first_weights` are those of `Starts.first`.
+    """
     entry, last = history.kept, history.last_version
     if history.hidden and not arrival.activate:
         entry = replace(history.hidden, current=None)
     present = entry and (entry.current if arrival.activate else entry.versions[-1])
     given_before = fingerprint and history.fingerprint == fingerprint
-    if not (entry and present and (given_before or present.adapter.digest == new.adapter.digest)):
+    is_same = present and _stands_for(present.adapter, new.adapter, first_weights)
+    if not (entry and present and (given_before or is_same)):
         entry = _with_version(entry, new, keep, activate=arrival.activate)
         present, last = new, new.number
     elif arrival.activate and new.origin is Origin.API:
@@ -29,6 +39,15 @@ def added(
     owner = Origin.API if entry.owner is Origin.API else new.origin
     entry = replace(_labelled(entry, present.number, arrival.labels), owner=owner)
     return History(entry, last, fingerprint or history.fingerprint, None, history.edition)
+
+
+def _stands_for(old: Adapter, new: Adapter, first_weights: str) -> bool:
+    """The same content is still a new version if it is for other base weights."""
+    olds, news = ([part.basis_or(first_weights) for part in each.stored] for each in (old, new))
+    return old.digest == new.digest and all(
+        was.weights == now.weights and (was.is_derived or not now.is_derived)
+        for was, now in zip(olds, news, strict=True)
+    )
 
 
 def _with_version(entry: Entry | None, version: Version, keep: int, *, activate: bool) -> Entry:

@@ -8,17 +8,20 @@ load them.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import astuple, fields
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.adapter import Adapter, Basis, Kind
 from adapter_commons.identity.classes import Classes
 
 _TRAITS = ("vocabulary", "has_head", "is_scaled", "expert_rank", "is_text_only")
 _NEWER_KINDS = (Kind.TOKEN_ROWS, Kind.TOKENIZER)
 KINDS_WITH_PARTS = (Kind.PAIR, Kind.EMBEDDING)
+# Most of a catalog's versions have the same, and it may have a million.
+_shared_basis = lru_cache(64)(Basis)
 
 
 def as_row(adapter: Adapter) -> dict[str, Any]:
@@ -27,6 +30,8 @@ def as_row(adapter: Adapter) -> dict[str, Any]:
     if classes := row.pop("classes"):
         row["kind"] = Kind.EMBEDDING
         row["traits"] |= {"kind": Kind.EMBEDDING, "classes": msgspec.to_builtins(classes)}
+    if basis := row.pop("basis"):
+        row["traits"]["basis"] = astuple(basis)
     row["parts"] = [as_row(part) for part in adapter.parts]
     if adapter.kind in _NEWER_KINDS or (adapter.parts and adapter.kind not in KINDS_WITH_PARTS):
         row["kind"] = Kind.EMBEDDING
@@ -40,6 +45,7 @@ def from_row(row: Mapping[Any, Any]) -> Adapter:
         digest=row["digest"],
         kind=Kind.CLASSIFIER if classes else Kind(traits.get("kind", row["kind"])),
         classes=classes,
+        basis=_shared_basis(*traits["basis"]) if "basis" in traits else None,
         peft_type=row["peft_type"],
         size_bytes=row["size_bytes"],
         virtual_tokens=row["virtual_tokens"],

@@ -35,5 +35,5 @@ def read(db: Connection) -> Survey:
     for row in db.execute(query):
         decoded = {"traits": json.loads(row.traits or "null"), "parts": json.loads(row.parts)}
         adapter = from_row({**_BLANK, "has_chat_template": False, **row._mapping, **decoded})
-        sizes |= {replace(part, **_BLANK) for part in adapter.stored}  # type: ignore[arg-type]
+        sizes |= {replace(part, basis=None, **_BLANK) for part in adapter.stored}  # type: ignore[arg-type]
     return Survey(declared, sizes)

@@ -29,6 +29,22 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Basis:
+    """The base weights that the server had when an adapter was added."""
+
+    # Their fingerprint.
+    weights: str
+    # Whether its reader used them, as for DoRA's scales, so that it is wrong on any others.
+    is_derived: bool
+    # A hash of the files that a derived adapter was read from, if they were a folder.
+    source: str | None = None
+
+
+# The kinds whose readers have ever used base weights.
+_DERIVABLE = (Kind.LORA, Kind.EMBEDDING, Kind.TOKEN_ROWS)
+
+
+@dataclass(frozen=True, slots=True)
 class Adapter:
     """A checked adapter in the store. Equal digests mean equal answers."""
 
@@ -55,6 +71,12 @@ class Adapter:
     # Whether it has trained a vision tower, which is left out, so that it must not see images.
     is_text_only: bool = False
     classes: Classes | None = None
+    # Only `stored` adapters have one, and only if their release recorded it.
+    basis: Basis | None = None
+
+    def basis_or(self, weights: str) -> Basis:
+        """Without a record, nothing tells a converted PiSSA from a plain LoRA."""
+        return self.basis or Basis(weights, self.kind in _DERIVABLE)
 
     @property
     def stored(self) -> tuple["Adapter", ...]:

@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 
 from adapter_commons.errors import AdapterError, quote
+from adapter_commons.identity.weight_reads import note_read, watching_reads
 
 logger = logging.getLogger(__name__)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -148,7 +149,12 @@ class Checkpoint:
 
     def _stored_apart(self, *names: str) -> bool:
         try:
-            with self._open_stored(names[0]) as one, self._open_stored(names[1]) as other:
+            # This is a fact about the model, so it ties no adapter to these weights.
+            with (
+                watching_reads(),
+                self._open_stored(names[0]) as one,
+                self._open_stored(names[1]) as other,
+            ):
                 return not torch.equal(one[:], other[:])
         except AdapterError:
             return False
@@ -265,6 +271,7 @@ class Checkpoint:
                 stored = opened.get_slice(keys[0])
                 if stored.get_dtype() not in _PLAIN_DTYPES:
                     raise AdapterError(f"{needs}, which is quantised; {_REMEDY}")
+                note_read(self._fetch(self._files[keys[0]]))
                 yield stored
         except OSError as error:
             raise AdapterError(f"{needs}, which cannot be read; {_REMEDY}") from error

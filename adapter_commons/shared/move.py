@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from adapter_commons.catalog.records import Entry, History
 from adapter_commons.errors import ConflictError, StartupError, naming_adapter, quote_some
+from adapter_commons.identity.adapter import Adapter
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import base_model_of, open_store
 
@@ -23,6 +25,8 @@ def move_store(
         cache = Path(stack.enter_context(TemporaryDirectory()))
         shared = stack.enter_context(open_shared_store(url, catalog_url, model, 1, cache, 0))
         ours, theirs = local.catalog.histories(), shared.catalog.histories()
+        if first := local.catalog.starts.first():
+            ours = {name: _with_bases(history, first) for name, history in ours.items()}
         if clashes := [n for n in ours.keys() & theirs.keys() if _clash(ours[n], theirs[n])]:
             raise StartupError(
                 f"the shared store has other versions of {quote_some(clashes)}, and nothing was "
@@ -46,6 +50,22 @@ def move_store(
                     shared.remote.upload(digest, local.store.path(digest))
                 shared.catalog.adopt(name, ours[name])
         return sum(ours[name].kept is not None for name in new)
+
+
+def _with_bases(history: History, first_weights: str) -> History:
+    """The shared store may have started with other weights, and would assume those."""
+
+    def recorded(adapter: Adapter) -> Adapter:
+        if adapter.parts:
+            return replace(adapter, parts=tuple(map(recorded, adapter.parts)))
+        return replace(adapter, basis=adapter.basis_or(first_weights))
+
+    if not (entry := history.kept):
+        return history
+    versions = {v.number: replace(v, adapter=recorded(v.adapter)) for v in entry.versions}
+    current = entry.current and versions[entry.current.number]
+    entry = replace(entry, current=current, versions=tuple(versions.values()))
+    return replace(history, entry=entry) if history.entry else replace(history, hidden=entry)
 
 
 def _digests(history: History) -> set[str]:

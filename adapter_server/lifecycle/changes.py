@@ -24,6 +24,7 @@ from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.intake import Intake
+from adapter_server.lifecycle.remakes import Remakes
 from adapter_server.lifecycle.residency import Residency
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,10 @@ class Changes:
         residency: Residency,
         follower: Follower,
         collector: Collector,
+        remakes: Remakes,
     ) -> None:
         self._store, self._catalog, self._checker = folder.store, folder.catalog, checker
-        self._residency, self._collector = residency, collector
+        self._residency, self._collector, self._remakes = residency, collector, remakes
         self._follower, self._registry = follower, follower.registry
         self.intake = Intake(folder.store, checker, residency, collector)
         # They keep the files of unlisted adapters from other servers' collection.
@@ -93,17 +95,25 @@ class Changes:
         """
         self.check_name(name)
         before, fingerprint = self._registry.entries.get(name), None
-        with naming_adapter(name):
-            async with self.intake.turn:
-                canonical, place = await self.intake.read(source, options)
-                if origin is not Origin.API and isinstance(source, Path):
-                    fingerprint = await self.intake.fingerprint(source, options, canonical)
-                adapter, holds = await self.intake.put(canonical)
-                del canonical
-            terms = {"origin": origin, "fingerprint": fingerprint, "replace": replace}
-            entry = await self._commit(name, adapter, holds, adding, place, before_commit, **terms)
         # Flags and the watched folder give their adapters again at every start.
-        if origin is not Origin.API and entry == before:
+        is_declared = origin is not Origin.API
+        with naming_adapter(name), ExitStack() as kept:
+            async with self.intake.turn:
+                canonical, place, is_derived = await self.intake.read(source, options)
+                if (is_declared or is_derived) and isinstance(source, Path):
+                    fingerprint = await self.intake.fingerprint(source, options, canonical)
+                basis = self._checker.weights.basis(is_derived=is_derived, source=fingerprint)
+                adapter, holds = await self.intake.put(canonical, basis)
+                del canonical
+            for part in adapter.stored if is_declared else ():
+                kept.enter_context(self._store.hold(part.digest))
+            given = fingerprint if is_declared else None
+            terms = {"origin": origin, "fingerprint": given, "replace": replace}
+            entry = await self._commit(name, adapter, holds, adding, place, before_commit, **terms)
+            is_unchanged = is_declared and self._remakes.served(entry) == before
+            if is_declared and self._remakes.offer(entry, adapter):
+                await self._follower.take_in_again(name, entry)
+        if is_unchanged:
             return entry
         return await self._added(entry, origin, adding.arrival)
 
@@ -121,11 +131,14 @@ class Changes:
         make: Callable[[], CanonicalAdapter],
         stored: Sequence[Adapter] = (),
         adding: Adding = PLAINLY,
+        *,
+        is_derived: bool = False,
     ) -> Entry:
         """Like `add`, for what `make` computes in a thread, with parts that the caller holds."""
+        basis = self._checker.weights.basis(is_derived=is_derived)
         async with self.intake.turn:
             canonical = await self._checker.check(make, self.intake.threads)
-            adapter, holds = await self.intake.put(canonical, stored)
+            adapter, holds = await self.intake.put(canonical, basis, stored)
             del canonical
         entry = await self._commit(name, adapter, holds, adding, "merge")
         return await self._added(entry, Origin.API, adding.arrival)

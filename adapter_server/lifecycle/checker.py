@@ -5,19 +5,28 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from adapter_commons.admission.limits import Limits
+from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_server.kinds import check_fit, wanted_shapes
+from adapter_server.kinds import check_fit, check_room, wanted_shapes
+from adapter_server.lifecycle.base_weights import BaseWeights
 from adapter_server.lifecycle.workers import Workers
 
 
 class Checker:
     """Everything that can fail does so here: an exception in a step kills the engine."""
 
-    def __init__(self, base: BaseModel, limits: Limits, workers: Workers) -> None:
-        self.base = base
+    def __init__(
+        self, base: BaseModel, weights: BaseWeights, limits: Limits, workers: Workers
+    ) -> None:
+        self.base, self.weights = base, weights
         self.limits = limits
         self._workers = workers
+
+    def check_stored(self, adapter: Adapter) -> None:
+        """Raises unless it suits the engine's flags and weights. It reads no file."""
+        self.weights.check(adapter)
+        check_room(adapter, self.limits)
 
     async def check(
         self, make: Callable[[], CanonicalAdapter], threads: Executor | None = None

@@ -48,7 +48,9 @@ async def add_merge(
                 warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
             )
 
-        return await manager.changes.add_made(name, add_up, list(tokenizers.values()), adding)
+        is_derived = any(manager.weights.is_derived(version.adapter) for version in versions)
+        stored = list(tokenizers.values())
+        return await manager.changes.add_made(name, add_up, stored, adding, is_derived=is_derived)
 
 
 async def add_pair(

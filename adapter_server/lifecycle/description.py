@@ -52,6 +52,7 @@ def describe(
     error = manager.source_errors.get(name)
     if entry is None:
         return AdapterInfo(name=name, use=use, error=error)
+    entry = manager.remakes.served(entry)
     adapter, release = entry.shown.adapter, entry.release
     return AdapterInfo(
         name=name,
@@ -87,7 +88,7 @@ def _warnings(manager: AdapterManager, version: Version) -> list[str]:
     count = manager.usage.of(version.name).overflows.get(version.adapter.digest)
     requests = f"{count} request{'s' * (count != 1)}"
     overflows = [f"it overflowed in {requests} since the start; {OVERFLOW_REMEDY}"] if count else []
-    return [*version.adapter.warnings, *overflows]
+    return [*version.adapter.warnings, *manager.weights.warnings(version.adapter), *overflows]
 
 
 def _sees_all(caller: Caller, made_from: str) -> bool:

@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import RequestError, naming_adapter, quote
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
-from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.sources.peft_folder import PeftFolder
@@ -46,7 +45,7 @@ async def export(
             holds.enter_context(manager.store.hold(each.digest))
             await asyncio.to_thread(manager.store.verify, each.digest)
             paths[each] = manager.store.path(each.digest)
-        await asyncio.to_thread(_write, version, chosen, paths, manager.base, caller, folder)
+        await asyncio.to_thread(_write, version, chosen, paths, manager, caller, folder)
     return version
 
 
@@ -64,11 +63,12 @@ def _write(
     version: Version,
     chosen: tuple[Adapter, ...],
     paths: dict[Adapter, Path],
-    base: BaseModel,
+    manager: AdapterManager,
     caller: Caller,
     folder: Path,
 ) -> None:
     files, templates, tokenizer = PeftFiles(), dict[str, str](), None
+    base = manager.base
     for part in dict.fromkeys((*chosen, *paths)):
         path = paths[part]
         if part.kind is Kind.TOKENIZER:
@@ -77,9 +77,12 @@ def _write(
         config = json.loads((opened := PeftFolder.open(path, sys.maxsize)).config_text)
         templates |= config.pop(CONFIG_KEY, {})
         if part in chosen:
-            KINDS[part.kind].export(
-                PeftFiles(config, opened.tensors(), part.peft_type), files, base
-            )
+            stored = PeftFiles(config, opened.tensors(), part.peft_type)
+            with manager.weights.reading() as weight_files:
+                KINDS[part.kind].export(stored, files, base)
+            # Otherwise the export is what it would be on the weights that it was made for.
+            if weight_files:
+                manager.weights.check(version.adapter)
     source = base.checkpoint.source
     # A tenant does not learn the server's paths.
     trained_on = base.served_names[0] if caller.key and Path(source).exists() else source

@@ -106,6 +106,12 @@ class Follower:
         if self._failed:
             self._take({name: entry})
 
+    async def take_in_again(self, name: str, entry: Entry) -> None:
+        """As `take_in`, and the name is applied even if a poll has brought its change already."""
+        await self.take_in(name, entry)
+        if known := self.registry.entries.get(name):
+            self._take({name: entry if known.is_transient else known})
+
     def check_in_touch(self) -> None:
         if self._failed or self._hangs:
             raise OutageError.of("the catalog's database")

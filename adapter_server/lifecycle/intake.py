@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
-from adapter_commons.identity.adapter import Adapter, as_one
+from adapter_commons.identity.adapter import Adapter, Basis, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import fetch
@@ -38,15 +39,21 @@ class Intake:
         # Held while an adapter's tensors are in memory.
         self.turn = asyncio.Semaphore(_PARALLEL_ADDS)
 
-    async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str]:
-        """Also returns where it came from."""
-        max_bytes = self._checker.limits.max_adapter_bytes
+    async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str, bool]:
+        """Also returns where it came from, and whether it was derived from the base weights."""
+        max_bytes, weight_files = self._checker.limits.max_adapter_bytes, set[Path]()
+
+        def read() -> CanonicalAdapter:
+            with self._checker.weights.reading() as files:
+                canonical = read_adapter(folder, self._checker.base, max_bytes, options)
+            weight_files.update(files)
+            return canonical
+
         with ExitStack() as stack:
             is_here = isinstance(source, Path)
             scratch = Path() if is_here else stack.enter_context(self._store.scratch())
             folder, place = await self.in_thread(partial(fetch, source, scratch, max_bytes))
-            read = partial(read_adapter, folder, self._checker.base, max_bytes, options)
-            return await self._checker.check(read, self.threads), place
+            return await self._checker.check(read, self.threads), place, bool(weight_files)
 
     async def fingerprint(self, source: Path, options: Options, canonical: CanonicalAdapter) -> str:
         base = self._checker.base
@@ -54,7 +61,12 @@ class Intake:
             return await self.in_thread(partial(fingerprint_of, source, options, canonical, base))
 
     async def put(
-        self, canonical: CanonicalAdapter, stored: Sequence[Adapter] = (), *, durably: bool = True
+        self,
+        canonical: CanonicalAdapter,
+        basis: Basis,
+        stored: Sequence[Adapter] = (),
+        *,
+        durably: bool = True,
     ) -> tuple[Adapter, ExitStack]:
         """Until a version has them, only the stack keeps the files. The caller holds `stored`."""
 
@@ -65,7 +77,7 @@ class Intake:
                     with self._store.put(each, self._collector.note, durably=durably) as part:
                         holds.enter_context(self._store.hold(part.digest))
                     self._residency.was_written(part.digest)
-                    parts.append(part)
+                    parts.append(replace(part, basis=basis))
                 return as_one([*parts, *stored]), holds.pop_all()
 
         return await self.in_thread(put)
@@ -73,8 +85,9 @@ class Intake:
     async def hold_only(self, name: str, source: Source, number: int) -> tuple[Entry, ExitStack]:
         """An entry that the catalog never hears of. Its files stay until the stack is closed."""
         async with self.turn:
-            canonical, place = await self.read(source, NO_OPTIONS)
-            adapter, holds = await self.put(canonical, durably=False)
+            canonical, place, is_derived = await self.read(source, NO_OPTIONS)
+            basis = self._checker.weights.basis(is_derived=is_derived)
+            adapter, holds = await self.put(canonical, basis, durably=False)
         version = Version(name, number, adapter, Origin.API, int(time.time()), source=place)
         return Entry(version, (version,), Origin.API), holds
 

@@ -8,7 +8,6 @@ from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_commons.store.files import Store
-from adapter_server.kinds import check_room
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.lease import Lease
@@ -21,6 +20,7 @@ class Leasing:
     def __init__(
         self, store: Store, checker: Checker, residency: Residency, follower: Follower, usage: Usage
     ) -> None:
+        self._checker = checker
         self._base, self._limits, self._store = checker.base, checker.limits, store
         self._residency, self._follower, self._usage = residency, follower, usage
 
@@ -79,7 +79,7 @@ class Leasing:
             if not all(map(self._residency.is_here, version.adapter.stored)):
                 self._follower.check_in_touch()
             with naming_adapter(version.name):
-                check_room(version.adapter, self._limits)
+                self._checker.check_stored(version.adapter)
 
     def _resolve(self, model: str | None, caller: Caller, user: str | None) -> tuple[Version, ...]:
         if not model or self.is_base(model):

@@ -16,6 +16,7 @@ from adapter_server.lifecycle.leasing import Leasing
 from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.quotas import Quotas
 from adapter_server.lifecycle.registry import Registry
+from adapter_server.lifecycle.remakes import Remakes
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.transients import Transients
 from adapter_server.lifecycle.usage import Usage
@@ -28,13 +29,14 @@ class AdapterManager:
     def __init__(
         self, folder: StoreFolder, checker: Checker, workers: Workers, usage: Usage
     ) -> None:
-        self.base, self.limits = checker.base, checker.limits
+        self.base, self.weights, self.limits = checker.base, checker.weights, checker.limits
         self.store, self.catalog, self.usage = folder.store, folder.catalog, usage
         self.residency = residency = Residency(checker, folder.store, workers)
         self.registry = Registry(self.base.served_names)
         self.follower = follower = Follower(folder.catalog, self.registry, self._follow)
         self.collector = Collector(folder, self.registry, residency)
-        self.changes = Changes(folder, checker, residency, follower, self.collector)
+        self.remakes = Remakes(checker.weights, folder.store)
+        self.changes = Changes(folder, checker, residency, follower, self.collector, self.remakes)
         self.transients = Transients(self.changes, follower, residency, self.collector, self._apply)
         self.leasing = Leasing(folder.store, checker, residency, follower, usage)
         self.keyring, self.ledger = follower.keyring, Ledger(folder.catalog.totals)
@@ -60,6 +62,7 @@ class AdapterManager:
                 task.cancel()
             self.changes.close()
             self.transients.close()
+            self.remakes.close()
             await self.ledger.close()
 
     async def _collect(self) -> None:
@@ -75,7 +78,7 @@ class AdapterManager:
 
     def _follow(self, changes: Mapping[str, Entry | None]) -> None:
         if changes:
-            self.transients.follow(changes)
+            self.transients.follow(self.remakes.follow(changes))
 
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
         self.residency.demand.follow(changes)

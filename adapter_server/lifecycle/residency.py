@@ -21,7 +21,7 @@ from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Select
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies, PackedCopy
 from adapter_commons.worker.slots import SlotReport
-from adapter_server.kinds import check_room, read_adapter
+from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.demand import Demand
 from adapter_server.lifecycle.templates import Templates
@@ -144,7 +144,7 @@ class Residency:
 
     async def warm(self, adapter: Adapter, tenant: str = "") -> None:
         """Load all its parts, as a request would."""
-        check_room(adapter, self._checker.limits)
+        self._checker.check_stored(adapter)
         for part in adapter.stored:
             if not self.is_here(part):
                 await self.download(part)
@@ -178,13 +178,13 @@ class Residency:
     def problem(self, adapter: Adapter) -> str | None:
         """Why a stored adapter cannot be served by this engine, as far as is known."""
         try:
-            check_room(adapter, self._checker.limits)
+            self._checker.check_stored(adapter)
         except RefusalError as error:
             return str(error)
         return next(filter(None, (self._failures.get(p.digest) for p in adapter.stored)), None)
 
     async def check_servable(self, adapter: Adapter) -> None:
-        check_room(adapter, self._checker.limits)
+        self._checker.check_stored(adapter)
         for part in adapter.stored:
             await self._verify(part)
 

@@ -1,6 +1,7 @@
 """What a restart and a second replica find in the store, and how a server stops."""
 
 import json
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ import pytest
 
 from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.ledger import WRITE_SECONDS
+from tests.support.models import retrain
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
+from tests.support.saved import lora
 from tests.support.server import (
     CAN_PAUSE,
     ONE_PROCESS,
@@ -21,6 +24,7 @@ from tests.support.server import (
     still_running,
     wait_until,
 )
+from tests.support.zoo import Zoo
 
 pytestmark = pytest.mark.slow
 PROMPT = random_tokens("restart", 20)
@@ -38,7 +42,13 @@ def usage(server):
 
 def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, tmp_path):
     folders, env = llama_zoo.prompts | llama_zoo.loras, {"XDG_DATA_HOME": str(tmp_path)}
-    base = [llama_zoo.model, "--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
+    # The model gets other weights between the first start and the second.
+    model = str(shutil.copytree(llama_zoo.model, tmp_path / "tiny-llama"))
+    base = [model, "--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
+    earlier, zoo = Zoo(llama_zoo.model, tmp_path), Zoo(model, tmp_path)
+    folders["dora"] = earlier.add("dora", lora(use_dora=True))
+    folders["pissa"] = earlier.add("pissa", lora(init_lora_weights="pissa"))
+    zoo.prompts, zoo.loras = llama_zoo.prompts, llama_zoo.loras | earlier.loras
 
     def given(**sources):
         return ["--prompt-adapters", *(f"{name}={folders[s]}" for name, s in sources.items())]
@@ -46,14 +56,15 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
     def assert_answers(server, **references):
         for model, reference in references.items():
             choice = server.complete(model, PROMPT)["choices"][0]
-            assert gap_to_peft(llama_zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
+            assert gap_to_peft(zoo, reference, PROMPT, choice) <= TOLERANCES["float32"]
 
-    flags = given(same="short", edited="short", dropped="short")
+    flags = given(same="short", edited="short", dropped="short", dora="dora")
     with Server([*base, *flags, "--enable-prefix-adapters"], env | ONE_PROCESS) as first:
         first.add("same", folders["twin-a"])
         first.add("live", folders["qv"])
         first.add("live", folders["wide"])
         first.post("/v1/adapters/live/rollback")
+        first.add("pissa", folders["pissa"])
         first.add("long", folders["long"])
         first.add("prefix", folders["prefix"])
         first.http.put("/v1/adapters/pair", json={"compose": ["live", "prefix"]})
@@ -70,12 +81,14 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
     # A start that fails hides nothing.
     cramped = [*given(same="long"), "--max-prompt-adapter-tokens", 50]
     assert run_cli("serve", *base, *cramped, "--port", 0, env=env).returncode == 1
-    with open_store(store, llama_zoo.model, 5) as folder:
+    with open_store(store, model, 5) as folder:
         assert folder.catalog.changes()[1]["dropped"]
 
-    flags = [*given(same="short", edited="p-tuned"), "--max-prompt-adapter-tokens", 50]
+    retrain(model)
+    flags = [*given(same="short", edited="p-tuned", dora="dora"), "--max-prompt-adapter-tokens", 50]
     with Server([*base, *flags], env) as second:
-        assert versions(second) == {"same": 2, "edited": 2, "live": 1, "long": 1, "pair": 1}
+        unchanged = dict.fromkeys(("live", "long", "pair", "dora", "pissa"), 1)
+        assert versions(second) == {"same": 2, "edited": 2, **unchanged}
         hidden = run_cli("list", "--hidden", "--json", "--url", second.url).stdout
         assert [adapter["name"] for adapter in json.loads(hidden)] == ["dropped"]
         assert usage(second) == {"live@next": (1, 6)}
@@ -85,6 +98,11 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
         assert second.show("live")["versions"][0]["labels"] == {"eval": "0.9"}
         assert_answers(second, pair="qv+prefix", **{"live@next": "wide"})
         assert_answers(second, same="twin-a", edited="p-tuned", live="qv", **{"live@2": "wide"})
+        assert_answers(second, dora="dora")
+        assert "The base model has changed" in second.log
+        assert "add it again" in second.refusal("/v1/completions", 400, model="pissa", prompt="a")
+        assert second.add("pissa", folders["pissa"])["version"] == 2
+        assert_answers(second, pissa="pissa")
         remedy = "--max-prompt-adapter-tokens 100"
         assert remedy in second.refusal("/v1/completions", 400, model="long", prompt="a")
         assert remedy in second.show("long")["error"]
@@ -100,7 +118,7 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
             assert_answers(replica, long="long")
             assert replica.add("removed", folders["patterned"])["version"] == 2
             assert_answers(second, removed="patterned")
-            assert_drains(replica, llama_zoo)
+            assert_drains(replica, zoo)
         # What ended during the drain was written on the way out.
         assert usage(second)["removed"] == (2, 6 + 480)
 

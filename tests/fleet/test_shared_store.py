@@ -25,7 +25,7 @@ from adapter_commons.errors import (
     TooLargeError,
     UnavailableError,
 )
-from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.adapter import Basis, Selection
 from adapter_commons.identity.callers import ADMIN, NewKey
 from adapter_commons.shared.move import move_store
 from adapter_commons.shared.opening import open_shared_store
@@ -41,6 +41,7 @@ from tests.unit.test_history import (
     assert_holds_what_revision_004_stored,
     assert_holds_what_revision_008_stored,
 )
+from tests.unit.test_other_weights import assert_each_server_converts_its_flags, trained
 from tests.unit.test_releases import Name
 from tests.unit.test_store import add, canonical
 from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
@@ -242,6 +243,22 @@ def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet):
 def test_a_catalog_of_revision_008_opens_whole(fleet):
     fleet.restore("shared-format-1-catalog-008")
     assert_holds_what_revision_008_stored(fleet.replica())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_replicas_with_different_weights_each_convert_their_flags(fleet, tmp_path):
+    replicas = [fleet.replica(cache_bytes=2**24) for _ in range(2)]
+    asyncio.run(assert_each_server_converts_its_flags(trained(tmp_path), None, replicas))
+
+
+def test_a_moved_store_still_knows_its_weights(fleet, tmp_path):
+    path = shutil.copytree(ROOT / "tests/stores/format-1-catalog-008", tmp_path / "store")
+    with open_store(path, "m", 5) as local:
+        local.catalog.starts.record("old")
+    (replica := fleet.replica()).catalog.starts.record("new")
+    move_store(path, fleet.url, fleet.catalog, iter)
+    parts = replica.catalog.changes()[1]["pair"].current.adapter.parts
+    assert [part.basis for part in parts] == [Basis("old", True), Basis("old", False)]
 
 
 def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):

@@ -1,8 +1,10 @@
 """Two-layer random models with a byte tokenizer. They need no download."""
 
+from pathlib import Path
+
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from adapter_commons.identity.base_model import BaseModel, CacheShape
@@ -98,3 +100,12 @@ def byte_tokenizer(*marks, words=(), **options):
         chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:",
         **options,
     )
+
+
+def retrain(model):
+    """Puts other weights under the same path. Returns the file that it replaced, as bytes."""
+    file, noise = Path(model, "model.safetensors"), torch.Generator().manual_seed(1)
+    before = file.read_bytes()
+    tensors = {n: t + 0.05 * torch.randn(t.shape, generator=noise) for n, t in load(before).items()}
+    save_file(tensors, file, metadata={"format": "pt"})
+    return before

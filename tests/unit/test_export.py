@@ -39,7 +39,8 @@ def exported(model, folders, scratch, options=None, model_type="llama", caller=A
             for name, folder in folders.items():
                 given = Options(**(options or {}).get(name, {}))
                 canonical = read_adapter(folder, base, options=given)
-                adapter, holds = await manager.changes.intake.put(canonical)
+                basis = manager.weights.basis(is_derived=True)
+                adapter, holds = await manager.changes.intake.put(canonical, basis)
                 with holds:
                     await manager.changes.add_stored(name, adapter)
                 await export(manager, name, scratch / name, None, caller)

@@ -44,6 +44,7 @@ from adapter_server.lifecycle.replicas import Replicas
 from adapter_server.lifecycle.usage import Usage
 from adapter_server.proof.verdict import Verdict
 from adapter_server.startup import preflight
+from adapter_server.startup.base_weights import WeightsAtStart
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
 
 _EXIT_SECONDS = 30
@@ -106,6 +107,7 @@ async def start(
     edit_config(flags, config, proof.remedy)
     with explaining_failures():
         with step("Starting the engine"):
+            weights = WeightsAtStart(checkpoint, getattr(config.revision, "resolved", None))
             workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
         with step("Running the self-check"):
             await check_weights_are_used(workers, checkpoint)
@@ -114,7 +116,8 @@ async def start(
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
-        manager = AdapterManager(folder, Checker(base, limits, workers), workers, Usage(metrics))
+        checker = Checker(base, await weights.loaded(folder.catalog.starts), limits, workers)
+        manager = AdapterManager(folder, checker, workers, Usage(metrics))
         if args.keep_packed_loras and (form := await workers.packed_form()):
             manager.residency.packed = PackedCopies(folder.store, form)
         await stack.enter_async_context(manager.running(may_defer=is_server))
