@@ -6,6 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+Stamp = tuple[tuple[int, int, int], ...]
+
+
+def stamp_of(*files: Path) -> Stamp:
+    """It changes whenever one of them does. It is empty if one is missing."""
+    try:
+        return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files))
+    except OSError:
+        return ()
+
 
 def move_durably(staged: Path, file: Path) -> None:
     """`file` keeps its old content or gets all of `staged`, which is on the same disk."""

@@ -22,7 +22,7 @@ from adapter_commons.errors import UnavailableError, writing_to_disk
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE, hash_files
-from adapter_commons.store.disk import locked, move_durably, sync
+from adapter_commons.store.disk import Stamp, locked, move_durably, stamp_of, sync
 
 _SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
 FILES = (CONFIG_FILE, WEIGHTS_FILE)
@@ -96,18 +96,26 @@ class Store:
         if not intact:
             raise UnavailableError("its files in the store are missing or damaged; add it again")
 
+    @contextmanager
+    def reading(self, digest: str) -> Iterator[Path]:
+        """The entry's folder, verified. It raises afterwards if that was damaged meanwhile."""
+        with self.hold(digest):
+            stamp = self.stamp(digest)
+            self.verify(digest)
+            yield self.path(digest)
+            if self.stamp(digest) != stamp:
+                # A subclass would mend the files, and hide that damaged ones were read.
+                Store.verify(self, digest)
+
     def outline(self, digest: str) -> bytes:
         """It is the same for all intact entries that differ only in their tensors' values."""
         with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
             header = weights.read(min(int.from_bytes(weights.read(8), "little"), _HEADER_BYTES))
         return hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes() + header).digest()
 
-    def stamp(self, digest: str) -> list[tuple[int, int]]:
+    def stamp(self, digest: str) -> Stamp:
         """It changes whenever one of the entry's files does, and costs far less than `verify`."""
-        with suppress(OSError):
-            stats = [(self.path(digest) / name).stat() for name in FILES]
-            return [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
-        return []
+        return stamp_of(*(self.path(digest) / name for name in FILES))
 
     def recount(self, digest: str) -> None:
         """Call it after adding a file to an entry that is held."""

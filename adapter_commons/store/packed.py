@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from adapter_commons.store.disk import Stamp, stamp_of
 from adapter_commons.store.files import Store
 
 _PREFIX, _CHUNK_BYTES = "packed-", 2**18
@@ -27,12 +28,10 @@ _OTHER_FORM_SECONDS = 24 * 3600
 class PackedCopy:
     digest: str
     file: Path
-    # Only for one that the worker is yet to write: the `Store.stamp` of what it will read.
-    stamp: object = None
-
-    @property
-    def is_new(self) -> bool:
-        return self.stamp is not None
+    # Whether the worker is yet to write it.
+    is_new: bool
+    # Of what the worker will read, from before its check: the copy, or else the entry's files.
+    stamp: Stamp
 
 
 class PackedCopies:
@@ -45,11 +44,12 @@ class PackedCopies:
         stem, entry = self._stem(digest), self._store.path(digest)
         with suppress(OSError):
             for file in entry.glob(f"{stem}*"):
+                stamp = stamp_of(file)
                 if file.name == stem + _checksum(file):
-                    return PackedCopy(digest, file)
+                    return PackedCopy(digest, file, False, stamp)
             if shutil.disk_usage(entry).free > _FREE_BYTES:
                 unfinished = entry / f"{_PREFIX}{uuid.uuid4().hex}"
-                return PackedCopy(digest, unfinished, self._store.stamp(digest))
+                return PackedCopy(digest, unfinished, True, self._store.stamp(digest))
         return None
 
     def keep(self, copy: PackedCopy) -> None:

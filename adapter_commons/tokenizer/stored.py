@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from adapter_commons.errors import UnavailableError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
@@ -71,7 +72,11 @@ class StoredTokenizer:
 
     def build(self, **options: Any) -> Any:
         backend = load_file(self.folder / WEIGHTS_FILE, backend="pread")[_KEY]
-        return Description(backend.numpy().tobytes(), self.settings).build(**options)
+        description = Description(backend.numpy().tobytes(), self.settings)
+        # The engine builds it for a grammar, perhaps long after its files were verified.
+        if description.content != self.content:
+            raise UnavailableError("the adapter's tokenizer in the store is damaged; add it again")
+        return description.build(**options)
 
 
 def as_part(own: Description | None, generation: Mapping[str, Any] | None) -> CanonicalAdapter:

@@ -32,16 +32,12 @@ async def add_merge(
         Selection(tokenizers=tuple(tokenizers.values())).check_one_tokenizer()
         terms = list(zip(versions, weights.values(), strict=True))
 
+        def read(version: Version) -> CanonicalAdapter:
+            with manager.store.reading(version.adapter.stored[0].digest) as folder:
+                return read_adapter(folder, manager.base)
+
         def add_up() -> CanonicalAdapter:
-            loras = (
-                (
-                    read_adapter(
-                        manager.store.path(version.adapter.stored[0].digest), manager.base
-                    ),
-                    weight,
-                )
-                for version, weight in terms
-            )
+            loras = ((read(version), weight) for version, weight in terms)
             return replace(
                 merge(loras, manager.base, manager.limits.max_adapter_bytes),
                 made_from=" + ".join(f"{weight:g} * {version}" for version, weight in terms),

@@ -39,13 +39,17 @@ async def export(
     await manager.follower.try_sync()
     version = manager.registry.version(model, caller)
     chosen = _chosen(version, part)
+
+    def write() -> None:
+        with ExitStack() as stack:
+            parts = version.adapter.stored
+            paths = {p: stack.enter_context(manager.store.reading(p.digest)) for p in parts}
+            _write(version, chosen, paths, manager, caller, folder)
+
     with naming_adapter(str(version)), ExitStack() as holds:
-        paths = {}
         for each in version.adapter.stored:
             holds.enter_context(manager.store.hold(each.digest))
-            await asyncio.to_thread(manager.store.verify, each.digest)
-            paths[each] = manager.store.path(each.digest)
-        await asyncio.to_thread(_write, version, chosen, paths, manager, caller, folder)
+        await asyncio.to_thread(write)
     return version
 
 

@@ -18,6 +18,7 @@ from adapter_commons.admission.host_cache import Admission, HostCache
 from adapter_commons.admission.pace import Company
 from adapter_commons.errors import BusyError, RefusalError, StorageError, UnavailableError
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
+from adapter_commons.store.disk import Stamp, stamp_of
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies, PackedCopy
 from adapter_commons.worker.slots import SlotReport
@@ -35,6 +36,8 @@ _PARALLEL_DOWNLOADS = 8
 # Files that were refused are not read again for this long, unless they change.
 _REFUSAL_SECONDS = 60
 _TRUSTED_SECONDS = 5
+# Adding the same content again replaces its files too, and that may happen during a load.
+_LOAD_ATTEMPTS = 8
 
 
 class Tier(IntEnum):
@@ -48,6 +51,13 @@ class _Refusal:
     kind: type[RefusalError]
     message: str
     stamp: object
+
+
+@dataclass(frozen=True)
+class _Verified:
+    # Of the files that the workers will read, from before they were verified.
+    stamp: Stamp
+    copy: PackedCopy | None = None
 
 
 class Residency:
@@ -78,7 +88,7 @@ class Residency:
         self.templates = Templates(store, self.download, most_loaded)
         self.packed: PackedCopies | None = None
         # From `verify` to `load`.
-        self._copies: dict[str, PackedCopy] = {}
+        self._verified: dict[str, _Verified] = {}
 
     def tier(self, adapter: Adapter) -> Tier:
         """As of the last `refresh_slots`."""
@@ -190,16 +200,16 @@ class Residency:
 
     async def verify(self, adapter: Adapter) -> None:
         """For a load. A LoRA that was pushed just now is not packed: many serve only once."""
-        digest, copy = adapter.digest, None
-        if not (self.packed and adapter.kind is Kind.LORA):
-            await self._verify(adapter)
+        if isinstance(adapter, InlinePrompt):
             return
+        digest, copy = adapter.digest, None
         with self._store.hold(digest):
-            if time.monotonic() > self._written.get(digest, (None, 0))[1]:
+            is_settled = time.monotonic() > self._written.get(digest, (None, 0))[1]
+            if self.packed and adapter.kind is Kind.LORA and is_settled:
                 copy = await asyncio.to_thread(self.packed.find, digest)
+            stamp = self._store.stamp(digest)
             await self._verify(adapter, is_packed=bool(copy and not copy.is_new))
-        if copy:
-            self._copies[digest] = copy
+        self._verified[digest] = _Verified(copy.stamp if copy else stamp, copy)
 
     async def _verify(self, adapter: Adapter, *, is_packed: bool = False) -> None:
         """An earlier run may have stored it for another dtype or other flags."""
@@ -246,19 +256,43 @@ class Residency:
         return None
 
     async def load(self, adapter: Adapter) -> None:
-        copy = self._copies.pop(adapter.digest, None)
+        """What the workers read is what was verified. Otherwise the files are verified again."""
+        digest = adapter.digest
+        with self._store.hold(digest):
+            verified = self._verified.pop(digest, _Verified(()))
+            for _ in range(_LOAD_ATTEMPTS):
+                # A sleep may last for hours, and a disk's own faults change no stamp.
+                if self._workers.awake.is_set() and await self._try_load(adapter, verified):
+                    return
+                await self._workers.awake.wait()
+                verified = _Verified(self._store.stamp(digest))
+                await self._verify(adapter)
+        raise UnavailableError("its files in the store keep changing; try again shortly")
+
+    async def _try_load(self, adapter: Adapter, verified: _Verified) -> bool:
+        """False if the files have changed, or a packed copy failed. Then no worker holds it."""
+        copy = verified.copy
+        packed_file = copy.file if copy and not copy.is_new else None
+
+        def is_unchanged() -> bool:
+            if isinstance(adapter, InlinePrompt):
+                return True
+            now = stamp_of(packed_file) if packed_file else self._store.stamp(adapter.digest)
+            return now == verified.stamp
+
+        if not is_unchanged():
+            return False
         try:
-            with self._store.hold(adapter.digest):
-                await self._workers.load(adapter, copy)
-                if self.packed and copy and copy.is_new:
-                    await asyncio.to_thread(self.packed.keep, copy)
+            await self._workers.load(adapter, copy)
+            if not (is_right := is_unchanged()):
+                await self._workers.unload(adapter)
+            if self.packed and copy and copy.is_new:
+                await asyncio.to_thread(self.packed.keep, copy)
         except Exception as error:  # vLLM passes a worker's error on as a plain Exception.
-            if not copy or copy.is_new:
-                message = "a worker could not load it; see the server's log"
-                raise UnavailableError(message) from error
-            # The copy may have been deleted since it was found.
-            await self._verify(adapter)
-            await self.load(adapter)
+            if packed_file or not is_unchanged():
+                return False
+            raise UnavailableError("a worker could not load it; see the server's log") from error
+        return is_right
 
     async def unload(self, adapter: Adapter) -> None:
         await self._workers.unload(adapter)

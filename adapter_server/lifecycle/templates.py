@@ -38,5 +38,5 @@ class Templates:
         return found
 
     def _read(self, digest: str) -> Mapping[str, str]:
-        self._store.verify(digest)
-        return stored_templates(self._store.path(digest))
+        with self._store.reading(digest) as folder:
+            return stored_templates(folder)

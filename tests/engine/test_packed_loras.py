@@ -1,18 +1,40 @@
 """On a CPU, a LoRA's later loads read its packed copy."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from adapter_server.lifecycle.residency import _TRUSTED_SECONDS
-from tests.support.parity import assert_parity
-from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
+from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
+from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, wait_until
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU packs no LoRA"),
 ]
+
+
+PROMPT = random_tokens("packed", 20)
+
+
+def damaged_during_a_sleep(server, name, file):
+    """The reply to a request whose load has checked `file`, and then waits for the engine."""
+    assert server.show(name)["residency"] == "disk"
+    body = {"model": name, "prompt": PROMPT, "temperature": 0, "logprobs": 1}
+    with ThreadPoolExecutor() as pool:
+        server.post("/sleep")
+        try:
+            reply = pool.submit(
+                server.http.post, "/v1/completions", json=body | {"return_token_ids": True}
+            )
+            wait_until(lambda: server.show(name)["use"]["active"])
+            time.sleep(0.5)
+            file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+        finally:
+            server.post("/wake_up")
+        return reply.result()
 
 
 def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo, tmp_path):
@@ -43,6 +65,14 @@ def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo,
         assert all(file.read_bytes() != damaged[file] for file in copies())
 
         weights = entry / "adapter_model.safetensors"
+        reply = damaged_during_a_sleep(server, "qv", next(entry.glob("packed-*")))
+        choice = reply.raise_for_status().json()["choices"][0]
+        assert gap_to_peft(llama_zoo, "qv", PROMPT, choice) <= TOLERANCES["float32"]
+        prompt = tmp_path / "adapters" / server.show("long")["digest"] / weights.name
+        reply = damaged_during_a_sleep(server, "long", prompt)
+        assert (reply.status_code, "damaged" in reply.text) == (503, True)
+        use_all()
+
         weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
         use_all()
         next(entry.glob("packed-*")).unlink()

@@ -109,6 +109,42 @@ def test_a_copy_that_vanishes_before_the_load_gives_way_to_verified_files(tmp_pa
     assert loads == [None]
 
 
+@pytest.mark.parametrize("victim", ["packed-*", "adapter_model.safetensors"])
+def test_what_changed_while_a_worker_read_it_is_not_served(tmp_path, victim):
+    async def run():
+        async with manager_in_memory(tmp_path) as (manager, workers):
+
+            async def load(adapter, copy):
+                if not loads:
+                    next(manager.store.path(adapter.digest).glob(victim)).write_bytes(b"rot")
+                loads.append(bool(copy))
+                workers.held.add(adapter.digest)
+
+            residency, workers.load, loads = manager.residency, load, []
+            with manager.store.put(LORA) as stored:
+                residency.passed_checks(stored.digest)
+                if victim == "packed-*":
+                    residency.packed = PackedCopies(manager.store, "form")
+                    made(residency.packed, stored.digest)
+                await residency.verify(stored)
+                try:
+                    await residency.load(stored)
+                except UnavailableError as error:
+                    loads.append("damaged" in str(error) and "refused")
+                return loads, len(workers.held)
+
+    expected = ([True, False], 1) if victim == "packed-*" else ([False, "refused"], 0)
+    assert asyncio.run(run()) == expected
+
+
+def test_files_that_are_damaged_while_they_are_read_are_refused(entry):
+    store, digest, _ = entry
+    with store.reading(digest), store.put(LORA):
+        pass
+    with pytest.raises(UnavailableError, match="damaged"), store.reading(digest) as folder:
+        (folder / "adapter_model.safetensors").write_bytes(b"rot")
+
+
 def test_only_plain_factors_are_packed():
     assert is_linear_only(LORA.tensors)
     assert not is_linear_only({**LORA.tensors, "a.scale": torch.ones(2)})

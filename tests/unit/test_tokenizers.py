@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from adapter_commons.errors import AdapterError
+from adapter_commons.errors import AdapterError, UnavailableError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.sources.peft_layout import COMPANION_FILES
 from adapter_commons.store.files import Store, digest_of
@@ -145,6 +145,17 @@ def test_the_models_type_overrules_the_class_as_in_training(tmp_path, name):
         served = StoredTokenizer.open(Store(tmp_path).path(part.digest)).build()
     assert served.encode("a b\nc") == base.checkpoint.tokenizer.encode("a b\nc")
     assert served.decode([310]) == "<renamed>"
+
+
+def test_a_stored_tokenizer_that_was_damaged_after_its_check_is_not_built(zoo, tiny_base, tmp_path):
+    folder, store = own.beside(zoo, "plain", "ending", own.with_end_token), Store(tmp_path)
+    with store.put(read_adapter(folder, tiny_base).beside[0]) as part:
+        stored = StoredTokenizer.open(store.path(part.digest))
+        assert stored.build().decode([310]) == "<310>"
+        file = stored.folder / "adapter_model.safetensors"
+        file.write_bytes(file.read_bytes().replace(b"<310>", b"<rot>"))
+        with pytest.raises(UnavailableError, match="damaged"):
+            stored.build()
 
 
 def test_a_tokenizer_with_code_passes_only_as_a_copy(zoo, tokenizer_in):
