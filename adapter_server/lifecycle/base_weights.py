@@ -44,11 +44,14 @@ class BaseWeights:
         if problem := self.problem(adapter):
             raise AdapterError(problem)
 
+    def are_new_to(self, adapter: Adapter) -> bool:
+        """Whether it was added under other weights."""
+        parts = (part for part in adapter.stored if part.kind is not Kind.TOKENIZER)
+        return any(part.basis_or(self._first).weights != self.fingerprint for part in parts)
+
     def warnings(self, adapter: Adapter) -> list[str]:
         """An adapter that holds nothing of the weights may still have been trained for them."""
-        parts = (part for part in adapter.stored if part.kind is not Kind.TOKENIZER)
-        is_for_others = any(p.basis_or(self._first).weights != self.fingerprint for p in parts)
-        return [OTHER_WEIGHTS] if is_for_others and not self.problem(adapter) else []
+        return [OTHER_WEIGHTS] if self.are_new_to(adapter) and not self.problem(adapter) else []
 
     @contextmanager
     def reading(self) -> Iterator[set[Path]]:

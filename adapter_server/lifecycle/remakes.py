@@ -44,7 +44,7 @@ class Remakes:
             holds, adapter = ExitStack(), fresh
             for part in fresh.stored:
                 holds.enter_context(self._store.hold(part.digest))
-            if self._weights.problem(version.adapter):
+            if self._weights.are_new_to(version.adapter):
                 adapter = replace(fresh, warnings=(*fresh.warnings, OTHER_WEIGHTS))
                 line = "Adapter %s was converted again, for the base model's present weights"
                 logger.warning(line, quote(str(version)))
@@ -74,8 +74,10 @@ class Remakes:
         self.follow(dict.fromkeys(self._made))
 
     def _needs(self, version: Version, fresh: Adapter) -> bool:
-        """The weights may also have changed before any release recorded them."""
+        # The weights may have changed before any release recorded them.
         is_in_doubt = not version.adapter.stored[0].basis and self._weights.is_derived(fresh)
+        # Other weights may come with a template or tokenizer of which the adapter's is no copy.
+        is_in_doubt |= self._weights.are_new_to(version.adapter)
         differs = version.adapter.digest != fresh.digest
         return (is_in_doubt and differs) or bool(self._weights.problem(version.adapter))
 

@@ -71,7 +71,9 @@ def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo,
         prompt = tmp_path / "adapters" / server.show("long")["digest"] / weights.name
         reply = damaged_during_a_sleep(server, "long", prompt)
         assert (reply.status_code, "damaged" in reply.text) == (503, True)
-        use_all()
+        # The first round evicts the LoRA, and the second makes its copy again.
+        for _ in range(2):
+            use_all()
 
         weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
         use_all()

@@ -199,6 +199,21 @@ def test_a_flag_is_converted_again_if_release_and_weights_change_at_once(world, 
     asyncio.run(run())
 
 
+def test_a_flag_keeps_its_template_when_a_new_revision_brings_another(world, tmp_path):
+    """A copy of the base model's template is not stored."""
+    old, new, sources = world
+    flags = {"chat": shutil.copytree(sources["plain"], tmp_path / "chat")}
+    shutil.copy(f"{old}/chat_template.jinja", flags["chat"])
+    revised = shutil.copytree(new, tmp_path / "revised")
+    (revised / "chat_template.jinja").write_text("{{ messages[0].content }}")
+
+    async def has_own_template(model):
+        async with server(tmp_path / "store", model, flags) as manager:
+            return manager.registry.version("chat@1").adapter.has_chat_template
+
+    assert [asyncio.run(has_own_template(m)) for m in (old, str(revised))] == [False, True]
+
+
 def test_nothing_is_derived_from_files_that_changed_under_a_running_engine(world, tmp_path):
     old, _, sources = world
     model = shutil.copytree(old, tmp_path / "model")
