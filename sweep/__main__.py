@@ -29,17 +29,21 @@ def main() -> None:
     # The worker then runs in the engine's process, as on a GPU, which saves a start.
     openmp = Path(find_spec("torch").origin).parent.glob("lib/libgomp*.so*")
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", LD_PRELOAD=":".join(map(str, openmp)))
+    # Matrices this small gain nothing from threads, which wait for each other on a busy machine.
+    os.environ["OMP_NUM_THREADS"] = "1"
     with engine_head_start(["sweep.imports"]), main_module_hidden():
         with uncollected():
             import_vllm()
             from sweep import running  # noqa: F401
         gc.freeze()
         import_module("transformers").logging.set_verbosity_error()
+        import_module("transformers").logging.disable_progress_bar()
         _sweep(parser, args)
 
 
 def _sweep(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     from adapter_server.bridge.frontend.proving.setting import machine
+    from sweep import page
     from sweep.architectures import architectures
     from sweep.running import Family
 
@@ -60,6 +64,9 @@ def _sweep(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         if not args.plain:
             results.cases[known[name]] = family.cases
             table.save(results, args.table)
+    if args.table == table.FILE and not args.plain:
+        page.PAGE.write_text(page.page_with(results))
+    print(f"{len(page.serving_a_lora(results))} of {len(results.cases)} in the table serve a LoRA.")
 
 
 class _Reporter:

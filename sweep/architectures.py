@@ -15,7 +15,7 @@ _LINEAR = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_att
 _CONVOLVED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _GEMMA_4 = _WINDOWED | {"hidden_size_per_layer_input": 0}
-# Where Transformers' defaults make no model, or lack a key or a kind of layer of the published ones.
+# Where Transformers' defaults make no model, or lack a key or a layer of the published ones.
 _AS_PUBLISHED: dict[str, Settings] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "axk1": _SIGMOID,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,7 @@ from adapter_server.bridge.frontend.proving.attempts import compare_once
 from adapter_server.bridge.frontend.proving.setting import Setting
 from adapter_server.bridge.frontend.startup.flags import default_flags
 from adapter_server.bridge.frontend.startup.model import in_one_line
+from adapter_server.proof.miniature import Miniature
 from adapter_server.proof.shrinking import Settings
 from adapter_server.proof.switches import switches
 from adapter_server.proof.table import Case
@@ -61,10 +62,15 @@ class Family:
     def _narrow_down(
         self, dtype: str, turns: Turns, finer: Verdict | None = None
     ) -> list[tuple[Turns, Case]]:
-        """A group that fails is split, until each failure has one switch. Returns the exact ones."""
+        """A group that fails is split until each failure has one switch. Returns the others."""
         if _is_exact(case := self.run(dtype, turns, finer)):
             return [(turns, case)]
         names, half = list(turns), len(turns) // 2
+        # Finding the one switch that Transformers itself refuses takes no engine.
+        for name in names if half and case.verdict.outcome is Outcome.INCOMPARABLE else ():
+            if not is_a_model(self._architecture, turns[name]):
+                self.run(dtype, {name: turns[name]})
+                return self._narrow_down(dtype, {n: turns[n] for n in names if n != name}, finer)
         parts = [{name: turns[name] for name in part} for part in (names[:half], names[half:])]
         return [found for part in parts if half for found in self._narrow_down(dtype, part, finer)]
 
@@ -86,6 +92,13 @@ def judge(
             ), []
         verdict = asyncio.run(compare_once(setting, lambda _: nullcontext(), through_peft, finer))
         return verdict, sorted(switches(setting.design)) if verdict.outcome is Outcome.EXACT else []
+
+
+def is_a_model(architecture: str, turned: Settings) -> bool:
+    with TemporaryDirectory() as folder, suppress(Exception):
+        design = _setting(folder, settings_of(architecture, turned), NARROW).design
+        return bool(Miniature(design, Path(folder, "miniature")).linear_layers)
+    return False
 
 
 def _setting(folder: str, settings: Settings, dtype: str) -> Setting:

@@ -150,12 +150,11 @@ def _vllm_turns(setting: Setting, usual: Settings) -> Iterator[tuple[str, Settin
             match call:
                 case ast.Call(
                     ast.Name("getattr"), [owner, ast.Constant(str(key)), ast.Constant(value)]
-                ):
-                    if ast.unparse(owner).endswith(("config", "config)")):
-                        defaults.setdefault(key, value)
+                ) if ast.unparse(owner).endswith(("config", "config)")):
+                    defaults.setdefault(key, value)
     for key, value in defaults.items():
-        is_foreign = key not in usual and not is_read_by_transformers(key, setting.design)
         # Transformers reads `is_causal` in the code that all its models share.
-        if is_foreign and key != "is_causal" and not NO_ARITHMETIC.fullmatch(key):
-            if (other := 0.5 if "partial" in key else _other(key, value)) not in (value, None):
-                yield f"{key} (vLLM's)", {key: other}
+        is_read = key in (*usual, "is_causal") or is_read_by_transformers(key, setting.design)
+        other = 0.5 if "partial" in key else _other(key, value)
+        if not (is_read or NO_ARITHMETIC.fullmatch(key) or other in (value, None)):
+            yield f"{key} (vLLM's)", {key: other}

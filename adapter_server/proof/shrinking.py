@@ -266,7 +266,7 @@ def _shorter_windows(known: Settings, bounds: Bounds) -> Settings:
 
 def _shorter_context(settings: Settings, known: Settings, context: int) -> tuple[Settings, int]:
     """Rotary scaling keeps its ratio to the length that the model was first trained for."""
-    positions = known.get(_POSITIONS)
+    positions, context = known.get(_POSITIONS), max(context, TRAINED_LENGTH)
     if trained := next(_find(settings, TRAINED), None) or known.get(TRAINED):
         lengths = {key: known[key] for key in (TRAINED, _POSITIONS) if known.get(key)}
         share = min(TRAINED_LENGTH / trained, 1)

@@ -30,29 +30,30 @@ _LENGTHS = re.compile(r".*(max_position_embeddings|n_positions|max_seq_len|model
 
 def switches(design: Design) -> set[str]:
     text = design.config.get_text_config()
-    settings, usual = text.to_dict(), _defaults(type(text))
+    settings, usual = text.to_dict(), type(text)().to_dict()
     found = {
         word
         for key, value in settings.items()
         for word in _words(key, value, usual.get(key, ...))
         if not NO_ARITHMETIC.fullmatch(key)
     }
+    return found | set(_of_heads(text, settings)) | set(_of_context(design, settings))
+
+
+def _of_heads(text: Any, settings: Settings) -> Iterator[str]:
     if heads := getattr(text, "num_attention_heads", 0):
         keys = next((settings[key] for key in shrinking.KEY_HEADS if settings.get(key)), heads)
         size = settings.get("head_dim") or text.hidden_size // heads
-        found |= {f"head size {size}", f"{_sharing(heads, keys)} key heads"}
-        found |= (
-            {"heads wider or narrower than the model"}
-            if size * heads != text.hidden_size
-            else set()
-        )
-    if trained := (getattr(text, "rope_parameters", None) or {}).get(shrinking.TRAINED):
-        found |= (
-            {f"a context beyond the first training's {text.rope_parameters['rope_type']}"}
-            if design.context > trained
-            else set()
-        )
-    return found
+        yield f"head size {size}"
+        yield f"{_sharing(heads, keys)} key heads"
+        if size * heads != text.hidden_size:
+            yield "heads wider or narrower than the model"
+
+
+def _of_context(design: Design, settings: Settings) -> Iterator[str]:
+    rope = settings.get("rope_parameters") or {}
+    if design.context > (rope.get(shrinking.TRAINED) or design.context):
+        yield f"a context beyond the first training's {rope['rope_type']}"
 
 
 def is_read_by_transformers(key: str, design: Design) -> bool:
@@ -64,11 +65,6 @@ def is_read_by_transformers(key: str, design: Design) -> bool:
 @cache
 def _source(module: str) -> str:
     return inspect.getsource(sys.modules[module])
-
-
-@cache
-def _defaults(config_class: Any) -> Settings:
-    return dict(config_class().to_dict())
 
 
 def _sharing(heads: int, keys: int) -> str:

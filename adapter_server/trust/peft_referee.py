@@ -13,7 +13,7 @@ from adapter_server.proof.subjects import Forward, Subject
 
 
 def through_peft(subject: Subject, miniature: Miniature) -> Subject:
-    """The server then gets the files that PEFT wrote. Where PEFT fails, the subject stays as it is."""
+    """The server then gets the files that PEFT wrote. If PEFT fails, the subject stays."""
     folder = subject.folder
     assert folder
 

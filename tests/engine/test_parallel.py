@@ -4,7 +4,7 @@ import pytest
 from vllm.platforms import current_platform
 
 from tests.support.parity import assert_core_cases, assert_parity, every_model
-from tests.support.server import Server, wait_until
+from tests.support.server import ASSUMED_PROOF, Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import TIGHT_FLAGS
 
@@ -30,7 +30,7 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
     def held():
         return [set(report.read_text().split()) for report in tmp_path.iterdir()]
 
-    env = {"VLLM_CPU_OMP_THREADS_BIND": "0|1", "RANK_REPORTS": str(tmp_path)}
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "0|1", "RANK_REPORTS": str(tmp_path), **ASSUMED_PROOF}
     with Server(flags, env) as server:
         for name, folder in folders.items():
             server.add(name, folder)

@@ -10,9 +10,18 @@ import pytest
 from adapter_commons.errors import StartupError
 from adapter_server import LLM
 from adapter_server.bridge.frontend.startup.self_check import self_check
+from adapter_server.proof import memory
+from tests.support.assumed_proof import as_proved
 from tests.support.models import CONTEXT, save_tiny_model
 from tests.support.parity import assert_parity
-from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, environment, run_cli
+from tests.support.server import (
+    ASSUMED_PROOF,
+    ONE_PROCESS,
+    SMALL_CACHE,
+    Server,
+    environment,
+    run_cli,
+)
 from tests.support.zoo import Zoo
 
 pytestmark = pytest.mark.slow
@@ -29,10 +38,13 @@ def refusal(*flags, env=None):
 
 def test_the_self_check_stops_a_broken_server(tiny_llama):
     flags = [tiny_llama, "--port", 0, "--dtype", "bfloat16", "--worker-cls", BROKEN]
-    assert "self-check failed: a soft prompt" in refusal(*flags, env={"FAULT": "soft_prompt"})
+    assert "self-check failed: a soft prompt" in refusal(
+        *flags, env={"FAULT": "soft_prompt", **ASSUMED_PROOF}
+    )
 
 
-def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
+def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama, monkeypatch):
+    monkeypatch.setattr(memory, "recall", as_proved)
     kinds = {"enable_prefix_adapters": True, "max_extra_tokens": 1}
     found = {
         "leak": "a LoRA would be answered wrongly .the layer",
@@ -46,7 +58,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama):
     }
     settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
     with LLM(tiny_llama, **kinds, **settings) as llm:
-        workers, limits = llm._running.client._workers, llm._manager.limits
+        workers, limits = llm._running.workers, llm._manager.limits
         for fault, words in found.items():
             llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
             with pytest.raises(StartupError, match=words):
@@ -66,12 +78,12 @@ def test_a_port_in_use(tiny_llama):
         assert "choose another --port" in refusal(tiny_llama, "--port", taken.getsockname()[1])
 
 
-def test_a_lora_on_a_model_that_vllm_cannot_adapt(tmp_path):
-    zoo = Zoo(
-        save_tiny_model("gptj", tmp_path / "j", num_attention_heads=2, rotary_dim=16), tmp_path
+def test_a_width_that_no_kernel_takes_is_refused_in_one_line(tmp_path):
+    model = save_tiny_model(
+        "llama", tmp_path, hidden_size=75, num_attention_heads=1, num_key_value_heads=1
     )
-    zoo.add_lora("fused")
-    assert "no LoRA support for GPTJForCausalLM; merge it" in refusal(*zoo.flags(), "--port", 0)
+    said = refusal(model, "--port", 0, "--dtype", "float32")
+    assert said.count("\n") == 1 and "75" in said
 
 
 @pytest.mark.wide

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from adapter_server.bridge.contract.check import NEWEST, OLDEST
 from tests.support.releases import PIP, RIGS, built, release
+from tests.support.server import ASSUMED_PROOF
 
 VERSIONS = (f"{OLDEST}.0", f"{NEWEST}.0")
 _GPU_KERNELS = """
@@ -23,7 +24,7 @@ if os.environ.get("RIG_GPU_LORA"):
 """
 
 
-def rig_environment(version, *, gpu_lora=False):
+def rig_environment(version, *, gpu_lora=False, proves=False):
     """With `gpu_lora`, LoRA runs on vLLM's GPU kernels, which take 16 bits only."""
     folders = [built("packages", _install_packages), built(version, _build_vllm)]
     return {
@@ -31,6 +32,7 @@ def rig_environment(version, *, gpu_lora=False):
         "TRITON_INTERPRET": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "1",
         "RIG_GPU_LORA": "1" * gpu_lora,
+        **({} if proves else ASSUMED_PROOF),
     }
 
 

@@ -25,6 +25,10 @@ COMMAND = [sys.executable, "-m", "adapter_server"]
 # The engine gets its head start only if vLLM has no library left to preload for that worker.
 _OPENMP = ":".join(map(str, Path(torch.__file__).parent.glob("lib/libgomp*.so*")))
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
+# The server skips its proof. For a rig, where that takes minutes, and for workers that report or
+# break what they do, which the miniature's would too.
+ASSUMED_PROOF = {"TESTS_ASSUME_PROOF": "1"}
+_UNPROVING = [sys.executable, "-m", "tests.support.assumed_proof"]
 # It has the routes that pause the engine.
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
@@ -49,6 +53,7 @@ class Server:
         self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
+        self._assumes_proof = bool(env and ASSUMED_PROOF.keys() <= env.keys())
         ours = {"XDG_DATA_HOME": self._scratch.name, **_PATIENT, **self._ENV}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -65,7 +70,13 @@ class Server:
         self.http = httpx.Client(timeout=300, trust_env=False, headers=headers, limits=limits)
 
     def _command(self, flags):
-        return [*COMMAND, "serve", *map(str, flags), "--port", "0"]
+        return [
+            *(_UNPROVING if self._assumes_proof else COMMAND),
+            "serve",
+            *map(str, flags),
+            "--port",
+            "0",
+        ]
 
     def _ready_url(self):
         ready = re.search(r"Serving at (\S+)/v1", self.log)
@@ -190,7 +201,10 @@ def read_choice(lines):
 def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
     with tempfile.TemporaryDirectory() as data_home:
         return subprocess.run(
-            [*COMMAND, *map(str, arguments)],
+            [
+                *(_UNPROVING if ASSUMED_PROOF.keys() <= (env or {}).keys() else COMMAND),
+                *map(str, arguments),
+            ],
             capture_output=True,
             text=True,
             cwd=ROOT,

@@ -235,6 +235,9 @@ _BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
         ),
         ("llama", {}, ["--max-model-len", "9999"], "max_model_len (9999) is greater"),
         ("llama", {}, ["--enable-expert-adapters"], "this model has none"),
+        ("llama", {}, ["--block-size", "48"], "a multiple of 32"),
+        ("llama", {}, ["--load-format", "dummy"], "random weights"),
+        ("codegen", {"rotary_dim": 16}, [], "vLLM cannot run 'CodeGenForCausalLM'"),
     ],
 )
 def test_what_cannot_run_is_refused_in_one_line(
@@ -244,6 +247,7 @@ def test_what_cannot_run_is_refused_in_one_line(
     message = check(llama_zoo.prompts["short"], *flags, model=model)[0]
     assert words in message
     assert "\n" not in message
+    assert len(message) < 1000
 
 
 @pytest.mark.slow

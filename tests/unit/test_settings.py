@@ -133,13 +133,23 @@ def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, w
         load_model_config(parse_serve_flags([tiny_llama, *flags]))
 
 
-def test_a_context_that_needs_dynamic_rotary_scaling_is_refused(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+_FACTORS = {"short_factor": [1.0] * 32, "long_factor": [3.0] * 32}
+
+
+@pytest.mark.parametrize(
+    ("rope", "works"),
+    [
+        ({"rope_type": "dynamic"}, CONTEXT),
+        ({"rope_type": "longrope", "original_max_position_embeddings": 128, **_FACTORS}, 128),
+    ],
+)
+def test_the_context_ends_where_the_rotary_angles_would_change(tmp_path, rope, works):
+    rope = {"factor": 4.0, "rope_theta": 10000.0, **rope}
     model = save_tiny_model("llama", tmp_path, rope_parameters=rope)
-    with pytest.raises(StartupError, match=f"use --max-model-len {CONTEXT}$"):
-        load_model_config(parse_serve_flags([model]))
-    config = load_model_config(parse_serve_flags([model, "--max-model-len", str(CONTEXT)]))
-    assert config.max_model_len == CONTEXT
+    with pytest.raises(StartupError, match=f"use --max-model-len {works}$"):
+        load_model_config(parse_serve_flags([model, "--max-model-len", str(works + 1)]))
+    for flags in ([], ["--max-model-len", str(works)]):
+        assert load_model_config(parse_serve_flags([model, *flags])).max_model_len == works
 
 
 @pytest.fixture(scope="module")

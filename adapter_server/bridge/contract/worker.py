@@ -150,7 +150,8 @@ LOAD_WEIGHTS = Patch(
     "Any model's loader may pass over a tensor, such as a bias that its layer lacks, in silence.",
 )
 CPU_ROTARY = Patch(
-    "model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu(positions, query, key)",
+    "model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu"
+    "(positions, query, key)",
     "Its kernel misreads inputs that have a dimension for the head.",
 )
 SCAN_PROMPTS = Patch(f"{_MAMBA}:selective_scan_fn", _NO_SCAN, until="0.34")
@@ -229,6 +230,11 @@ USES = (
     Use("model_executor.models.falcon:FalconAttention", "query_key_value total_num_kv_heads"),
     Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
     Use("config:ModelConfig", "enable_prompt_embeds model_arch_config"),
+    Use(
+        f"{_MOE}.router.cpu_router:CPURouter",
+        "num_expert_group topk_group scoring_func e_score_correction_bias custom_routing_function",
+    ),
+    Use("model_executor.models.llama4:Llama4ForCausalLM", "permute_qk_weight_for_rotary"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
     Use(
         "v1.worker.gpu.input_batch:InputBatch",

@@ -16,6 +16,7 @@ from vllm.v1.request import RequestStatus
 from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.contract.scheduler import TWO_RUNNERS
+from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.scheduler.grammars import separate_grammars
 from adapter_server.bridge.temperatures import allow_high_temperatures
 
@@ -32,6 +33,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     theirs = copy(vllm_config.scheduler_config)
     theirs.scheduler_cls = vllm_config.additional_config[messages.SCHEDULER_KEY]
     base = theirs.get_scheduler_cls()
+    watch_vllm_log()
     clear_new_blocks()
     allow_high_temperatures()
     messages.widen(vllm_config)

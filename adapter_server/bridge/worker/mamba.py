@@ -46,7 +46,7 @@ def _supply_states_of_chunks() -> None:
 
 
 def _limit_time_step(mixer: Any, *limits: float) -> None:
-    """The step is `softplus(x + bias)`, where `x` is the projection's last columns, one per head."""
+    """The step is `softplus(x + bias)`, where `x` is in the projection's last columns."""
     before_softplus = torch.tensor(limits, dtype=torch.float64).expm1().log().tolist()
 
     @patches.RUN_MAMBA_2.around(mixer)

@@ -201,7 +201,7 @@ class AdapterWorker(PlatformWorker):
         return too_few_positions(self.get_model(), self.model_config.max_model_len)
 
     def record_layers(self) -> None:
-        """Until `recorded_layers`, steps run module by module, and the first one's rows are kept."""
+        """Until `recorded_layers`, steps run module by module. The first one's rows are kept."""
         model, self._recording = self.get_model(), ExitStack()
         for module in (each for each in model.modules() if hasattr(each, "do_not_compile")):
             self._recording.enter_context(patch.object(module, "do_not_compile", True))

@@ -42,7 +42,7 @@ def _as_made(subject: Subject, _: Miniature) -> Subject:
 
 async def compare(setting: Setting, step: Step, referee: Referee = _as_made) -> Verdict:
     """Rounding to few bits hides small faults, so a run in a finer dtype comes first."""
-    finer = setting.finer and await compare_once(setting.finer, step, referee)
+    finer = await compare_once(setting.finer, step, referee) if setting.finer else None
     return await compare_once(setting, step, referee, finer)
 
 

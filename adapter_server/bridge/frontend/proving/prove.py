@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from adapter_commons.admission.limits import Limits
 from adapter_commons.catalog.verdicts import Verdicts
-from adapter_commons.errors import StartupError
+from adapter_commons.errors import StartupError, StorageError
 from adapter_server.bridge.frontend.proving.attempts import compare
 from adapter_server.bridge.frontend.proving.setting import Setting, machine
 from adapter_server.bridge.frontend.startup.engine import Step
@@ -93,5 +93,7 @@ async def _once(setting: Setting, key: str, fleet: Verdicts, step: Step) -> Verd
             return msgspec.json.decode(known, type=Verdict)
         if (verdict := await compare(setting, step)).outcome is Outcome.EXACT:
             memory.remember(key, verdict)
-            fleet.write(key, msgspec.json.encode(verdict).decode())
+            # A full disk costs only another proof.
+            with suppress(StorageError):
+                fleet.write(key, msgspec.json.encode(verdict).decode())
     return verdict

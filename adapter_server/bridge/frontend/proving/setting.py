@@ -103,7 +103,7 @@ class Setting:
 
     @cached_property
     def unusual(self) -> dict[str, Any]:
-        """The flags and variables that may change the arithmetic, unless they have their default."""
+        """The flags and variables that are set and may change the arithmetic."""
         usual = vars(default_flags())
         flags = {name: value for name, value in self._kept.items() if value != usual[name]}
         names = envs.environment_variables.keys() & os.environ.keys()
@@ -119,6 +119,8 @@ class Setting:
             f"the quantised weights and their kernels ({config.quantization})": config.quantization,
             f"the quantised KV cache ({args.kv_cache_dtype})": args.kv_cache_dtype != "auto",
             "images and sounds": config.is_multimodal_model,
+            # vLLM has no class of config for a model that it reads from `params.json`.
+            "Mistral's own file format": type(config.hf_config) is transformers.PreTrainedConfig,
             "the draft model": args.speculative_config and not self._kept["speculative_config"],
             "experts over several engines": config.is_moe and args.data_parallel_size > 1,
             "ranks on other machines": self._ranks < args.tensor_parallel_size,

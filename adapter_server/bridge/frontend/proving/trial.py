@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
@@ -57,36 +58,37 @@ class Trial:
         entrants = [self._entrant(BASE)]
         subjects = [referee(each, self._miniature) for each in await self._subjects(scratch)]
         for subject in subjects:
+            assert subject.folder
             try:
                 await self._running.manager.changes.add(subject.what.name.lower(), subject.folder)
                 entrants.append(self._entrant(subject))
             except AdapterError as error:
                 self._refused[subject.what] = str(error).partition("is refused: ")[2] or str(error)
         gaps = await self._round(entrants, 0)
-        # A near tie between two experts can spoil a few answers of one round. A fault shows in the next ones too.
+        # A near tie between experts can spoil a few answers. A fault shows in other rounds too.
         if 0 < sum(gap.excess > 1 for gap in gaps) < max(len(gaps), 3):
             rounds = zip(
                 await self._round(entrants, 1), await self._round(entrants, 2), strict=True
             )
             gaps = [max(pair, key=lambda gap: gap.excess) for pair in rounds]
-        found = {
-            "compared": {
-                e.what.value: round(g.excess, 2)
-                for e, g in zip(entrants, gaps, strict=True)
-                if g.excess <= 1
+        results = dict(zip(entrants, gaps, strict=True))
+        verdict = Verdict(
+            Outcome.EXACT,
+            compared={
+                e.what.value: round(g.excess, 2) for e, g in results.items() if g.excess <= 1
             },
-            "refused": {what.value: reason for what, reason in self._refused.items()},
-            "without_peft": {s.what.value: s.peft_failure for s in subjects if s.peft_failure},
-            "bypassed": tuple(sorted(self._bypassed)),
-        }
-        for entrant, gap in zip(entrants, gaps, strict=True):
+            refused={what.value: reason for what, reason in self._refused.items()},
+            without_peft={s.what.value: s.peft_failure for s in subjects if s.peft_failure},
+            bypassed=tuple(sorted(self._bypassed)),
+        )
+        for entrant, gap in results.items():
             if gap.excess > 1:
                 cause = (
                     f"with {entrant.what}, its logprobs are {gap.size:.2g} off when {gap.where}, "
                     f"and the limit is {gap.limit:.2g}; {await self._first_layer(entrant)}"
                 )
-                return Verdict(Outcome.WRONG, cause, **found)
-        return Verdict(Outcome.EXACT, **found)
+                return replace(verdict, outcome=Outcome.WRONG, cause=cause)
+        return verdict
 
     async def _subjects(self, scratch: Path) -> list[Subject]:
         miniature, base = self._miniature, self._running.manager.base

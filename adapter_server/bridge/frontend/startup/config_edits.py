@@ -46,7 +46,7 @@ def _translated(text: Any) -> dict[str, Any]:
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM applies `--hf-overrides`: a nested config is updated, and any other value replaced."""
+    """As vLLM applies `--hf-overrides`: it updates a nested config, and replaces other values."""
     nested = {
         key: overridden(settings[key], value)
         for key, value in overrides.items()

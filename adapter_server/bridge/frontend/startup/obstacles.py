@@ -120,7 +120,7 @@ def _why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> s
     text = config.hf_text_config.to_dict()
     is_uneven = any(map(text.get, ("per_layer_config", "num_kv_shared_layers", "H_cycles")))
     if is_uneven or text.get("v_head_dim") not in (None, base.cache_shape.head_size):
-        return "this model's keys and values differ in shape, or are not one set for each layer; use a soft prompt"
+        return "this model's layers do not all keep a KV cache of one shape; use a soft prompt"
     if base.reorders_keys:
         return "vLLM keeps this model's keys in another order than PEFT; use a soft prompt"
     speculation = args.speculative_config

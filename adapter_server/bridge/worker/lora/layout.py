@@ -61,23 +61,16 @@ class Layout:
 
     def arrange(self, tensors: Tensors) -> tuple[dict[str, Factors], ModuleVectors]:
         """Without the embedding and the head."""
-        factors, vectors = {}, {}
+        factors: dict[str, Factors] = {}
+        vectors: ModuleVectors = {}
         for module, each in canonical_factors(tensors).items():
             if last_name(module) not in (EMBEDDING, HEAD):
-                parts = self._cut(self._name(module), each.b).items()
-                factors |= {name: Factors(each.a, b) for name, b in parts}
+                parts = self._cut(self._name(module), each.b)
+                factors |= {name: Factors(each.a, b) for name, b in parts.items()}
         for (module, role), values in vectors_in(tensors).items():
             name = self._name(module)
-            parts = (
-                {name: values} if role is Role.INPUT_SCALE else self._cut(name, values)
-            ).items()
-            vectors |= {(part, role): each for part, each in parts}
-        for keys in self._keys_that_are_values:
-            values = f"{keys.removesuffix('k_proj')}v_proj"
-            factors |= {values: factors[keys]} if keys in factors else {}
-            vectors |= {
-                (values, role): each for (name, role), each in vectors.items() if name == keys
-            }
+            parts = {name: values} if role is Role.INPUT_SCALE else self._cut(name, values)
+            vectors |= {(part, role): rows for part, rows in parts.items()}
         # Up to 0.34, vLLM cannot tell how wide a fused layer's first part is if it is left out.
         for name in [name for name in factors if last_name(name) == "in_proj_z"]:
             shape = self._shapes[first := f"{name.removesuffix('z')}qkv"]
@@ -99,6 +92,8 @@ class Layout:
 
     def _cut(self, name: str, rows: torch.Tensor) -> dict[str, torch.Tensor]:
         """A module's rows in vLLM's order, by the parts that vLLM knows."""
+        if name in self._keys_that_are_values:
+            return dict.fromkeys((name, f"{name.removesuffix('k_proj')}v_proj"), rows)
         if not (parts := self._parts.get(name)):
             return {name: self._in_order(name, rows)}
         widths = [self._shapes[part].outputs for part in parts]
@@ -121,8 +116,7 @@ class Layout:
 
 def _keys_that_are_values(model: Any, layers: Iterable[str]) -> list[str]:
     """Gemma 4's full attention may have no `v_proj`. vLLM gives it one, as a copy of `k_proj`."""
-    config = getattr(model, "config", None)
-    text = config.get_text_config() if config else None
+    text: Any = model.config.get_text_config() if hasattr(model, "config") else None
     kinds = text.layer_types if getattr(text, "attention_k_eq_v", False) else ()
     ends = tuple(
         f".layers.{at}.self_attn.v_proj"
