@@ -20,7 +20,7 @@ from adapter_server.startup.spawning import main_module_hidden
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make sweep", description=__doc__)
     parser.add_argument(
-        "families", nargs="*", help="model types, such as llama (all that are left)"
+        "families", nargs="*", help="such as llama or LlamaForCausalLM (all that are left)"
     )
     parser.add_argument("--again", action="store_true", help="forget the table, and start anew")
     parser.add_argument("--plain", action="store_true", help="turn no switches, and save nothing")
@@ -48,6 +48,7 @@ def _sweep(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     from sweep.running import Family
 
     known = architectures()
+    args.families = [next((k for k in known if known[k] == name), name) for name in args.families]
     if unknown := set(args.families) - known.keys():
         parser.error(f"{', '.join(unknown)} is none of these: {', '.join(known)}")
     results = Table(machine(), {})

@@ -43,7 +43,7 @@ sharedMemory: 2Gi
 # With a shared store. Swap the two where no GPU is spare.
 rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 
-# How long a pod may take to download the model and pass its self-check.
+# How long a pod may take to download the model and pass its proof and self-check.
 startupSeconds: 1200
 drain:
   # A stopping pod goes on taking requests for this long, until every router has dropped it.

@@ -126,3 +126,16 @@ class ReportingWorker(CrampedWorker):
         held += holders[Kind.EMBEDDING].report().digests
         held += [loras._digests.get(lora_id, "") for lora_id in loras.manager.list_adapters()]
         Path(os.environ["RANK_REPORTS"], str(os.getpid())).write_text(" ".join(held))
+
+
+class UnmendedWorker(AdapterWorker):
+    """Has the faults of vLLM's layers that `tests/support/old_faults.py` puts back."""
+
+    def load_model(self, *args, **kwargs):
+        worker = import_module("adapter_server.bridge.worker.worker")
+        layout = import_module("adapter_server.bridge.worker.lora.layout")
+        worker.flatten_rotary_inputs, layout._keys_that_are_values = lambda: None, lambda *_: []
+        super().load_model(*args, **kwargs)
+
+    def unread_weights(self):
+        return []
