@@ -1,5 +1,6 @@
 """The flags of `check` and `verify`. Their work is imported only when they run."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,6 +64,8 @@ def add_trust_commands(commands: Any) -> None:
 
 
 def _check(args: Namespace) -> None:
+    # Standard output is for the result.
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     # To this parser, the value of a flag of `serve` looks like a source.
     before = args.arguments[args.arguments.index(args.source) - 1] if args.source else None
     if args.source is None or before in args.serve_flags:
