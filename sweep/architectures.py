@@ -1,6 +1,7 @@
 """The causal architectures that both vLLM and Transformers have, each with a plain config."""
 
 import json
+from functools import cache
 from typing import Any
 
 import transformers
@@ -65,6 +66,7 @@ _TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 _TOWERS = {"Gemma3ForConditionalGeneration": _TOWER}
 
 
+@cache
 def architectures() -> dict[str, str]:
     """The name of each one's class, by its `model_type`."""
     served = set(ModelRegistry.get_supported_archs())
@@ -75,6 +77,8 @@ def architectures() -> dict[str, str]:
 def settings_of(architecture: str, turned: Settings) -> Settings:
     """The `config.json` that Transformers saves. Few heads keep the sweep quick."""
     config_class = getattr(transformers, architecture).config_class
+    # vLLM renames a config class when it reads another model with it.
+    config_class.model_type = next(k for k, name in architectures().items() if name == architecture)
     text = config_class().get_text_config()
     options = _few_heads(text) | _AS_PUBLISHED.get(text.model_type, {}) | turned
     options = json.loads(json.dumps(options))

@@ -221,12 +221,10 @@ class Checkpoint:
 
     @cached_property
     def _skeleton(self) -> torch.nn.Module:
-        import transformers
-
         try:
             settings = deepcopy(self.saved_config)
             # `AutoConfig` would give vLLM's own class for some models.
-            model_class = getattr(transformers, settings["architectures"][0])
+            model_class = transformers_class(settings["architectures"][0])
             with torch.device("meta"):
                 model: torch.nn.Module = model_class(model_class.config_class.from_dict(settings))
                 return model
@@ -275,6 +273,14 @@ class Checkpoint:
                 yield stored
         except OSError as error:
             raise AdapterError(f"{needs}, which cannot be read; {_REMEDY}") from error
+
+
+def transformers_class(architecture: str) -> Any:
+    """None if Transformers lacks it. Some configs spell the name with other capitals."""
+    import transformers
+
+    names = (name for name in dir(transformers) if name.lower() == architecture.lower())
+    return getattr(transformers, architecture, None) or getattr(transformers, next(names, ""), None)
 
 
 def _is_turned(module: torch.nn.Module) -> bool:

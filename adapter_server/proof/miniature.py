@@ -11,8 +11,6 @@ import torch
 
 from adapter_server.proof.shrinking import Settings, load
 
-# The default attention leaves out soft caps, and the default experts need aligned widths.
-_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _NOISE = 0.2
 
 
@@ -42,7 +40,7 @@ class Miniature:
         config = load(design.settings, design.model_class.config_class)
         with torch.random.fork_rng(devices=()):
             torch.manual_seed(0)
-            model = design.model_class._from_config(config, dtype=torch.float32, **_PLAIN)
+            model = design.model_class._from_config(config, dtype=torch.float32, **_plain(config))
             _randomise(model)
         model.to(design.dtype).save_pretrained(folder)
         # Transformers would fill in its defaults, which vLLM's may differ from.
@@ -51,7 +49,7 @@ class Miniature:
 
     def loaded(self, dtype: torch.dtype) -> Any:
         config = load(self.design.settings, self.design.model_class.config_class)
-        options = {"config": config, "dtype": dtype, **_PLAIN}
+        options = {"config": config, "dtype": dtype, **_plain(config)}
         return self.design.model_class.from_pretrained(self.folder, **options).eval()
 
     @cached_property
@@ -74,6 +72,13 @@ class Miniature:
         for hook in hooks:
             hook.remove()
         return [name for name in called if name not in self.ends]
+
+
+def _plain(config: Any) -> dict[str, str]:
+    """The default attention leaves out soft caps, and the default experts need aligned widths."""
+    # Falcon's plain attention adds ALiBi twice.
+    attention = "sdpa" if config.model_type == "falcon" else "eager"
+    return {"attn_implementation": attention, "experts_implementation": "eager"}
 
 
 def shallow_copy(model: torch.nn.Module) -> torch.nn.Module:

@@ -81,7 +81,9 @@ def shrink(settings: Settings, config_class: Any, bounds: Bounds) -> tuple[Setti
         small, context = _shrink_text(small, text, bounds)
     else:
         name = next(name for name in config.sub_configs if getattr(config, name) is text)
-        small[name], context = _shrink_text(settings.get(name, {}), text, bounds)
+        # An older config has the text model's settings at its top.
+        flat = {key: small.pop(key) for key in _text_keys(small, config) if name not in settings}
+        small[name], context = _shrink_text(settings.get(name, flat), text, bounds)
         # The marks of images and sounds must stay within the vocabulary, and out of any text.
         marks = [k for k, v in config.to_dict().items() if re.search("token_(id|index)$", k) and v]
         small |= {key: TEXT_TOKENS + at for at, key in enumerate(marks)}
@@ -91,6 +93,11 @@ def shrink(settings: Settings, config_class: Any, bounds: Bounds) -> tuple[Setti
 def load(settings: Settings, config_class: Any) -> Any:
     """Transformers changes the dictionaries that it is given, so it gets a copy."""
     return config_class.from_dict(deepcopy(settings))
+
+
+def _text_keys(settings: Settings, config: Any) -> list[str]:
+    own = {"model_type", "architectures", *(field.name for field in fields(config))}
+    return [key for key in settings if key not in own]
 
 
 def _shrink_text(settings: Settings, config: Any, bounds: Bounds) -> tuple[Settings, int]:
@@ -288,6 +295,9 @@ def _scaled(settings: Settings, share: float) -> Settings:
     def scaled(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _scaled(value, share)
+        # YaRN counts turns within the trained length.
+        if key in ("beta_fast", "beta_slow") and {"beta_fast", "beta_slow"} <= settings.keys():
+            return value * share
         return round(value * share) if key in (TRAINED, _POSITIONS) and value else value
 
     return {key: scaled(key, value) for key, value in settings.items()}

@@ -35,7 +35,9 @@ class Table(msgspec.Struct):
             alike = [case for case in exact if case.verdict.remedy == remedy]
             # A remedy may cost speed, so it is taken only where the very same case needed it.
             groups = [{*case.switches} for case in alike]
-            if switches in groups if remedy else switches <= set().union(*groups):
+            # A key that every case had may be one that vLLM cannot do without.
+            is_covered = set.intersection(*groups) <= switches <= set.union(*groups)
+            if switches in groups if remedy else is_covered:
                 return alike[0].verdict
         return None
 

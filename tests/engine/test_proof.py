@@ -114,15 +114,17 @@ def test_a_bias_that_vllm_would_drop_is_used_or_named(tmp_path):
 
 
 def test_a_model_that_transformers_lacks_needs_the_flag(tiny_llama, tmp_path):
-    """vLLM knows Llama's layers under this old name too."""
+    """vLLM runs this model on Llama's layers."""
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"architectures": ["LLaMAForCausalLM"]}))
+    (model / "config.json").write_text(
+        json.dumps(config | {"architectures": ["IQuestCoderForCausalLM"]})
+    )
     said = run_cli("serve", model, *FLAGS, "--port", 0, env=ONE_PROCESS).stderr
-    assert "has no LLaMAForCausalLM" in said and said.endswith("--allow-unproved-model\n")
+    assert "has no IQuestCoderForCausalLM" in said and said.endswith("--allow-unproved-model\n")
     with Server([model, *FLAGS, "--allow-unproved-model"], ONE_PROCESS) as server:
         card = server.http.get("/v1/models").json()["data"][0]
-        assert not card["is_proved"] and "LLaMAForCausalLM" in card["not_compared"][0]
+        assert not card["is_proved"] and "IQuestCoder" in card["not_compared"][0]
         assert "served unproved" in server.log
 
 

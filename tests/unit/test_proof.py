@@ -23,7 +23,7 @@ from adapter_server.trust.model_check import with_every_kind
 from adapter_server.trust.peft_referee import through_peft
 from lora_bridge.fit import check_modules
 from sweep import page
-from sweep.architectures import architectures
+from sweep.architectures import architectures, settings_of
 from tests.support.models import TINY_BASE
 
 LLAMA_3_70B = {
@@ -211,3 +211,51 @@ def test_a_layer_that_vllm_bypasses_is_refused_with_the_true_cause():
     wanted = {"model.layers.0.self_attn.kv_b_proj": LinearShape(1, 1)}
     with pytest.raises(AdapterError, match=r"latent attention .* exclude_modules=\['kv_b_proj'\]"):
         check_modules(wanted, {})
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_scaling": _YARN},
+        {"rope_parameters": _YARN},
+        {"rope_scaling": None},
+        {"rope_theta": 5e5},
+    ],
+)
+def test_the_served_model_and_its_miniature_read_overrides_alike(tmp_path, overrides):
+    saved = LLAMA_3_70B | {"model_type": "llama", "architectures": ["LLaMAForCausalLM"]}
+    saved["rope_theta"] = 1e6 if "rope_theta" in overrides else 5e5
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    flags = [str(tmp_path), "--hf-overrides", json.dumps(overrides)]
+    setting = with_every_kind(parse_serve_flags(flags))
+    served, small = setting.config.hf_config.rope_parameters, setting.design.config.rope_parameters
+    kind = (
+        "llama3" if "rope_theta" in overrides else "yarn" if any(overrides.values()) else "default"
+    )
+    assert [(rope["rope_type"], rope["rope_theta"]) for rope in (served, small)] == [
+        (kind, 5e5)
+    ] * 2
+
+
+def test_a_flat_config_of_a_model_with_images_keeps_its_switches():
+    flat = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+    flat |= {"rms_norm_eps": 1e-6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    text = design_of("Qwen2_5_VLForConditionalGeneration", flat).config.text_config
+    assert (text.rms_norm_eps, text.rope_parameters["mrope_section"]) == (1e-6, [16, 24, 24])
+    assert (text.hidden_size, text.num_attention_heads) == (1792, 14)
+
+
+def test_the_table_does_not_vouch_without_a_key_that_vllm_needs():
+    settings, name = settings_of("DeepseekV3ForCausalLM", {}), "DeepseekV3ForCausalLM"
+    assert table.shipped().vouches(name, "float32", switches(design_of(name, settings)))
+    del settings["scoring_func"]
+    assert not table.shipped().vouches(name, "float32", switches(design_of(name, settings)))
+
+
+def test_the_schedulers_sizes_do_not_outgrow_the_miniature(tiny_llama, tmp_path):
+    flags = [tiny_llama, "--long-prefill-token-threshold", "300", "--max-num-active-seqs", "32"]
+    args = with_every_kind(parse_serve_flags(flags)).for_miniature(tmp_path, tmp_path)
+    assert (args.long_prefill_token_threshold, args.max_num_active_seqs) == (0, None)

@@ -71,7 +71,6 @@ async def compare_once(
                 verdict = await _attempt(setting, miniature, remedy, referee)
             if verdict.outcome is Outcome.EXACT:
                 return replace(verdict, cause=first.cause, remedy=remedy)
-            __import__("os").getenv("DBG") and print("      ...", remedy, verdict.cause[:400])
     return first
 
 

@@ -35,18 +35,21 @@ async def prove(
         verdict = Verdict(Outcome.INCOMPARABLE, str(error))
     else:
         verdict = memory.recall(key) or _vouched(setting) or await _once(setting, key, fleet, step)
+    # The miniature's adapter has every layer, and the server may take a narrower one of its kind.
+    untried = [what for what in verdict.refused if what not in setting.off]
+    left_out = (*setting.left_out, *untried)
     if verdict.outcome is Outcome.EXACT:
         if verdict.remedy:
             line = "To answer as Transformers does, vLLM %s. Without that: %s"
             logger.warning(line, verdict.remedy, verdict.cause)
-        if setting.left_out:
+        if left_out:
             line = "The model's miniature answers as Transformers does. It was compared without %s"
-            logger.info(line, ", or ".join(setting.left_out))
+            logger.info(line, ", or ".join(left_out))
     elif verdict.outcome is Outcome.WRONG or not args.allow_unproved_model:
         raise StartupError(refusal(args.model, verdict))
     else:
         logger.warning("The model is served unproved, and may answer wrongly: %s", verdict.cause)
-    return replace(verdict, left_out=setting.left_out)
+    return replace(verdict, left_out=left_out)
 
 
 def refusal(model: str, verdict: Verdict) -> str:

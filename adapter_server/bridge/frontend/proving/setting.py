@@ -19,8 +19,8 @@ from vllm.platforms import current_platform
 
 from adapter_commons.admission.limits import Limits
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.checkpoint import Checkpoint
-from adapter_server.bridge.frontend.startup.config_edits import overridden
+from adapter_commons.identity.checkpoint import transformers_class
+from adapter_server.bridge.frontend.startup.config_edits import overridden, saved_settings
 from adapter_server.bridge.frontend.startup.flags import default_flags
 from adapter_server.proof.miniature import Design, IncomparableError
 from adapter_server.proof.shrinking import Bounds, shrink
@@ -38,6 +38,7 @@ _DROPPED = re.compile(
     r"|reasoning_.*|structured_outputs_config|.*_metrics(_.*)?|.*_traces.*|.*log_(stats|requests)"
     r"|profiler_config|shutdown_timeout|max_num_queued_.*|stream_interval|use_tqdm_on_load"
     r"|(.*_)?mm_.*|media_io_kwargs|language_model_only|video_.*|enable_prompt_embeds"
+    r"|long_prefill_token_threshold.*|max_num_(active_seqs|scheduled_tokens)|.*cudagraph_capture_.*"
 )
 # The miniature runs with these, but they decide only how much room there is.
 _SIZES = re.compile(
@@ -63,12 +64,11 @@ class Setting:
     def design(self) -> Design:
         """Raises `IncomparableError` if there can be no miniature."""
         args = self.args
-        where = Checkpoint(args.hf_config_path or args.model, args.revision, args.download_dir)
-        if not (settings := where.saved_config):
+        if not (settings := saved_settings(args, self.config)):
             raise IncomparableError("it has no config.json that Transformers can read")
         settings = overridden(settings, args.hf_overrides)
         name = (settings.get("architectures") or self.config.architectures)[0]
-        if not (model_class := getattr(transformers, name, None)):
+        if not (model_class := transformers_class(name)):
             raise IncomparableError(f"Transformers {transformers.__version__} has no {name}")
         bounds = Bounds(self.config.max_model_len, self._ranks, args.block_size or 0)
         try:
@@ -85,7 +85,8 @@ class Setting:
             return None
         args, config = copy(self.args), copy(self.config)
         # Compiled code is left to the run in the real dtype, since it takes long to make.
-        args.enforce_eager, args.lora_dtype, config.dtype = True, "auto", dtype
+        args.enforce_eager, config.dtype = True, dtype
+        args.lora_dtype = args.mamba_cache_dtype = args.mamba_ssm_cache_dtype = "auto"
         return Setting(args, config, self.limits)
 
     @cached_property
@@ -164,6 +165,11 @@ class Setting:
         if (kept["speculative_config"] or {}).get("method") != "ngram":
             kept |= {name: None for name in kept if name.startswith("spec_")}
             kept["speculative_config"] = None
+        # These choose among kernels and ranks that the miniature does not have.
+        unfit = ["moe_backend", "linear_backend"] if self.config.quantization else []
+        if self.args.data_parallel_size > 1:
+            unfit += ["enable_eplb", "eplb_config", "enable_dbo", "all2all_backend"]
+        kept |= {name: vars(default_flags())[name] for name in kept.keys() & unfit}
         return kept | {"tensor_parallel_size": self._ranks}
 
 

@@ -3,9 +3,12 @@
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from adapter_commons.identity.checkpoint import Checkpoint, transformers_class
 from adapter_server.bridge.messages import SCALES_BY_LAYER
+from adapter_server.proof.shrinking import Settings, load
 from adapter_server.proof.verdict import Remedy
 
 _TUNING = "attn_temperature_tuning"
@@ -36,6 +39,9 @@ def _translated(text: Any) -> dict[str, Any]:
     if text.model_type in ("cohere2", "cohere2_moe") and text.sliding_window:
         # vLLM's window there is one token longer than the config says.
         return {"sliding_window": text.sliding_window - 1}
+    if text.model_type == "deepseek_v2" and text.norm_topk_prob:
+        # Transformers never normalises this model's weights of experts.
+        return {"norm_topk_prob": False}
     if text.model_type == "gpt2" and (
         text.reorder_and_upcast_attn or text.scale_attn_by_inverse_layer_idx
     ):
@@ -45,14 +51,66 @@ def _translated(text: Any) -> dict[str, Any]:
     return {}
 
 
-def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM applies `--hf-overrides`: it updates a nested config, and replaces other values."""
-    nested = {
-        key: overridden(settings[key], value)
-        for key, value in overrides.items()
-        if key.endswith("_config") and isinstance(value, dict) and key in settings
+def saved_settings(args: Namespace, config: Any) -> Settings:
+    """The model's `config.json`. vLLM has a local copy of one that lies in a bucket."""
+    source = args.hf_config_path or (config.model if Path(config.model).is_dir() else args.model)
+    return Checkpoint(source, args.revision, args.download_dir).saved_config
+
+
+def complete_overrides(args: Namespace, config: Any) -> Settings:
+    """`--hf-overrides`, with all that Transformers would derive from them in `config.json`.
+
+    vLLM sets them on a finished config, where a new `rope_scaling` would lose `rope_theta`.
+    """
+    saved = saved_settings(args, config)
+    try:
+        config_class = transformers_class(saved["architectures"][0]).config_class
+        before, after = (
+            load(each, config_class).to_dict()
+            for each in (saved, overridden(saved, args.hf_overrides))
+        )
+    except Exception:  # The proof meets the same error, and explains it.
+        return dict(args.hf_overrides)
+    return overridden(args.hf_overrides, _changed(before, after))
+
+
+def _changed(before: Settings, after: Settings) -> Settings:
+    return {
+        key: _changed(before[key], value) if _is_nested(key, value, before) else value
+        for key, value in after.items()
+        if value != before.get(key)
     }
-    return {**settings, **overrides, **nested}
+
+
+def overridden(settings: Settings, overrides: Settings) -> Settings:
+    """As vLLM applies `--hf-overrides`: it replaces at the top, and merges in nested configs."""
+    nested = {
+        k: _merged(settings[k], v) for k, v in overrides.items() if _is_nested(k, v, settings)
+    }
+    # Transformers would prefer the old name of this key.
+    kept = {
+        k: v
+        for k, v in settings.items()
+        if k != "rope_scaling" or "rope_parameters" not in overrides
+    }
+    return {**kept, **overrides, **nested}
+
+
+def _merged(settings: Settings, overrides: Settings) -> Settings:
+    both = (
+        k for k, v in overrides.items() if isinstance(v, dict) and isinstance(settings.get(k), dict)
+    )
+    return {
+        **settings,
+        **overrides,
+        **{key: _merged(settings[key], overrides[key]) for key in both},
+    }
+
+
+def _is_nested(key: str, value: Any, settings: Settings) -> bool:
+    return (
+        key.endswith("_config") and isinstance(value, dict) and isinstance(settings.get(key), dict)
+    )
 
 
 @dataclass(frozen=True)

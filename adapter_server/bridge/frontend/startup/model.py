@@ -19,6 +19,7 @@ from vllm.platforms import current_platform
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.engine_log import watch_vllm_log
+from adapter_server.bridge.frontend.startup.config_edits import complete_overrides
 
 logger = logging.getLogger(__name__)
 # vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
@@ -39,6 +40,9 @@ def load_model_config(args: Namespace) -> Any:
     with _import_failures() as failures:
         try:
             config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+            if args.hf_overrides:
+                args.hf_overrides = complete_overrides(args, config)
+                config = AsyncEngineArgs.from_cli_args(args).create_model_config()
             if args.max_model_len in (None, -1) and (
                 limit := min(_rope_limits(config), default=None)
             ):

@@ -16,8 +16,9 @@ def supply_selective_scan(mixer: Any) -> None:
     patches.SCAN_PROMPTS.set(mamba_mixer, _scan_prompts)
     patches.SCAN_TOKEN.set(mamba_mixer, _scan_token)
     # vLLM has packed it for a kernel that this layer does not call.
-    if (plain := getattr(mixer.conv1d, "_cpu_unpacked_conv_weight", None)) is not None:
-        mixer.conv1d.weight.data = plain[:, None]
+    convolution = getattr(mixer.conv1d, "base_layer", mixer.conv1d)
+    if (plain := getattr(convolution, "_cpu_unpacked_conv_weight", None)) is not None:
+        convolution.weight.data = plain[:, None]
 
 
 def _scan_prompts(
