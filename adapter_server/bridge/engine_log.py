@@ -6,7 +6,6 @@ are of no use.
 
 import logging
 import os
-import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,15 +23,13 @@ _REPORTERS = (
     *("vllm.v1.executor.multiproc_executor", "vllm.logging_utils.dump_input"),
 )
 # About speed, or about what this server has set itself. Any other warning is shown.
-_NO_CONCERN = re.compile(
-    "|".join(
-        [
-            "Triton is not installed",
-            "does not contain any of the keys to determine the original maximum length",
-            "treated as multimodal but has no registered multimodal processor",
-            "The global random seed is set",
-        ]
-    )
+_NO_CONCERN = (
+    *("Triton is not installed", "Model Runner V2 requires Triton", "is not found in LD_PRELOAD"),
+    *("Enforce eager set", "Inductor compilation was disabled", "leaving Torch threads at"),
+    *("The global random seed is set", "Reset SSM cache type to float32", "[shutdown]"),
+    *("Found ulimit of", "different tokenizers for different LoRAs"),
+    "to determine the original maximum length",
+    "has no registered multimodal processor",
 )
 _LONGEST_CAUSE = 400
 
@@ -99,7 +96,7 @@ def _keep_cause(record: logging.LogRecord) -> bool:
 class _PassOn(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = " ".join(record.getMessage().split())
-        is_wanted = _QUIET not in os.environ and not _NO_CONCERN.search(text)
+        is_wanted = _QUIET not in os.environ and not any(each in text for each in _NO_CONCERN)
         if record.levelno == logging.WARNING and is_wanted:
             logger.warning("vLLM: %s", text)
 

@@ -29,6 +29,8 @@ class Gap:
     where: str
     size: float
     limit: float
+    # That of the answer in which the gap lies.
+    prompt: list[int]
 
     @property
     def excess(self) -> float:
@@ -43,21 +45,27 @@ def widest_gap(answers: Sequence[Answer], exact: Forward, rounded: Forward | Non
     Rounding then decides single tokens, for instance by picking another expert. So the medians of
     each stretch are compared, and a fault shows as long as it reaches most tokens of one.
     """
-    stretches: list[tuple[str, torch.Tensor]] = []
+    stretches: list[tuple[str, torch.Tensor, list[int]]] = []
     own: list[torch.Tensor] = []
     for answer in answers:
         expected = _logprobs(exact, answer)
         served = [torch.tensor(list(row.values())) for row in answer.logprobs]
-        stretches += _stretches(answer, _gaps(served, expected))
+        prompt = answer.tokens[: -answer.generated]
+        stretches += [(*each, prompt) for each in _stretches(answer, _gaps(served, expected))]
         if rounded:
             own += [
                 gaps for _, gaps in _stretches(answer, _gaps(_logprobs(rounded, answer), expected))
             ]
     if rounded:
         limit = max(_ROUNDING_FACTOR * max(float(gaps.median()) for gaps in own), _FLOAT32_LIMIT)
-        found = [Gap(where, float(gaps.median()), limit) for where, gaps in stretches]
+        found = [
+            Gap(where, float(gaps.median()), limit, prompt) for where, gaps, prompt in stretches
+        ]
     else:
-        found = [Gap(where, float(gaps.max()), _FLOAT32_LIMIT) for where, gaps in stretches]
+        found = [
+            Gap(where, float(gaps.max()), _FLOAT32_LIMIT, prompt)
+            for where, gaps, prompt in stretches
+        ]
     return max(found, key=lambda gap: gap.excess)
 
 

@@ -70,7 +70,9 @@ def first_difference(
 
 def _distance(found: torch.Tensor, rows: torch.Tensor) -> float:
     """The median relative error of the later half of the rows, which lie beyond any window."""
-    if found.shape[1] != rows.shape[1] or len(found) < len(rows):
+    if found.shape[1] != rows.shape[1]:
         return torch.inf
+    # The engine's first step may have taken only the beginning of the prompt.
+    rows = rows[: len(found)]
     errors = (found[: len(rows)] - rows).norm(dim=1) / rows.norm(dim=1).clamp(min=1e-12)
     return float(errors[len(rows) // 2 :].median())

@@ -78,12 +78,12 @@ def test_a_port_in_use(tiny_llama):
         assert "choose another --port" in refusal(tiny_llama, "--port", taken.getsockname()[1])
 
 
-def test_a_width_that_no_kernel_takes_is_refused_in_one_line(tmp_path):
-    model = save_tiny_model(
-        "llama", tmp_path, hidden_size=75, num_attention_heads=1, num_key_value_heads=1
-    )
-    said = refusal(model, "--port", 0, "--dtype", "float32")
-    assert said.count("\n") == 1 and "75" in said
+def test_an_odd_width_runs(tmp_path):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    model = save_tiny_model("llama", tmp_path, hidden_size=75, **heads)
+    result = run_cli("check", "--model", model, "--dtype", "bfloat16", env=ONE_PROCESS)
+    assert result.stdout.endswith("It can be served.\n"), result.stdout
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.wide

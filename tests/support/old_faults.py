@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.head_start import engine_head_start
@@ -42,7 +42,7 @@ def start_says(folder, flags, *, with_faults):
     """The refusal, or else the verdict."""
     from adapter_commons.store.folder import open_store
     from adapter_server.bridge.frontend.proving import attempts, prove
-    from adapter_server.bridge.frontend.startup import defaults, model
+    from adapter_server.bridge.frontend.startup import defaults, engine, model
     from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
     from adapter_server.proof import memory, table
 
@@ -52,6 +52,8 @@ def start_says(folder, flags, *, with_faults):
         if with_faults:
             flags = [*flags, "--worker-cls", "tests.support.workers.UnmendedWorker"]
             stack.enter_context(patch.object(attempts, "_remedies", lambda _: ()))
+            # It meets DeepSeek's fault on some texts, and the comparison is to do without it.
+            stack.enter_context(patch.object(engine, "self_check", AsyncMock()))
             stack.enter_context(patch.object(model, "_rope_limits", lambda _: ()))
         store = stack.enter_context(open_store(folder / f"store-{with_faults}", str(folder), 1))
         try:
@@ -85,6 +87,6 @@ def main(root, names, *flags):
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    with engine_head_start(), main_module_hidden():
+    with engine_head_start(["sweep.imports"]), main_module_hidden():
         import_vllm()
         main(*sys.argv[1:])

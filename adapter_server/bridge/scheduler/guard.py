@@ -19,6 +19,7 @@ from adapter_server.bridge.contract.scheduler import TWO_RUNNERS
 from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.scheduler.grammars import separate_grammars
 from adapter_server.bridge.temperatures import allow_high_temperatures
+from adapter_server.log import log_events
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Base
@@ -33,6 +34,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     theirs = copy(vllm_config.scheduler_config)
     theirs.scheduler_cls = vllm_config.additional_config[messages.SCHEDULER_KEY]
     base = theirs.get_scheduler_cls()
+    log_events()
     watch_vllm_log()
     clear_new_blocks()
     allow_high_temperatures()

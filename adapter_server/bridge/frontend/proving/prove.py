@@ -15,6 +15,7 @@ from adapter_commons.errors import StartupError, StorageError
 from adapter_server.bridge.frontend.proving.attempts import compare
 from adapter_server.bridge.frontend.proving.setting import Setting, machine
 from adapter_server.bridge.frontend.startup.engine import Step
+from adapter_server.bridge.frontend.startup.self_check import FAILED
 from adapter_server.proof import memory, table
 from adapter_server.proof.miniature import IncomparableError
 from adapter_server.proof.subjects import What
@@ -45,7 +46,7 @@ async def prove(
         if left_out:
             line = "The model's miniature answers as Transformers does. It was compared without %s"
             logger.info(line, ", or ".join(left_out))
-    elif verdict.outcome is Outcome.WRONG or not args.allow_unproved_model:
+    elif _is_wrong(verdict) or not args.allow_unproved_model:
         raise StartupError(refusal(args.model, verdict))
     else:
         logger.warning("The model is served unproved, and may answer wrongly: %s", verdict.cause)
@@ -53,6 +54,8 @@ async def prove(
 
 
 def refusal(model: str, verdict: Verdict) -> str:
+    if verdict.cause.startswith(FAILED):
+        return f"in a miniature of {model!r}, {verdict.cause}"
     if verdict.outcome is Outcome.WRONG:
         return (
             f"vLLM would answer wrongly for {model!r}. In a miniature of it, {verdict.cause}. Try "
@@ -64,6 +67,10 @@ def refusal(model: str, verdict: Verdict) -> str:
         f"{model!r} cannot be proved, since {failed}{verdict.cause}. To serve it without a proof, "
         "restart with --allow-unproved-model"
     )
+
+
+def _is_wrong(verdict: Verdict) -> bool:
+    return verdict.outcome is Outcome.WRONG or verdict.cause.startswith(FAILED)
 
 
 def key_of(setting: Setting) -> str:

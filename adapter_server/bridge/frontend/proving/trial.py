@@ -85,7 +85,7 @@ class Trial:
             if gap.excess > 1:
                 cause = (
                     f"with {entrant.what}, its logprobs are {gap.size:.2g} off when {gap.where}, "
-                    f"and the limit is {gap.limit:.2g}; {await self._first_layer(entrant)}"
+                    f"and the limit is {gap.limit:.2g}; {await self._first_layer(entrant, gap.prompt)}"
                 )
                 return replace(verdict, outcome=Outcome.WRONG, cause=cause)
         return verdict
@@ -167,12 +167,11 @@ class Trial:
             answers.append(Answer(tokens, len(choice.token_ids), logprobs, is_alone))
         return answers
 
-    async def _first_layer(self, entrant: _Entrant) -> str:
-        engine, prompt = self._running.workers.engine, self._prompt("layers")
+    async def _first_layer(self, entrant: _Entrant, prompt: list[int]) -> str:
+        engine = self._running.workers.engine
         await engine.collective_rpc("record_layers")
         await self._ask([(entrant, prompt)], is_alone=False)
         served = load((await engine.collective_rpc("recorded_layers"))[0])
-        prompt = prompt[: self._running.flags.max_num_batched_tokens - _VIRTUAL_TOKENS]
         exact, *rounded = _recorded(entrant, prompt)
         if layer := layers.first_difference(served, exact, rounded[0] if rounded else None):
             return f"the first layer that differs is {layer}"

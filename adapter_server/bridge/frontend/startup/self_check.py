@@ -21,6 +21,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, u
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.kinds import KINDS
 
+FAILED = "the start-up self-check failed"
 _PROBE_TOKENS = 8
 _NEIGHBOUR_TOKENS = 128
 # Limits on the mean logprob difference. Batches of different shapes round differently.
@@ -44,7 +45,7 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
             if problem:
                 without = f", or start with {kind.off_flag}" if kind.off_flag else ""
                 raise StartupError(
-                    f"the start-up self-check failed: {probe.what} would be answered wrongly "
+                    f"{FAILED}: {probe.what} would be answered wrongly "
                     f"({problem}); try without unusual engine options or with another vLLM{without}"
                 )
 
