@@ -168,9 +168,10 @@ RUN_MAMBA_2 = Patch(
     f"{_MAMBA}2:MambaMixer2.conv_ssm_forward(projected_states, output)",
     "It ignores the limits of the time step.",
 )
-SCAN_CHUNKS = Patch(
-    f"{_MAMBA}2:mamba_chunk_scan_combined_varlen",
-    "On a CPU, a prompt that fills a block of the prefix cache kills the engine.",
+STATE_CACHE = Patch(
+    f"{_MAMBA}2:MambaMixer2.get_kv_cache_spec(vllm_config)",
+    "A CPU cannot save a state within a step, so a prompt that fills a block kills the engine.",
+    until="0.34",
 )
 NORM_GROUPS = Patch(f"{_MAMBA}2:Mixer2RMSNormGated.n_groups", "Transformers may have no groups.")
 SCALE_ATTENTION = Patch(

@@ -1,8 +1,7 @@
 """Has vLLM's layers of Mamba 2 compute what those of Transformers do."""
 
 import math
-from functools import cache
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,29 +19,15 @@ def match_mamba_2(mixer: Any, config: Any) -> None:
         least, most = config.time_step_min, math.inf
     if least or most < math.inf:
         _limit_time_step(mixer, least, most)
-    if mixer.dt_bias.is_cpu:
-        _supply_states_of_chunks()
+    if mixer.dt_bias.is_cpu and patches.STATE_CACHE.applies:
+        patches.STATE_CACHE.around(mixer)(_without_checkpoints)
 
 
-@cache
-def _supply_states_of_chunks() -> None:
-    """The prefix cache asks for the state after each chunk, and a CPU gives each prompt's last."""
-    from vllm.model_executor.layers.mamba import mamba_mixer2
-
-    @patches.SCAN_CHUNKS.around(mamba_mixer2)
-    def scan_each_chunk(scan: Any, x: Any, dt: Any, A: Any, B: Any, C: Any, **batch: Any) -> Any:
-        if not batch.get("return_intermediate_states"):
-            return scan(x, dt, A, B, C, **batch)
-        chunks = [slice(*ends) for ends in pairwise(batch["cu_chunk_seqlens"].tolist())]
-        states: list[torch.Tensor] = []
-        for prompt, last in enumerate(batch["last_chunk_indices"].tolist()):
-            state = batch["initial_states"]
-            state = None if state is None else state[prompt : prompt + 1]
-            for rows in chunks[len(states) : last + 1]:
-                ends = batch["cu_seqlens"].new_tensor([0, rows.stop - rows.start])
-                one = {"cu_seqlens": ends, "initial_states": state, "out": batch["out"][rows]}
-                states.append(state := scan(x[rows], dt[rows], A, B[rows], C[rows], **batch | one))
-        return torch.cat(states)
+def _without_checkpoints(describe: Any, config: Any) -> Any:
+    """The scheduler then ends a step at each block whose state the prefix cache is to keep."""
+    return replace(
+        describe(config), num_prefill_checkpoint_blocks=0, prefill_checkpoint_alignment=None
+    )
 
 
 def _limit_time_step(mixer: Any, *limits: float) -> None:

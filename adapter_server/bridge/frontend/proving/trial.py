@@ -83,9 +83,10 @@ class Trial:
         )
         for entrant, gap in results.items():
             if gap.excess > 1:
+                layer = await self._first_layer(entrant, gap.prompt)
                 cause = (
                     f"with {entrant.what}, its logprobs are {gap.size:.2g} off when {gap.where}, "
-                    f"and the limit is {gap.limit:.2g}; {await self._first_layer(entrant, gap.prompt)}"
+                    f"and the limit is {gap.limit:.2g}; {layer}"
                 )
                 return replace(verdict, outcome=Outcome.WRONG, cause=cause)
         return verdict
