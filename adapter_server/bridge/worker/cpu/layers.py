@@ -13,6 +13,8 @@ from adapter_server.bridge.worker.cpu.linear import (
     widened_linear,
 )
 
+_VECTOR_WIDTH = 16
+
 
 def speed_up_layers(model: torch.nn.Module, config: Any) -> None:
     """`config` is the `VllmConfig`."""
@@ -27,7 +29,9 @@ def speed_up_layers(model: torch.nn.Module, config: Any) -> None:
 
 
 def _is_plain(norm: Any) -> bool:
-    return bool(norm.has_weight and norm.variance_size_override is None)
+    """The kernel takes only whole vectors of the processor."""
+    is_whole = norm.hidden_size % _VECTOR_WIDTH == 0
+    return bool(is_whole and norm.has_weight and norm.variance_size_override is None)
 
 
 def _fused_norm(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
