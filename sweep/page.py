@@ -17,6 +17,18 @@ _COLUMNS = {
     What.SOFT_PROMPT: "Soft prompt",
     What.PREFIX: "Prefix",
 }
+# Where the error that vLLM gives does not say what stands in the way.
+_OBSTACLES = {
+    "DeepseekV4ForCausalLM": "vLLM's class of config rejects the one that Transformers saves",
+    "InklingForCausalLM": "vLLM runs it only on a GPU",
+    "KimiLinearForCausalLM": "on a CPU, latent attention turns off the prefix cache that vLLM has "
+    "set the linear attention up for",
+    "LongcatFlashForCausalLM": "Transformers saves weights for the experts that compute nothing, "
+    "and vLLM has no place for them",
+    "MiMoV2FlashForCausalLM": "vLLM's layers need keys that Transformers' config lacks, and "
+    "Transformers' layers fail the self-check",
+    "OlmoHybridForCausalLM": "its linear attention needs Triton, and so a GPU",
+}
 
 
 def page_with(table: Table) -> str:
@@ -60,7 +72,7 @@ def _lines(table: Table) -> Iterator[str]:
     yield ""
     yield from _table(
         ["Serves no LoRA here", "Obstacle"],
-        [[_short(n), _obstacle(c)] for n, c in sorted(table.cases.items()) if n not in served],
+        [[_short(n), _obstacle(n, c)] for n, c in sorted(table.cases.items()) if n not in served],
     )
 
 
@@ -81,11 +93,13 @@ def _row(name: str, cases: list[Case]) -> list[object]:
     return [shown, *marks, len(exact), "; ".join(refused)]
 
 
-def _obstacle(cases: list[Case]) -> str:
+def _obstacle(name: str, cases: list[Case]) -> str:
     if plain := _plain_and_exact(cases):
         return f"The base model is exact, but {plain[0].verdict.refused[What.LORA]}"
+    if name in _OBSTACLES:
+        return _OBSTACLES[name]
     cause = [case for case in cases if not case.turned][-1].verdict.cause
-    return re.sub(r" \(VLLM_LOGGING_LEVEL.*| but got \[.*", "", cause)
+    return re.sub(r" \(VLLM_LOGGING_LEVEL.*", "", cause)
 
 
 def _plain_and_exact(cases: list[Case]) -> list[Case]:

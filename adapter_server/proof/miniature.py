@@ -49,7 +49,7 @@ class Miniature:
 
     def loaded(self, dtype: torch.dtype) -> Any:
         config = load(self.design.settings, self.design.model_class.config_class)
-        options = {"config": config, "dtype": dtype, **_plain(config)}
+        options = {"config": config, "dtype": dtype, "use_kernels": False, **_plain(config)}
         return self.design.model_class.from_pretrained(self.folder, **options).eval()
 
     @cached_property
