@@ -16,6 +16,8 @@ from adapter_server.bridge.messages import SCALES_BY_LAYER
 from adapter_server.bridge.worker.cpu.selective_scan import supply_selective_scan
 from adapter_server.bridge.worker.mamba import match_mamba_2
 
+_ROTARY_STEP = 16
+
 
 def reading_new_names(config: Any) -> AbstractContextManager[None]:
     """Load the model within it. `config` is the `ModelConfig`."""
@@ -34,6 +36,9 @@ def flatten_rotary_inputs() -> None:
 
     @patches.CPU_ROTARY.around(RotaryEmbedding)
     def rotate_rows(rotate: Any, layer: Any, positions: Any, query: Any, key: Any = None) -> Any:
+        # The kernel's stores are aligned, so with another size it ends the process.
+        if layer.rotary_dim % _ROTARY_STEP or layer.head_size % _ROTARY_STEP:
+            return layer.forward_native(positions, query, key)
         if query.ndim == 2:
             return rotate(layer, positions, query, key)
         given = [each for each in (query, key) if each is not None]
