@@ -37,11 +37,8 @@ class BaseModel:
     vocabulary: int
     # vLLM's name for the method, if the weights are quantised.
     quantization: str | None = None
-
-    @property
-    def reorders_keys(self) -> bool:
-        """Whether vLLM permutes the query and key weights as it loads them."""
-        return self.model_type in ("llama4_text", "k2_horizon")
+    # With the remedy, if no flag can give this model a prefix.
+    why_no_prefix: str | None = None
 
     def check_finite(self, name: str, tensor: torch.Tensor) -> None:
         """One NaN in a batch spreads to other requests, so test what the engine will hold."""

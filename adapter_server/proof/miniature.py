@@ -40,7 +40,9 @@ class Miniature:
         config = load(design.settings, design.model_class.config_class)
         with torch.random.fork_rng(devices=()):
             torch.manual_seed(0)
-            model = design.model_class._from_config(config, dtype=torch.float32, **_plain(config))
+            model = design.model_class._from_config(
+                config, dtype=torch.float32, **plain_kernels(config)
+            )
             _randomise(model)
         model.to(design.dtype).save_pretrained(folder)
         # Transformers would fill in its defaults, which vLLM's may differ from.
@@ -49,7 +51,7 @@ class Miniature:
 
     def loaded(self, dtype: torch.dtype) -> Any:
         config = load(self.design.settings, self.design.model_class.config_class)
-        options = {"config": config, "dtype": dtype, "use_kernels": False, **_plain(config)}
+        options = {"config": config, "dtype": dtype, "use_kernels": False, **plain_kernels(config)}
         return self.design.model_class.from_pretrained(self.folder, **options).eval()
 
     @cached_property
@@ -74,7 +76,7 @@ class Miniature:
         return [name for name in called if name not in self.ends]
 
 
-def _plain(config: Any) -> dict[str, str]:
+def plain_kernels(config: Any) -> dict[str, str]:
     """The default attention leaves out soft caps, and the default experts need aligned widths."""
     # Falcon's plain attention adds ALiBi twice.
     attention = "sdpa" if config.model_type == "falcon" else "eager"

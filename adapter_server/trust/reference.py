@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from adapter_commons.errors import RefusalError, quote
 from adapter_commons.identity.options import Options
+from adapter_server.proof.miniature import plain_kernels
 
 
 class Reference:
@@ -29,10 +30,9 @@ class Reference:
         labels = 0 if value_head else labels
         options = {"num_labels": labels} if labels else {}
         try:
-            auto = _auto_class(transformers.AutoConfig.from_pretrained(source), folders, labels)
-            # The default attention leaves out Gemma 2's soft cap.
-            model = auto.from_pretrained(
-                source, dtype=torch.float32, attn_implementation="eager", **options
+            config = transformers.AutoConfig.from_pretrained(source)
+            model = _auto_class(config, folders, labels).from_pretrained(
+                source, dtype=torch.float32, **plain_kernels(config), **options
             )
         except (OSError, ValueError) as error:
             raise RefusalError(

@@ -25,6 +25,8 @@ class PrefixConfig(PromptConfig, frozen=True):
 
 def read_prefix(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
     options.allow_only()
+    if base.why_no_prefix:
+        raise AdapterError(base.why_no_prefix)
     config = folder.config(PrefixConfig)
     config.check_supported()
     rows = take_rows(folder.tensors(), config, base)

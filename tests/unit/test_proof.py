@@ -11,7 +11,10 @@ from adapter_commons.errors import AdapterError, StartupError
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_server.bridge import engine_log
 from adapter_server.bridge.frontend.proving.prove import key_of
+from adapter_server.bridge.frontend.startup.defaults import describe_base_model
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
+from adapter_server.bridge.frontend.startup.model import load_model_config
+from adapter_server.kinds import read_adapter
 from adapter_server.proof import table
 from adapter_server.proof.comparison import Answer, widest_gap
 from adapter_server.proof.miniature import Design, Miniature, shallow_copy
@@ -259,3 +262,11 @@ def test_the_schedulers_sizes_do_not_outgrow_the_miniature(tiny_llama, tmp_path)
     flags = [tiny_llama, "--long-prefill-token-threshold", "300", "--max-num-active-seqs", "32"]
     args = with_every_kind(parse_serve_flags(flags)).for_miniature(tmp_path, tmp_path)
     assert (args.long_prefill_token_threshold, args.max_num_active_seqs) == (0, None)
+
+
+def test_a_prefix_on_latent_attention_is_refused_with_the_true_cause(llama_zoo, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings_of("DeepseekV3ForCausalLM", {})))
+    args = parse_serve_flags([str(tmp_path)])
+    base = describe_base_model(args, load_model_config(args))
+    with pytest.raises(AdapterError, match=r"^latent attention .* use a soft prompt$"):
+        read_adapter(llama_zoo.prompts["prefix"], base)

@@ -24,6 +24,7 @@ from adapter_server.bridge.frontend.startup.obstacles import (
     WHY_OFF,
     why_experts_cannot_run,
     why_heads_are_off,
+    why_model_takes_no_prefix,
     why_tokenizers_are_off,
 )
 from adapter_server.bridge.messages import ROOM_KEY, SLOTS_KEY, EngineRoom
@@ -54,6 +55,7 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
         cache_shape=cache_shape(config),
         vocabulary=config.get_vocab_size(),
         quantization=config.quantization,
+        why_no_prefix=why_model_takes_no_prefix(config),
     )
 
 

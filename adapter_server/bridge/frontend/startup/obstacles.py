@@ -103,7 +103,7 @@ def _why_prefixes_are_off(
 ) -> str | None:
     if args.enable_prefix_adapters is False:
         return "prefixes are turned off; restart without --no-enable-prefix-adapters"
-    obstacle = _why_prefixes_cannot_run(args, config, base)
+    obstacle = base.why_no_prefix or _why_flags_allow_no_prefix(args, config)
     if obstacle and args.enable_prefix_adapters:
         raise StartupError(f"--enable-prefix-adapters is not supported: {obstacle}")
     if not obstacle and not (wanted or args.enable_prefix_adapters):
@@ -111,7 +111,7 @@ def _why_prefixes_are_off(
     return obstacle
 
 
-def _why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> str | None:
+def why_model_takes_no_prefix(config: Any) -> str | None:
     """The workers check their attention layers as well, in the self-check."""
     if config.use_mla:
         return "latent attention keeps compressed keys and values, and no prefix; use a soft prompt"
@@ -119,10 +119,15 @@ def _why_prefixes_cannot_run(args: Namespace, config: Any, base: BaseModel) -> s
         return "this model does not keep plain keys and values in each layer; use a soft prompt"
     text = config.hf_text_config.to_dict()
     is_uneven = any(map(text.get, ("per_layer_config", "num_kv_shared_layers", "H_cycles")))
-    if is_uneven or text.get("v_head_dim") not in (None, base.cache_shape.head_size):
+    if is_uneven or text.get("v_head_dim") not in (None, config.get_head_size()):
         return "this model's layers do not all keep a KV cache of one shape; use a soft prompt"
-    if base.reorders_keys:
+    # vLLM permutes their query and key weights as it loads them.
+    if config.hf_text_config.model_type in ("llama4_text", "k2_horizon"):
         return "vLLM keeps this model's keys in another order than PEFT; use a soft prompt"
+    return None
+
+
+def _why_flags_allow_no_prefix(args: Namespace, config: Any) -> str | None:
     speculation = args.speculative_config
     routed_experts = getattr(args, "enable_return_routed_experts", False)
     conflicts = {
