@@ -21,6 +21,7 @@ from sweep.page import serving_a_lora
 from tests.support.models import CONTEXT, save_tiny_model
 from tests.support.old_faults import MODELS
 from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
+from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, environment, run_cli
 from tests.support.zoo import Zoo
 
@@ -169,3 +170,11 @@ def test_a_seeded_sample_of_the_sweep_ends_as_the_table_says(tmp_path):
 
     for name in sample:
         assert outcomes(found.cases[name]) == outcomes(shipped.cases[name])
+
+
+def test_the_proof_runs_on_the_newest_releases_gpu_runner(tiny_llama):
+    env = rig_environment(VERSIONS[-1], proves=True) | ONE_PROCESS
+    flags = ["--dtype", "float32", "--enforce-eager"]
+    result = run_cli("check", "--model", tiny_llama, *flags, env=env)
+    assert result.stdout.endswith("It can be served.\n"), result.stdout + result.stderr
+    assert "As in PEFT: a prefix" in result.stdout

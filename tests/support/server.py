@@ -25,7 +25,7 @@ COMMAND = [sys.executable, "-m", "adapter_server"]
 # The engine gets its head start only if vLLM has no library left to preload for that worker.
 _OPENMP = ":".join(map(str, Path(torch.__file__).parent.glob("lib/libgomp*.so*")))
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
-# The server skips its proof. For a rig, where that takes minutes, and for workers that report or
+# The server skips its proof. For a rig, whose interpreter is slow, and for workers that report or
 # break what they do, which the miniature's would too.
 ASSUMED_PROOF = {"TESTS_ASSUME_PROOF": "1"}
 _UNPROVING = [sys.executable, "-m", "tests.support.assumed_proof"]
