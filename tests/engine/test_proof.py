@@ -166,9 +166,12 @@ def test_a_seeded_sample_of_the_sweep_ends_as_the_table_says(tmp_path):
     found = msgspec.json.decode((tmp_path / "table.json").read_bytes(), type=table.Table)
 
     def outcomes(cases):
+        # Another CPU has other kernels for 16 bits, of which the table says nothing.
+        cases = [c for c in cases if c.dtype == "float32" or found.machine == shipped.machine]
         return [(c.dtype, c.turned, c.verdict.outcome, c.verdict.remedy, c.switches) for c in cases]
 
     for name in sample:
+        assert all(c.verdict.outcome != "wrong" for c in found.cases[name] if c.dtype != "float32")
         assert outcomes(found.cases[name]) == outcomes(shipped.cases[name])
 
 
