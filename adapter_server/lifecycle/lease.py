@@ -44,7 +44,7 @@ class Lease:
         model: str = "",
     ) -> None:
         """`model` is as the request wrote it."""
-        self.versions, self._tenant = versions, tenant
+        self.versions, self.tenant = versions, tenant
         self._model = model if versions else ""
         adapters = [version.adapter for version in versions]
         selection = Selection.of([*adapters, inline] if inline else adapters)
@@ -91,7 +91,7 @@ class Lease:
 
     def count(self, stack: ExitStack) -> None:
         """As one request of each of its names, which is active until `stack` closes."""
-        self._residency.company.note(self._tenant)
+        self._residency.company.note(self.tenant)
         for version in self.versions:
             stack.enter_context(self._usage.request(version.name, lambda: self.failed))
             stack.enter_context(self._usage.versions.request(version, lambda: self.failed))
@@ -176,14 +176,14 @@ class Lease:
                     await self._residency.download(adapter)
         # A request that has started is never turned away.
         if not self._was_admitted:
-            self._residency.check_queue(self.selection, self._tenant)
+            self._residency.check_queue(self.selection, self.tenant)
         self._was_admitted = True
         with ExitStack() as stack:
             # Always in the same order of kinds, or two pairs could wait for each other.
             for adapter in self.selection.adapters:
                 name = self._name_of(adapter)
                 with self.loading(adapter):
-                    use = await self._residency.use(adapter, self._tenant)
+                    use = await self._residency.use(adapter, self.tenant)
                 stack.enter_context(use.place)
                 if name and use.load_seconds is not None:
                     self._usage.record_load(name, use.load_seconds)
