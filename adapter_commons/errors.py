@@ -40,6 +40,22 @@ class NotFoundError(RefusalError):
     status = HTTPStatus.NOT_FOUND
 
 
+class MethodError(RefusalError):
+    """A path has no route for the request's method."""
+
+    status = HTTPStatus.METHOD_NOT_ALLOWED
+
+    def __init__(self, cause: str, allowed: list[str]) -> None:
+        super().__init__(f"{cause}; use {' or '.join(allowed)}")
+        self.allowed = allowed
+
+
+class TooSlowError(RefusalError):
+    """A request's body has not come in time."""
+
+    status = HTTPStatus.REQUEST_TIMEOUT
+
+
 class ConflictError(RefusalError):
     """A change does not go with what is there."""
 
@@ -71,7 +87,7 @@ class ForbiddenError(RefusalError):
 
 
 class BusyError(RefusalError):
-    """Too many requests wait for their adapters, or run with one key."""
+    """Too many requests wait for their adapters, or one key or tenant has too much under way."""
 
     status = HTTPStatus.TOO_MANY_REQUESTS
 

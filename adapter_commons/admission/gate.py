@@ -15,11 +15,12 @@ class Gate:
 
     When an adapter's turn comes, all of a tenant's requests for it go in together. The tenant with
     the fewest places goes first, and equals take turns. A place stays free for each tenant that is
-    present and has none, up to half of them.
+    present and has none, up to half of them. If none is free, such a tenant gets a `spare` one, and
+    the engine then takes a slot for it from a tenant that has several.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, spare: int = 0) -> None:
+        self._capacity, self._spare = capacity, spare
         self._inside: Counter[str] = Counter()
         # By tenant, and then by digest.
         self._places: dict[str, Counter[str]] = {}
@@ -78,7 +79,7 @@ class Gate:
             self._admit()
 
     def check_integrity(self) -> None:
-        assert len(self._inside) <= self._capacity
+        assert len(self._inside) <= self._capacity + self._spare
         assert self._inside == sum(self._places.values(), Counter())
         assert not self._queues or not self._fits(*self._next())
 
@@ -88,6 +89,8 @@ class Gate:
     def _fits(self, digest: str, tenant: str) -> bool:
         if digest in self._inside:
             return True
+        if not self._held(tenant) and any(self._held(other) > 1 for other in self._places):
+            return len(self._inside) < self._capacity + self._spare
         idle = len(self._present) - sum(t in self._present for t in self._places)
         spared = min(idle, self._capacity // 2) if self._held(tenant) else 0
         return len(self._inside) + spared < self._capacity

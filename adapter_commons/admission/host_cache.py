@@ -39,7 +39,7 @@ class HostCache:
         self, capacity: int, max_in_use: int, loader: Loader, company: Company | None = None
     ) -> None:
         assert max_in_use <= capacity, "or a load might find nothing to evict"
-        self.gate = Gate(max_in_use)
+        self.gate = Gate(max_in_use, spare=capacity - max_in_use)
         self._pace, self._company = Pace(), company or Company()
         self._capacity = capacity
         self._loader = loader

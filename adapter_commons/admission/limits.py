@@ -38,6 +38,8 @@ class Limits:
     vocabulary: int = 0
     extra_tokens: int = 0
     max_tokenizers: int = 1
+    # For all replies of one tenant that are under way.
+    max_reply_bytes: int = 2**27
     # Why this engine cannot use an adapter's tokenizer, or rows of the head, with the remedy.
     tokenizers_off: str | None = None
     heads_off: str | None = None

@@ -19,7 +19,7 @@ from adapter_commons.catalog import (
 )
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.events import Events
-from adapter_commons.catalog.keys import Keys
+from adapter_commons.catalog.keys import Keys, check_is_valid
 from adapter_commons.catalog.quota import Holdings
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
@@ -184,6 +184,7 @@ class Catalog:
     ) -> History:
         """Every change of a name. If `make` gives None, nothing is written and `_NEW` returned."""
         with upgrades.changing(self._database) as db:
+            check_is_valid(db, author.caller)
             stored = histories.read(db, name)
             before = stored or _NEW
             author.check_match(name, before.kept)

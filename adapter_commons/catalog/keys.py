@@ -12,7 +12,7 @@ from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.schema import keys
 from adapter_commons.errors import ConflictError, NotFoundError, quote
-from adapter_commons.identity.callers import Key, KeyTerms
+from adapter_commons.identity.callers import Caller, Key, KeyTerms
 from adapter_commons.identity.names import is_name
 
 # It tells our keys from others, for a replica that has not heard of one yet, and for scanners.
@@ -56,6 +56,12 @@ class Keys:
         with upgrades.changing(self._database) as db:
             for digest in others.keys() - set(db.scalars(select(keys.c.hash))):
                 _insert(db, digest, others[digest])
+
+
+def check_is_valid(db: Connection, caller: Caller) -> None:
+    """In a change's own transaction, since its key may have been revoked while it was prepared."""
+    if caller.key_hash:
+        Key(**db.execute(select(keys).filter_by(hash=caller.key_hash)).one().terms).check_is_valid()
 
 
 def hash_of(secret: str) -> str:

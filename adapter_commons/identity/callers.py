@@ -1,13 +1,13 @@
 """Who calls: a scoped key, or someone to whom every name is open."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Self
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
 
-from adapter_commons.errors import NotFoundError, quote
+from adapter_commons.errors import NotFoundError, UnauthorizedError, quote
 from adapter_commons.identity.names import MAX_NAME_LENGTH, is_name
 
 # What events and usage call those who have no scoped key.
@@ -21,6 +21,7 @@ class KeyRole(StrEnum):
     USE = "use"
     MANAGE = "manage"
     MONITOR = "monitor"
+    TRAIN = "train"
 
 
 class KeyTerms(BaseModel, frozen=True):
@@ -29,7 +30,7 @@ class KeyTerms(BaseModel, frozen=True):
     role: KeyRole = KeyRole.USE
     max_adapters: _Bound | None = Field(default=None, description="Names under the prefix.")
     max_bytes: _Bound | None = Field(default=None, description="All their kept versions.")
-    max_running: _Bound | None = Field(default=None, description="Requests, on each replica.")
+    max_running: _Bound | None = Field(default=None, description="Sequences, on each replica.")
     expires_at: int | None = Field(default=None, description="In seconds since 1970.")
 
 
@@ -49,7 +50,7 @@ class NewKey(KeyTerms, extra="forbid", frozen=True):
         if self.role is KeyRole.MONITOR and self.prefix:
             raise ValueError("a monitor key reads the metrics of all names, and takes no prefix")
         is_prefix = self.prefix.endswith("/") and is_name(f"{self.prefix}x")
-        if self.role is not KeyRole.MONITOR and not is_prefix:
+        if not is_prefix and (self.prefix or self.role in (KeyRole.USE, KeyRole.MANAGE)):
             raise ValueError("prefix must be the start of a name up to a slash, such as 'acme/'")
         if self.expires_at is not None and self.expires_at <= time.time():
             raise ValueError("expires_at has passed")
@@ -66,11 +67,18 @@ class Key(KeyTerms, frozen=True):
     def has_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= time.time()
 
+    def check_is_valid(self) -> None:
+        if self.revoked_at is not None or self.has_expired:
+            state = "has expired" if self.revoked_at is None else "was revoked"
+            raise UnauthorizedError(f"this key {state}; ask for a new one")
+
 
 @dataclass(frozen=True)
 class Caller:
     name: str
     key: Key | None = None
+    # The hash of its secret, which tells it from a later key of the same name.
+    key_hash: str = field(default="", repr=False)
 
     @property
     def prefix(self) -> str:

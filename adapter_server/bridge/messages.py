@@ -15,6 +15,8 @@ SCALES_BY_LAYER = "adapter_server_scales_by_layer"
 # In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.
 RESERVED = "adapter_server_"
 STAMPS_KEY = f"{RESERVED}stamps"
+# There too, for a scoped key's request: its tenant.
+TENANT_KEY = f"{RESERVED}tenant"
 # There too, for a request with a grammar: the stored folder of its adapter's own tokenizer.
 TOKENIZER_KEY = f"{RESERVED}tokenizer"
 # As `stop_reason`: why the engine ended a request with an error. A dead end is a grammar that
@@ -56,3 +58,8 @@ def read(sent: dict[str, list[Any]]) -> Stamps:
 def stamps_in(params: Any) -> Stamps:
     """Of a request's `SamplingParams`."""
     return read(params.extra_args.get(STAMPS_KEY, {})) if params and params.extra_args else {}
+
+
+def tenant_in(params: Any) -> str:
+    """Of a request's `SamplingParams`. It is empty for the operator's own requests."""
+    return str(params.extra_args.get(TENANT_KEY, "")) if params and params.extra_args else ""

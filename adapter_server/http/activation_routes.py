@@ -11,9 +11,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from adapter_server.activations.query import Activations, Query, tensor_key
-from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.context import current_context
-from adapter_server.http.guarded import documented, guarded_router, parsed
+from adapter_server.http.routers import documented, own_router, parsed
 from adapter_server.lifecycle.lease import Lease
 
 _BYTES_PER_VALUE = {"json": 24, "safetensors": 4}
@@ -24,10 +23,8 @@ class ActivationsBody(Query):
     format: Literal["json", "safetensors"] = Field(default="json", description="Of the reply.")
 
 
-def activation_router(
-    compute: Callable[[Lease, Query, int], Awaitable[Activations]], access: AdminAccess
-) -> APIRouter:
-    router = guarded_router(access, "Activations")
+def activation_router(compute: Callable[[Lease, Query, int], Awaitable[Activations]]) -> APIRouter:
+    router = own_router("Activations")
 
     @router.post("/activations", openapi_extra=documented(ActivationsBody))
     async def activations(request: Request) -> Response:

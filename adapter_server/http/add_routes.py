@@ -13,10 +13,8 @@ from adapter_commons.errors import (
     ForbiddenError,
     RequestError,
     naming_adapter,
-    quote,
 )
 from adapter_commons.identity.options import Options
-from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import (
     ComposeBody,
     MergeBody,
@@ -24,23 +22,23 @@ from adapter_server.http.admin_bodies import (
     UploadFields,
 )
 from adapter_server.http.body_limit import is_upload
-from adapter_server.http.guarded import (
+from adapter_server.http.context import current_context
+from adapter_server.http.routers import (
     author_of,
     documented,
-    guarded_router,
     inlined,
+    own_router,
     parsed,
     tagged,
 )
 from adapter_server.http.sources import Sources
-from adapter_server.http.uploads import MAX_PARTS, check_staging_is_clear, receive_upload
+from adapter_server.http.uploads import receive_upload
 from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.combine import add_merge, add_pair
 from adapter_server.lifecycle.description import describe_added
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.replies import AdapterInfo
 
-_WHERE_OPTIONS_GO = f"the options are {', '.join(UploadFields.model_fields)}, and go into the body"
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FIELDS = {"files": _FILES, **inlined(UploadFields.model_json_schema())["properties"]}
 _UPLOAD = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}
@@ -55,12 +53,8 @@ class _AnyAddBody(BaseModel):
     compose: Any = None
 
 
-def add_router(
-    manager: AdapterManager,
-    access: AdminAccess,
-    sources: Sources,
-) -> APIRouter:
-    router = guarded_router(access, "Adapters")
+def add_router(manager: AdapterManager, sources: Sources) -> APIRouter:
+    router = own_router("Adapters")
 
     async def add_described(name: str, request: Request, author: Author) -> _Added:
         given = (await parsed(request, _AnyAddBody)).model_fields_set
@@ -86,23 +80,17 @@ def add_router(
         manager.changes.check_name(name)
         if present := manager.registry.entries.get(name):
             present.check_is_stored()
-        check_staging_is_clear(request.query_params)
-        ignored = [
-            f"the query option {quote(key)}" for key in list(request.query_params)[:MAX_PARTS]
-        ]
-        if is_upload(request.headers):
-            added = await _add_upload(manager, name, request, author, ignored)
+        if is_upload(current_context.get().rule, request.headers):
+            added = await _add_upload(manager, name, request, author)
         else:
             added = await add_described(name, request, author)
-        info = describe_added(manager, *added, author.caller)
-        info.warnings += [f"{what} was ignored; {_WHERE_OPTIONS_GO}" for what in ignored]
-        return tagged(response, info)
+        return tagged(response, describe_added(manager, *added, author.caller))
 
     return router
 
 
 async def _add_upload(
-    manager: AdapterManager, name: str, request: Request, author: Author, ignored: list[str]
+    manager: AdapterManager, name: str, request: Request, author: Author
 ) -> _Added:
     """A client that leaves before the change is made has called it off."""
 
@@ -118,8 +106,7 @@ async def _add_upload(
     with manager.quotas.reserved(caller, name, int(length or 0)), manager.store.scratch() as folder:
         with naming_adapter(name):
             limit = manager.limits.max_adapter_bytes
-            fields, unknown = await receive_upload(request, folder, limit)
-        ignored += [f"the form field {quote(field)}" for field in unknown]
+            fields = await receive_upload(request, folder, limit)
         options, adding = (
             Options.model_validate(fields.model_dump()),
             Adding(author, fields, "upload"),

@@ -42,13 +42,18 @@ class RollbackBody(BaseModel, extra="forbid"):
     version: int | None = Field(default=None, strict=True, description="Default: the previous one.")
 
 
-class UnloadLoraBody(BaseModel):
+class UnloadLoraBody(BaseModel, extra="forbid"):
     lora_name: str
+    # vLLM takes the first, and operators repeat the second. Neither has an effect there.
+    lora_int_id: int | None = None
+    lora_path: str | None = None
 
 
-class LoadLoraBody(UnloadLoraBody):
+class LoadLoraBody(BaseModel, extra="forbid"):
+    lora_name: str
     lora_path: str = Field(min_length=1, max_length=_MAX_SOURCE_LENGTH)
     load_inplace: bool = False
+    is_3d_lora_weight: bool = Field(default=False, description="Either layout is read as it is.")
 
 
 class Page(BaseModel, Generic[ItemT]):

@@ -9,17 +9,17 @@ from fastapi import APIRouter, Query, Request, Response
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import Update
 from adapter_commons.errors import ForbiddenError, RequestError
-from adapter_server.http.admin_access import AdminAccess, caller_of
 from adapter_server.http.admin_bodies import MAX_PAGE, AdapterPage, RollbackBody
-from adapter_server.http.guarded import author_of, documented, guarded_router, parsed, tagged
+from adapter_server.http.context import current_caller
+from adapter_server.http.routers import author_of, documented, own_router, parsed, tagged
 from adapter_server.lifecycle.description import describe, describe_hidden, listed_names
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.slots import describe_slots
 from adapter_server.replies import AdapterInfo, Removal, SlotList
 
 
-def admin_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
-    router = guarded_router(access, "Adapters")
+def admin_router(manager: AdapterManager) -> APIRouter:
+    router = own_router("Adapters")
 
     @router.get("/adapters")
     async def list_adapters(
@@ -31,7 +31,7 @@ def admin_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
         hidden: Annotated[bool, Query(description="Instead, those whose source is gone.")] = False,
     ) -> AdapterPage:
         """List adapters in the order of their names."""
-        caller = caller_of(request)
+        caller = current_caller()
         if hidden:
             entries: Mapping[str, Entry] = await manager.changes.hidden()
             names = sorted(n for n in entries if search.lower() in n.lower() and caller.sees(n))
@@ -52,13 +52,13 @@ def admin_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
     async def list_slots(request: Request) -> SlotList:
         """Say which adapters hold the device slots of each kind."""
         await manager.residency.refresh_slots()
-        kinds = describe_slots(manager, caller_of(request))
+        kinds = describe_slots(manager, current_caller())
         return SlotList(base_model=manager.base.served_names[0], data=kinds)
 
     @router.get("/adapters/{name:path}")
     async def show_adapter(name: str, request: Request, response: Response) -> AdapterInfo:
         """Describe an adapter and its kept versions."""
-        (caller := caller_of(request)).check_sees(name)
+        (caller := current_caller()).check_sees(name)
         if "@" in name and name not in manager.source_errors:
             raise RequestError("this route describes all versions of a name; leave out the @ part")
         await manager.follower.try_sync()

@@ -10,7 +10,7 @@ import regex
 
 from adapter_commons.errors import RequestError, TooLargeError, quote
 
-MAX_DEPTH = 100
+MAX_DEPTH, MAX_SETTINGS = 100, 2048
 # A body may hold one value, and one list or object, for this many bytes of `--max-request-mib`.
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 16, 512
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -35,13 +35,24 @@ def top_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
 def check_shape(body: bytes, max_request_bytes: int) -> None:
     max_values = max(max_request_bytes // _BYTES_PER_VALUE, 2**18)
     max_containers = max(max_request_bytes // _BYTES_PER_CONTAINER, 2**14)
+    _check(body, max_values, max_containers, "split the request, or raise --max-request-mib")
+
+
+def check_settings_shape(body: bytes) -> None:
+    """A validator describes each wrong entry, which takes seconds for many thousands."""
+    _check(body, MAX_SETTINGS, MAX_SETTINGS, "this route takes only a few settings")
+
+
+def _check(body: bytes, max_values: int, max_containers: int, remedy: str) -> None:
     if body.count(b"[") + body.count(b"{") > MAX_DEPTH or body.count(b",") >= max_values:
         marks = _structure(body)
         steps = _STEPS[marks]
         if np.count_nonzero(marks == ord(",")) >= max_values:
-            raise _too_many(max_values, "values")
+            raise TooLargeError(f"the body holds more than {max_values} values; {remedy}")
         if np.count_nonzero(steps > 0) > max_containers:
-            raise _too_many(max_containers, "lists and objects")
+            raise TooLargeError(
+                f"the body holds more than {max_containers} lists and objects; {remedy}"
+            )
         if _is_too_deep(marks):
             field = _field_that(lambda part: _is_too_deep(_structure(part)), body)
             raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep; flatten it")
@@ -81,9 +92,3 @@ def _field_that(is_wrong: Callable[[bytes], bool], body: bytes) -> str:
     except (ValueError, AttributeError, RecursionError):
         pass
     return "the body"
-
-
-def _too_many(limit: int, what: str) -> TooLargeError:
-    return TooLargeError(
-        f"the body holds more than {limit} {what}; split the request, or raise --max-request-mib"
-    )

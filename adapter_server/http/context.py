@@ -7,7 +7,9 @@ from functools import cached_property
 
 from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_commons.identity.adapter import InlinePrompt
-from adapter_commons.identity.callers import ANONYMOUS, Caller
+from adapter_commons.identity.callers import Caller
+from adapter_server.http.routes import Rule
+from adapter_server.lifecycle.allowances import Allowance
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.ledger import Bill
 from adapter_server.lifecycle.manager import AdapterManager
@@ -15,10 +17,18 @@ from adapter_server.lifecycle.window import Window
 
 
 class Context:
-    def __init__(self, manager: AdapterManager, stack: ExitStack, window: Window) -> None:
-        # What the request's prompts share.
-        self.window = window
-        self.caller = ANONYMOUS
+    def __init__(
+        self,
+        manager: AdapterManager,
+        stack: ExitStack,
+        caller: Caller,
+        rule: Rule,
+        window: Window,
+        allowance: Allowance | None,
+    ) -> None:
+        self.caller, self.rule = caller, rule
+        # What the request's prompts share, and what its tenant's requests do.
+        self.window, self.allowance = window, allowance
         # What ends with the request, and its place among those of its key, which ends sooner.
         self.stack, self.turn = stack, stack.enter_context(ExitStack())
         # On the adapters that its body names. None on a route that applies none.
@@ -78,5 +88,5 @@ current_context: ContextVar[Context] = ContextVar("context")
 
 
 def current_caller() -> Caller:
-    context = current_context.get(None)
-    return context.caller if context else ANONYMOUS
+    """Fails outside of a request, so that no tenant's work passes for the operator's."""
+    return current_context.get().caller

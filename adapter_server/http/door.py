@@ -1,23 +1,29 @@
-"""What happens to each POST between vLLM's key check and its route."""
+"""What happens to each body between vLLM's middleware and its route."""
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
+from starlette._utils import get_route_path
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import RefusalError, RequestError
 from adapter_commons.identity.adapter import InlinePrompt
-from adapter_server.http.bodies import names_in, read_body, replay
-from adapter_server.http.body_shape import check_shape, top_fields
-from adapter_server.http.context import current_context
+from adapter_server.http.bodies import names_in, replay
+from adapter_server.http.body_limit import is_upload
+from adapter_server.http.body_shape import check_settings_shape, check_shape, top_fields
+from adapter_server.http.context import Context, current_context
 from adapter_server.http.errors import error_response
+from adapter_server.http.guard import Guard
 from adapter_server.http.headers import ADAPTER_HEADER
 from adapter_server.http.long_lists import check_long_lists
-from adapter_server.http.roles import Role
+from adapter_server.http.routes import Adapters, Body
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.manager import AdapterManager
 from prompt_adapter.soft.inline import SOFT_PROMPT, decode_soft_prompt
@@ -33,44 +39,57 @@ class Door:
 
     app: ASGIApp
     manager: AdapterManager
-    # By path. A plugin's route may look `model` up too.
-    roles: Mapping[str, Role]
+    guard: Guard
     # Loads the tokenizer of a lease, which routes read before they look `model` up.
     prepare: Callable[[Lease], Awaitable[object]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        if (body := await read_body(scope, receive)) is None:
-            return None
-        path = scope["path"]
-        if path not in self.roles:
-            path = path.removeprefix(scope.get("root_path") or "")
-        role = self.roles.get(path, Role.TAKES_MODEL)
+        context = current_context.get()
         try:
-            if len(body) > _SMALL_BYTES:
-                body, (model, user), soft_prompt = await asyncio.to_thread(
-                    self._read, path, role, body
-                )
-            else:
-                body, (model, user), soft_prompt = self._read(path, role, body)
+            body = await self._admit(scope, receive, context)
         except RefusalError as error:
             return await error_response(error)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        try:
+            return await self.app(scope, receive if body is None else replay(body, receive), send)
+        except RecursionError:
+            return await error_response(RequestError(_TOO_DEEP))(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, context: Context) -> bytes | None:
+        """The body for the route. None for an upload, which its route spools to disk."""
+        request, rule = Request(scope, receive), context.rule
+        if is_upload(rule, request.headers):
+            if context.allowance:
+                await context.allowance.hold_upload(context.stack)
+            return None
+        body = await _read_body(request, context)
+        if context.caller.key:
+            self.guard.check_again(scope)
+        if rule.body is Body.PROMPTS:
+            return await self._take_lease(scope, body, context)
+        check_settings_shape(body)
+        return body
+
+    async def _take_lease(self, scope: Scope, body: bytes, context: Context) -> bytes:
+        path, adapters = get_route_path(scope), context.rule.adapters
+        read = partial(self._read, path, adapters, body)
+        is_small = len(body) <= _SMALL_BYTES
+        body, (model, user), soft_prompt = read() if is_small else await asyncio.to_thread(read)
         # This route overwrites the body's `model` with a header, even an absent one.
         if path == "/invocations" and ADAPTER_HEADER in (headers := Headers(scope=scope)):
             model = headers[ADAPTER_HEADER]
         elif path == "/invocations" and not self.manager.leasing.is_base(model):
             header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope["headers"] = [*scope["headers"], header]
-        if role is not Role.BASE_ONLY:
-            await current_context.get().take_lease(model, soft_prompt, self.prepare, user)
-        try:
-            return await self.app(scope, replay(body, receive), send)
-        except RecursionError:
-            return await error_response(RequestError(_TOO_DEEP))(scope, receive, send)
+        if adapters is not Adapters.NONE:
+            await context.take_lease(model, soft_prompt, self.prepare, user)
+        return body
 
     def _read(
-        self, path: str, role: Role, body: bytes
+        self, path: str, adapters: Adapters, body: bytes
     ) -> tuple[bytes, tuple[str, str], InlinePrompt | None]:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding, "replace").encode()
@@ -82,14 +101,29 @@ class Door:
         if fields is None and f'"{SOFT_PROMPT}"'.encode() in body:
             raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
         check_long_lists(path, body, fields, self.manager.limits.max_request_sequences)
-        return body, names_in(body), self._soft_prompt(role, rows)
+        return body, names_in(body), self._soft_prompt(adapters, rows)
 
-    def _soft_prompt(self, role: Role, rows: bytes | None) -> InlinePrompt | None:
-        if rows is None or rows == b"null" or role is Role.COUNTS:
+    def _soft_prompt(self, adapters: Adapters, rows: bytes | None) -> InlinePrompt | None:
+        if rows is None or rows == b"null" or adapters is Adapters.COUNTED:
             return None
-        if role is not Role.GENERATES:
+        if adapters is not Adapters.APPLIED:
             raise RequestError(f"this route cannot apply a {SOFT_PROMPT}; leave it out")
         decoded = decode_soft_prompt(
             rows, self.manager.base, self.manager.limits.soft_prompt_tokens
         )
         return self.manager.leasing.inline_prompt(decoded)
+
+
+async def _read_body(request: Request, context: Context) -> bytes:
+    """A tenant's prompts wait until its allowance has room for them."""
+    allowance, length = context.allowance, request.headers.get("content-length")
+    if not allowance or context.rule.body is not Body.PROMPTS:
+        return await request.body()
+    if length is not None:
+        await allowance.hold_body(int(length), context.stack)
+        return await request.body()
+    with ExitStack() as reading:
+        await allowance.hold_unsized_body(reading)
+        body = await request.body()
+        await allowance.hold_body(len(body), context.stack)
+    return body

@@ -1,25 +1,28 @@
 """The middleware in front of vLLM's own. It checks the key, and opens the request's context."""
 
+import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from adapter_commons.errors import RefusalError
+from adapter_commons.errors import RefusalError, UnavailableError
 from adapter_server.http.context import Context, current_context
-from adapter_server.http.errors import error_response
-from adapter_server.http.guard import Guard, route_of
+from adapter_server.http.guard import Guard
 from adapter_server.http.headers import VERSIONS_HEADER
-from adapter_server.http.permissions import METRICS
 from adapter_server.http.picker import Scrapes
+from adapter_server.http.reply import Reply
+from adapter_server.http.routes import Body
+from adapter_server.lifecycle.allowances import Allowances
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.window import Window
 
 _RETRY_AFTER_SECONDS = "1"
 _WORTH_RETRYING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_STOPPED = "the server stopped before this request ended; send it again"
 
 
 @dataclass(frozen=True)
@@ -29,38 +32,57 @@ class Entrance:
     app: ASGIApp
     manager: AdapterManager
     guard: Guard
+    allowances: Allowances
     new_window: Callable[[], Window]
     scrapes: Scrapes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
+        def before_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 _add_headers(message, context)
-            elif message["type"] == "http.response.body" and not message.get("more_body"):
+            elif context and not message.get("more_body"):
                 # The client may send its next request as soon as it has this.
                 context.turn.close()
-            await send(message)
 
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        scope = self.guard.access.with_caller(scope)
-        with ExitStack() as stack:
-            context = Context(self.manager, stack, self.new_window())
-            stack.callback(current_context.reset, current_context.set(context))
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        reply, context = Reply(receive, send, before_send), None
+        async with AsyncExitStack() as stack:
             try:
-                context.caller = await self.guard.admit(scope, context.turn)
+                context = await self._open(scope, reply, stack)
+                app = (context.rule.is_metrics and await self.scrapes.answer(scope)) or self.app
+                await app(scope, reply.receive, reply.send)
             except RefusalError as error:
-                return await error_response(error)(scope, receive, send_with_headers)
-            is_scrape = METRICS.fullmatch(route_of(scope))
-            app = (is_scrape and await self.scrapes.answer(scope)) or self.app
-            return await app(scope, receive, send_with_headers)
+                reply.stop(error)
+            except asyncio.CancelledError:  # The HTTP server does that at the shutdown timeout.
+                reply.stop(UnavailableError(_STOPPED))
+            await reply.finish(scope)
+
+    async def _open(self, scope: Scope, reply: Reply, stack: AsyncExitStack) -> Context:
+        caller, rule = await self.guard.admit(scope)
+        if (allowance := self.allowances.of(caller)) and caller.key:
+            window = await stack.enter_async_context(allowance.request(caller.key, reply))
+        else:
+            window = self.new_window()
+        context = Context(
+            self.manager, stack.enter_context(ExitStack()), caller, rule, window, allowance
+        )
+        context.turn.callback(window.close)
+        if allowance and caller.key and rule.body is Body.PROMPTS:
+            context.turn.enter_context(allowance.running(caller.key))
+        stack.callback(current_context.reset, current_context.set(context))
+        return context
 
 
-def _add_headers(start: Message, context: Context) -> None:
-    headers, lease = MutableHeaders(scope=start), context.lease
+def _add_headers(start: Message, context: Context | None) -> None:
+    headers = MutableHeaders(scope=start)
     if start["status"] in _WORTH_RETRYING:
         headers.setdefault("Retry-After", _RETRY_AFTER_SECONDS)
-    if lease and start["status"] >= HTTPStatus.BAD_REQUEST:
+    if not (context and (lease := context.lease)):
+        return
+    if start["status"] >= HTTPStatus.BAD_REQUEST:
         lease.failed = True
-    elif lease and lease.versions and context.is_claimed:
+    elif lease.versions and context.is_claimed:
         headers[VERSIONS_HEADER] = str(lease)

@@ -8,17 +8,16 @@ from fastapi.responses import FileResponse
 
 from adapter_commons.errors import writing_to_disk
 from adapter_commons.sources.archives import write_zip
-from adapter_server.http.admin_access import AdminAccess, caller_of
-from adapter_server.http.context import current_context
-from adapter_server.http.guarded import guarded_router
+from adapter_server.http.context import current_caller, current_context
 from adapter_server.http.headers import VERSIONS_HEADER
+from adapter_server.http.routers import own_router
 from adapter_server.lifecycle.export import export
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.replies import Part
 
 
-def export_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
-    router = guarded_router(access, "Adapters")
+def export_router(manager: AdapterManager) -> APIRouter:
+    router = own_router("Adapters")
     # An export may hold whole embedding tables in memory.
     turn = asyncio.Lock()
 
@@ -33,7 +32,7 @@ def export_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
         files = scratch / "files"
         async with turn:
             with writing_to_disk():
-                version = await export(manager, name, files, part, caller_of(request))
+                version = await export(manager, name, files, part, current_caller())
                 archive = await asyncio.to_thread(write_zip, files, scratch / "files.zip")
         filename = f"{version.name.replace('/', '_').replace(':', '_')}-{version.number}.zip"
         headers = {VERSIONS_HEADER: str(version), "Cache-Control": "no-store"}

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 
 from adapter_commons.errors import ForbiddenError, RefusalError, quote
 from adapter_commons.identity.callers import Key, NewKey
-from adapter_server.http.admin_access import caller_of
 from adapter_server.http.admin_bodies import Page
+from adapter_server.http.context import current_caller
 from adapter_server.http.guard import Guard
-from adapter_server.http.guarded import documented, guarded_router, parsed
+from adapter_server.http.routers import documented, own_router, parsed
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 
@@ -18,18 +18,18 @@ logger = logging.getLogger(__name__)
 
 
 def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
-    router, keys = guarded_router(guard.access, "Keys"), manager.catalog.keys
+    router, keys = own_router("Keys"), manager.catalog.keys
 
     @router.post("/keys", openapi_extra=documented(NewKey))
     async def create_key(request: Request, response: Response) -> CreatedKey:
-        """Create a scoped key. From the first one on, every request needs a key."""
-        if not guard.access.admin_key:
+        """Create a scoped key."""
+        if not guard.admin_key:
             raise ForbiddenError(
                 "with a scoped key every route needs a key, and you would be locked out; restart "
                 "the server with --admin-key"
             )
         terms = await parsed(request, NewKey)
-        secret, key = await manager.changes.in_catalog(keys.create, terms, caller_of(request).name)
+        secret, key = await manager.changes.in_catalog(keys.create, terms, current_caller().name)
         logger.info("Key %s was created for %s", quote(key.name), quote(key.prefix))
         await manager.follower.try_poll()
         response.headers["Cache-Control"] = "no-store"
@@ -42,9 +42,9 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
         return Page(data=manager.keyring.listed())
 
     @router.delete("/keys/{name}")
-    async def revoke_key(name: str, request: Request) -> Key:
+    async def revoke_key(name: str) -> Key:
         """Revoke a key. Its running requests end normally."""
-        key = await manager.changes.in_catalog(keys.revoke, name, caller_of(request).name)
+        key = await manager.changes.in_catalog(keys.revoke, name, current_caller().name)
         logger.info("Key %s was revoked", quote(name))
         await manager.follower.try_poll()
         return key
@@ -55,22 +55,22 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
 def caller_router(
     manager: AdapterManager, guard: Guard, engine: Callable[[], EngineState]
 ) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["Keys"])
+    router = own_router("Keys")
 
     @router.get("/caller")
     async def show_caller(request: Request) -> CallerInfo:
         """Say what the request's key may do."""
-        caller = caller_of(request)
+        caller = current_caller()
         info = CallerInfo(
             name=caller.name,
             role=caller.key.role if caller.key else "admin",
             prefix=caller.prefix,
             base_model=manager.base.served_names[0],
             engine=engine(),
-            needs_key=guard.is_locked or bool(guard.access.inference_keys),
+            needs_key=guard.is_locked,
         )
         try:
-            guard.access.check(request)
+            guard.check_admin(caller, request.scope)
         except RefusalError as error:
             info.role, info.admin_refusal = "inference", str(error)
         return info

@@ -5,18 +5,15 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
-from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_bodies import LoadLoraBody, SourceBody, UnloadLoraBody
-from adapter_server.http.guarded import author_of, documented, guarded_router, parsed
+from adapter_server.http.routers import author_of, documented, own_router, parsed
 from adapter_server.http.sources import Sources
 from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.manager import AdapterManager
 
 
-def load_router(
-    manager: AdapterManager, access: AdminAccess, sources: Sources, *, is_transient: bool
-) -> APIRouter:
-    router = guarded_router(access, "Adapters", prefix="")
+def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool) -> APIRouter:
+    router = own_router("Adapters", prefix="")
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
 
     async def load(request: Request, *, replaces: bool) -> str:

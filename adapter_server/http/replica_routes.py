@@ -4,16 +4,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from adapter_server.http.admin_access import AdminAccess, caller_of
-from adapter_server.http.guarded import guarded_router
+from adapter_server.http.context import current_caller
+from adapter_server.http.routers import own_router
 from adapter_server.lifecycle.replicas import Replicas
 from adapter_server.replies import ReplicaList
 
 MAX_WAIT_SECONDS = 120
 
 
-def replica_router(replicas: Replicas, access: AdminAccess) -> APIRouter:
-    router = guarded_router(access, "Replicas")
+def replica_router(replicas: Replicas) -> APIRouter:
+    router = own_router("Replicas")
 
     @router.get("/replicas")
     async def list_replicas(
@@ -23,7 +23,7 @@ def replica_router(replicas: Replicas, access: AdminAccess) -> APIRouter:
         ] = 0,
     ) -> ReplicaList:
         """List the live replicas, and wait until they have all changes made so far."""
-        found, caller = await replicas.listed(wait), caller_of(request)
+        found, caller = await replicas.listed(wait), current_caller()
 
         def own(models: list[str]) -> list[str]:
             return [model for model in models if all(map(caller.sees, model.split("+")))]

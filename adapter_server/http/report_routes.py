@@ -8,17 +8,17 @@ from fastapi import APIRouter, Query, Request
 
 from adapter_commons.catalog.reports import Event, UsageRow
 from adapter_commons.identity.names import is_name
-from adapter_server.http.admin_access import AdminAccess, caller_of
 from adapter_server.http.admin_bodies import MAX_PAGE, Page
-from adapter_server.http.guarded import guarded_router
+from adapter_server.http.context import current_caller
+from adapter_server.http.routers import own_router
 from adapter_server.lifecycle.manager import AdapterManager
 
 _Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 _MAX_ID = 2**62
 
 
-def report_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
-    router, catalog = guarded_router(access, "Reports"), manager.catalog
+def report_router(manager: AdapterManager) -> APIRouter:
+    router, catalog = own_router("Reports"), manager.catalog
     # A long report holds up neither a change nor a load.
     turn = asyncio.Semaphore(2)
 
@@ -35,7 +35,7 @@ def report_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
         """List who changed what."""
         if name and not is_name(name):
             return Page(data=[])
-        query = (name, caller_of(request).prefix, after, limit + 1)
+        query = (name, current_caller().prefix, after, limit + 1)
         async with turn:
             found = await asyncio.to_thread(
                 catalog.events.read, *query, newest_first=order == "desc"
@@ -51,7 +51,7 @@ def report_router(manager: AdapterManager, access: AdminAccess) -> APIRouter:
         limit: _Limit = MAX_PAGE,
     ) -> Page[UsageRow]:
         """Count requests and tokens by day, key and model, for all replicas."""
-        query = (caller_of(request), since, until or datetime.now(UTC).date(), offset, limit + 1)
+        query = (current_caller(), since, until or datetime.now(UTC).date(), offset, limit + 1)
         async with turn:
             await manager.ledger.write()
             found = await asyncio.to_thread(catalog.totals.read, *query)

@@ -8,6 +8,7 @@ from pathlib import Path
 from adapter_commons.errors import ForbiddenError, naming_adapter, reading_source
 from adapter_commons.sources.source import BucketSource, HubSource, Source, confine, parse_source
 from adapter_server.http.admin_bodies import SourceBody
+from adapter_server.http.context import current_caller
 
 
 @dataclass(frozen=True)
@@ -25,4 +26,6 @@ class Sources:
             raise ForbiddenError(
                 "the server was started with --no-hub-sources; download the adapter and upload it"
             )
+        if isinstance(source, HubSource) and current_caller().key:
+            raise ForbiddenError("only the admin key may name a source on the Hub; name a folder")
         return confine(source, self.roots)

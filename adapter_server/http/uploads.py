@@ -2,11 +2,10 @@
 
 import asyncio
 import shutil
-from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from pydantic import ValidationError
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -14,29 +13,22 @@ from adapter_commons.errors import AdapterError, RequestError, first_complaint, 
 from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.companions import other_weights, read_among
 from adapter_server.http.admin_bodies import UploadFields
+from adapter_server.http.body_limit import MAX_SETTINGS_BYTES
+from adapter_server.http.body_shape import check_settings_shape
 
 MAX_PARTS = 32
 _PICKLES = "Uploads take safetensors only, so save a .bin adapter again with PEFT"
 
 
-async def receive_upload(
-    request: Request, folder: Path, max_adapter_bytes: int
-) -> tuple[UploadFields, list[str]]:
-    """Returns the options, and the names of the fields that are none.
-
-    Files are known by their name, whatever their field's. Of other weights only the name is kept.
-    """
+async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int) -> UploadFields:
+    """Files are known by their name, whatever their field's. Of other weights only that is kept."""
+    bounds = {"max_files": MAX_PARTS, "max_fields": MAX_PARTS, "max_part_size": MAX_SETTINGS_BYTES}
     try:
-        async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS) as form:
+        async with request.form(**bounds) as form:
+            fields = UploadFields.model_validate(_options_in(form))
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
             await asyncio.to_thread(_save, parts, folder, max_adapter_bytes)
-            fields: dict[str, object] = {name: value for name, value in form.items() if value}
-            check_staging_is_clear(name for name in form if name != "activate" or not form[name])
-            if len(labels := form.getlist("label_names")) > 1:
-                fields["label_names"] = labels
-            options = UploadFields.model_validate(fields)
-            texts = {name for name, value in form.multi_items() if isinstance(value, str)}
-            return options, sorted(texts - UploadFields.model_fields.keys())
+            return fields
     except HTTPException as error:
         raise RequestError(f"the upload is malformed ({error.detail}); send it again") from error
     except ValidationError as error:
@@ -45,13 +37,28 @@ async def receive_upload(
         ) from error
 
 
-def check_staging_is_clear(unused: Iterable[str]) -> None:
-    """Ignoring one of these would send a version live that was meant to be staged."""
-    for name in unused:
-        if name.lower() in ("activate", "stage", "staged"):
+def _options_in(form: FormData) -> dict[str, object]:
+    """An empty field is an option that is not set, as a browser's form sends it."""
+    options: dict[str, object] = {}
+    known = UploadFields.model_fields
+    for name in form:
+        texts = [value for value in form.getlist(name) if isinstance(value, str)]
+        if texts and name not in known:
             raise RequestError(
-                f"{quote(name)} has no effect like this; to stage, send activate=false in the body"
+                f"an upload has no form field {quote(name)}; send files, and any of "
+                f"{', '.join(known)}"
             )
+        if name in known and len(texts) < len(form.getlist(name)):
+            raise RequestError(f"the form field {name} is a file; send its value as text")
+        if texts[1:] and name != "label_names":
+            raise RequestError(f"the form field {name} is given twice; give it once")
+        if name == "activate" and texts == [""]:
+            raise RequestError("activate is empty; to stage, send activate=false")
+        for text in texts:
+            check_settings_shape(text.encode(errors="surrogatepass"))
+        if any(texts):
+            options[name] = texts if texts[1:] else texts[0]
+    return options
 
 
 def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None:

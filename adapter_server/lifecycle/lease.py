@@ -114,7 +114,7 @@ class Lease:
     async def running(self) -> AsyncIterator[None]:
         """The workers hold the adapters throughout. Leave only once the engine has let go."""
         reserved, self._reserved = self._reserved, None
-        with reserved or await self._admit():
+        with reserved or (await self._admit() if self.selection.adapters else ExitStack()):
             yield
 
     def record(self, prompt_tokens: int, new_tokens: int, first_token_s: float | None) -> None:

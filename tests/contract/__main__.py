@@ -4,14 +4,14 @@ import argparse
 import sys
 
 from adapter_server.bridge.contract.check import changed_terms, missing_imports
-from adapter_server.bridge.contract.routes import ROUTES
 from adapter_server.bridge.contract.source import Source
+from adapter_server.http.routes import PATHS
 from tests.support.releases import release
 
 
 def what_moved(package, version):
     source = Source(package)
-    routes = [f"the route {path} is new, and stays closed" for path in source.routes() - {*ROUTES}]
+    routes = [f"the route {path} is new, and stays closed" for path in source.routes() - PATHS]
     return [*changed_terms(source, version), *missing_imports(source), *sorted(routes)]
 
 

@@ -1,5 +1,6 @@
 """The bridge's declarations against vLLM's source, with no engine."""
 
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,9 +13,9 @@ from adapter_commons.errors import StartupError
 from adapter_server.bridge import importing
 from adapter_server.bridge.contract import frontend, scheduler, worker
 from adapter_server.bridge.contract.check import NEWEST, OLDEST
-from adapter_server.bridge.contract.routes import ROUTES
 from adapter_server.bridge.contract.source import Source
 from adapter_server.bridge.contract.terms import Patch
+from adapter_server.http.routes import PATHS
 from tests.contract.__main__ import what_moved
 from tests.support.releases import release
 from tests.support.server import ROOT
@@ -35,10 +36,14 @@ def test_each_known_release(version):
 
 
 @pytest.mark.slow
-def test_each_listed_route_is_in_some_release():
+def test_each_listed_route_is_in_some_release_or_is_ours():
     found = set().union(*(Source(release(version) / "vllm").routes() for version in KNOWN))
-    # FastAPI chooses this one's path.
-    assert ROUTES.keys() - found == {"/docs/oauth2-redirect"}
+    files = [*ROOT.glob("adapter_server/http/*_routes.py"), *ROOT.glob("a*/*/frontend/http/*.py")]
+    ours = re.findall(r'@\w+\.\w+\("([^"]*)"', "".join(file.read_text() for file in files))
+    found |= {prefix + path for path in ours for prefix in ("", "/v1", "/ui")}
+    # FastAPI makes these, and the others are mounted.
+    unnamed = {"/docs/oauth2-redirect", "/openapi.json", "/redoc"}
+    assert PATHS - found == unnamed | {"/metrics", "/metrics/", "/static/{file}"}
 
 
 @pytest.mark.slow

@@ -209,13 +209,16 @@ def test_the_watched_folder(server, home, folders, answers_as):
     wait_until(lambda: not (home / "store" / "adapters" / hidden[0]["digest"]).exists())
 
 
-def test_an_upload_warns_of_what_it_ignores_and_each_change_is_logged(server, folders):
+def test_an_upload_refuses_what_it_would_ignore_and_each_change_is_logged(server, folders):
     files = [("files", (file.name, file.read_bytes())) for file in folders["qv"].glob("adapter_*")]
-    reply = server.http.put("/v1/adapters/noted?scale=2", files=files, data={"tsak": "1"})
-    assert [warning.partition(" was ignored")[0] for warning in reply.json()["warnings"]] == [
-        "the query option 'scale'",
-        "the form field 'tsak'",
-    ]
+    for query, form, words in (
+        ("?scale=2", {}, "no query option 'scale'"),
+        ("", {"tsak": "1"}, "no form field 'tsak'"),
+        ("", {"activate": ["false", "true"]}, "activate is given twice"),
+    ):
+        reply = server.http.put(f"/v1/adapters/noted{query}", files=files, data=form)
+        assert (reply.status_code, words in reply.text) == (400, True), reply.text
+    server.add("noted", folders["qv"])
     assert server.add("noted", folders["wide"])["warnings"] == []
     server.post("/v1/adapters/noted/rollback")
     server.http.delete("/v1/adapters/noted")

@@ -1,10 +1,12 @@
 """Walks the OpenAPI schema, so that a new route cannot be left open."""
 
+import json
 import re
 
 import httpx
 import pytest
 
+from adapter_server.http.routes import ROUTES
 from tests.tenants.conftest import API_KEY, Tenant
 
 PROBES = {"/health", "/ping", "/ready", "/readyz"}
@@ -33,7 +35,7 @@ def walk(caller, routes):
         body |= {"messages": [_CHAT]} if path.endswith("batch") else {}
         if path == "/v1/responses":
             del body["prompt"]
-        target = re.sub(r"\{(name|model)\}", "rival/secret", path)
+        target = re.sub(r"(?<!keys/)\{(name|model)\}", "rival/secret", path)
         target = re.sub(r"\{\w+\}", "x", target)
         headers = {"X-Amzn-SageMaker-Adapter-Identifier": "rival/secret"}
         yield method, path, caller.http.request(method, target, json=body, headers=headers)
@@ -81,4 +83,59 @@ def test_what_stays_open(server, rival):
         for path in ("/ui/../metrics", "/ui/%2e%2e/metrics", "//metrics", "/health/../metrics"):
             assert stranger.get(server.url + path).status_code == 401
         assert stranger.options("/metrics").status_code == 401
-    assert re.search(r"--api-key leaves these open: .*/invocations .*/metrics", server.log)
+
+
+def test_a_train_key_pushes_pauses_and_samples_and_does_nothing_else(new_tenant, rival, routes):
+    harmless = [route for route in routes if route[1] not in ("/pause", "/sleep", "/resume")]
+    replies = walk(new_tenant("trl", "", "train"), harmless)
+    passed = {path for _, path, reply in replies if reply.status_code != 403} - PROBES
+    assert passed == {
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter"),
+        *("/is_paused", "/wake_up", "/is_sleeping", "/server_info"),
+        *("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"),
+        *("/v1/models", "/v1/models/{model}", "/v1/caller", "/version", "/docs", "/openapi.json"),
+    }
+
+
+def test_an_api_key_controls_neither_the_adapters_nor_the_engine(server, rival, routes):
+    replies = walk(Tenant(API_KEY, server.url), routes)
+    refused = {path for _, path, reply in replies if reply.status_code == 401}
+    assert {"/collective_rpc", "/pause", "/sleep", "/server_info", "/v1/adapters"} <= refused
+
+
+def test_the_table_has_every_route_that_the_server_lists(routes):
+    listed = {(method, path.replace(":path", "")) for method, path in ROUTES}
+    assert {*routes} <= listed
+
+
+def test_a_route_that_the_server_lacks_is_named_as_such(acme):
+    reply = acme.http.post("/v1/fine_tuning/jobs", json={})
+    assert (reply.status_code, "no route 'POST /v1/fine_tuning/jobs'" in reply.text) == (404, True)
+    reply = acme.http.get("/v1/completions")
+    assert (reply.status_code, reply.headers["Allow"]) == (405, "POST")
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("/v1/usage?prefix=rival/", "no query option 'prefix'; its options are since"),
+        ("/v1/slots?kind=lora", "it takes none"),
+        ("/v1/adapters?limit=1&limit=2", "'limit' is given twice"),
+    ],
+)
+def test_a_query_option_is_used_or_refused(acme, target, words):
+    reply = acme.http.get(target)
+    assert (reply.status_code, words in reply.text) == (400, True), reply.text
+
+
+def test_each_body_that_holds_settings_is_small(server, acme, routes):
+    for count, words in ((200_000, "over the limit"), (5000, "more than 2048 values")):
+        body = json.dumps({"aliases": {f"!{at}": 0 for at in range(count)}})
+        for method, target in (
+            ("PATCH", "/v1/adapters/acme/bot"),
+            ("PUT", "/v1/adapters/acme/bot"),
+            ("POST", "/v1/adapters/acme/bot/rollback"),
+            ("GET", "/v1/adapters"),
+        ):
+            reply = acme.http.request(method, target, content=body)
+            assert (reply.status_code, words in reply.text) == (413, True), reply.text

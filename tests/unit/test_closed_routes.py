@@ -1,22 +1,17 @@
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from adapter_server.bridge.frontend.http.app import _close_unknown_routes
+from adapter_server.bridge.frontend.http.app import close_unlisted_routes
 
 
-def test_a_route_that_a_new_vllm_adds_stays_closed():
+def test_a_new_route_stays_closed_even_where_a_listed_one_has_a_path_that_fits():
     app = FastAPI()
-    for path, module in [("/v1/completions", "vllm.a"), ("/v2/new", "vllm.b"), ("/own", "plugin")]:
+    for path in ("/v1/models", "/v1/models/export", "/v2/new"):
+        app.get(path)(lambda: "open")
 
-        def answer():
-            return "open"
-
-        answer.__module__ = module
-        app.post(path)(answer)
-
-    _close_unknown_routes(app)
+    close_unlisted_routes(app)
 
     client = TestClient(app)
-    assert client.post("/v1/completions").json() == client.post("/own").json() == "open"
-    reply = client.post("/v2/new")
-    assert (reply.status_code, "may ignore adapters" in reply.text) == (403, True)
+    assert client.get("/v1/models").json() == "open"
+    for reply in map(client.get, ("/v1/models/export", "/v2/new")):
+        assert (reply.status_code, "may ignore adapters" in reply.text) == (404, True)

@@ -63,10 +63,6 @@ QUEUE_METRIC = Patch(
     "v1.metrics.loggers:PrometheusStatLogger.gauge_scheduler_waiting",
     "It misses the requests that wait for their adapter, so a full replica would look idle.",
 )
-KEY_CHECK = Patch(
-    "entrypoints.serve.middleware.authenticate:AuthenticationMiddleware.verify_token(headers)",
-    "It knows neither the admin key nor scoped keys.",
-)
 NEW_SEQUENCE = Patch(
     "v1.engine.output_processor:OutputProcessor.add_request(request, ...)",
     "An aborted request gives no output, so its tokens are counted where they arrive.",
@@ -139,7 +135,6 @@ USES = (
     ),
     Use("v1.engine.output_processor:RequestState", "detokenizer"),
     Use("v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens()"),
-    Use("entrypoints.serve.middleware.authenticate", "GUARDED_PREFIX"),
     Use(
         "parser.abstract_parser:DelegatingParser",
         "reasoning_parser reasoning_parser_cls parse set_prompt_token_ids(prompt_token_ids) "

@@ -41,6 +41,14 @@ USES = (
         "spec_token_ids client_index",
     ),
     Use("v1.core.kv_cache_manager:KVCacheManager", "evict_blocks(block_ids) get_block_ids"),
+    Use(
+        _SCHEDULER,
+        "add_request(request) waiting policy pause_state current_step max_num_active_reqs "
+        "max_num_scheduled_tokens requires_kv_delivery block_size",
+    ),
+    Use(_SCHEDULER, "prefill_chunk_alignment", since="0.36"),
+    Use(_REQUEST, "next_decode_eligible_step is_prefill_chunk arrival_time mm_features"),
+    Use("v1.core.kv_cache_manager:KVCacheManager", "block_pool num_kv_cache_groups"),
     Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits"),
     Use(
         "distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",

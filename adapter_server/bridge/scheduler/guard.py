@@ -17,6 +17,7 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.contract.scheduler import TWO_RUNNERS
 from adapter_server.bridge.engine_log import watch_vllm_log
+from adapter_server.bridge.scheduler.fairness import FairScheduler
 from adapter_server.bridge.scheduler.grammars import separate_grammars
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.log import log_events
@@ -41,7 +42,9 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
-    return type(base.__name__, (_Guard, base), {})(vllm_config=vllm_config, **options)
+    return type(base.__name__, (_Guard, FairScheduler, base), {})(
+        vllm_config=vllm_config, **options
+    )
 
 
 def _exit_after(parent: Any) -> None:

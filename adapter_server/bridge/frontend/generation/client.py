@@ -12,12 +12,13 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_commons.errors import OverflowedError, RequestError
-from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.callers import PYTHON
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
 from adapter_server.bridge.frontend.generation.meter import meter_sequences, metered
 from adapter_server.bridge.frontend.generation.outcomes import Outcomes
 from adapter_server.bridge.frontend.generation.params import ParamsCheck
+from adapter_server.bridge.frontend.generation.reply_size import reply_size
 from adapter_server.bridge.frontend.generation.request import (
     EngineInput,
     stamped,
@@ -34,7 +35,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import (
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
-from adapter_server.http.context import current_context
+from adapter_server.http.context import Context, current_context
 from adapter_server.lifecycle.lease import Lease
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.window import Window
@@ -58,6 +59,8 @@ class AdapterEngineClient:
         self.resume_generation, self.wake_up = pauses.resume_generation, pauses.wake_up
         self._engine, self._workers, self._manager = workers.engine, workers, manager
         self._base, self._params = manager.base, ParamsCheck(workers.engine)
+        # Then each request has a context, and one that has lost it must fail.
+        self.serves_http = False
         meter_sequences(workers.engine)
 
     def __getattr__(self, name: str) -> Any:
@@ -74,28 +77,29 @@ class AdapterEngineClient:
         **options: Any,
     ) -> Outputs:
         """Refuses when it is called, not when it is iterated: no stream has started by then."""
-        selection = lora_request.lease.selection if lora_request else Selection()
-        own = self.vocabularies.of(lora_request.lease) if lora_request else self.vocabularies.base
+        context = current_context.get() if self.serves_http else None
+        lease = lora_request.lease if lora_request else self._base_lease(context)
+        own = self.vocabularies.of(lease)
         with as_vllm_errors():
-            if lora_request and not classifies:
-                lora_request.lease.check_generates()
+            if not classifies:
+                lease.check_generates()
             # From Python, each prompt has a window of its own.
-            context = current_context.get(None)
             window = context.window if context else self.new_window()
             # A route calls this for all its prompts in one go, so later ones are checked in turn.
             if is_checked := window.is_empty:
                 self.check(sampling_params, own, **options)
-            prompt, params = self.prepare(prompt, sampling_params, selection, own)
+            prompt, params = self.prepare(prompt, sampling_params, lease)
             window.announce(params.n)
-        length = len(prompt["prompt_token_ids"]) - selection.virtual_tokens
-        submit = partial(
-            self._outputs, prompt, length, params, request_id, window, is_checked, own, **options
-        )
+        outputs = self._outputs(prompt, params, request_id, lease, window, is_checked, **options)
         if lora_request is None:
-            with self._manager.leasing.lease(None) as empty:
-                return _of_base(submit(), empty, prompt["type"])
+            return _of_base(outputs, lease, prompt["type"])
         deltas = params.output_kind == RequestOutputKind.DELTA
-        return _detached(partial(self._run, lora_request.lease, submit, prompt["type"], deltas))
+        return _detached(partial(self._run, lease, outputs, prompt["type"], deltas))
+
+    def _base_lease(self, context: Context | None) -> Lease:
+        """It holds nothing, so it needs no end."""
+        with self._manager.leasing.lease(None, caller=context.caller if context else PYTHON) as own:
+            return own
 
     def check(self, params: SamplingParams, own: Vocabulary, **options: Any) -> None:
         if MAX_TEMPERATURE < params.temperature != own.sampling_defaults.get("temperature"):
@@ -103,9 +107,10 @@ class AdapterEngineClient:
         self._params.check(params, options, own.input_processor)
 
     def prepare(
-        self, prompt: EngineInput, params: SamplingParams, selection: Selection, own: Vocabulary
+        self, prompt: EngineInput, params: SamplingParams, lease: Lease
     ) -> tuple[EngineInput, SamplingParams]:
         """The request as the engine gets it, or a refusal."""
+        selection, own = lease.selection, self.vocabularies.of(lease)
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
         _check_ids(prompt, size := own.model_config.get_vocab_size())
@@ -115,7 +120,8 @@ class AdapterEngineClient:
             length = len(prompt["prompt_token_ids"]) + selection.virtual_tokens
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
-        return stamped(prompt, _safe_params(prompt, params), selection, self._base.max_model_len)
+        params = _safe_params(prompt, params)
+        return stamped(prompt, params, selection, lease.tenant, self._base.max_model_len)
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -123,50 +129,66 @@ class AdapterEngineClient:
                 raise RequestError("this route applies no adapters; name the base model")
         return self._engine.encode(*args, **options)
 
+    @property
+    def batch_size(self) -> int:
+        """How many sequences all engines run at once."""
+        config = self._engine.vllm_config
+        return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
+
     def new_window(self) -> Window:
         """One request may fill the engine's batch, but not its queue."""
-        config = self._engine.vllm_config
-        engines = config.parallel_config.data_parallel_size
-        return Window(
-            config.scheduler_config.max_num_seqs * engines,
-            self._manager.limits.max_request_sequences,
-        )
+        return Window(self.batch_size, self._manager.limits.max_request_sequences)
 
     async def _outputs(
         self,
         prompt: EngineInput,
-        real_tokens: int,
         params: SamplingParams,
         request_id: str,
+        lease: Lease,
         window: Window,
         is_checked: bool,
-        own: Vocabulary,
         **options: Any,
     ) -> Outputs:
-        def submit(piece: SamplingParams) -> Outputs:
+        own, selection = self.vocabularies.of(lease), lease.selection
+        length = len(prompt["prompt_token_ids"]) - selection.virtual_tokens
+
+        async def submit(piece: SamplingParams) -> Outputs:
+            """vLLM aborts a cancelled request before its generator ends, so before its place does.
+
+            Each piece takes its adapters' places anew, so that a long request lets others in.
+            """
             if not is_checked:
                 self.check(piece, own, **options)
-            outputs: Outputs = self._engine.generate(prompt, piece, request_id, **options)
-            return outputs
+            with (
+                meter.piece() as made,
+                window.growing_by(lambda: reply_size(piece, length, made(), self._base.vocabulary)),
+            ):
+                async with lease.running():
+                    lora = self._workers.lora_request(selection)
+                    outputs = self._engine.generate(
+                        prompt, piece, request_id, lora_request=lora, **options
+                    )
+                    async with aclosing(outputs):
+                        async for output in outputs:
+                            yield output
 
         params, outcomes = await self._params.with_checked_grammar(params, own), Outcomes(params)
-        with metered(real_tokens):
+        with metered(length) as meter:
             async with aclosing(fan_out(submit, params, window)) as outputs:
                 async for output in outputs:
                     outcomes.check(output)
                     yield output
 
     async def _run(
-        self, lease: Lease, submit: Callable[..., Any], input_type: str, deltas: bool, emit: Emit
+        self, lease: Lease, outputs: Outputs, input_type: str, deltas: bool, emit: Emit
     ) -> None:
-        """vLLM aborts a cancelled request before its generator ends, so before `running` does."""
-        selection, virtual_tokens = lease.selection, lease.selection.virtual_tokens
+        virtual_tokens = lease.selection.virtual_tokens
         new_tokens: Counter[int] = Counter()
         prompt_tokens, first_token_s = 0, None
         choose_vocabulary(lease.vocabulary)
         try:
-            async with lease.running():
-                async for output in submit(lora_request=self._workers.lora_request(selection)):
+            async with aclosing(outputs):
+                async for output in outputs:
                     if virtual_tokens:
                         output = without_placeholders(output, virtual_tokens)
                     emit(output)

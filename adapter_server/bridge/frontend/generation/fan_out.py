@@ -39,31 +39,40 @@ def fan_out(
 
     passes_no_seed = params.seed is not None and 0 < _NO_SEED - params.seed < params.n
     size = 1 if passes_no_seed else window.piece
-    return piece(params) if params.n <= size else _in_pieces(piece, params, size)
+    if params.n <= size:
+        return piece(params)
+    return _in_pieces(piece, params, size, at_once=window.size // size + 1)
 
 
 async def _in_pieces(
-    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, size: int
+    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, size: int, at_once: int
 ) -> Outputs:
     arrived: asyncio.Queue[RequestOutput | Exception] = asyncio.Queue()
 
-    async def run(first: int) -> None:
+    firsts = range(0, params.n, size)
+    unstarted = iter(firsts)
+
+    async def run() -> None:
+        try:
+            for first in unstarted:
+                await run_piece(first)
+        except Exception as error:
+            arrived.put_nowait(error)
+
+    async def run_piece(first: int) -> None:
         own = copy(params)
         own.n = min(size, params.n - first)
         own.seed = None if params.seed is None else params.seed + first
         if own.seed == _NO_SEED:
             own.seed = _INSTEAD
-        try:
-            async for output in submit(own):
-                output.outputs = [copy(choice) for choice in output.outputs]
-                for choice in output.outputs:
-                    choice.index += first
-                arrived.put_nowait(output)
-        except Exception as error:
-            arrived.put_nowait(error)
+        async for output in submit(own):
+            output.outputs = [copy(choice) for choice in output.outputs]
+            for choice in output.outputs:
+                choice.index += first
+            arrived.put_nowait(output)
 
-    tasks = [asyncio.create_task(run(first)) for first in range(0, params.n, size)]
-    running, choices = len(tasks), []
+    tasks = [asyncio.create_task(run()) for _ in firsts[:at_once]]
+    running, choices = len(firsts), []
     try:
         while running:
             if isinstance(output := await arrived.get(), Exception):

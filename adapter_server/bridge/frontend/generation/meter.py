@@ -1,7 +1,7 @@
-"""Bills the tokens that the engine has made for a prompt, however its request ends."""
+"""Counts the tokens that the engine has made for a prompt, and bills them however it ends."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,7 +10,39 @@ from adapter_server.http.context import current_context
 
 # vLLM's record of each sequence's tokens.
 _sequences: ContextVar[list[Any]] = ContextVar("sequences")
-_is_searching = ContextVar("is_searching", default=False)
+
+
+class Meter:
+    """Of one prompt, or of one beam search."""
+
+    def __init__(self) -> None:
+        self.has_run = False
+        self._ended_tokens = 0
+        self._counts: set[Callable[[], int]] = set()
+
+    @contextmanager
+    def piece(self) -> Iterator[Callable[[], int]]:
+        """Around one call to the engine. It gives a count of the tokens that the call has made."""
+        sequences = list[Any]()
+        # It is not reset, since a generator may be resumed by another task.
+        _sequences.set(sequences)
+
+        def count() -> int:
+            self.has_run |= bool(sequences)
+            return sum(each.num_output_tokens() for each in sequences)
+
+        self._counts.add(count)
+        try:
+            yield count
+        finally:
+            self._counts.remove(count)
+            self._ended_tokens += count()
+
+    def tokens(self) -> int:
+        return self._ended_tokens + sum(count() for count in self._counts)
+
+
+_search: ContextVar[Meter | None] = ContextVar("search", default=None)
 
 
 def meter_sequences(engine: Any) -> None:
@@ -22,33 +54,37 @@ def meter_sequences(engine: Any) -> None:
         _sequences.get([]).append(outputs.request_states[request.request_id].detokenizer)
 
 
-def metered(prompt_tokens: int) -> AbstractContextManager[None]:
+@contextmanager
+def metered(prompt_tokens: int) -> Iterator[Meter]:
     """Around the run of one prompt. A prompt that never reaches the engine costs nothing."""
     context = current_context.get(None)
-    if context is None or _is_searching.get():
-        return nullcontext()
+    if context is None or _search.get():
+        yield _search.get() or Meter()
+        return
     is_classifier = context.lease and context.lease.selection.classes
-    return _billed(prompt_tokens, lambda made: 0 if is_classifier else made)
+    with _billed(prompt_tokens, lambda made: 0 if is_classifier else made) as meter:
+        yield meter
 
 
 async def metered_search(outputs: Any, prompt_tokens: int) -> AsyncGenerator[Any, None]:
     """A beam search runs the engine once for each step and beam, and counts as its reply does."""
     answered = None
-    _is_searching.set(True)
-    with _billed(prompt_tokens, lambda made: made if answered is None else answered):
+    with _billed(prompt_tokens, lambda made: made if answered is None else answered) as meter:
+        _search.set(meter)
         async with aclosing(outputs):
             async for output in outputs:
                 answered = sum(len(choice.token_ids) for choice in output.outputs)
                 yield output
 
 
-def _billed(prompt_tokens: int, count: Callable[[int], int]) -> AbstractContextManager[None]:
-    bill, sequences = current_context.get().bill, list[Any]()
-    # It is not reset, since a generator may be resumed by another task.
-    _sequences.set(sequences)
+@contextmanager
+def _billed(prompt_tokens: int, count: Callable[[int], int]) -> Iterator[Meter]:
+    bill, meter = current_context.get().bill, Meter()
 
     def settle() -> None:
-        if sequences:
-            bill.add(prompt_tokens, count(sum(each.num_output_tokens() for each in sequences)))
+        made = meter.tokens()
+        if meter.has_run:
+            bill.add(prompt_tokens, count(made))
 
-    return bill.ledger.settling(settle)
+    with bill.ledger.settling(settle):
+        yield meter

@@ -11,8 +11,7 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.identity.base_model import BaseModel
-from adapter_server.bridge.messages import RESERVED, STAMPS_KEY, stamps_for
-from adapter_server.http.context import current_caller
+from adapter_server.bridge.messages import RESERVED, STAMPS_KEY, TENANT_KEY, stamps_for
 from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
@@ -41,7 +40,11 @@ def with_ids_for_embeds(prompt: EngineInput, base: BaseModel) -> EngineInput:
 
 
 def stamped(
-    prompt: EngineInput, params: SamplingParams, selection: Selection, max_model_len: int
+    prompt: EngineInput,
+    params: SamplingParams,
+    selection: Selection,
+    tenant: str,
+    max_model_len: int,
 ) -> tuple[EngineInput, SamplingParams]:
     """The request as the engine gets it. The arguments stay as they are: callers reuse them."""
     for key in params.extra_args or ():
@@ -52,11 +55,12 @@ def stamped(
     if prompt["type"] == "multimodal":
         _check_takes_images(selection)
     digests = (adapter.digest for adapter in selection.adapters)
-    salt = cache_salt(digests, prompt.get("cache_salt"), current_caller().prefix)
+    salt = cache_salt(digests, prompt.get("cache_salt"), tenant)
     prompt = {**prompt, "cache_salt": salt}
-    if selection.adapters:
+    ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: tenant}
+    if ours := {key: value for key, value in ours.items() if value}:
         params = copy(params)
-        params.extra_args = {**(params.extra_args or {}), STAMPS_KEY: stamps_for(selection, salt)}
+        params.extra_args = {**(params.extra_args or {}), **ours}
     if selection.virtual_tokens:
         _add_placeholders(prompt, params, selection.virtual_tokens, max_model_len)
     return prompt, params

@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import REGISTRY
+from starlette.routing import Mount
 from vllm import envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.serve.middleware import authenticate
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-from adapter_commons.errors import ForbiddenError
+from adapter_commons.errors import NotFoundError
 from adapter_server.bridge.contract import frontend as patches
-from adapter_server.bridge.contract.routes import ROUTES
 from adapter_server.bridge.frontend.generation.parsers import handlers, parsers_by_tokenizer
 from adapter_server.bridge.frontend.generation.vocabulary import vary_with_request
 from adapter_server.bridge.frontend.http.cards import describe_models_with
@@ -28,7 +28,6 @@ from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
 from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.add_routes import add_router
-from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
@@ -40,12 +39,12 @@ from adapter_server.http.guard import Guard
 from adapter_server.http.key_routes import caller_router, key_router
 from adapter_server.http.load_routes import load_router
 from adapter_server.http.metrics import ResidencyMetrics
-from adapter_server.http.permissions import PUBLIC
 from adapter_server.http.picker import PickerMetrics, Scrapes
 from adapter_server.http.replica_routes import replica_router
 from adapter_server.http.report_routes import report_router
-from adapter_server.http.roles import Role
+from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
+from adapter_server.lifecycle.allowances import Allowances
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +57,8 @@ async def create_app(
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
-    app: FastAPI = build_app(args, tasks, client.model_config)
-    _close_unknown_routes(app)
+    app: FastAPI = _without_key_check(build_app(args, tasks, client.model_config))
+    client.serves_http = True
     with parsers_by_tokenizer(app.state):
         await init_app_state(client, app.state, args, tasks)
     for handler in handlers(app.state):
@@ -69,58 +68,51 @@ async def create_app(
     decide_with_own_templates(app.state)
     describe_models_with(manager, running.proof, app)
     mend_other_apis(app.state)
-    access = AdminAccess(admin_key, inference_keys(args), None if args.uds else args.host or "")
-    guard = Guard(access, manager.follower, args.require_key, args.public_metrics)
+    keys, host = inference_keys(args), None if args.uds else args.host or ""
+    guard = Guard(admin_key, keys, host, manager.follower, args.public_metrics)
     separate_tenants(app.state)
     for router in (admin_router, export_router, report_router):
-        app.include_router(router(manager, access))
+        app.include_router(router(manager))
     sources = Sources(args.adapter_roots, args.hub_sources)
-    app.include_router(add_router(manager, access, sources))
-    app.include_router(load_router(manager, access, sources, is_transient=args.transient_loads))
+    app.include_router(add_router(manager, sources))
+    app.include_router(load_router(manager, sources, is_transient=args.transient_loads))
     # Dev mode has these routes already, and its users rely on them as they are.
     if has_own_address and not envs.VLLM_SERVER_DEV_MODE:
-        app.include_router(engine_router(client, access))
-    app.include_router(replica_router(running.replicas, access))
+        app.include_router(engine_router(client))
+    app.include_router(replica_router(running.replicas))
     app.include_router(key_router(manager, guard))
     app.include_router(caller_router(manager, guard, lambda: client.pauses.state))
-    app.include_router(activation_router(running.activations.compute, access))
-    app.include_router(classify_router(running, access))
+    app.include_router(activation_router(running.activations.compute))
+    app.include_router(classify_router(running))
     app.include_router(console_router())
-    roles = {**ROUTES, "/load_lora_adapter": Role.BASE_ONLY, "/v1/activations": Role.GENERATES}
-    app.router.middleware_stack = Door(
-        app.router.middleware_stack, manager, roles, client.vocabularies.attach
-    )
-    # `build_app` has built the stack already, so `add_middleware` would raise.
-    stack, metrics = app.middleware_stack or app.build_middleware_stack(), ResidencyMetrics(manager)
+    close_unlisted_routes(app)
+    router_stack = app.router.middleware_stack
+    app.router.middleware_stack = Door(router_stack, manager, guard, client.vocabularies.attach)
+    stack, metrics = app.build_middleware_stack(), ResidencyMetrics(manager)
     mend_stats(client, lambda: manager.residency.demand.waiting_requests)
     picker = PickerMetrics(manager, lambda: client.pauses.state)
-    stack = Entrance(stack, manager, guard, client.new_window, Scrapes(picker, metrics.refresh))
+    allowances = Allowances(manager.limits, client.batch_size, manager.residency.company)
+    scrapes = Scrapes(picker, metrics.refresh)
+    stack = Entrance(stack, manager, guard, allowances, client.new_window, scrapes)
     sizes = BodySizes(manager.limits.max_request_bytes, manager.limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)
     REGISTRY.register(metrics)
     REGISTRY.register(picker)
-    if access.inference_keys and not guard.is_locked:
-        _name_open_routes(app)
     await running.hide_abandoned()
     return app
 
 
-def _name_open_routes(app: FastAPI) -> None:
-    described = app.openapi()["paths"].items()
-    ours = {path for path, routes in described if any("security" in r for r in routes.values())}
-    paths = {*dict(described), "/metrics"} - {"/classify", *ours}
-    unguarded = (path for path in paths if not path.startswith(authenticate.GUARDED_PREFIX))
-    names = sorted(path for path in unguarded if not PUBLIC.fullmatch(f"GET {path}"))
-    logger.warning(
-        "--api-key leaves these open: %s. Add --require-key to close them", " ".join(names)
-    )
+def _without_key_check(app: FastAPI) -> FastAPI:
+    """vLLM's own check knows only `--api-key`, and covers only some routes."""
+    app.user_middleware = [m for m in app.user_middleware if m.cls is not AuthenticationMiddleware]
+    return app
 
 
-def _close_unknown_routes(app: Any) -> None:
+def close_unlisted_routes(app: Any) -> None:
+    """The guard goes by a request's path, which may fit both a listed route and a new one."""
     for route in app.router.routes:
-        is_vllms = getattr(route, "endpoint", route).__module__.startswith("vllm.")
-        if route.path not in ROUTES and is_vllms:
-            reason = f"{route.path} is new in this vLLM, and closed because it may ignore adapters"
+        if route.path not in PATHS and not isinstance(route, Mount):
+            reason = f"{route.path} is unknown to this release, and closed: it may ignore adapters"
             logger.warning("The route %s", reason)
-            route.app = error_response(ForbiddenError(f"{reason}; upgrade Adapter Server"))
+            route.app = error_response(NotFoundError(f"{reason}; upgrade Adapter Server"))
             route.include_in_schema = False

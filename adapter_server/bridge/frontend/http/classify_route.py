@@ -12,9 +12,8 @@ from adapter_server.bridge.frontend.classify import Classifier
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.classification import Classification, ClassifyQuery
-from adapter_server.http.admin_access import AdminAccess
 from adapter_server.http.context import current_context
-from adapter_server.http.guarded import documented, parsed
+from adapter_server.http.routers import documented, own_router, parsed
 
 
 class ClassifyBody(ClassifyQuery):
@@ -38,8 +37,8 @@ class ClassifyReply(BaseModel):
     usage: Usage
 
 
-def classify_router(running: Running, access: AdminAccess) -> APIRouter:
-    router = APIRouter(tags=["Classifiers"])
+def classify_router(running: Running) -> APIRouter:
+    router = own_router("Classifiers", prefix="")
 
     @with_cancellation  # type: ignore[untyped-decorator]
     async def answer(body: ClassifyBody, raw_request: Request) -> ClassifyReply:
@@ -54,7 +53,6 @@ def classify_router(running: Running, access: AdminAccess) -> APIRouter:
     async def classify(request: Request) -> ClassifyReply | None:
         """Score texts or chats with a classifier or a reward model."""
         with as_vllm_errors():
-            access.check_inference(request)
             reply: ClassifyReply | None = await answer(await parsed(request, ClassifyBody), request)
             return reply
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query
 
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
-from adapter_server.http.admin_access import AdminAccess
-from adapter_server.http.guarded import guarded_router
+from adapter_server.http.routers import own_router
 
 _Mode = Literal["abort", "wait", "keep"]
 # vLLM's own route shows everything, with tokens, paths and the environment.
@@ -21,8 +20,8 @@ _SHOWN = {
 }
 
 
-def engine_router(client: AdapterEngineClient, access: AdminAccess) -> APIRouter:
-    router, pauses = guarded_router(access, "Engine", prefix=""), client.pauses
+def engine_router(client: AdapterEngineClient) -> APIRouter:
+    router, pauses = own_router("Engine", prefix=""), client.pauses
 
     @router.post("/pause")
     async def pause(mode: _Mode = "abort", clear_cache: bool = True) -> dict[str, str]:

@@ -17,9 +17,14 @@ from adapter_server.bridge.frontend.http.app import create_app
 from adapter_server.bridge.frontend.http.serving import serve_app
 from adapter_server.bridge.frontend.proving.prove import prove
 from adapter_server.bridge.frontend.startup.engine import Running, start
-from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
+from adapter_server.bridge.frontend.startup.flags import (
+    inference_keys,
+    parse_serve_flags,
+    parse_settings,
+)
 from adapter_server.lifecycle.preload import preload
 from adapter_server.log import log_events
+from adapter_server.startup.open_server import check_may_be_open
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.spawning import main_module_hidden
 
@@ -32,6 +37,7 @@ OnReady = Callable[[str], Awaitable[bool]]
 
 def serve(arguments: list[str], on_ready: OnReady | None = None) -> None:
     args = parse_serve_flags(arguments)
+    _check_keys(args)
     log_events()
     # Until the HTTP server takes the signal over, unwind so that the workers stop too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -71,6 +77,7 @@ async def start_behind_proxy(
 ) -> tuple[Running, FastAPI]:
     """For a process that is not ours, and that passes requests to the application itself."""
     args = parse_settings(model, {**settings, "port": 0})
+    _check_keys(args)
     if args.transient_loads:
         raise StartupError(
             "behind Ray, each load would reach a random replica; leave transient-loads out"
@@ -89,6 +96,11 @@ async def start_behind_proxy(
     app.state.server = Namespace(should_exit=False)
     await stack.enter_async_context(app.router.lifespan_context(app))
     return running, app
+
+
+def _check_keys(args: Namespace) -> None:
+    if not (args.store or args.admin_key or inference_keys(args)):
+        check_may_be_open(args.model)
 
 
 async def _start_serving_jobs(running: Running, stack: AsyncExitStack) -> None:

@@ -1,13 +1,10 @@
-"""Has vLLM's application take our keys, and keep each tenant's stored responses apart."""
+"""Keeps each tenant's stored responses and named images apart."""
 
 import asyncio
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
-
-from adapter_commons.identity.callers import ANONYMOUS
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.http.context import current_caller, current_context
 
@@ -22,7 +19,6 @@ class _Tasks(dict[str, "asyncio.Task[Any]"]):
 
 def separate_tenants(state: Any) -> None:
     """Change the handlers that `init_app_state` left in `state`."""
-    patches.KEY_CHECK.set(AuthenticationMiddleware, lambda *_: current_caller() is not ANONYMOUS)
     if responses := state.openai_serving_responses:
         for patch in (patches.STORED_RESPONSES, patches.STORED_MESSAGES, patches.STORED_EVENTS):
             patch.vary(responses, partial(_own, defaultdict(dict)))

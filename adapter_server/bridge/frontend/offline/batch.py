@@ -40,7 +40,7 @@ async def run_batch(
             own = await running.client.vocabularies.attach(lease)
             lease.check_generates()
             running.client.check(item.params, own)
-            running.client.prepare(item.prompt, item.params, lease.selection, own)
+            running.client.prepare(item.prompt, item.params, lease)
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
 
     async def generate(item: Item) -> RequestOutput:

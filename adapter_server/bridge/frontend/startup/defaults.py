@@ -90,6 +90,7 @@ def choose_limits(
         max_waiting=args.max_waiting_requests,
         max_adapter_bytes=args.max_adapter_mib * 2**20,
         max_request_bytes=args.max_request_mib * 2**20,
+        max_reply_bytes=args.max_reply_mib * 2**20,
         max_request_sequences=args.max_request_sequences,
     )
 

@@ -118,6 +118,7 @@ class _Trial:
             {"type": "token", "prompt_token_ids": tokens, "cache_salt": fresh},
             SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options),
             selection,
+            "",
             self._config.max_model_len,
         )
         # Under data parallelism, an RPC returns only this rank's reply.

@@ -1,18 +1,19 @@
-"""What the routes behind the admin key share."""
+"""What the routes that this server adds to vLLM's have in common."""
 
 import logging
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from adapter_commons.catalog.requests import Author
-from adapter_commons.errors import OutageError, RefusalError, RequestError, first_complaint
-from adapter_server.http.admin_access import AdminAccess, caller_of
+from adapter_commons.errors import OutageError, RefusalError, RequestError, first_complaint, quote
+from adapter_server.http.context import current_caller
 from adapter_server.http.errors import error_response
 from adapter_server.replies import AdapterInfo
 
@@ -20,41 +21,49 @@ logger = logging.getLogger(__name__)
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
-def guarded_router(access: AdminAccess, tag: str, prefix: str = "/v1") -> APIRouter:
+def own_router(tag: str, prefix: str = "/v1") -> APIRouter:
+    """`Guard` has checked the key by now. The dependency only puts it into the schema."""
     return APIRouter(
         prefix=prefix,
         tags=[tag],
-        route_class=_guarded_by(access),
-        dependencies=[Depends(HTTPBearer(scheme_name="Admin key", auto_error=False))],
+        route_class=_OwnRoute,
+        dependencies=[Depends(HTTPBearer(scheme_name="Key", auto_error=False))],
     )
 
 
-def _guarded_by(access: AdminAccess) -> type[APIRoute]:
-    class GuardedRoute(APIRoute):
-        """Checks access before anything is parsed, and answers refusals."""
+class _OwnRoute(APIRoute):
+    """Refuses query options that it would ignore, and answers refusals."""
 
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
 
-            async def guarded(request: Request) -> Response:
-                try:
-                    access.check(request)
-                    return await handle(request)
-                except RefusalError as error:
-                    if isinstance(error, OutageError):
-                        logger.warning("An admin request failed: %r", error.__cause__ or error)
-                    return error_response(error)
-                except ClientDisconnect:
-                    return error_response(RequestError("the body was cut short; send it again"))
+        async def checked(request: Request) -> Response:
+            try:
+                self._check_query(request.query_params)
+                return await handle(request)
+            except RefusalError as error:
+                if isinstance(error, OutageError):
+                    logger.warning("A request failed: %r", error.__cause__ or error)
+                return error_response(error)
+            except ClientDisconnect:
+                return error_response(RequestError("the body was cut short; send it again"))
 
-            return guarded
+        return checked
 
-    return GuardedRoute
+    def _check_query(self, given: QueryParams) -> None:
+        known = {field.alias: field.field_info.annotation for field in self.dependant.query_params}
+        for name in given:
+            if name not in known:
+                remedy = f"its options are {', '.join(known)}" if known else "it takes none"
+                raise RequestError(f"this route has no query option {quote(name)}; {remedy}")
+            takes_many = list in map(get_origin, (known[name], *get_args(known[name])))
+            if given.getlist(name)[1:] and not takes_many:
+                raise RequestError(f"the query option {quote(name)} is given twice; give it once")
 
 
 def author_of(request: Request, model: str) -> Author:
     """Of a change to `model`. A proxy that compresses replies marks their ETags as weak."""
-    (caller := caller_of(request)).check_sees(model)
+    (caller := current_caller()).check_sees(model)
     listed = request.headers.getlist("if-match")
     tags = [tag.strip().removeprefix("W/").strip('"') for tag in ",".join(listed).split(",")]
     etags = [tag if tag == "*" else f'"{tag}"' for tag in tags] if listed else ()

@@ -1,0 +1,160 @@
+"""Bounds what one tenant's requests together take of the API process, with no quota set.
+
+Callers without a scoped key are the operator's own, and only the bounds of each request bind them.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import Protocol
+
+from adapter_commons.admission.capacity import Capacity
+from adapter_commons.admission.limits import Limits
+from adapter_commons.admission.pace import Company
+from adapter_commons.errors import BusyError, RefusalError, RequestError
+from adapter_commons.identity.callers import Caller, Key
+from adapter_server.lifecycle.window import Announced, Window
+
+_MIN_REQUESTS = 1024
+_UPLOADS = 4
+# The HTTP server buffers the start of each body that waits.
+_WAITING_BODIES = 256
+_WATCH_SECONDS = 0.1
+# Parsing a body and building a reply hold up the event loop. While other tenants are present, a
+# tenant's next request waits several times as long as that takes.
+_REST_SECONDS_PER_BYTE = 2e-7
+_FREE_BYTES = 2**16
+
+
+class Reply(Protocol):
+    @property
+    def is_unread(self) -> bool:
+        """Whether it waits for its client to read."""
+
+    def stop(self, refusal: RefusalError) -> None: ...
+
+
+class Allowance:
+    """Of one tenant."""
+
+    def __init__(self, tenant: str, limits: Limits, batch: int, company: Company) -> None:
+        self._tenant, self._limits, self._batch, self._company = tenant, limits, batch, company
+        # Twice the engine's batch keeps it full.
+        self._sequences, self._announced = Capacity(2 * batch), Announced()
+        self._bodies, self._uploads = Capacity(limits.max_request_bytes), Capacity(_UPLOADS)
+        self._unsized = Capacity(1)
+        self._replies: dict[Window, Reply] = {}
+        self._watch: asyncio.TimerHandle | None = None
+        self._entering, self._rested_at = asyncio.Lock(), 0.0
+        self._running: Counter[str] = Counter()
+        self._of_keys: dict[Key, Capacity] = {}
+        self._requests = 0
+
+    @asynccontextmanager
+    async def request(self, key: Key, reply: Reply) -> AsyncIterator[Window]:
+        """Around each request of the tenant."""
+        if self._requests >= (most := max(self._limits.max_waiting, _MIN_REQUESTS)):
+            raise BusyError(f"this tenant has {most} requests under way; try again shortly")
+        shared = [self._sequences]
+        if key.max_running:
+            shared.insert(0, self._of_keys.setdefault(key, Capacity(key.max_running)))
+        window = Window(self._batch, self._limits.max_request_sequences, shared, self._announced)
+        self._requests += 1
+        try:
+            await self._rest()
+            self._replies[window] = reply
+            self._watch_soon()
+            yield window
+        finally:
+            self._requests -= 1
+            self._replies.pop(window, None)
+            self.charge(window.reply_bytes // 16)
+
+    @contextmanager
+    def running(self, key: Key) -> Iterator[None]:
+        """One more request for the model, unless the key has as many as it may."""
+        if key.max_running is not None and self._running[key.name] >= key.max_running:
+            raise BusyError(
+                f"this key may run {key.max_running} requests at once; try again when one has ended"
+            )
+        self._running[key.name] += 1
+        try:
+            yield
+        finally:
+            self._running[key.name] -= 1
+
+    async def hold_body(self, size: int, stack: ExitStack) -> None:
+        """A parsed body stays in memory until `stack` closes."""
+        await self._hold(self._bodies, size, stack)
+        if size > _FREE_BYTES:
+            await self._rest()
+            self.charge(size)
+
+    async def hold_unsized_body(self, stack: ExitStack) -> None:
+        """Bodies that state no length are read one at a time, until `hold_body` can count them."""
+        await self._hold(self._unsized, 1, stack)
+
+    async def hold_upload(self, stack: ExitStack) -> None:
+        await self._hold(self._uploads, 1, stack)
+
+    def charge(self, size: int) -> None:
+        """For the time that the event loop spends on `size` bytes."""
+        if size > _FREE_BYTES and self._company.has_others(self._tenant):
+            self._rested_at = max(self._rested_at, time.monotonic()) + size * _REST_SECONDS_PER_BYTE
+
+    async def _hold(self, room: Capacity, units: int, stack: ExitStack) -> None:
+        if room.waiting >= _WAITING_BODIES:
+            raise BusyError(
+                f"{room.waiting} bodies of this tenant wait to be read; try again shortly"
+            )
+        await room.take(units)
+        stack.callback(room.give, units)
+
+    async def _rest(self) -> None:
+        """One request goes on at a time, so that a burst does not fill the event loop's queue."""
+        if self._company.has_others(self._tenant):
+            async with self._entering:
+                await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
+
+    def _watch_soon(self) -> None:
+        if self._replies and not self._watch:
+            self._watch = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._check_replies)
+
+    def _check_replies(self) -> None:
+        """Ends the largest until all fit. Outputs that wait for a reader take more room."""
+        self._watch, most = None, self._limits.max_reply_bytes
+        sizes = {w: w.reply_bytes * (8 if r.is_unread else 1) for w, r in self._replies.items()}
+        total = sum(sizes.values())
+        for window in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if total <= most:
+                break
+            total -= sizes[window]
+            self._replies.pop(window).stop(_too_large(most, is_alone=sizes[window] > most))
+        self._watch_soon()
+
+
+class Allowances:
+    def __init__(self, limits: Limits, batch: int, company: Company) -> None:
+        """`batch` is how many sequences the engines run at once."""
+        self._limits, self._batch, self._company = limits, batch, company
+        self._by_tenant: dict[str, Allowance] = {}
+
+    def of(self, caller: Caller) -> Allowance | None:
+        """None for a caller who is no tenant."""
+        if not (tenant := caller.prefix):
+            return None
+        if tenant not in self._by_tenant:
+            self._by_tenant[tenant] = Allowance(tenant, self._limits, self._batch, self._company)
+        return self._by_tenant[tenant]
+
+
+def _too_large(most: int, *, is_alone: bool) -> RefusalError:
+    limit = f"over {most // 2**20} MiB of memory"
+    if is_alone:
+        return RequestError(
+            f"the reply takes {limit}; ask for fewer sequences, tokens or logprobs, read a stream "
+            "as it comes, or raise --max-reply-mib"
+        )
+    return BusyError(f"this tenant's replies together take {limit}; send fewer requests at once")
