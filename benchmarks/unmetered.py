@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_server.bridge.frontend.generation import client
+from adapter_server.bridge.frontend.generation.meter import Meter
 
 
 class Unmetered:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        client.metered = nullcontext
+        client.metered = lambda _: nullcontext(Meter())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)

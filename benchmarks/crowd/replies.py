@@ -29,10 +29,10 @@ class Reply:
     content: Any
 
 
-def send(http: httpx.Client, request: Request, salt: str) -> Reply:
+def send(http: httpx.Client, request: Request, salt: str, key: str) -> Reply:
     """Requests share cached blocks only if they have the same `salt`."""
     body = request.body if request.route == ACTIVATIONS else {"cache_salt": salt, **request.body}
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
     try:
         reply = http.post(request.route, content=json.dumps(body), headers=headers)
     except httpx.HTTPError as error:

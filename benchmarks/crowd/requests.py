@@ -38,6 +38,8 @@ _GRAMMARS = (
 class Request:
     route: str
     body: dict[str, Any]
+    # Its caller's prefix. The operator has none.
+    tenant: str = ""
 
     @property
     def is_repeatable(self) -> bool:

@@ -2,74 +2,100 @@
 
 import re
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.crowd.replies import difference, send
+from benchmarks.crowd.flood import flooding
+from benchmarks.crowd.loud import Call
+from benchmarks.crowd.replies import Reply, difference, send
 from benchmarks.crowd.requests import DECISIONS, Request, Requests
+from benchmarks.crowd.tenants import ADMIN_KEY, LOUD, Tenants
 from tests.support.parity import every_model
 from tests.support.server import ONE_PROCESS
 from tests.support.zoo import TIGHT_FLAGS, Zoo
 
-CROWD = 40
+CROWD, _CONTEXT = 40, 320
 # 384 tokens of KV cache, so that blocks are reused all the time and requests are preempted.
 FLAGS = [*TIGHT_FLAGS, "--dtype", "float32", "--num-gpu-blocks-override", "12"]
-FLAGS += ["--max-model-len", "320"]
+FLAGS += ["--max-model-len", _CONTEXT, "--admin-key", ADMIN_KEY]
 FLAGS += ["--enable-scale-out", "--trust-request-chat-template", "--max-loras", "4"]
 # A second thread only slows so small a model down.
 ENV = {**ONE_PROCESS, "OMP_NUM_THREADS": "1"}
+# A kind of load from the loud tenant, and the calls of each of its clients.
+Noise = tuple[str, list[list[Call]]]
+QUIET: Noise = ("quiet", [])
 
 
 @dataclass(frozen=True)
 class Failure:
     request: Request
-    # "died", "5xx" or "differs".
+    # "died", "5xx", "loud 5xx" or "differs".
     kind: str
     detail: str
 
 
-def add_models(server: Any, zoo: Zoo, hostile: dict[str, Path]) -> list[str]:
-    """All that a request may name: every kind of adapter, pairs, and hostile values."""
-    for name, folder in hostile.items():
-        server.add(name, folder)
-    pairs = ["rare+prefix", "rare+short", "diverged+long"] if "prefix" in zoo.prompts else []
-    return [*every_model(zoo) * 2, "base", "base", *hostile, *pairs]
+class Rounds:
+    """On a server with `FLAGS`, whose client has the admin key."""
 
+    def __init__(self, server: Any, zoo: Zoo, hostile: dict[str, Path], seed: int) -> None:
+        for name, folder in hostile.items():
+            server.add(name, folder)
+        pairs = ["rare+prefix", "rare+short", "diverged+long"] if "prefix" in zoo.prompts else []
+        # Every kind of adapter, pairs, and hostile values.
+        models = [*every_model(zoo) * 2, "base", "base", *hostile, *pairs]
+        self._server = server
+        self._requests = Requests(server.http.get("/openapi.json").json(), models, seed)
+        self.tenants = Tenants(server, zoo, zoo.loras | zoo.prompts | hostile, _CONTEXT, seed)
+        # vLLM lists this route for every model, but has it for a few.
+        if self._send(Request(DECISIONS, {"state": "a", "questions": {}}), "probe").status == 501:
+            self._requests.leave_out(DECISIONS)
+        self.counts: Counter[str] = Counter()
+        # A calm tenant's times to its first token, by the kind of noise.
+        self.waits: dict[str, list[float]] = defaultdict(list)
 
-def requests_for(server: Any, models: list[str], seed: int) -> Requests:
-    requests = Requests(server.http.get("/openapi.json").json(), models, seed)
-    # vLLM lists this route for every model, but has it for a few.
-    probe = Request(DECISIONS, {"state": "a", "questions": {}})
-    if send(server.http, probe, "probe").status == 501:
-        requests.leave_out(DECISIONS)
-    return requests
+    def draw(self) -> list[Request]:
+        return [self.tenants.assigned(self._requests.draw()) for _ in range(CROWD)]
 
+    def judge(self, crowd: Sequence[Request], salt: str, noise: Noise = QUIET) -> list[Failure]:
+        """The noise goes on while the crowd runs, and while a calm tenant then asks alone."""
+        server, (kind, clients) = self._server, noise
+        with flooding(server.url, self.tenants.keys[LOUD], clients) as outcomes:
+            with ThreadPoolExecutor(len(crowd)) as pool:
+                replies = list(pool.map(lambda request: self._send(request, salt), crowd))
+            if clients and self.is_alive():
+                self.waits[kind] += [self.tenants.first_token_seconds() for _ in range(3)]
+        if not self.is_alive():
+            engine_lines = [line for line in server.log.splitlines() if "(EngineCore" in line]
+            engine_lines = [line for line in engine_lines if "File " in line or "Error" in line]
+            return [Failure(crowd[0], "died", "\n".join(engine_lines[-20:]))]
+        self.counts.update(f"loud status {status}" for _, status, _ in outcomes)
+        failures = [
+            Failure(crowd[0], "loud 5xx", f"{call} {call.body[:200]!r} {end} {self._causes()}")
+            for call, status, end in outcomes
+            if status >= 500
+        ]
+        for request, reply in zip(crowd, replies, strict=True):
+            self.counts.update(["requests", f"status {reply.status}", request.route])
+            if reply.status >= 500:
+                detail = f"{reply.status} {reply.content} {self._causes()}"
+                failures.append(Failure(request, "5xx", detail))
+            elif request.is_repeatable:
+                self.counts["compared"] += 1
+                if differs := difference(reply, self._send(request, uuid.uuid4().hex)):
+                    failures.append(Failure(request, "differs", differs))
+        return failures
 
-def judge(server: Any, crowd: Sequence[Request], salt: str, counts: Counter[str]) -> list[Failure]:
-    with ThreadPoolExecutor(len(crowd)) as pool:
-        replies = list(pool.map(lambda request: send(server.http, request, salt), crowd))
-    if not is_alive(server):
-        engine_lines = [line for line in server.log.splitlines() if "(EngineCore" in line]
-        engine_lines = [line for line in engine_lines if "File " in line or "Error" in line]
-        return [Failure(crowd[0], "died", "\n".join(engine_lines[-20:]))]
-    failures = []
-    for request, reply in zip(crowd, replies, strict=True):
-        counts.update(["requests", f"status {reply.status}", request.route])
-        if reply.status >= 500:
-            causes = re.findall(r"\b[\w.]*Error\b.*", server.log[-50_000:])[-3:]
-            failures.append(Failure(request, "5xx", f"{reply.status} {reply.content} {causes}"))
-        elif request.is_repeatable:
-            counts["compared"] += 1
-            if detail := difference(reply, send(server.http, request, uuid.uuid4().hex)):
-                failures.append(Failure(request, "differs", detail))
-    return failures
+    def is_alive(self) -> bool:
+        """An engine whose input thread has died still passes its health check."""
+        probe = Request("/v1/completions", {"prompt": [5], "max_tokens": 1})
+        return self._send(probe, "probe").status == 200
 
+    def _send(self, request: Request, salt: str) -> Reply:
+        return send(self._server.http, request, salt, self.tenants.keys[request.tenant])
 
-def is_alive(server: Any) -> bool:
-    """An engine whose input thread has died still passes its health check."""
-    probe = Request("/v1/completions", {"prompt": [5], "max_tokens": 1})
-    return send(server.http, probe, "probe").status == 200
+    def _causes(self) -> list[str]:
+        return re.findall(r"\b[\w.]*Error\b.*", self._server.log[-50_000:])[-3:]

@@ -1,19 +1,20 @@
 """About a minute of `python -m benchmarks.crowd`."""
 
-from collections import Counter
-
+from benchmarks.crowd.loud import KINDS
 from benchmarks.crowd.requests import Request
-from benchmarks.crowd.rounds import CROWD, ENV, FLAGS, add_models, judge, requests_for
+from benchmarks.crowd.rounds import CROWD, ENV, FLAGS, QUIET, Rounds
 from benchmarks.crowd.shrink import shrink
+from benchmarks.crowd.tenants import ADMIN_KEY
 from tests.support.server import Server
 
 
 def test_requests_answer_in_a_crowd_as_they_do_alone(llama_zoo, hostile):
-    counts = Counter()
-    with Server([*llama_zoo.flags(), *FLAGS], ENV) as server:
-        requests = requests_for(server, add_models(server, llama_zoo, hostile), seed=12)
-        for _ in range(25):
-            assert judge(server, [requests.draw() for _ in range(CROWD)], "crowd", counts) == []
+    with Server([*llama_zoo.flags(), *FLAGS], ENV, ADMIN_KEY) as server:
+        rounds = Rounds(server, llama_zoo, hostile, seed=12)
+        for kind in [*KINDS, *[None] * 14]:
+            noise = rounds.tenants.noise(kind) if kind else QUIET
+            assert rounds.judge(rounds.draw(), "crowd", noise) == []
+    counts = rounds.counts
     assert min(counts["compared"], counts["status 200"]) > counts["requests"] / 2
 
 

@@ -1,0 +1,56 @@
+"""The crowd's callers: the operator, two calm tenants with their own adapters, and a loud one."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from adapter_server import Client
+from benchmarks.crowd.loud import KINDS, Call, Loud
+from benchmarks.crowd.requests import ACTIVATIONS, COMPLETIONS, GENERATE, Request
+from tests.support.zoo import Zoo
+
+ADMIN_KEY = "crowd-admin"
+CALM, LOUD = ("ant/", "bee/"), "loud/"
+_LOUD_CLIENTS = 4
+
+
+class Tenants:
+    def __init__(
+        self, server: Any, zoo: Zoo, folders: dict[str, Path], context: int, seed: int
+    ) -> None:
+        """Each calm tenant gets all of `folders`."""
+        self._server, self._rng, admin = server, Random(seed), Client(server.url, ADMIN_KEY)
+        self.keys = {t: admin.create_key(t[:-1], t, "manage").key for t in (*CALM, LOUD)}
+        self.keys[""], self._names = ADMIN_KEY, set(folders)
+        for tenant in CALM:
+            for name, folder in folders.items():
+                admin.add_adapter(tenant + name, folder)
+        admin.add_adapter(f"{LOUD}lora", zoo.loras["qv"])
+        self._loud = Loud(LOUD, context, zoo.loras["qv"], zoo.model, self._rng)
+
+    def assigned(self, request: Request) -> Request:
+        """To a caller who may send it, with that caller's names."""
+        tenant, model = self._rng.choice(("", *CALM)), request.body.get("model")
+        if not tenant or request.route in (GENERATE, ACTIVATIONS):
+            return request
+        if isinstance(model, str):
+            own = (tenant * (name in self._names) + name for name in model.split("+"))
+            request = replace(request, body={**request.body, "model": "+".join(own)})
+        return replace(request, tenant=tenant)
+
+    def noise(self, kind: str | None = None) -> tuple[str, list[list[Call]]]:
+        """That kind of load, or any loud one, and the calls of each of its clients."""
+        kind = kind or self._rng.choice([*KINDS])
+        # A polite client's calls end soon, so it makes many.
+        rounds = range(50 if kind == "polite" else 2)
+        draw = getattr(self._loud, kind)
+        return kind, [[call for _ in rounds for call in draw()] for _ in range(_LOUD_CLIENTS)]
+
+    def first_token_seconds(self) -> float:
+        """Of a calm tenant's short request."""
+        body = {"prompt": "Hello", "max_tokens": 1, "model": f"{CALM[0]}qv"}
+        started, key = time.monotonic(), {"Authorization": f"Bearer {self.keys[CALM[0]]}"}
+        self._server.http.post(COMPLETIONS, json=body, headers=key).raise_for_status()
+        return time.monotonic() - started
