@@ -13,6 +13,7 @@ from adapter_server.http.body_shape import MAX_SETTINGS
 # The defaults of --max-request-mib and --max-request-sequences, and the limit on values.
 _BODY, _SEQUENCES, _VALUES = 32 * 2**20 - 4096, 16384, 2**21 - 64
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_REPEAT = "{{ 'a' * %s }}"
 _LOOP = "{%% for a in range(%s) %%}{%% for b in range(9999) %%}{%% endfor %%}{%% endfor %%}"
 
 
@@ -112,7 +113,7 @@ class Loud:
 
     def templates(self) -> list[Call]:
         """It is quick on the chat that an add tries."""
-        slow = self.rng.choice((_LOOP % self._up_to(99999), "{{ 'a' * %s }}" % self._up_to(10**9)))
+        slow = self.rng.choice((_LOOP % self._up_to(99999), _REPEAT % self._up_to(10**9)))
         template = f"{{% if messages[1:] %}}{slow}{{% endif %}}a"
         chat = [{"role": "user", "content": "a"}] * 2
         adding = self._upload(name := self._name(), {"chat_template.jinja": template})

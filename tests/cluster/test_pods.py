@@ -58,10 +58,23 @@ def test_a_change_elsewhere_shows_only_once_a_transient_load_is_gone(pods, llama
     assert is_right(llama_zoo, "wide", other.complete("hidden", PROMPT))
 
 
-def test_a_key_may_come_in_the_url_as_from_trl(pods):
-    for password, status in ((ADMIN_KEY, 200), ("wrong", 401)):
+def test_a_train_key_may_come_in_the_url_as_from_trl(pods, llama_zoo):
+    key = Client(pods[0].url, ADMIN_KEY).create_key("trl", role="train").key
+    for password, status in ((key, 200), ("wrong", 401)):
         url = pods[0].url.replace("://", f"://trl:{password}@")
         assert httpx.get(f"{url}/server_info", trust_env=False).status_code == status
+    push = {"lora_name": "trl-policy-v1", "lora_path": str(llama_zoo.loras["qv"])}
+    with httpx.Client(base_url=pods[0].url, auth=("trl", key), trust_env=False, timeout=60) as trl:
+        for route, body, status in (
+            ("/pause?mode=keep&clear_cache=false", None, 200),
+            ("/v1/load_lora_adapter", push, 200),
+            ("/resume", None, 200),
+            ("/v1/completions", {"model": "trl-policy-v1", "prompt": PROMPT}, 200),
+            ("/v1/unload_lora_adapter", {"lora_name": "trl-policy-v1"}, 200),
+            ("/v1/load_lora_adapter", push | {"lora_path": "org/on-the-hub"}, 403),
+            ("/v1/keys", {"name": "more", "role": "monitor"}, 403),
+        ):
+            assert trl.post(route, json=body).status_code == status, route
 
 
 def test_a_caller_waits_until_every_live_replica_has_a_change(pods, llama_zoo):

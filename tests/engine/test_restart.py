@@ -6,7 +6,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 
@@ -152,14 +151,17 @@ def assert_drains(server, zoo):
     assert server.process.wait(60) == 0
 
 
-def test_a_stream_that_outlasts_the_drain_breaks_off(llama_zoo):
+def test_requests_that_outlast_the_drain_are_told_so(llama_zoo):
     flags = [*llama_zoo.flags(), "--dtype", "float32", "--shutdown-timeout", 1, *SMALL_CACHE]
-    with Server(flags, CAN_PAUSE | ONE_PROCESS) as server:
+    with Server(flags, CAN_PAUSE | ONE_PROCESS) as server, ThreadPoolExecutor() as pool:
         engine = psutil.Process(server.process.pid).children(recursive=True)
         server.post("/pause?mode=keep&clear_cache=false")
+        plain = pool.submit(server.http.post, "/v1/completions", json={"prompt": PROMPT})
         with server.stream("qv+short", PROMPT) as reply:
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2)
             server.process.terminate()
-            with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
-                reply.read()
+            event = json.loads(reply.read().removeprefix(b"event: error\ndata: "))
+        assert (plain.result().status_code, event["error"]["code"]) == (503, 503)
+        assert event["error"] == plain.result().json()["error"]
         assert server.process.wait(60) == 0
         wait_until(lambda: not still_running(engine))
