@@ -20,7 +20,6 @@ import psutil
 import torch
 
 ROOT = Path(__file__).parents[2]
-COMMAND = [sys.executable, "-m", "adapter_server"]
 # The worker runs inside the engine's process, as on one GPU. That saves an import of vLLM.
 # The engine gets its head start only if vLLM has no library left to preload for that worker.
 _OPENMP = ":".join(map(str, Path(torch.__file__).parent.glob("lib/libgomp*.so*")))
@@ -28,7 +27,8 @@ ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
 # The server skips its proof. For a rig, whose interpreter is slow, and for workers that report or
 # break what they do, which the miniature's would too.
 ASSUMED_PROOF = {"TESTS_ASSUME_PROOF": "1"}
-_UNPROVING = [sys.executable, "-m", "tests.support.assumed_proof"]
+# A variable that names another interpreter for the server.
+PYTHON = "TESTS_PYTHON"
 # It has the routes that pause the engine.
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
@@ -36,6 +36,7 @@ SMALL_CACHE = ("--kv-cache-memory-bytes", "128M")
 # httpx reuses an idle connection for five seconds. By default, vLLM closes it just then.
 _PATIENT = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "60"}
 _START_TIMEOUT = 600
+_ADDING_UP = ("--prompt-adapters", "--lora-modules", "--adapter-roots", "--config", "--middleware")
 _GREEDY = {
     "temperature": 0,
     "max_tokens": 6,
@@ -53,7 +54,7 @@ class Server:
         self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
-        self._assumes_proof = bool(env and ASSUMED_PROOF.keys() <= env.keys())
+        self._program = _program(env or {})
         ours = {"XDG_DATA_HOME": self._scratch.name, **_PATIENT, **self._ENV}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -70,13 +71,7 @@ class Server:
         self.http = httpx.Client(timeout=300, trust_env=False, headers=headers, limits=limits)
 
     def _command(self, flags):
-        return [
-            *(_UNPROVING if self._assumes_proof else COMMAND),
-            "serve",
-            *map(str, flags),
-            "--port",
-            "0",
-        ]
+        return [*self._program, "serve", *_last_of_each([*map(str, flags), "--port", "0"])]
 
     def _ready_url(self):
         ready = re.search(r"Serving at (\S+)/v1", self.log)
@@ -179,6 +174,25 @@ class Server:
         return sum(map(float, values))
 
 
+def _program(env):
+    is_proved = ASSUMED_PROOF.keys() <= env.keys()
+    module = "tests.support.assumed_proof" if is_proved else "adapter_server"
+    return [env.get(PYTHON, sys.executable), "-m", module]
+
+
+def _last_of_each(words):
+    """A test may put a flag behind a shared list that has it too, which the server would refuse."""
+    groups = [[]]
+    for word in words:
+        groups += [[]] if re.match("--?[a-z]", word) else []
+        groups[-1].append(word)
+    last = {}
+    for at, group in enumerate(groups[1:]):
+        flag = group[0].partition("=")[0].replace("--no-", "--")
+        last[at if flag in _ADDING_UP else flag] = group
+    return [word for group in (groups[0], *last.values()) for word in group]
+
+
 def environment():
     """A test of the Python API leaves vLLM's start method behind in this process."""
     return {name: value for name, value in os.environ.items() if "MULTIPROC_METHOD" not in name}
@@ -201,10 +215,7 @@ def read_choice(lines):
 def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
     with tempfile.TemporaryDirectory() as data_home:
         return subprocess.run(
-            [
-                *(_UNPROVING if ASSUMED_PROOF.keys() <= (env or {}).keys() else COMMAND),
-                *map(str, arguments),
-            ],
+            [*_program(env or {}), *map(str, arguments)],
             capture_output=True,
             text=True,
             cwd=ROOT,
