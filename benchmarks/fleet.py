@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from adapter_server.startup.config_file import as_flags
 from benchmarks import page
 from tests.support.models import save_tiny_model
 from tests.support.ray_cluster import RayCluster
@@ -37,7 +36,7 @@ def run() -> list[str]:
             for name in _NAMES:
                 ray.add(name, zoo.save_lora(name))
             affinity = _warm_hits([ray])
-        flags = list(as_flags(settings, {f"--{key}" for key in settings}, "the benchmark"))
+        flags = [f"--{key}={value}" for key, value in settings.items()]
         plain = [stack.enter_context(Server(flags, env, show_log=False)) for _ in range(2)]
         in_turn = _warm_hits(plain)
         slowest, usual = _spread(*plain, scratch)

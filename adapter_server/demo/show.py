@@ -39,8 +39,13 @@ def run_demo(flags: list[str], once: bool) -> None:
         *("--lora-modules", f"topic={ADAPTERS / 'topic'}"),
     ]
     # A store of its own keeps the demo apart from the user's adapters for this model.
-    with TemporaryDirectory(prefix="adapter-server-demo-") as store:
-        serve([MODEL, *adapters, "--store", store, "--disable-uvicorn-access-log", *flags], show)
+    with TemporaryDirectory(prefix="adapter-server-demo-") as scratch:
+        # In a file, so that the user's flags may override them.
+        config = Path(scratch, "demo.yaml")
+        config.write_text(
+            json.dumps({"store": f"{scratch}/store", "disable-uvicorn-access-log": True})
+        )
+        serve([MODEL, *adapters, f"--config={config}", *flags], show)
 
 
 async def _show_answers(url: str) -> None:

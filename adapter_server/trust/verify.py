@@ -60,7 +60,7 @@ class Report:
 
 def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> None:
     transformers.logging.disable_progress_bar()
-    server = Connection(args.url, args.api_key or args.admin_key, "--api-key or --admin-key")
+    server = Connection(args.url, args.key, "--key")
     card = server.call("GET", "/v1/models")["data"][0]
     base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
     own = server.call("GET", f"/v1/models/{quote(args.name)}")
