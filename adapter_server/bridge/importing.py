@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -52,6 +53,9 @@ def thread_defaults() -> dict[str, str]:
 def set_environment() -> None:
     for name, value in (_ENVIRONMENT_DEFAULTS | thread_defaults()).items():
         os.environ.setdefault(name, value)
+    # vLLM looks for `ninja` on the path, which lacks it while the environment is not activated.
+    folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys([*folders, sysconfig.get_path("scripts")]))
     # Our routes of those names are always there. vLLM's would load LoRAs unchecked.
     os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
     # With this, one adapter's overflow would end the engine.

@@ -116,6 +116,8 @@ USES = (
     Use("config:ModelConfig", "model_arch_config multimodal_config get_diff_sampling_param()"),
     Use(_HF, "chat_template_config", since="0.36"),
     Use(_HF, "render_cmpl_async(..., skip_mm_cache) render_chat_async(..., skip_mm_cache)"),
+    Use("logger", "_print_warning_once"),
+    Use("platforms.interface:Platform", "log_warnings"),
     Use("renderers.hf", "_iter_nodes_assign_content_item(root)"),
     Use(_MODELS, "show_available_models()"),
     Use(f"{_SYSTEM_ONE}.strategies:NextTokenStrategy", _STRATEGY, until="0.32"),
