@@ -1,6 +1,7 @@
 """The `adapter-server` command. It imports torch and vLLM only when a subcommand needs them."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +13,19 @@ from rich.progress import track
 
 from adapter_commons.errors import RefusalError
 from adapter_server.bench.commands import add_bench_command
-from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm, uncollected
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.client.tenant_commands import add_tenant_commands
 from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
 from adapter_server.startup.progress import step
+from adapter_server.startup.repeats import refusing_repeats
 from adapter_server.terminal import console, error_console
 from adapter_server.trust.commands import add_trust_commands
 
 _UNREACHABLE_EXIT = 3
+# What a shell reports for a program that SIGPIPE has ended.
+_BROKEN_PIPE_EXIT = 141
 _ENGINE_FLAGS = (
     "The flags of `vllm serve` are taken too. `adapter-server serve --help=all` lists them, and "
     "`--help=WORD` searches them."
@@ -32,7 +35,14 @@ _ENGINE_FLAGS = (
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        _run(arguments)
+        try:
+            _run(arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_BROKEN_PIPE_EXIT)
     except RefusalError as error:
         sys.exit(f"adapter-server: {error}")
     except UnreachableError as error:
@@ -50,23 +60,29 @@ def _run(arguments: list[str]) -> None:
                 from adapter_server.bridge.frontend.http.launch import serve
 
             serve(flags)
-    elif command == ["demo"]:
-        args, flags = _parser().parse_known_args(arguments)
+        return
+    parser = _parser()
+    with refusing_repeats(parser):
+        if command in (["demo"], ["check"]):
+            args, flags = parser.parse_known_args(arguments)
+        else:
+            args = parser.parse_args(arguments)
+    if command == ["demo"]:
         with _vllm_loaded():
             from adapter_server.demo.show import run_demo
 
             run_demo(flags, once=args.once)
-    elif command == ["check"]:
-        args, flags = _parser().parse_known_args(arguments)
+        return
+    if command == ["check"]:
         args.serve_flags, args.arguments = flags, arguments
-        args.run(args)
-    else:
-        args = _parser().parse_args(arguments)
-        args.run(args)
+    args.run(args)
 
 
 @contextmanager
 def _vllm_loaded() -> Iterator[None]:
+    # It needs Linux, and the commands for a running server do not.
+    from adapter_server.bridge.head_start import engine_head_start
+
     with engine_head_start():
         with step("Loading vLLM"):
             import_vllm()

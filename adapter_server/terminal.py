@@ -6,7 +6,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-console = Console(markup=False, emoji=False, highlight=False)
+
+class _Output(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with the code of a refusal."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
+console = _Output(markup=False, emoji=False, highlight=False)
 error_console = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 

@@ -11,7 +11,7 @@ from adapter_commons.errors import NotFoundError, RequestError, quote
 from adapter_server.bench.load import Result, run_load
 from adapter_server.bench.workload import MIXES, Workload
 from adapter_server.client.api import Connection
-from adapter_server.client.commands import add_api_key_flag, add_url_flag
+from adapter_server.client.commands import add_inference_key_flags, add_url_flag
 from adapter_server.startup.flags import positive
 from adapter_server.terminal import console, new_table
 
@@ -44,7 +44,7 @@ def add_bench_command(commands: Any) -> None:
         bench.add_argument(flag, type=positive, default=default, metavar="N", help=meaning)
     bench.add_argument("--seed", type=int, help="repeats the prompts, which may then be cached")
     add_url_flag(bench)
-    add_api_key_flag(bench)
+    add_inference_key_flags(bench)
     bench.add_argument("--json", action="store_true", help="print the result as JSON")
     bench.set_defaults(run=_bench)
 
@@ -54,7 +54,7 @@ def _bench(args: Namespace) -> None:
         raise RequestError(f"--concurrency is over the limit of {_MAX_CONCURRENCY}; lower it")
     if args.requests * args.prompt_tokens > _MAX_PROMPT_TOKENS:
         raise RequestError(f"the prompts have over {_MAX_PROMPT_TOKENS} tokens; send fewer")
-    server = Connection(args.url, args.api_key, "--api-key")
+    server = Connection(args.url, args.key, "--key")
     listed = [card["id"] for card in server.call("GET", "/v1/models")["data"]]
     models = [model for pattern in args.models or ["*"] for model in _matching(pattern, listed)]
     sizes = {name: getattr(args, name) for name in _SIZES}

@@ -17,14 +17,19 @@ from adapter_server.client import tables
 from adapter_server.client.client import Client
 from adapter_server.replies import AdapterInfo
 from adapter_server.startup.flags import (
-    add_admin_key_flag,
     add_source_flags,
+    key_text,
     positive,
     source_options,
 )
 from adapter_server.terminal import console, error_console
 
 Call = Callable[[Client, Namespace], Any]
+_KEYS = {
+    "--key": ("a scoped key", "ADAPTER_SERVER_KEY"),
+    "--api-key": ("the server's inference key", "VLLM_API_KEY"),
+    "--admin-key": ("the server's admin key", "ADAPTER_SERVER_ADMIN_KEY"),
+}
 
 
 class _TerminalClient(Client):
@@ -47,7 +52,7 @@ def add_command(
     """`commands` is what `add_subparsers` returned. The command sets `run`."""
     parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
     add_url_flag(parser)
-    add_key_flags(parser)
+    _add_key_flags(parser, "--key", "--admin-key")
     parser.add_argument("--json", action="store_true", help="print the reply as JSON")
     parser.set_defaults(run=lambda args: _run(args, call, show))
     return parser
@@ -140,23 +145,22 @@ def add_url_flag(parser: ArgumentParser) -> None:
     )
 
 
-def add_key_flags(parser: ArgumentParser) -> None:
-    """Both set `admin_key`, so that either flag wins over both variables."""
-    add_admin_key_flag(parser)
-    meaning = "a scoped key (ADAPTER_SERVER_KEY)"
-    parser.add_argument("--key", dest="admin_key", metavar="KEY", help=meaning)
-    scoped = os.environ.get("ADAPTER_SERVER_KEY")
-    parser.set_defaults(admin_key=scoped or os.environ.get("ADAPTER_SERVER_ADMIN_KEY"))
+def add_inference_key_flags(parser: ArgumentParser) -> None:
+    """For commands that generate, which any key but a monitor's may do."""
+    _add_key_flags(parser, "--key", "--api-key", "--admin-key")
 
 
-def add_api_key_flag(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the inference key (VLLM_API_KEY)"
-    )
+def _add_key_flags(parser: ArgumentParser, *flags: str) -> None:
+    """All set `key`, so that any flag wins over every variable. The first variable set counts."""
+    found = (os.environ.get(_KEYS[flag][1], "").strip() for flag in flags)
+    default = next(filter(None, found), None)
+    for flag in flags:
+        meaning = "{} ({})".format(*_KEYS[flag])
+        parser.add_argument(flag, dest="key", type=key_text, default=default, help=meaning)
 
 
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
-    reply = call(_TerminalClient(args.url, args.admin_key), args)
+    reply = call(_TerminalClient(args.url, args.key), args)
     if args.json:
         print(json.dumps(to_jsonable_python(reply), indent=2))
     else:
@@ -164,11 +168,14 @@ def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
 
 
 def _add(api: Client, args: Namespace) -> AdapterInfo:
+    labels = {key: text or "" for key, text in args.label or ()}
+    if len(labels) < len(args.label or ()):
+        raise RequestError("a label is given twice; give each once")
     return api.add_adapter(
         args.name,
         args.source,
         activate=not args.stage,
-        labels={key: text or "" for key, text in args.label or ()},
+        labels=labels,
         warm=args.warm,
         if_match=args.if_match,
         subfolder=args.subfolder,

@@ -39,8 +39,15 @@ def add_tenant_commands(commands: Any) -> None:
     actions = keys.add_subparsers(required=True, metavar="ACTION")
     create = add_command(actions, "create", "create a key, and print it", _create, _show_secret)
     create.add_argument("name", metavar="NAME")
-    create.add_argument("--prefix", default="", help="what its names start with, such as acme/")
-    create.add_argument("--role", choices=list(map(str, KeyRole)), default="use")
+    create.add_argument(
+        "--prefix", default="", help="what a tenant's names start with, such as acme/"
+    )
+    create.add_argument(
+        "--role",
+        choices=list(map(str, KeyRole)),
+        default=str(KeyRole.USE),
+        help="what the key may do (%(default)s); only a tenant's key takes --prefix",
+    )
     for name, meaning in _BOUNDS.items():
         create.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     create.add_argument("--expires-at", metavar="TIME", help="such as 2030-01-31T00:00Z")

@@ -1,6 +1,6 @@
 """Binds the two deployments to their settings."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentError, ArgumentParser
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,19 +10,22 @@ from adapter_commons.errors import StartupError
 from adapter_server.http.body_limit import BodySizes
 from adapter_server.ray_serve.ingress import Ingress
 from adapter_server.ray_serve.replica import Replica
+from adapter_server.startup.config_file import as_flags
 from adapter_server.startup.flags import add_adapter_flags
 
-_SET_ON_THE_PROXY = ("host", "port", "uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
+# The flags that start with these set up the HTTP server of `serve`, which a replica does not run.
+_SET_ON_THE_PROXY = (
+    *("host", "port", "uds", "root_path", "ssl_", "enable_ssl_", "h11_"),
+    *("uvicorn_", "disable_uvicorn_", "disable_access_log_"),
+)
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """`args` has the keys of a YAML file for `serve`."""
-    settings = {key.replace("-", "_"): value for key, value in args.items()}
+    """`args` has the keys of a YAML file for `serve`. A replica refuses those that it lacks."""
+    settings = _settings(args)
     for key in ("model", "catalog", "store"):
         if not settings.get(key):
             raise StartupError(f"the application's args have no `{key}`; see configs/ray.yaml")
-    for key in settings.keys() & _SET_ON_THE_PROXY:
-        raise StartupError(f"Ray's proxy takes the connections; move `{key}` to http_options")
     model = str(settings.pop("model"))
     names = settings.get("served_model_name") or model
     base_names = list(map(str, names if isinstance(names, list) else [names]))
@@ -37,11 +40,31 @@ def build(args: Mapping[str, Any]) -> Any:
     return ingress.bind(replicas.bind(model, settings), base_names, _body_sizes(settings))
 
 
+def _settings(args: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for key, value in args.items():
+        stem, dot, field = key.removeprefix("--").partition(".")
+        name = stem.replace("-", "_") + dot + field
+        if name in settings:
+            raise StartupError(f"the application's args have `{key}` twice; give it once")
+        if value is None:
+            raise StartupError(f"the application's `{key}` has no value; give one, or remove it")
+        if name.startswith(_SET_ON_THE_PROXY):
+            raise StartupError(f"Ray's proxy takes the connections; move `{key}` to http_options")
+        if name == "shutdown_timeout":
+            raise StartupError(
+                f"Ray drains the replicas; set their graceful_shutdown_timeout_s, and not `{key}`"
+            )
+        settings[name] = value
+    return settings
+
+
 def _body_sizes(settings: Mapping[str, Any]) -> BodySizes:
-    parser = ArgumentParser()
+    parser = ArgumentParser(exit_on_error=False)
     add_adapter_flags(parser)
-    request_mib, adapter_mib = (
-        int(settings.get(key) or parser.get_default(key))
-        for key in ("max_request_mib", "max_adapter_mib")
-    )
-    return BodySizes(request_mib * 2**20, adapter_mib * 2**20)
+    own = {key: settings[key] for key in settings.keys() & {"max_request_mib", "max_adapter_mib"}}
+    try:
+        sizes = parser.parse_args(list(as_flags(parser, own, "the application's args")))
+    except ArgumentError as error:
+        raise StartupError(f"{error}; correct the application's args") from error
+    return BodySizes(sizes.max_request_mib * 2**20, sizes.max_adapter_mib * 2**20)

@@ -1,18 +1,18 @@
 """The flags that this server adds to those of `vllm serve`."""
 
 import argparse
-import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
 from adapter_commons.identity.classes import ProblemType
-from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.identity.options import Options
 from adapter_commons.sources.bucket import SCHEME
 from adapter_commons.sources.source import BucketSource, parse_bucket_url
+from adapter_server.startup.entries import NamedSource as NamedSource
+from adapter_server.startup.entries import named_source
 
 DEFAULT_SLOTS = 16
 DEFAULT_ADAPTER_MIB = 2048
@@ -33,13 +33,6 @@ _LIMITS = (
 )
 
 
-@dataclass(frozen=True)
-class NamedSource:
-    name: str
-    source: str
-    options: Options = NO_OPTIONS
-
-
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Adapters")
     for flag, what in (
@@ -50,7 +43,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
             flag,
             nargs="+",
             action="extend",
-            type=_named_source,
+            type=named_source,
             default=[],
             metavar="NAME=SOURCE",
             help=f"{what} to serve; SOURCE is a folder that PEFT saved, a Hub id or an s3:// URL",
@@ -70,7 +63,10 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="virtual tokens per slot (256, or the longest at start-up)",
     )
     group.add_argument(
-        "--enable-prompt-adapter", action="store_true", help="accepted; soft prompts are always on"
+        "--enable-prompt-adapter",
+        action="store_true",
+        default=True,
+        help="accepted; soft prompts are always on",
     )
     group.add_argument(
         "--enable-prefix-adapters",
@@ -114,7 +110,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--store",
-        type=lambda text: bucket_url(text).url if "://" in text else Path(text),
+        type=lambda text: bucket_url(text).url if "://" in text else _path(text),
         metavar="DIR|URL",
         help="where adapters are kept: a folder (one per base model in your data folder), or "
         "s3://BUCKET/PREFIX with --catalog",
@@ -122,7 +118,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     add_catalog_flag(group)
     group.add_argument(
         "--cache-dir",
-        type=Path,
+        type=_path,
         metavar="DIR",
         help="for local copies of the files of an s3:// store (in your cache folder)",
     )
@@ -156,29 +152,26 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         default=False,
         help="serve a model that cannot be compared with Transformers, and say so in its card",
     )
-    add_admin_key_flag(group)
+    group.add_argument(
+        "--admin-key",
+        type=key_text,
+        default=os.environ.get("ADAPTER_SERVER_ADMIN_KEY"),
+        metavar="KEY",
+        help="the key that opens every route. A server that has it answers only probes and the "
+        "console's files without a key (ADAPTER_SERVER_ADMIN_KEY)",
+    )
     group.add_argument(
         "--require-key",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="ask for a key on every route but the probes and the console's files; implied once "
-        "a scoped key exists",
+        help="do not start without --admin-key or --api-key. Any key closes every route but the "
+        "probes and the console's files, with or without this flag",
     )
     group.add_argument(
         "--public-metrics",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="serve /metrics without a key even then; it shows every tenant's names",
-    )
-
-
-def add_admin_key_flag(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--admin-key",
-        type=_key,
-        default=os.environ.get("ADAPTER_SERVER_ADMIN_KEY"),
-        metavar="KEY",
-        help="the key of the admin routes (ADAPTER_SERVER_ADMIN_KEY)",
+        help="serve /metrics without a key on a server that has keys; it shows every tenant's names",
     )
 
 
@@ -234,8 +227,8 @@ def _database_url(text: str) -> str:
     return text
 
 
-def _key(text: str) -> str:
-    # An unset shell variable must not leave the admin routes open.
+def key_text(text: str) -> str:
+    # An unset shell variable must not leave the server open.
     if not text.strip():
         raise argparse.ArgumentTypeError("the key is empty")
     return text.strip()
@@ -248,23 +241,10 @@ def _folder(text: str) -> Path:
     return path.absolute()
 
 
-def _named_source(text: str) -> NamedSource:
-    """`NAME=SOURCE`, or the JSON form of vLLM's --lora-modules, which may add options."""
-    options = NO_OPTIONS
-    try:
-        if text.startswith("{"):
-            fields = json.loads(text)
-            name, source = str(fields["name"]), str(fields["path"])
-            options = Options.model_validate(fields)
-        else:
-            name, source = text.split("=", 1)
-    except ValidationError as error:
-        raise argparse.ArgumentTypeError(f"{quote(text)}: {first_complaint(error)}") from error
-    except (ValueError, KeyError):
-        name = source = ""
-    if not name.strip() or not source.strip():
-        raise argparse.ArgumentTypeError(f"{quote(text)} is not of the form NAME=SOURCE")
-    return NamedSource(name.strip(), source.strip(), options)
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
 
 
 def _count(text: str) -> int:

@@ -9,12 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from adapter_commons.errors import RefusalError, reading_source
+from adapter_commons.errors import RefusalError, RequestError, reading_source
+from adapter_commons.identity.options import Options
 from adapter_commons.sources.companions import gathered
 from adapter_commons.sources.source import parse_source
-from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm
-from adapter_server.client.commands import add_api_key_flag, add_key_flags, add_url_flag
+from adapter_server.client.commands import add_inference_key_flags, add_url_flag
 from adapter_server.startup.flags import (
     DEFAULT_ADAPTER_MIB,
     add_source_flags,
@@ -55,8 +55,7 @@ def add_trust_commands(commands: Any) -> None:
     verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")
     verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
     add_url_flag(verify)
-    add_api_key_flag(verify)
-    add_key_flags(verify)
+    add_inference_key_flags(verify)
     verify.set_defaults(run=_verify)
     for parser in (check, verify):
         add_source_flags(parser)
@@ -64,10 +63,15 @@ def add_trust_commands(commands: Any) -> None:
 
 
 def _check(args: Namespace) -> None:
+    # It needs Linux, and the other commands do not.
+    from adapter_server.bridge.head_start import engine_head_start
+
     # Standard output is for the result.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     # To this parser, the value of a flag of `serve` looks like a source.
     before = args.arguments[args.arguments.index(args.source) - 1] if args.source else None
+    if args.source is None:
+        _refuse_source_flags(args)
     if args.source is None or before in args.serve_flags:
         with engine_head_start():
             import_vllm()
@@ -78,6 +82,7 @@ def _check(args: Namespace) -> None:
                 args.serve_flags.insert(args.serve_flags.index(before) + 1, args.source)
                 args.source = split_source(args.serve_flags)
             if args.source is None:
+                _refuse_source_flags(args)
                 run_model_check([args.model, *args.serve_flags], as_json=args.json)
                 return
     options = source_options(args)
@@ -86,6 +91,15 @@ def _check(args: Namespace) -> None:
         from adapter_server.trust.check import run_check
 
         run_check(folder, options, [args.model, *args.serve_flags], as_json=args.json)
+
+
+def _refuse_source_flags(args: Namespace) -> None:
+    for name in ("subfolder", "revision", *Options.model_fields):
+        if getattr(args, name) is not None:
+            remedy = "give a SOURCE, or leave it out"
+            if name == "revision":
+                remedy += ". The model's revision goes into a --config file"
+            raise RequestError(f"--{name.replace('_', '-')} describes an adapter; {remedy}")
 
 
 def _verify(args: Namespace) -> None:

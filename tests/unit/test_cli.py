@@ -1,9 +1,11 @@
+import os
 import re
 import subprocess
 import sys
 
 import pytest
 
+from adapter_server import cli
 from tests.support.hub import Hub, Reply
 from tests.support.server import run_cli
 
@@ -46,3 +48,34 @@ def test_a_proxys_refusal_is_reported_with_its_status():
         proxy.fail("GET", [Reply(403, body=b"<html>Forbidden</html>")])
         result = run_cli("list", "--url", proxy.url)
     assert (result.returncode, "status 403" in result.stderr) == (3, True)
+
+
+def test_the_commands_for_a_running_server_need_no_module_of_unix():
+    code = (
+        "import sys; sys.modules.update(resource=None, fcntl=None); import adapter_server.cli as c"
+    )
+    with Hub() as server:
+        server.fail("GET", [Reply(200, body=b'{"data": []}')])
+        command = [sys.executable, "-c", f"{code}; c.main()", "keys", "list", "--url", server.url]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.stderr, result.stdout[:8]) == ("", "No keys.")
+
+
+@pytest.mark.parametrize("flags", [["--json"], []])
+def test_output_into_a_closed_pipe_is_quiet(flags):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with Hub() as server, os.fdopen(writer) as closed:
+        server.fail("GET", [Reply(200, body=b'{"data": []}')])
+        command = [sys.executable, "-m", "adapter_server", "keys", "list", "--url", server.url]
+        result = subprocess.run([*command, *flags], stdout=closed, stderr=subprocess.PIPE)
+    assert (result.stderr, result.returncode) == (b"", 141)
+
+
+@pytest.mark.parametrize("command", ["bench", "verify a --source b"])
+def test_a_flags_key_comes_first_and_then_the_scoped_one(monkeypatch, command):
+    for name in ("ADAPTER_SERVER_KEY", "VLLM_API_KEY", "ADAPTER_SERVER_ADMIN_KEY"):
+        monkeypatch.setenv(name, name)
+    assert cli._parser().parse_args(command.split()).key == "ADAPTER_SERVER_KEY"
+    for flag in ("--key", "--api-key", "--admin-key"):
+        assert cli._parser().parse_args([*command.split(), flag, "mine"]).key == "mine"

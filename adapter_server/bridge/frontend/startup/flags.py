@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from adapter_commons.errors import StartupError
-from adapter_server.startup.config_file import as_flags, expand_config
+from adapter_server.startup.config_file import as_flags, parse_once, parse_with_config
 from adapter_server.startup.flags import add_adapter_flags
 
 # These are None unless the user set them.
@@ -30,12 +30,14 @@ _UNSALTED_CONNECTORS = {
 
 
 def parse_serve_flags(arguments: list[str]) -> Namespace:
-    parser = _parser()
-    return _checked(parser.parse_args(expand_config(arguments, parser._option_string_actions)))
+    return _checked(parse_with_config(_parser(), arguments))
 
 
 def parse_settings(model: str, settings: Mapping[str, object]) -> Namespace:
-    """The same for Python's keyword arguments, which mean what the keys of a YAML file do."""
+    """The same for Python's keyword arguments, which mean what the keys of a YAML file do.
+
+    As is usual in Python, None stands for the default.
+    """
 
     def refuse(message: str) -> NoReturn:
         raise StartupError(f"{message}; correct that setting")
@@ -45,17 +47,14 @@ def parse_settings(model: str, settings: Mapping[str, object]) -> Namespace:
     plain = {
         name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
         for name, value in settings.items()
+        if value is not None
     }
-    flags = as_flags(plain, parser._option_string_actions, "LLM")
-    return _checked(parser.parse_args([model, *flags]))
+    return _checked(parse_once(parser, [model, *as_flags(parser, plain, "the settings")])[0])
 
 
 def split_source(flags: list[str]) -> str | None:
     """Removes and returns the word that belongs to no flag, if there is one."""
-    parser = _parser()
-    word: str | None = parser.parse_args(
-        expand_config(flags, parser._option_string_actions)
-    ).model_tag
+    word: str | None = parse_with_config(_parser(), flags).model_tag
     if word:
         flags.remove(word)
     return word
@@ -84,15 +83,23 @@ def _checked(args: Namespace) -> Namespace:
         raise StartupError("no base model is given; put it right after `serve`, or in the config")
     for option, reason in _unsupported(args):
         raise StartupError(f"{option} is not supported: {reason}")
+    if not all(key and key.strip() for key in args.api_key or ()):
+        # An unset shell variable must not leave the server open.
+        raise StartupError("an --api-key is empty; give the key, or leave the flag out")
     if args.admin_key in inference_keys(args):
         raise StartupError("--admin-key equals an --api-key, which every client has; use another")
     if args.require_key and not (args.admin_key or inference_keys(args)):
-        raise StartupError("--require-key would lock everyone out; give --admin-key or --api-key")
+        raise StartupError(
+            "--require-key is set, and the server has no key; give --admin-key or --api-key, or "
+            "set ADAPTER_SERVER_ADMIN_KEY"
+        )
     if isinstance(args.store, str) != bool(args.catalog):
         raise StartupError(
             "--catalog postgresql://... and --store s3://... work only together, since replicas "
             "need both names and files; give both, or neither"
         )
+    if args.cache_dir and not args.catalog:
+        raise StartupError("--cache-dir is only for an s3:// store; leave it out")
     if args.max_cpu_loras and args.max_cpu_loras < (args.max_loras or 0):
         raise StartupError("--max-cpu-loras is below --max-loras; raise it")
     try:
