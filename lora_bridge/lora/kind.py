@@ -13,7 +13,7 @@ from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Machine, Sized
 from adapter_commons.worker.holder import Site
 from lora_bridge.export import export_lora
-from lora_bridge.factors import canonical_factors
+from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 from lora_bridge.fit import slot_rank_for
 from lora_bridge.lora.probes import PROBES
 from lora_bridge.lora.reader import PEFT_TYPES, read_lora
@@ -30,6 +30,7 @@ _CPU_RANK_STEP = 16
 # TRL's asynchronous trainer wants six.
 _GPU_SLOTS = 8
 # A LoRA on all linear layers of a Llama-like block has about this many values per rank and width.
+# It stands in for the layers' shapes where Transformers lacks the model.
 _SIZE_FACTOR = 18
 _SCALED = "it scales or shifts layers (DoRA, IA3, or saved biases or norms)"
 _NO_SCALES = f"{_SCALED}, and no room is set aside for that; restart with --enable-scaled-adapters"
@@ -37,6 +38,22 @@ _DUAL_BATCHES = f"{_SCALED}, which a split batch would mix up; restart without -
 _NO_EXPERTS = (
     "it adapts experts, and no room is set aside for that; restart with --enable-expert-adapters"
 )
+
+
+def _host_bytes(base: BaseModel, machine: Machine, rank: int, expert_rank: int) -> int:
+    """What a worker's copy of a LoRA on all linear layers takes."""
+    checkpoint, rank = base.checkpoint, max(rank, _CPU_RANK_STEP) if machine.is_cpu else rank
+    factors = [
+        rank * width
+        for name, shape in checkpoint.modules.items()
+        if last_name(name) not in (EMBEDDING, HEAD) and not checkpoint.is_in_tower(name)
+        for width in (shape.inputs, shape.outputs)
+    ] or [rank * base.embedding_width] * base.cache_shape.layers * _SIZE_FACTOR
+    for shape in checkpoint.experts.values() if expert_rank else ():
+        factors += [shape.experts * expert_rank * width for width in (shape.inputs, shape.outputs)]
+    sizes = (values * base.dtype.itemsize for values in factors)
+    # For a GPU each factor is page-locked, and torch rounds such a block up to a power of two.
+    return sum(size if machine.is_cpu else 1 << (size - 1).bit_length() for size in sizes)
 
 
 class Loras(AdapterKind):
@@ -57,11 +74,8 @@ class Loras(AdapterKind):
         rank = flags.max_lora_rank or slot_rank_for(max([least, *(a.rank for a in adapters)]))
         # vLLM has this flag from 0.36.
         expert_rank = getattr(flags, "max_expert_lora_rank", None) or rank
-        held_rank = max(rank, _CPU_RANK_STEP) if machine.is_cpu else rank
-        values = base.cache_shape.layers * base.embedding_width * held_rank * _SIZE_FACTOR
-        for shape in base.checkpoint.experts.values() if has_experts else ():
-            values += shape.experts * (shape.inputs + shape.outputs) * expert_rank
-        fitting = min(machine.host_bytes // 4 // (values * base.dtype.itemsize), _MAX_LOADED)
+        size = _host_bytes(base, machine, rank, expert_rank if has_experts else 0)
+        fitting = min(machine.host_bytes // 4 // size, _MAX_LOADED)
         # A CPU skips the scales in every step that has none.
         if (is_scaled := flags.enable_scaled_adapters) is None:
             is_scaled = machine.is_cpu or any(adapter.is_scaled for adapter in adapters)
@@ -100,4 +114,4 @@ class Loras(AdapterKind):
         export_lora(stored, into, base.checkpoint)
 
     def hold(self, site: Site, slots: int, slot_size: int) -> VocabularyLoras:
-        return VocabularyLoras(site, slots, slot_size)
+        return VocabularyLoras(site, slots)

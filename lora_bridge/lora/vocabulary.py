@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.worker.holder import Holder, Site, Spans, Tensors
-from adapter_commons.worker.slots import SlotCache, rows_by_digest
+from adapter_commons.worker.slots import SlotCache, SlotTable, rows_by_digest
 from adapter_commons.worker.step import Step
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 
@@ -25,21 +25,51 @@ def end_shapes(site: Site) -> dict[str, LinearShape]:
     return shapes
 
 
+class _GrowingCache(SlotCache):
+    """Its slots are as many and as large as the loaded adapters need, since most LoRAs need none.
+
+    It grows in a load and never in a step, so a full device fails that load and not the engine.
+    """
+
+    def __init__(self, most_slots: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(torch.empty(0, 0, dtype=dtype, device=device))
+        self._most_slots = most_slots
+
+    def load(self, digest: str, *tensors: torch.Tensor) -> None:
+        count, values = self._slots.shape
+        needed = min(len(self.host.keys() | {digest}), self._most_slots)
+        shape = max(count, needed), max(values, sum(tensor.numel() for tensor in tensors))
+        if shape != (count, values):
+            self._start_anew(*shape)
+        super().load(digest, *tensors)
+
+    def drop(self, digest: str) -> None:
+        super().drop(digest)
+        if len(self._slots) and not self.host:
+            self._start_anew(0, 0)
+
+    def _start_anew(self, count: int, values: int) -> None:
+        """Each adapter is copied from the host again at its next use."""
+        old = self._slots
+        # A tensor that is made in inference mode could be written only in that mode.
+        with torch.inference_mode(False):
+            self._slots = torch.empty(count, values, dtype=old.dtype, device=old.device)
+        self.table = SlotTable(count)
+
+
 class VocabularyLoras(Holder):
     """vLLM holds the factors of all other layers."""
 
     # After a table, whose rows it adds to.
     order = 1
 
-    def __init__(self, site: Site, slots: int, rank: int) -> None:
+    def __init__(self, site: Site, slots: int) -> None:
         self._site = site
-        values = rank * (site.all_tokens + site.width)
         # Each row of the embedding is rounded once. Some models magnify a second rounding so much
         # that the self-check could not tell it from a fault.
         dtypes = {EMBEDDING: torch.float32, HEAD: site.dtype}
         self._caches = {
-            module: SlotCache(torch.empty(slots, values, dtype=dtypes[module], device=site.device))
-            for module in end_shapes(site)
+            module: _GrowingCache(slots, dtypes[module], site.device) for module in end_shapes(site)
         }
 
     def load(self, digest: str, tensors: Tensors) -> None:

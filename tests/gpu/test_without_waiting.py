@@ -41,7 +41,7 @@ def test_a_prefix_reaches_its_cache_slots():
 
 def test_more_embedding_loras_than_slots():
     loras = {name: Factors(torch.randn(4, 50), torch.randn(16, 4)) for name in "abc"}
-    holder = VocabularyLoras(site("cuda"), 1, 4)
+    holder = VocabularyLoras(site("cuda"), 1)
     for name, lora in loras.items():
         holder.load(name, dict(zip(factor_keys(EMBEDDING), (lora.a, lora.b), strict=True)))
     embeds, ids = torch.zeros(3, 16, device="cuda"), torch.arange(3, device="cuda")

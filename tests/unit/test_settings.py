@@ -183,8 +183,7 @@ def test_lora_waits_for_its_flag_where_it_could_get_in_the_way(settle):
 
 def test_the_ranks_share_the_memory_for_loras(settle, monkeypatch):
     # A LoRA of rank 64 on this model is reckoned at 1,179,648 bytes.
-    free = SimpleNamespace(available_memory=4 * 1_179_648 * 80)
-    monkeypatch.setattr(defaults, "get_memory_node_info", lambda: free)
+    monkeypatch.setattr(defaults, "free_memory", lambda: 4 * 1_179_648 * 80)
     assert settle("--max-loras", "4")[1].max_cpu_loras == 80
     assert settle("--max-loras", "4", "-tp", "4", "-dp", "2")[1].max_cpu_loras == 10
 

@@ -6,11 +6,9 @@ from dataclasses import asdict, astuple, replace
 from math import ceil, prod
 from typing import Any
 
-import psutil
 from vllm import envs
 from vllm.config import CacheConfig, KVTransferConfig
 from vllm.platforms import current_platform
-from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from adapter_commons.admission.limits import Limits
@@ -29,6 +27,7 @@ from adapter_server.bridge.frontend.startup.obstacles import (
 )
 from adapter_server.bridge.messages import ROOM_KEY, SLOTS_KEY, EngineRoom
 from adapter_server.kinds import KINDS, extra_tokens_for
+from adapter_server.startup.memory import free_memory
 
 _WORKER = "adapter_server.engine.vllm_worker.AdapterWorker"
 _CONNECTOR = {
@@ -65,7 +64,7 @@ def choose_limits(
     """`adapters` are those that are given or stored."""
     engines_here = args.data_parallel_size_local or args.data_parallel_size / args.nnodes
     ranks_here = ceil(args.tensor_parallel_size * engines_here)
-    share = get_memory_node_info().available_memory // ranks_here
+    share = free_memory() // ranks_here
     machine, rooms = Machine(current_platform.is_cpu(), share), {}
     for name, kind in KINDS.items():
         own = [part for adapter in adapters for part in adapter.stored if part.kind is name]
@@ -151,7 +150,7 @@ def _cpu_kv_cache_bytes(config: Any) -> int:
     values_per_token = 2 * prod(astuple(cache_shape(config)))
     one_request = (config.max_model_len + 2 * _CPU_BLOCK_SIZE) * values_per_token
     wanted = max(_CPU_KV_CACHE_BYTES, one_request * config.dtype.itemsize)
-    return int(min(wanted, psutil.virtual_memory().available // 2))
+    return int(min(wanted, free_memory() // 2))
 
 
 def _with_prefix_connector(chosen: Any) -> Any:
