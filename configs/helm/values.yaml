@@ -13,7 +13,11 @@ env: {}
 
 # A Secret that you have made. Each of its keys becomes an environment variable. It needs
 # ADAPTER_SERVER_ADMIN_KEY, and may have VLLM_API_KEY, HF_TOKEN, PGPASSWORD and the AWS_* keys.
+# A pod without a key does not start. With one, every route but the probes needs a key.
 secret: adapter-server
+
+# Serves /metrics without a key, as an endpoint picker needs. It shows every tenant's names.
+publicMetrics: false
 
 # For an operator that loads LoRAs into each pod.
 transientLoads: false
@@ -31,10 +35,12 @@ store:
 # For each replica. Above 1, they run the model in tensor parallelism.
 gpus: 1
 gpuResource: nvidia.com/gpu
+# Without limits.memory, the limit is requests.memory. The cache of LoRAs takes a quarter of what
+# that limit leaves free. Raise it for a large model, or for several GPUs.
 resources:
   requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 50Gi}
-# Where the model is downloaded to. It outlives a container's restart. Name a claim to keep it
-# for longer.
+# Where the model is downloaded to, and where compiled kernels are kept. It outlives a container's
+# restart. Name a claim to keep it from one pod to the next.
 modelCacheClaim: ""
 modelCachePath: /var/cache/huggingface
 # The engine's processes talk through /dev/shm.
@@ -57,7 +63,7 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
-  # The key in `secret` that holds a monitor key, once the server needs one.
+  # The key in `secret` that holds a monitor key. It is needed unless publicMetrics is set.
   secretKey: ""
 
 podLabels: {}

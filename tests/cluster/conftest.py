@@ -1,6 +1,7 @@
 """Two replicas on a shared store, started with what the Helm chart renders."""
 
 import pytest
+from vllm import envs
 
 from tests.support.chart import Pod
 from tests.support.server import ONE_PROCESS, SMALL_CACHE
@@ -27,6 +28,8 @@ def pods(llama_zoo, services, tmp_path_factory):
     values |= {"store": store | {"path": str(tmp_path_factory.mktemp("pods"))}, "args": args}
     values |= {"transientLoads": True, "env": ONE_PROCESS | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}}
     values["modelCachePath"] = str(tmp_path_factory.mktemp("models"))
+    # In the chart's empty folder, each start would inspect vLLM's model class again.
+    values["env"]["VLLM_CACHE_ROOT"] = envs.VLLM_CACHE_ROOT
     secret = {"ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY, **s3.env}
     one, other = (Pod(values | {"port": port}, secret) for port in free_ports(2))
     with one, other:

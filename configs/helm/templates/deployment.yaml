@@ -49,6 +49,10 @@ spec:
             - {{ print "--host=" .Values.host | quote }}
             - --port={{ int .Values.port }}
             - --shutdown-timeout={{ int .Values.drain.seconds }}
+            - --require-key
+            {{- if .Values.publicMetrics }}
+            - --public-metrics
+            {{- end }}
             {{- if $store.catalog }}
             - {{ print "--catalog=" $store.catalog | quote }}
             - {{ print "--store=" $store.bucket | quote }}
@@ -66,11 +70,12 @@ spec:
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
           env:
-            - name: HF_HOME
-              value: {{ quote .Values.modelCachePath }}
-            - name: VLLM_HTTP_TIMEOUT_KEEP_ALIVE
-              value: "{{ int .Values.keepAliveSeconds }}"
-            {{- range $name, $value := .Values.env }}
+            {{- $cache := .Values.modelCachePath }}
+            {{- $env := dict "HF_HOME" $cache "VLLM_HTTP_TIMEOUT_KEEP_ALIVE" (int .Values.keepAliveSeconds) }}
+            {{- $_ := set $env "VLLM_CACHE_ROOT" (print $cache "/vllm") }}
+            {{- $_ := set $env "TRITON_CACHE_DIR" (print $cache "/triton") }}
+            {{- $_ := set $env "FLASHINFER_WORKSPACE_BASE" (print $cache "/flashinfer") }}
+            {{- range $name, $value := mergeOverwrite $env .Values.env }}
             - name: {{ quote $name }}
               value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
             {{- end }}
@@ -80,6 +85,9 @@ spec:
           ports:
             - {name: http, containerPort: {{ int .Values.port }}}
           {{- $resources := deepCopy .Values.resources }}
+          {{- $memory := dig "limits" "memory" (dig "requests" "memory" "" $resources) $resources }}
+          {{- $memory = required "set resources.requests.memory, which bounds the cache of LoRAs" $memory }}
+          {{- $resources = merge $resources (dict "limits" (dict "memory" $memory)) }}
           {{- if int .Values.gpus }}
           {{- $resources = merge $resources (dict "limits" (dict .Values.gpuResource (int .Values.gpus))) }}
           {{- end }}

@@ -1,5 +1,8 @@
 {{- with .Values.serviceMonitor }}
 {{- if .enabled }}
+{{- if not (or .secretKey $.Values.publicMetrics) }}
+{{- fail "/metrics needs a key; name a monitor key in serviceMonitor.secretKey, or set publicMetrics" }}
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
