@@ -5,6 +5,7 @@ are of no use.
 """
 
 import logging
+import multiprocessing
 import os
 import traceback
 from collections.abc import Iterator
@@ -47,12 +48,28 @@ def watch_vllm_log() -> None:
         # vLLM's own handler stays at that level.
         theirs.setLevel(logging.WARNING)
         theirs.addHandler(_PassOn())
+        if not multiprocessing.parent_process():
+            from vllm.platforms import current_platform
+
+            # vLLM gave these as it set up its log, before they could be passed on.
+            _forget_warnings()
+            current_platform.log_warnings()
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    with _variable(_QUIET, "1"):
-        yield
+    try:
+        with _variable(_QUIET, "1"):
+            yield
+    finally:
+        _forget_warnings()
+
+
+def _forget_warnings() -> None:
+    """vLLM gives many warnings once in each process, even if nobody saw them that time."""
+    from vllm.logger import _print_warning_once
+
+    _print_warning_once.cache_clear()
 
 
 @contextmanager
