@@ -42,7 +42,8 @@ def plain_attention(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_sc
 
 def settings_for_a_cpu() -> dict[str, bool]:
     """Two of the trainer's helpers assume a GPU. How it talks to the server stays as it is."""
-    async_grpo_trainer._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=plain_attention)
+    kernels = SimpleNamespace(flash_attn_varlen_func=plain_attention)
+    async_grpo_trainer._flash_attn = lambda *_: kernels
     async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
     return {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
 
