@@ -52,4 +52,10 @@ if [ "$DEVICE" = cpu ]; then
     "$venv"/lib/python*/site-packages/torchvision/_meta_registrations.py
 fi
 "${install[@]}" --no-deps --no-build-isolation --editable .
+if [ "$DEVICE" = gpu ]; then
+  # They come from FlashInfer's own index, which a host behind a mirror may not reach.
+  PATH="$PWD/$venv/bin:$PATH" vllm download-kernels ||
+    echo "vLLM's precompiled kernels could not be installed, so its first start may compile them" \
+      "for minutes. To try again, run: $venv/bin/vllm download-kernels" >&2
+fi
 echo "$stamp" >"$venv/.setup"

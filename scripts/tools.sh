@@ -20,7 +20,8 @@ program() {
     echo "The slow tests get $1 from conda-forge; install micromamba first" >&2
     exit 2
   }
-  micromamba create --quiet --yes --prefix "${3:-$PWD/.rigs/$1}" --channel conda-forge "$1=$2"
+  micromamba create --quiet --yes --prefix "${3:-$PWD/.rigs/$1}" --channel conda-forge \
+    "$1=$2" "${@:4}"
 }
 
 # PostgreSQL will not run as root, and another user may have no way into root's checkout.
@@ -46,6 +47,16 @@ ray_on_loopback() {
   sed -i 's/"\[::\]:0"/"127.0.0.1:0"/' .rigs/ray/ray/serve/_private/replica.py
 }
 
+# The Python and the packages of the Docker image. torch is the release that the CPU's operators
+# were compiled for. uv unpacks its gigabytes in a fraction of pip's time.
+image() {
+  program python 3.14 "$PWD/.rigs/image" uv
+  local uv=(.rigs/image/bin/uv pip install --quiet --no-cache --python .rigs/image/bin/python)
+  "${uv[@]}" --requirement requirements/torch.txt --requirement requirements/vision.txt
+  "${uv[@]}" --no-deps --requirement requirements/image.txt --requirement requirements/docker.txt
+  "${uv[@]}" --no-deps --no-build-isolation --editable .
+}
+
 mkdir -p .rigs
 once postgresql 18.x postgresql
 once seaweedfs 4 program seaweedfs 4
@@ -53,5 +64,6 @@ once kubernetes-helm 4 program kubernetes-helm 4
 once routers "$(cksum <requirements/routers.txt)" packages routers
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients
+once image "$(cat requirements/{image,docker,torch,vision}.txt | cksum)" image
 # Datasets cannot hash its tables unless Arrow lies in a folder of this name.
 once trl "$(cksum <requirements/trl.txt)" packages trl site-packages

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from types import SimpleNamespace
 
 from cachetools import LRUCache
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
+from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
@@ -28,6 +28,8 @@ _ALWAYS_FRESH = (
 # server a whole one takes several times its interval.
 _RAPID_SCRAPES, _RAPID_SECONDS = 20, 12
 _KEPT_SECONDS = 10
+# prometheus-client has a name for it only from 0.23.1.
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PickerMetrics(Collector):
@@ -73,7 +75,7 @@ class Scrapes:
             if time.monotonic() < self._rest_until + 1:
                 self._picker.refresh()
                 page = generate_latest(self._fresh) + self._rest
-                return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+                return Response(page, media_type=_TEXT_FORMAT)
         await self._refresh()
         self._picker.refresh()
         return None

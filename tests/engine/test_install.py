@@ -1,5 +1,6 @@
 """The package as users install it, outside the checkout, and the shipped examples."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,23 @@ from pathlib import Path
 import pytest
 from vllm.platforms import current_platform
 
+from tests.support.dependencies import minimums
 from tests.support.server import ROOT, Server
 
 pytestmark = pytest.mark.slow
+# Ray is tested at its minimum apart, and Alembic alone can run its scripts.
+_IMPORT_ALL = """
+import importlib, pathlib, sysconfig
+from adapter_server.bridge.importing import import_vllm
+
+import_vllm()
+root = pathlib.Path(sysconfig.get_path("purelib"))
+for package in ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge"):
+    for file in (root / package).rglob("[!_]*.py"):
+        parts = file.relative_to(root).with_suffix("").parts
+        if not {"ray_serve", "migrations"} & set(parts):
+            importlib.import_module(".".join(parts))
+"""
 
 
 def run(*command, cwd):
@@ -63,7 +78,16 @@ def install(source, folder):
     return packages
 
 
-def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo(repository, tmp_path):
+def downgrade_to_the_minimums(folder):
+    """Every module must import on them, and none may be one that vLLM's packages forbid."""
+    pins = minimums("shared", "verify")
+    said = run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *pins, cwd=folder)
+    conflicts = re.findall(r"^\S+ \S+ requires .*, but you have .*", said, re.MULTILINE)
+    assert [line for line in conflicts if not line.startswith("import-linter ")] == []
+    run(folder / "bin/python", "-c", _IMPORT_ALL, cwd=folder)
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_and_run_on_the_minimums(repository, tmp_path):
     built = run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
     assert "WARNING" not in built
     from_wheel = install(next(repository.glob("dist/*.whl")), tmp_path / "wheel")
@@ -80,6 +104,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo(repositor
             cwd=tmp_path,
         )
 
+    downgrade_to_the_minimums(tmp_path / "git")
     shown = run(tmp_path / "git/bin/adapter-server", "demo", "--once", "--port", 0, cwd=tmp_path)
     answers = shown.partition("Our flight was a disaster.\n")[2].splitlines()[1:4]
     assert [answer[23:] for answer in answers] == [

@@ -1,7 +1,8 @@
 """Runs the lines that GPU users run on a CPU, with Triton's interpreter.
 
 A rig is a scratch copy of vLLM under `.rigs/`, put in front of the installed one. It joins a
-release's Python files with the CPU binaries of the installed build.
+release's Python files with the CPU binaries of the installed build. The newest one runs on the
+Python and the packages of the Docker image, which `make tools` installs.
 """
 
 import os
@@ -12,9 +13,10 @@ from pathlib import Path
 
 from adapter_server.bridge.contract.check import NEWEST, OLDEST
 from tests.support.releases import PIP, RIGS, built, release
-from tests.support.server import ASSUMED_PROOF
+from tests.support.server import ASSUMED_PROOF, PYTHON
 
 VERSIONS = (f"{OLDEST}.0", f"{NEWEST}.0")
+IMAGE_PYTHON = RIGS / "image/bin/python"
 _GPU_KERNELS = """
 import os
 
@@ -26,8 +28,13 @@ if os.environ.get("RIG_GPU_LORA"):
 
 def rig_environment(version, *, gpu_lora=False, proves=False):
     """With `gpu_lora`, LoRA runs on vLLM's GPU kernels, which take 16 bits only."""
-    folders = [built("packages", _install_packages), built(version, _build_vllm)]
+    folders = [built(version, _build_vllm)]
+    if version == VERSIONS[-1]:
+        assert IMAGE_PYTHON.exists(), "run `make tools` first"
+    else:
+        folders.append(built("packages", _install_packages))
     return {
+        **({PYTHON: str(IMAGE_PYTHON)} if version == VERSIONS[-1] else {}),
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "TRITON_INTERPRET": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "1",
