@@ -30,6 +30,9 @@ _ENVIRONMENT_DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # Longer than a load balancer keeps an idle connection. At vLLM's 5 seconds the server closes
+    # first, and a request that is sent just then is lost.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "620",
     # vLLM 0.32 compiles this sampler on first use, and dies on a machine without nvcc and ninja.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Notices that every start on a CPU prints once per process, and that no user can act on.

@@ -31,7 +31,7 @@ class Connection:
 
     def session(self) -> httpx.Client:
         """For many requests at once, which may wait long for their turn."""
-        # The server closes an idle connection after five seconds, losing a request sent just then.
+        # A server may be set to close idle connections early, losing a request sent just then.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         timeout = httpx.Timeout(1800, connect=5)
         return httpx.Client(

@@ -64,3 +64,9 @@ def test_what_we_declare_admits_the_versions_of_the_docker_image():
     wanted = declared("shared")
     assert len(wanted) > 10
     assert [each for each in wanted if pins[each.name] not in each.specifier] == []
+
+
+def test_an_idle_connection_outlasts_a_load_balancers_ten_minutes(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    set_environment()
+    assert int(os.environ["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]) > 600
