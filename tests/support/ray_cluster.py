@@ -11,7 +11,7 @@ import psutil
 import yaml
 
 from tests.support.server import ROOT, Server
-from tests.support.services import RIGS, free_ports
+from tests.support.services import RIGS, free_ports, without_password
 
 ADMIN_KEY = "fleet-secret"
 REPLICA = "X-Adapter-Replica"
@@ -32,12 +32,14 @@ class RayCluster(Server):
         config = yaml.safe_load((ROOT / "configs/ray.yaml").read_text())
         config["http_options"]["port"] = self._port
         (application,) = config["applications"]
-        application["args"] |= settings
+        catalog, password = without_password(settings["catalog"])
+        application["args"] |= settings | {"catalog": catalog}
         application["deployments"][0] |= {"ray_actor_options": {"num_cpus": 1}, **replica_options}
         self._config = Path(self._home.name, "ray.yaml")
         self._config.write_text(yaml.safe_dump(config))
         env = {
             **env,
+            **password,
             "PYTHONPATH": f"{ROOT}:{RIGS / 'ray'}",
             "ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY,
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
@@ -180,3 +181,9 @@ class S3(Service):
                 self.files.pipe_file(f"{BUCKET}/probe", content := bytes(2**16))
             return self.files.cat_file(f"{BUCKET}/probe") == content
         return False
+
+
+def without_password(url):
+    """A catalog's URL, and the variable that then carries its password."""
+    password = urlsplit(url).password
+    return url.replace(f":{password}@", "@"), {"PGPASSWORD": password}

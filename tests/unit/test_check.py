@@ -66,7 +66,9 @@ def test_it_exits_with_1_and_the_reason(check, types_zoo, tmp_path):
 def test_a_refusal_has_all_its_reasons_and_their_remedies_suffice(check, tiny_llama, tmp_path):
     config = peft.LoraConfig(r=20, use_dora=True, modules_to_save=["lm_head"])
     folder = Zoo(tiny_llama, tmp_path).add("all", config, size=GROWN)
-    tight = ["--max-lora-rank", "8", "--max-embedding-adapters", "0", "--max-extra-tokens", "2"]
+    file = tmp_path / "tight.yaml"
+    file.write_text("{max-lora-rank: 8, max-embedding-adapters: 0, max-extra-tokens: 2}")
+    tight = [f"--config={file}"]
     code, output = check(folder, *tight, "--no-enable-scaled-adapters")
     remedies = re.findall(r"restart with (--[a-z-]+(?: \d+)?)", output)
     assert (code, len(remedies)) == (1, 4)
