@@ -3,6 +3,7 @@
 from argparse import ArgumentError, ArgumentParser
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray import serve
 
@@ -18,6 +19,12 @@ _SET_ON_THE_PROXY = (
     *("host", "port", "uds", "root_path", "ssl_", "enable_ssl_", "h11_"),
     *("uvicorn_", "disable_uvicorn_", "disable_access_log_"),
 )
+# Ray logs an application's args, and shows them in its dashboard.
+_SECRETS = {
+    "admin_key": "ADAPTER_SERVER_ADMIN_KEY",
+    "api_key": "VLLM_API_KEY",
+    "hf_token": "HF_TOKEN",
+}
 
 
 def build(args: Mapping[str, Any]) -> Any:
@@ -49,6 +56,10 @@ def _settings(args: Mapping[str, Any]) -> dict[str, Any]:
             raise StartupError(f"the application's args have `{key}` twice; give it once")
         if value is None:
             raise StartupError(f"the application's `{key}` has no value; give one, or remove it")
+        if name in _SECRETS:
+            raise StartupError(f"Ray logs `{key}`; change it, and set {_SECRETS[name]} instead")
+        if name == "catalog" and urlsplit(str(value)).password:
+            raise StartupError("Ray logs the catalog's password; change it, and set PGPASSWORD")
         if name.startswith(_SET_ON_THE_PROXY):
             raise StartupError(f"Ray's proxy takes the connections; move `{key}` to http_options")
         if name == "shutdown_timeout":

@@ -55,7 +55,7 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
         settings = _read(path)
         parse_once(parser, list(as_flags(parser, settings, path)))
         by_field = {_action(parser, each, path).dest for each in _fields(flags)}
-        kept = {}
+        kept: dict[str, object] = {}
         for key, value in settings.items():
             dest = _action(parser, key, path).dest
             if dest in by_field and isinstance(value, dict) and "." not in str(key):

@@ -171,7 +171,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         "--public-metrics",
         action=argparse.BooleanOptionalAction,
         default=False,
-        help="serve /metrics without a key on a server that has keys; it shows every tenant's names",
+        help="serve /metrics without a key even on a closed server; it shows every tenant's names",
     )
 
 

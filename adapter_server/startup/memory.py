@@ -12,7 +12,7 @@ _V1 = ("memory.limit_in_bytes", ("total_rss", "total_shmem"))
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """The page cache counts as free. In a container, downloading the model fills it to the limit."""
+    """The page cache counts as free, since a model's download fills a container's to the limit."""
     return max(0, min([int(psutil.virtual_memory().available), *_room_in_cgroups(root)]))
 
 

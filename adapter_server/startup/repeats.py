@@ -15,18 +15,20 @@ def refusing_repeats(parser: argparse.ArgumentParser) -> Iterator[dict[str, obje
     """For one parse. It fills the result with the single-valued flags that it meets, by `dest`."""
     given: dict[str, object] = {}
 
-    class Once:
-        def __call__(self: Any, parser: Any, namespace: argparse.Namespace, *rest: Any) -> None:
-            classes[self].__call__(self, parser, namespace, *rest)
-            value = getattr(namespace, self.dest, None)
-            if given.setdefault(self.dest, value) != value:
-                # The values may be keys, so the message leaves them out.
-                remedy = "list all values behind one flag" if self.nargs == "+" else "give it once"
-                raise argparse.ArgumentError(self, f"it is given twice; {remedy}")
+    def call_once(action: argparse.Action, parser: Any, namespace: Any, *rest: Any) -> None:
+        classes[action].__call__(action, parser, namespace, *rest)
+        value = getattr(namespace, action.dest, None)
+        if given.setdefault(action.dest, value) != value:
+            # The values may be keys, so the message leaves them out.
+            remedy = "list all values behind one flag" if action.nargs == "+" else "give it once"
+            raise argparse.ArgumentError(action, f"it is given twice; {remedy}")
 
     # vLLM adds its own flags, so their actions can be changed only after they were made.
     classes = {action: type(action) for action in _single_valued(parser)}
-    checked = {each: type(each.__name__, (Once, each), {}) for each in set(classes.values())}
+    checked = {
+        each: type(each.__name__, (each,), {"__call__": call_once})
+        for each in set(classes.values())
+    }
     try:
         for action, original in classes.items():
             action.__class__ = checked[original]

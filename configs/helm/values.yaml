@@ -23,7 +23,7 @@ publicMetrics: false
 transientLoads: false
 
 store:
-  # With both of these, replicas share their adapters. Keep the password out of the URL.
+  # With both of these, replicas share their adapters. The password goes into the Secret.
   catalog: ""  # postgresql://USER@HOST/DATABASE
   bucket: ""   # s3://BUCKET/PREFIX
   # Otherwise a single replica keeps them on a volume, which outlives the release.

@@ -5,7 +5,7 @@ from vllm import envs
 
 from tests.support.chart import Pod
 from tests.support.server import ONE_PROCESS, SMALL_CACHE
-from tests.support.services import S3, Postgres, free_ports
+from tests.support.services import S3, Postgres, free_ports, without_password
 
 ADMIN_KEY = "cluster-secret"
 
@@ -19,7 +19,8 @@ def services():
 @pytest.fixture(scope="package")
 def pods(llama_zoo, services, tmp_path_factory):
     postgres, s3 = services
-    store = {"catalog": postgres.new_database(), "bucket": s3.new_prefix()}
+    catalog, password = without_password(postgres.new_database())
+    store = {"catalog": catalog, "bucket": s3.new_prefix()}
     args = ["--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
     # As KServe writes them.
     given = {"name": "given", "path": str(llama_zoo.loras["patterned"])}
@@ -30,7 +31,7 @@ def pods(llama_zoo, services, tmp_path_factory):
     values["modelCachePath"] = str(tmp_path_factory.mktemp("models"))
     # In the chart's empty folder, each start would inspect vLLM's model class again.
     values["env"]["VLLM_CACHE_ROOT"] = envs.VLLM_CACHE_ROOT
-    secret = {"ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY, **s3.env}
+    secret = {"ADAPTER_SERVER_ADMIN_KEY": ADMIN_KEY, **s3.env, **password}
     one, other = (Pod(values | {"port": port}, secret) for port in free_ports(2))
     with one, other:
         yield one, other

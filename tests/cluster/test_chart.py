@@ -66,6 +66,7 @@ def container_of(values):
         ({"store": {"catalogue": "a"}}, "catalogue"),
         ({"resources": {"limit": {"memory": "1Gi"}}}, "limit"),
         ({"transientLoads": "false"}, "transientLoads"),
+        ({"store": SHARED | {"catalog": "postgresql://a:b@db/a"}}, "PGPASSWORD"),
         ({"gpus": "two"}, "gpus"),
         ({"resources": {"requests": {"memory": None}}}, "resources.requests.memory"),
         ({"serviceMonitor": {"enabled": True}}, "serviceMonitor.secretKey"),

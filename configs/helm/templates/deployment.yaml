@@ -5,6 +5,9 @@
 {{- if and (not $store.catalog) (gt (int .Values.replicas) 1) }}
 {{- fail "several replicas need a shared store; set store.catalog and store.bucket" }}
 {{- end }}
+{{- if regexMatch "://[^/@]*:[^/@]+@" $store.catalog }}
+{{- fail "store.catalog has a password, which the pod's spec would show; put it into the Secret as PGPASSWORD" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
