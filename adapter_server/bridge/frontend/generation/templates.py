@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from cachetools import LRUCache
@@ -22,9 +23,11 @@ from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.templates.chat_template import choose
 from adapter_commons.templates.sandbox import JobError, LimitError
-from adapter_commons.templates.template_sandbox import SANDBOX, Turns, render
+from adapter_commons.templates.template_sandbox import FULL, SANDBOX, render
+from adapter_commons.templates.turns import in_turn
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.http.context import current_caller
 from adapter_server.lifecycle.templates import Templates
 
 _STUDY = "adapter_server.bridge.frontend.generation.template_job:study"
@@ -55,8 +58,9 @@ class SandboxedTemplates:
     """For the requests of one event loop."""
 
     def __init__(self, stored: Templates) -> None:
-        self._stored, self._turns = stored, Turns()
-        self._studies: LRUCache[str, tuple[bool, frozenset[str]]] = LRUCache(_STUDIES_KEPT)
+        self._stored = stored
+        # By the template's hash, since a request's own may be as long as its body.
+        self._studies: LRUCache[bytes, tuple[bool, frozenset[str]]] = LRUCache(_STUDIES_KEPT)
 
     async def own(self, plain: Any, selection: Selection, *, has_tools: bool) -> str | None:
         """The template that comes with these adapters, if any."""
@@ -93,12 +97,15 @@ class SandboxedTemplates:
         return renderer
 
     async def _study(self, text: str, model: str | None) -> _Template:
-        if (study := self._studies.get(text)) is None:
+        key = sha256(text.encode(errors="surrogatepass")).digest()
+        if (study := self._studies.get(key)) is None:
             with _naming(model):
-                takes_parts, variables = await self._turns.run(
-                    model and text, lambda seconds: SANDBOX.run(_STUDY, text, seconds=seconds)
+                takes_parts, variables = await in_turn(
+                    current_caller().prefix,
+                    lambda budget: SANDBOX.run(_STUDY, text, **budget),
+                    FULL,
                 )
-            study = self._studies[text] = takes_parts, frozenset(variables)
+            study = self._studies[key] = takes_parts, frozenset(variables)
         return _Template(text, model, *study)
 
     async def _render_messages(
@@ -128,10 +135,8 @@ class SandboxedTemplates:
         except _Variables as given:
             variables = given.args[0]
         with _naming(template.model):
-            # All templates that came with requests share one owner's turns.
-            text = await self._turns.run(
-                template.model and template.text, partial(render, template.text, variables)
-            )
+            job = partial(render, template.text, variables)
+            text = await in_turn(current_caller().prefix, job, FULL)
         return await run_stand_in(lambda: text)
 
 
