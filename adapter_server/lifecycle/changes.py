@@ -98,7 +98,7 @@ class Changes:
         # Flags and the watched folder give their adapters again at every start.
         is_declared = origin is not Origin.API
         with naming_adapter(name), ExitStack() as kept:
-            async with self.intake.turn:
+            async with self.intake.turn(adding.caller.prefix):
                 canonical, place, is_derived = await self.intake.read(source, options)
                 if (is_declared or is_derived) and isinstance(source, Path):
                     fingerprint = await self.intake.fingerprint(source, options, canonical)
@@ -136,7 +136,7 @@ class Changes:
     ) -> Entry:
         """Like `add`, for what `make` computes in a thread, with parts that the caller holds."""
         basis = self._checker.weights.basis(is_derived=is_derived)
-        async with self.intake.turn:
+        async with self.intake.turn(adding.caller.prefix):
             canonical = await self._checker.check(make, self.intake.threads)
             adapter, holds = await self.intake.put(canonical, basis, stored)
             del canonical

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
@@ -18,6 +20,7 @@ from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import Source
 from adapter_commons.store.files import Store
+from adapter_commons.templates.turns import adding_tenant
 from adapter_server.kinds import read_adapter
 from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
@@ -36,8 +39,19 @@ class Intake:
         self._residency, self._collector = residency, collector
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self.threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
-        # Held while an adapter's tensors are in memory.
-        self.turn = asyncio.Semaphore(_PARALLEL_ADDS)
+        self._turns = asyncio.Semaphore(_PARALLEL_ADDS)
+        self._of_tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def turn(self, tenant: str = "") -> AsyncIterator[None]:
+        """Held while an adapter's tensors are in memory. No tenant gets all the turns."""
+        own = asyncio.Semaphore(_PARALLEL_ADDS // 2 if tenant else _PARALLEL_ADDS)
+        async with self._of_tenants.setdefault(tenant, own), self._turns:
+            token = adding_tenant.set(tenant)
+            try:
+                yield
+            finally:
+                adding_tenant.reset(token)
 
     async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str, bool]:
         """Also returns where it came from, and whether it was derived from the base weights."""
@@ -53,7 +67,8 @@ class Intake:
             is_here = isinstance(source, Path)
             scratch = Path() if is_here else stack.enter_context(self._store.scratch())
             folder, place = await self.in_thread(partial(fetch, source, scratch, max_bytes))
-            return await self._checker.check(read, self.threads), place, bool(weight_files)
+            canonical = await self._checker.check(partial(copy_context().run, read), self.threads)
+            return canonical, place, bool(weight_files)
 
     async def fingerprint(self, source: Path, options: Options, canonical: CanonicalAdapter) -> str:
         base = self._checker.base
@@ -84,7 +99,7 @@ class Intake:
 
     async def hold_only(self, name: str, source: Source, number: int) -> tuple[Entry, ExitStack]:
         """An entry that the catalog never hears of. Its files stay until the stack is closed."""
-        async with self.turn:
+        async with self.turn():
             canonical, place, is_derived = await self.read(source, NO_OPTIONS)
             basis = self._checker.weights.basis(is_derived=is_derived)
             adapter, holds = await self.put(canonical, basis, durably=False)
