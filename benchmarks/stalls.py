@@ -34,8 +34,8 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
     rows = [[0.0123456789] * WIDTH] * _ROWS
     yield "A `soft_prompt` of a million numbers", completions, {"prompt": "a", "soft_prompt": rows}
     yield "A chat of 5,000 messages", chat, {"messages": _CHAT * 5000}
-    allowed = {"prompt": ["a"] * 1024, "allowed_token_ids": [5] * 100_000}
-    yield "1,024 prompts with 100,000 allowed ids", completions, allowed
+    allowed = {"prompt": ["a"] * 1024, "allowed_token_ids": [5] * 1024}
+    yield "1,024 prompts with 1,024 allowed ids", completions, allowed
     yield "A chat of 20,000 numbers", chat, {"messages": [1] * 20_000}
     parts = [{"role": "user", "content": [{}] * 5000}]
     yield "A message of 5,000 empty parts", chat, {"messages": parts}

@@ -19,9 +19,12 @@ STAMPS_KEY = f"{RESERVED}stamps"
 TENANT_KEY = f"{RESERVED}tenant"
 # There too, for a request with a grammar: the stored folder of its adapter's own tokenizer.
 TOKENIZER_KEY = f"{RESERVED}tokenizer"
+# And its `GrammarCost`.
+GRAMMAR_KEY = f"{RESERVED}grammar"
 # As `stop_reason`: why the engine ended a request with an error. A dead end is a grammar that
 # allows none of the tokens that the request's other fields leave.
 OVERFLOW, BAD_GRAMMAR, DEAD_END = (f"adapter_server.{name}" for name in ("nan", "grammar", "stuck"))
+SLOW_GRAMMAR = "adapter_server.slow"
 
 
 class EngineRoom(NamedTuple):

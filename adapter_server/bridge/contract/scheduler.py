@@ -4,19 +4,26 @@ from adapter_server.bridge.contract.terms import Patch, Use
 
 _GRAMMARS = "v1.structured_output:StructuredOutputManager"
 _SCHEDULER, _REQUEST = "v1.core.sched.scheduler:Scheduler", "v1.request:Request"
+_BACKEND = "v1.structured_output.backend_"
+_COMPILE = "compile_grammar(request_type, grammar_spec, ...)"
+_LEFT = "A thread whose mask was given up still has it."
 _BAN = "It bans every cache for a scored prompt, and would compute a prefix's placeholders as text."
 
 CLEAR_BLOCKS = Patch(
     "v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
     "Attention gives a block's unwritten tail the weight 0, and 0 times an earlier NaN is NaN.",
 )
-GRAMMAR_THREADS = Patch(
-    f"{_GRAMMARS}.executor", "On a small machine, one slow grammar holds up all the others."
+OUTLINES_CACHE = Patch(
+    "v1.structured_output.backend_outlines:get_outlines_cache()",
+    "It keeps 128 compiled grammars, whatever their size.",
 )
 GRAMMAR_INIT = Patch(
     f"{_GRAMMARS}.grammar_init(request)",
-    "All get the base model's tokenizer and, up to 0.34, the first request's backend.",
+    "All share one queue, the base model's tokenizer and, up to 0.34, the first request's backend.",
 )
+STEP_MASKS = Patch(f"{_GRAMMARS}.grammar_bitmask", "One mask can take minutes of a step.")
+MASK_TENSOR = Patch(f"{_GRAMMARS}._grammar_bitmask", _LEFT)
+MASK_THREADS = Patch(f"{_GRAMMARS}.executor_for_fillmask", _LEFT)
 REASONER = Patch(f"{_GRAMMARS}._get_reasoner(request)", "It takes the base model's tokenizer.")
 ONE_BACKEND = Use(_GRAMMARS, "backend", until="0.34")
 CACHE_BAN = Patch(f"{_REQUEST}.skip_reading_prefix_cache", _BAN, until="0.33")
@@ -25,9 +32,33 @@ CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
 TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
 USES = (
     Use("config:SchedulerConfig", "disable_chunked_mm_input long_prefill_token_threshold"),
-    Use(_GRAMMARS, "tokenizer reasoner_cls _use_async_grammar_compilation"),
+    Use(_GRAMMARS, "executor tokenizer reasoner_cls _use_async_grammar_compilation"),
     Use(_GRAMMARS, "backends", since="0.35"),
     Use("v1.structured_output.request:StructuredOutputRequest", "_grammar reasoner"),
+    Use("envs", "VLLM_XGRAMMAR_CACHE_MB VLLM_REGEX_COMPILATION_TIMEOUT_S"),
+    # A grammar's trial runs these in a sandbox, as the engine will.
+    Use(
+        "sampling_params:SamplingParams",
+        "_validate_structured_outputs(model_config, structured_outputs_config, tokenizer)",
+    ),
+    Use("v1.structured_output.request", "get_structured_output_key(params)"),
+    Use(f"{_BACKEND}xgrammar", "validate_xgrammar_grammar(sampling_params)"),
+    Use(
+        f"{_BACKEND}xgrammar:XgrammarBackend",
+        f"{_COMPILE} compiler disable_any_whitespace num_speculative_tokens",
+    ),
+    Use(f"{_BACKEND}xgrammar:XgrammarGrammar", "ctx"),
+    Use(
+        f"{_BACKEND}guidance:GuidanceBackend",
+        f"{_COMPILE} ll_tokenizer disable_any_whitespace disable_additional_properties",
+    ),
+    Use(f"{_BACKEND}guidance:GuidanceGrammar", "ll_matcher"),
+    Use(f"{_BACKEND}outlines:OutlinesBackend", f"{_COMPILE} vocabulary cache"),
+    Use(
+        f"{_BACKEND}types:StructuredOutputGrammar",
+        "fill_bitmask accept_tokens(request_id, tokens) validate_tokens(tokens) is_terminated() "
+        "rollback(num_tokens)",
+    ),
     Use(
         _SCHEDULER,
         "schedule update_from_output(scheduler_output, model_runner_output) running "
@@ -38,7 +69,7 @@ USES = (
     Use(
         _REQUEST,
         "num_stale_output_tokens drop_stale_output block_hashes update_block_hashes() cache_salt "
-        "spec_token_ids client_index",
+        "spec_token_ids client_index stop_reason",
     ),
     Use("v1.core.kv_cache_manager:KVCacheManager", "evict_blocks(block_ids) get_block_ids"),
     Use(

@@ -1,41 +1,51 @@
 """Refuses the sampling parameters that vLLM accepts, and then dies on or answers wrongly."""
 
-import asyncio
-import json
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from typing import Any
 
 import msgspec
-from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from adapter_commons.errors import RequestError, quote
+from adapter_commons.tokenizer.generation import MAX_BANNED_SEQUENCES, MAX_BANNED_TOKENS
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabulary
-from adapter_server.bridge.messages import TOKENIZER_KEY
+from adapter_server.bridge.frontend.grammars.early_parsing import keep_parsers_off_the_loop
+from adapter_server.bridge.frontend.grammars.trial import GRAMMAR, with_checked_grammar
 
-MAX_GRAMMAR_BYTES = 2**19
+# The most entries of each list. Each is gone through in every step, or for every prompt. And the
+# sampler of vLLM's V2 runner has no room for more ids: the engine dies on a request that has them.
+_MOST_ENTRIES = {
+    "bad_words": MAX_BANNED_SEQUENCES,
+    "stop": 128,
+    "stop_token_ids": 1024,
+    "logit_bias": 1024,
+    "allowed_token_ids": 1024,
+}
+_MOST_SUPPRESSED_ENDS = 128
+# The event loop searches for each stop string in every step, and tokenizes all bad words.
+_STOP_CHARACTERS, _BAD_WORDS_CHARACTERS = 1024, 4096
 # The sampler multiplies and divides by it in float32.
 _PENALTIES = (1e-9, 1e9)
-_GRAMMAR = "the grammar (structured_outputs, response_format or a tool's schema)"
-# Of their own, so that slow grammars hold up nothing but each other.
-_grammar_threads = ThreadPoolExecutor(4, "grammar-check")
 
 
 class ParamsCheck:
     def __init__(self, engine: Any) -> None:
         self._base = engine.input_processor
-        self._grammar_config = patches.GRAMMAR_CHECK.set(self._base, None)
+        patches.GRAMMAR_CHECK.set(self._base, None)
+        keep_parsers_off_the_loop()
         self._encoder, self._decoder = MsgpackEncoder(), MsgpackDecoder(SamplingParams)
 
     def check(self, params: SamplingParams, options: Mapping[str, Any], processor: Any) -> None:
         """`options` are the other arguments of `generate`. `processor` is the request's own."""
+        _check_lengths(params)
         # In this order, since vLLM's check also converts some fields.
-        _verify(params, processor, None)
+        params.verify(
+            processor.model_config, processor.speculative_config, None, processor.tokenizer
+        )
         self._check_sendable(params, options)
         self._check_words(params, processor)
         if not _PENALTIES[0] <= params.repetition_penalty <= _PENALTIES[1]:
@@ -50,34 +60,21 @@ class ParamsCheck:
                 raise RequestError(f"{key} in vllm_xargs is no object; correct or remove it")
 
     async def with_checked_grammar(self, params: SamplingParams, own: Vocabulary) -> SamplingParams:
-        """The check also picks the grammar's backend, and may rewrite the grammar for it."""
-        if params.structured_outputs is None:
-            return params
-        params = copy(params)
-        params.structured_outputs = copy(params.structured_outputs)
-        loop = asyncio.get_running_loop()
-        await loop.run_in_executor(_grammar_threads, self._check_grammar, params, own)
-        if own.folder:
-            params.extra_args = {**(params.extra_args or {}), TOKENIZER_KEY: str(own.folder)}
-        return params
-
-    def _check_grammar(self, params: SamplingParams, own: Vocabulary) -> None:
-        if len(json.dumps(vars(params.structured_outputs), default=str)) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"{_GRAMMAR} is over {MAX_GRAMMAR_BYTES} bytes; shorten it")
-        try:
-            _verify(params, own.input_processor, self._grammar_config)
-        except VLLMValidationError:
-            raise
-        except Exception as error:  # The grammar libraries' errors share no base class.
-            raise RequestError(f"{_GRAMMAR} is not valid ({quote(error)}); correct it") from error
+        """The last check, of `params` with the adapter's own settings in them."""
+        _check_ends(params, own.input_processor)
+        return await with_checked_grammar(params, own)
 
     def _check_words(self, params: SamplingParams, processor: Any) -> None:
         """Of the fields whose text becomes token ids inside vLLM."""
         own, size = processor.tokenizer, processor.model_config.get_vocab_size()
-        if params.bad_words and own is not None and own.max_token_id >= size:
+        if params.bad_words and own is not None:
             (trial := copy(params)).update_from_tokenizer(own)
             if max(map(max, trial.bad_words_token_ids)) >= size:
                 raise RequestError("bad_words has a token that the model lacks; leave it out")
+            if sum(map(len, trial.bad_words_token_ids)) > MAX_BANNED_TOKENS:
+                raise RequestError(
+                    f"bad_words makes over {MAX_BANNED_TOKENS} tokens in all; shorten it"
+                )
         thinking = processor.vllm_config.reasoning_config
         if params.thinking_token_budget is not None and thinking and thinking.enabled:
             marks = [*thinking.reasoning_start_token_ids, *thinking.reasoning_end_token_ids]
@@ -111,20 +108,46 @@ class ParamsCheck:
         return True
 
 
-def _verify(params: SamplingParams, processor: Any, grammar_config: Any) -> None:
-    configs = (processor.model_config, processor.speculative_config, grammar_config)
-    params.verify(*configs, processor.tokenizer)
+def _check_lengths(params: SamplingParams) -> None:
+    for name, most in _MOST_ENTRIES.items():
+        if (count := len(getattr(params, name) or ())) > most:
+            raise RequestError(f"{name} has {count} entries, over the limit of {most}; shorten it")
+    if max(map(len, params.stop or ()), default=0) > _STOP_CHARACTERS:
+        raise RequestError(f"stop has a string of over {_STOP_CHARACTERS} characters; shorten it")
+    if sum(map(len, params.bad_words or ())) > _BAD_WORDS_CHARACTERS:
+        raise RequestError(
+            f"bad_words has over {_BAD_WORDS_CHARACTERS} characters in all; shorten it"
+        )
+
+
+def _check_ends(params: SamplingParams, processor: Any) -> None:
+    """Until `min_tokens`, the sampler suppresses every token that would end the answer."""
+    if params.min_tokens:
+        listed = processor.generation_config_fields.get("eos_token_id")
+        ends = {*params.all_stop_token_ids, *(listed if isinstance(listed, list) else [listed])}
+        ends.add(getattr(processor.tokenizer, "eos_token_id", None))
+        if len(ends - {None}) > _MOST_SUPPRESSED_ENDS:
+            raise RequestError(
+                f"with min_tokens, stop_token_ids and the model's end tokens may be "
+                f"{_MOST_SUPPRESSED_ENDS} in all; shorten stop_token_ids"
+            )
+
+
+def slow_grammar() -> RequestError:
+    return RequestError(
+        f"{GRAMMAR} has come to take too long for each token; make it less ambiguous, or give "
+        "its strings and lists smaller bounds"
+    )
 
 
 def bad_grammar() -> RequestError:
     return RequestError(
-        f"{_GRAMMAR} cannot be compiled, for example because a rule leads only to itself; "
-        "correct it"
+        f"{GRAMMAR} cannot be compiled, for example because a rule leads only to itself; correct it"
     )
 
 
 def dead_end() -> RequestError:
     return RequestError(
-        f"no token is left that {_GRAMMAR}, allowed_token_ids, bad_words and min_tokens all allow; "
+        f"no token is left that {GRAMMAR}, allowed_token_ids, bad_words and min_tokens all allow; "
         "loosen one of them"
     )

@@ -1,0 +1,1 @@
+"""Tries each grammar in a sandbox, before any library in the server gets to see it."""
