@@ -162,5 +162,6 @@ def _explain(output: Any, bad_grammars: set[str]) -> None:
     if output.request_id in bad_grammars:
         output.stop_reason = messages.BAD_GRAMMAR
     elif output.new_token_ids:  # vLLM hands on the token that the grammar refused.
-        output.stop_reason = messages.DEAD_END
+        if output.stop_reason != messages.SLOW_GRAMMAR:
+            output.stop_reason = messages.DEAD_END
         output.new_token_ids, output.new_logprobs = [], None

@@ -8,7 +8,7 @@ from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import OverflowedError
 from adapter_server.bridge import messages
-from adapter_server.bridge.frontend.generation.params import bad_grammar, dead_end
+from adapter_server.bridge.frontend.generation.params import bad_grammar, dead_end, slow_grammar
 
 
 class Outcomes:
@@ -28,6 +28,8 @@ class Outcomes:
                 raise OverflowedError
             if reason == messages.BAD_GRAMMAR:
                 raise bad_grammar()
+            if reason == messages.SLOW_GRAMMAR:
+                raise slow_grammar()
             # When every token is masked, the sampler takes any.
             is_stray = self._allowed and not self._allowed.issuperset(choice.token_ids)
             if reason == messages.DEAD_END or is_stray:

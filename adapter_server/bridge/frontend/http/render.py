@@ -22,6 +22,8 @@ from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.meter import metered_search
 from adapter_server.bridge.frontend.generation.request import room_to_generate
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
+from adapter_server.bridge.frontend.grammars.early_parsing import with_parsed_grammars
+from adapter_server.bridge.frontend.grammars.trial import check_grammar
 from adapter_server.bridge.frontend.http.tenants import with_own_media_ids
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
@@ -59,7 +61,9 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
         elif own:
             inner.chat_template_config = copy(inner.chat_template_config)
             inner.chat_template_config.chat_template = own
-        return await type(online).preprocess_chat(online, request, messages, **options)
+        render = partial(type(online).preprocess_chat, online, request, messages, **options)
+        with as_vllm_errors():
+            return await with_parsed_grammars(render)
 
     async def preprocess(render: Any, request: Any, *args: Any, **options: Any) -> Any:
         model, lease = _named_by(request)
@@ -72,6 +76,9 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             if virtual_tokens:
                 for prompt in rendered[1] if render is render_chat else rendered:
                     room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
+            if grammar := getattr(request, "extract_structured_outputs", lambda: None)():
+                known = state.engine_client.vocabularies
+                await check_grammar(grammar, known.of(lease) if lease else known.base)
             if lease and lease.selection.adapters:
                 await lease.reserve()
         return rendered
