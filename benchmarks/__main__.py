@@ -10,6 +10,7 @@ import signal
 
 from benchmarks import (
     activations,
+    budgets,
     catalog,
     classify,
     defaults,
@@ -40,6 +41,7 @@ SECTIONS = {
     "scale": scale.run,
     "tenants": tenants.run,
     "floods": floods.run,
+    "budgets": budgets.run,
     "pushes": pushes.run,
     "scrapes": scrapes.run,
     "activations": activations.run,
