@@ -19,7 +19,7 @@ import llguidance
 import llguidance.numpy
 import msgspec
 import numpy as np
-import outlines_core
+import outlines_core  # type: ignore[import-untyped]
 import psutil
 
 from adapter_server.bridge.frontend.grammars import light_imports

@@ -210,7 +210,7 @@ def _tokens(processor: Any) -> Tokens:
     try:
         backend = XgrammarBackend(processor.vllm_config, tokenizer=tokenizer, vocab_size=size)
         compiled = backend.compile_grammar(StructuredOutputOptions.STRUCTURAL_TAG, _ANY_TAG)
-        texts = list(map(bytes, compiled.ctx.tokenizer_info.decoded_vocab))  # type: ignore[attr-defined]
+        texts = list(map(bytes, compiled.ctx.tokenizer_info.decoded_vocab))
     except ValueError:  # xgrammar cannot read this class of tokenizer, but outlines may.
         texts = [tokenizer.decode([at]).encode() for at in range(size)]
     added = getattr(tokenizer, "added_tokens_decoder", {})
