@@ -49,10 +49,16 @@ class _Pending(Future[Any]):
 
     def __init__(self, start: Callable[[], Future[Any] | None]) -> None:
         super().__init__()
-        self._start, self._started = start, start()
+        self._start = start
+        self._started: Future[Any] | None = None
+        self.done()
 
     def done(self) -> bool:
-        self._started = self._started or self._start()
+        try:
+            self._started = self._started or self._start()
+        except Exception as error:  # It must not reach the step.
+            self._started = Future()
+            self._started.set_exception(error)
         return bool(self._started and self._started.done())
 
     def result(self, timeout: float | None = None) -> Any:
