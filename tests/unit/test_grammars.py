@@ -58,13 +58,13 @@ def config_of(tokenizer, backend="auto"):
     )
 
 
-def checked(tokenizer, backend="auto", **grammar):
+def checked(tokenizer, backend="auto", folder=None, **grammar):
     config = config_of(tokenizer, backend)
     processor = SimpleNamespace(
         tokenizer=tokenizer, vllm_config=config, model_config=config.model_config
     )
     params = SamplingParams(structured_outputs=StructuredOutputsParams(**grammar))
-    own = SimpleNamespace(folder=None, input_processor=processor)
+    own = SimpleNamespace(folder=folder, input_processor=processor)
     return asyncio.run(trial.with_checked_grammar(params, own))
 
 
@@ -105,6 +105,14 @@ def test_a_schema_that_is_too_costly_for_xgrammar_goes_to_guidance(tokenizer):
     fields = {f"f{at}": {"type": "string", "maxLength": 50 + at} for at in range(60)}
     params = checked(tokenizer, json={"type": "object", "properties": fields})
     assert params.structured_outputs._backend == "guidance"
+
+
+def test_a_verdict_holds_for_one_tokenizer(tokenizer):
+    grammar = f'root ::= x "!"\n{AMBIGUOUS}'
+    params = checked(get_cached_tokenizer(byte_tokenizer()), "xgrammar", "own", grammar=grammar)
+    assert params.extra_args[messages.TOKENIZER_KEY] == "own"
+    with pytest.raises(RequestError, match="for each token"):
+        checked(tokenizer, "xgrammar", grammar=grammar)
 
 
 def test_a_repeated_grammar_has_no_second_trial(tokenizer, monkeypatch):
