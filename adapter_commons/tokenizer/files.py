@@ -1,19 +1,17 @@
-"""Has Transformers load a tokenizer from a cleaned copy of an adapter's files."""
+"""Makes the cleaned copy of an adapter's files from which Transformers loads its tokenizer."""
 
 import json
 import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from adapter_commons.errors import AdapterError, quote
+from adapter_commons.errors import AdapterError
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.peft_folder import read_text
-from adapter_commons.tokenizer.stored import OPTIONS
+from adapter_commons.tokenizer.description import OPTIONS
 
 FILES = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
-REMEDY = "save it again with save_pretrained, or remove its files to use the base model's"
 _CONFIG, _SPECIAL_TOKENS_FILE = layout.TOKENIZER_CONFIG_FILE, layout.ADDED_TOKEN_FILES[0]
 # Beside the special tokens. Other keys may name code, or files anywhere on the server.
 _KEPT_KEYS = {
@@ -50,33 +48,30 @@ def _class_of(config: dict[str, Any]) -> str:
     return str(config.get("tokenizer_class") or "").removesuffix("Fast")
 
 
-def load(folder: Path, base: Checkpoint) -> Any:
-    """The base model's files stand in for a missing vocabulary, or a missing config."""
-    from transformers import AutoTokenizer
+def copy_cleaned(folder: Path, base: Checkpoint, copy: Path) -> dict[str, Any]:
+    """Returns the options for `AutoTokenizer`.
 
+    The base model's files stand in for a missing vocabulary, or a missing config.
+    """
     config, is_whole = read_json(folder / _CONFIG), has_vocabulary(folder)
     # For some models Transformers overrules the class that their files name, as it did in training.
     names_own_class = _class_of(config) not in ("", _class_of(base.settings(_CONFIG)))
-    options = {} if names_own_class or base.config is None else {"config": base.config}
-    with TemporaryDirectory() as scratch:
-        copy = Path(scratch)
-        if not (is_whole and config) and base.plain_tokenizer is not None:
-            base.plain_tokenizer.save_pretrained(copy)
-            config = read_json(copy / _CONFIG) | config
-            for name in layout.VOCABULARY_FILES if is_whole else ():
-                (copy / name).unlink(missing_ok=True)
-        for file in filter(Path.is_file, (folder / name for name in FILES)):
-            _copy(file, copy / file.name)
-        (copy / _CONFIG).write_text(json.dumps(_cleaned(config)))
-        try:
-            return AutoTokenizer.from_pretrained(
-                copy, trust_remote_code=False, local_files_only=True, **options
-            )
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # A panic in the tokenizers library is no `Exception`.
-            cause = quote(str(error).replace(scratch, "its folder"))
-            raise AdapterError(f"its tokenizer cannot be loaded ({cause}); {REMEDY}") from error
+    if not (is_whole and config) and base.plain_tokenizer is not None:
+        base.plain_tokenizer.save_pretrained(copy)
+        config = read_json(copy / _CONFIG) | config
+        for name in layout.VOCABULARY_FILES if is_whole else ():
+            (copy / name).unlink(missing_ok=True)
+    for file in filter(Path.is_file, (folder / name for name in FILES)):
+        _copy(file, copy / file.name)
+    (copy / _CONFIG).write_text(json.dumps(_cleaned(config)))
+    return {} if names_own_class or base.config is None else {"config": _bare(base.config)}
+
+
+def _bare(config: Any) -> Any:
+    """Its class and its names choose the tokenizer's class. Other fields would need torch."""
+    bare = object.__new__(type(config))
+    vars(bare).update({k: v for k, v in vars(config).items() if isinstance(v, str | int | None)})
+    return bare
 
 
 def _copy(file: Path, target: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.sources.peft_layout import TOKENIZER_CONFIG_FILE
 from adapter_commons.tokenizer import files
+from adapter_commons.tokenizer.loading import load
 
 
 def base_pad_token(base: Checkpoint) -> int | None:
@@ -18,8 +19,7 @@ def saved_pad_token(folder: Path, base: Checkpoint) -> int | None:
         return None
     config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     if not files.needs_code(config):
-        token: int | None = files.load(folder, base).pad_token_id
-        return token
+        return load(folder, base).pad_token_id
     # Its code never runs, but its config lists the special tokens by id.
     added, pad = config.get("added_tokens_decoder"), config.get("pad_token")
     for at, entry in added.items() if pad and isinstance(added, dict) else ():

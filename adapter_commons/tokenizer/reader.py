@@ -2,35 +2,26 @@
 
 import json
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-from cachetools import LRUCache, cached
 
 from adapter_commons.errors import AdapterError, Reasons, quote, quote_some
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import Checkpoint
-from adapter_commons.sources.peft_layout import (
-    TOKENIZER_CONFIG_FILE,
-    check_text_size,
-    hash_files,
-)
+from adapter_commons.sources.peft_layout import TOKENIZER_CONFIG_FILE
 from adapter_commons.tokenizer import files
+from adapter_commons.tokenizer.description import OPTIONS, Description
 from adapter_commons.tokenizer.generation import inexact_rules, own_generation
-from adapter_commons.tokenizer.stored import OPTIONS, Description, as_part
+from adapter_commons.tokenizer.loading import describe_base, load
+from adapter_commons.tokenizer.stored import as_part
 
-_SAMPLE = " Zoë's 12,345 naïve cafés\tin 東京 🙂  def f(x):\n    return x\r\n"
 _ROWS_REMEDY = (
     "save a LoRA again from the resized model with save_embedding_layers=True. Add a soft prompt "
     "or a prefix without tokenizer files, since a pair takes the LoRA's"
 )
-# Checkpoints of one run all bring the same files.
-_KEPT_READINGS = 4
 
 
 @dataclass(frozen=True)
@@ -65,7 +56,9 @@ def own_tokenizer(
                 own = reading.description
     reasons.raise_any()
     if generation:
-        described = (own or _of_base(base.checkpoint)) if "stop_strings" in generation else None
+        described = (
+            (own or describe_base(base.checkpoint)) if "stop_strings" in generation else None
+        )
         warnings += inexact_rules(generation, described.special_tokens if described else ())
     if is_grown and not own:
         warnings.append(
@@ -77,7 +70,7 @@ def own_tokenizer(
 
 def _is_beyond_reading(folder: Path, base: Checkpoint) -> bool:
     """Refuses such a tokenizer unless it names the same tokens as the base model's."""
-    has_no_vocabulary = not files.has_vocabulary(folder) and _of_base(base) is None
+    has_no_vocabulary = not files.has_vocabulary(folder) and describe_base(base) is None
     if not (has_no_vocabulary or files.needs_code(files.read_json(folder / TOKENIZER_CONFIG_FILE))):
         return False
     if _named_tokens(lambda name: files.read_json(folder / name)) <= _named_tokens(base.settings):
@@ -103,15 +96,9 @@ def _named_tokens(read: Callable[[str], dict[str, Any]]) -> set[tuple[str, str]]
     return {(str(k), str(v.get("content") if isinstance(v, dict) else v)) for k, v in named}
 
 
-@lru_cache(1)
-def _of_base(base: Checkpoint) -> Description | None:
-    tokenizer = base.plain_tokenizer
-    return Description.of(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
-
-
 def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) -> bool:
     """Most trainers choose a padding token, which matters only to a template that names it."""
-    if (bases := _of_base(base)) is None or own.backend != bases.backend:
+    if (bases := describe_base(base)) is None or own.backend != bases.backend:
         return False
     text = "".join(templates) or str(base.plain_tokenizer.chat_template)
     return not any(
@@ -121,26 +108,17 @@ def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) 
     )
 
 
-def _key(folder: Path, base: Checkpoint, size: int) -> tuple[str, Checkpoint, int]:
-    names = [name for name in files.FILES if (folder / name).is_file()]
-    for name in names:
-        check_text_size(name, (folder / name).stat().st_size)
-    return f"{names} {hash_files(folder, names)}", base, size
-
-
-@cached(LRUCache(_KEPT_READINGS), key=_key, lock=threading.Lock())
 def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
     """`size` is how many token ids have rows. None for a copy of a tokenizer in Python alone."""
-    tokenizer, usual, bases = files.load(folder, base), base.plain_tokenizer, _of_base(base)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        traits = [(type(t), t.eos_token, t.get_vocab()) for t in filter(None, (tokenizer, usual))]
-        if traits[1:] == traits[:1]:
+    tokenizer, usual, bases = load(folder, base), base.plain_tokenizer, describe_base(base)
+    if (own := tokenizer.description) is None:
+        traits = (tokenizer.class_name, tokenizer.eos_token, tokenizer.vocabulary)
+        if usual and traits == (type(usual).__name__, usual.eos_token, usual.get_vocab()):
             return None
         raise AdapterError(
             "its tokenizer differs from the base model's, and has no form as a tokenizer.json; "
             "serve it alone, with --tokenizer"
         )
-    own = Description.of(tokenizer)
     if (tokenizer.eos_token_id or 0) >= size:
         raise AdapterError(
             f"its end token {quote(tokenizer.eos_token)} lies beyond the {size} rows of its model; "
@@ -148,12 +126,11 @@ def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
         )
     if bases and own.backend == bases.backend:
         return _Reading(own)
-    vocabulary, known = tokenizer.get_vocab(), usual.get_vocab() if bases else {}
+    vocabulary, known = tokenizer.vocabulary, usual.get_vocab() if bases else {}
     config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     has_ids = "added_tokens_decoder" in config or (folder / "added_tokens.json").is_file()
     if vocabulary.keys() - known.keys() and not (has_ids or files.has_vocabulary(folder)):
         raise AdapterError("its tokenizer has new tokens, but no tokenizer.json; add that file")
-    _try_out(own, tokenizer)
     # Some base models have tokens without rows too.
     rowless = [token for token, at in vocabulary.items() if size <= at != known.get(token)]
     if rowless == [tokenizer.pad_token] != [tokenizer.eos_token]:
@@ -165,25 +142,6 @@ def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
             f"rows that were not saved are random; {_ROWS_REMEDY}"
         )
     return _Reading(own)
-
-
-def _try_out(own: Description, original: Any) -> None:
-    """A decoder that fails while answers stream would end them all."""
-    text = _SAMPLE.join(["", *list(original.get_added_vocab())[-256:], ""])
-    try:
-        built = own.build()
-        ids = built.encode(text)
-        backend = built.backend_tokenizer
-        backend.decode_batch([[], *([at] for at in built.get_vocab().values())], False)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # A panic in the tokenizers library is no `Exception`.
-        raise AdapterError(f"its tokenizer fails ({quote(str(error))}); {files.REMEDY}") from error
-    if ids != original.encode(text) or len(built) != len(original):
-        raise AdapterError(
-            f"its tokenizer's class {type(original).__name__} does more than its tokenizer.json "
-            "says; serve it alone, with --tokenizer"
-        )
 
 
 def _without_token(own: Description, token: str) -> Description:

@@ -54,3 +54,29 @@ def rename_reserved(folder):
 def with_reserved_tokens(tokenizer):
     tokenizer.add_tokens(list(RENAMED))
     tokenizer.chat_template = ENDING
+
+
+def replacing(pattern, content):
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+def with_steps(folder, changes):
+    file = folder / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return folder
+
+
+# Changes to a tokenizer.json. The first passes on any single token, and panics on 40 letters.
+BACKTRACKING = {
+    "decoder": {
+        "type": "Sequence",
+        "decoders": [{"type": "Fuse"}, replacing({"Regex": r"(\w|\w\w|\w)+\d\d\W\W"}, "")],
+    }
+}
+TENFOLD = {
+    "normalizer": {"type": "Sequence", "normalizers": [replacing({"String": "a"}, "a" * 10)] * 6}
+}
+LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
