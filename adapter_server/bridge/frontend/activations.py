@@ -12,13 +12,12 @@ from adapter_commons.identity.adapter import Selection
 from adapter_server.activations.query import Activations, Job, Output, Query, tensor_key
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.frontend.text.bounds import most_characters
 from adapter_server.bridge.messages import stamps_for
 from adapter_server.lifecycle.lease import Lease
 
 # What a decoder layer returns differs between vLLM's models. These are tested.
 MODEL_TYPES = ("bloom", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")
-# No tokenizer has tokens this long on average, so a longer text need not be tokenised.
-MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class ActivationService:
@@ -32,7 +31,7 @@ class ActivationService:
     async def compute(self, lease: Lease, query: Query, bytes_per_value: int = 4) -> Activations:
         layers, outputs = sorted(set(query.layers)), list(dict.fromkeys(query.outputs))
         self._check_layers(layers)
-        token_ids = await asyncio.to_thread(self._token_ids, query.prompt, lease)
+        token_ids = await self._vocabularies.threads.run(self._token_ids, query.prompt, lease)
         self._check_size(len(token_ids), len(layers), outputs, bytes_per_value)
         self._check_awake()
         async with lease.running(), self._turn:
@@ -77,10 +76,12 @@ class ActivationService:
         own = self._vocabularies.of(lease)
         room = self._config.max_model_len - lease.selection.virtual_tokens
         limit = min(self._limits.max_activation_tokens, room)
-        if isinstance(prompt, str) and 0 < len(prompt) <= limit * MAX_CHARACTERS_PER_TOKEN:
+        if isinstance(prompt, str) and prompt:
             if self._config.skip_tokenizer_init:
                 raise RequestError("this server has no tokenizer; send token ids")
-            prompt = own.renderer.get_tokenizer().encode(prompt)
+            tokenizer = own.renderer.get_tokenizer()
+            if len(prompt) <= most_characters(tokenizer, limit):
+                prompt = tokenizer.encode(prompt)
         if len(prompt) > limit:
             flag = "--max-model-len" if limit == room else "--max-activation-tokens"
             raise RequestError(f"the prompt is over {limit} tokens; shorten it, or raise {flag}")

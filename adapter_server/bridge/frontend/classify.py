@@ -1,6 +1,5 @@
 """Runs a classifier as a request for one token, whose logprobs carry its logits."""
 
-import asyncio
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,12 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_commons.errors import RequestError, UnavailableError, quote
 from adapter_commons.identity.classes import Classes
-from adapter_server.bridge.frontend.activations import MAX_CHARACTERS_PER_TOKEN
 from adapter_server.bridge.frontend.generation.pool import work_through
 from adapter_server.bridge.frontend.generation.request import EngineInput
 from adapter_server.bridge.frontend.generation.ticket import Ticket
 from adapter_server.bridge.frontend.offline import prompts as rendering
 from adapter_server.bridge.frontend.startup.engine import Running
+from adapter_server.bridge.frontend.text.bounds import most_characters, truncating
 from adapter_server.classification import Classification, ClassifyQuery
 from adapter_server.lifecycle.lease import Lease
 from lora_bridge.classifier.holder import logits_in
@@ -86,14 +85,15 @@ class Classifier:
         # More than fit is no reason to cut more: that would score another token.
         kept = min(query.truncate_prompt_tokens or 0, room + 1)
         kept, is_left = room if kept < 0 else kept, query.truncation_side == "left"
-        tokenizer = self.running.client.vocabularies.of(self.lease).renderer.tokenizer
+        vocabularies = self.running.client.vocabularies
+        tokenizer = vocabularies.of(self.lease).renderer.tokenizer
 
         def ids_of(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, list):
                 return (prompt[-kept:] if is_left else prompt[:kept]) if kept else prompt
             if tokenizer is None:
                 raise RequestError("this server has no tokenizer; send token ids")
-            most = (room + 1) * MAX_CHARACTERS_PER_TOKEN
+            most = most_characters(tokenizer, room + 1)
             if len(prompt) > most and not kept:
                 return []
             text = prompt[-most:] if is_left else prompt[:most]
@@ -105,7 +105,8 @@ class Classifier:
                 ids, tokenizer.encode(text, add_special_tokens=False), kept, is_left=is_left
             )
 
-        tokenized = await asyncio.to_thread(lambda: [ids_of(prompt) for prompt in prompts])
+        with truncating(bool(kept)):
+            tokenized = await vocabularies.threads.run(lambda all: [*map(ids_of, all)], prompts)
         for index, ids in enumerate(tokenized):
             if not 0 < len(ids) <= room:
                 raise RequestError(
@@ -126,7 +127,8 @@ class Classifier:
 
 def _cut(ids: list[int], text: list[int], kept: int, *, is_left: bool) -> list[int]:
     """As a tokenizer truncates: the tokens that it has put around those of the `text` stay."""
-    start = next((at for at in range(len(ids)) if ids[at : at + len(text)] == text), 0)
+    starts = range(len(ids) - len(text) + 1)
+    start = next((at for at in starts if ids[at : at + len(text)] == text), 0)
     surplus = min(len(ids) - kept, len(text))
     first = start if is_left else start + len(text) - surplus
     return ids[:first] + ids[first + surplus :]

@@ -7,10 +7,9 @@ those attributes vary with the request.
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,16 +17,25 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 from vllm.tokenizers.hf import get_cached_tokenizer
 
+from adapter_commons.admission.limits import Limits
+from adapter_commons.errors import AdapterError, RequestError, quote
 from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.tokenizer.loading import check_cost
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.rules import Rules
+from adapter_server.bridge.frontend.text.bounds import TextBounds
+from adapter_server.bridge.frontend.text.detokenizing import contain_failures
+from adapter_server.bridge.frontend.text.tokenizer import bound_tokenizer, copying_on_demand
+from adapter_server.bridge.frontend.text.turns import TextThreads, Turns
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
 
 # From vLLM 0.36, the application sets these on the renderer.
 _RENDERER_SETTINGS = ("chat_template_config", "mm_request_policy", "fingerprint_settings")
+_KEPT_REFUSALS = 1024
 
 
 @dataclass(frozen=True)
@@ -82,24 +90,30 @@ def vary_with_request(owner: object) -> None:
             patch.vary(owner, lambda base, name=name: getattr(current_vocabulary(), name, base))  # type: ignore[misc]
 
 
-def _key(selection: Selection) -> tuple[str, int, bool]:
+_Key = tuple[str, int, bool]
+
+
+def _key(selection: Selection) -> _Key:
     """All that a `Vocabulary` depends on."""
     digests = "".join(part.digest for part in selection.tokenizers)
     return digests, selection.vocabulary, bool(selection.classes)
 
 
 class Vocabularies:
-    def __init__(self, engine: Any, capacity: int) -> None:
+    def __init__(self, engine: Any, limits: Limits, checkpoint: Checkpoint) -> None:
         config, self._engine_config = engine.model_config, engine.vllm_config
         defaults = config.get_diff_sampling_param()
         self.base = Vocabulary(config, engine.renderer, engine.input_processor, defaults)
-        self._cached: LRUCache[tuple[str, int, bool], Vocabulary] = LRUCache(capacity)
+        self._cached: LRUCache[_Key, Vocabulary] = LRUCache(limits.max_tokenizers)
+        self._refused: LRUCache[_Key, str] = LRUCache(_KEPT_REFUSALS)
         self._renderers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         # One is built at a time, since a large tokenizer takes hundreds of megabytes.
-        self._building = asyncio.Lock()
-        patches.RENDER_THREADS.around(engine.renderer._executor)(
-            lambda submit, *args, **kwargs: submit(copy_context().run, *args, **kwargs)
-        )
+        self._builder, self._checkpoint = Turns("tokenizer-build", threads=1, each=1), checkpoint
+        self._building: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
+        self.threads = TextThreads(config.renderer_num_workers)
+        self.bounds = TextBounds(config.max_model_len, limits.max_request_bytes)
+        self._bound(engine.renderer)
+        contain_failures(engine.output_processor)
         patches.DETOKENIZER.vary(engine.output_processor, lambda _: engine.renderer.tokenizer)
         vary_with_request(engine)
         allow_high_temperatures()
@@ -111,12 +125,20 @@ class Vocabularies:
             return self.base
         folder = await lease.tokenizer_folder(is_known=key in self._cached)
         if (found := self._cached.get(key)) is None:
-            async with self._building:
-                build = partial(self.build, key[1], folder, classifies=key[2])
-                found = self._cached.get(key) or await asyncio.to_thread(build)
+            async with self._building.setdefault(key, asyncio.Lock()):
+                found = self._cached.get(key) or await self._built(key, folder, lease)
                 self._cached[key] = found
         lease.vocabulary = found
         return self.of(lease)
+
+    async def _built(self, key: _Key, folder: Path | None, lease: Lease) -> Vocabulary:
+        if key not in self._refused:
+            try:
+                building = self._builder.submit(self.build, key[1], folder, classifies=key[2])
+                return await asyncio.wrap_future(building)
+            except AdapterError as error:
+                self._refused[key] = str(error)
+        raise RequestError(f"{quote(str(lease))} must be added again, since {self._refused[key]}")
 
     def of(self, lease: Lease) -> Vocabulary:
         assert lease.vocabulary or not any(_key(lease.selection)), "attach it"
@@ -162,7 +184,15 @@ class Vocabularies:
         config.model_config = model_config
         # An adapter's own template comes by another way.
         shared = ("chat_template", "name_or_path", "truncation_side")
-        tokenizer = stored.build(**{name: getattr(base.tokenizer, name) for name in shared})
-        renderer = type(base)(config, get_cached_tokenizer(tokenizer))
+        check_cost(described := stored.describe(), self._checkpoint)
+        tokenizer = described.build(**{name: getattr(base.tokenizer, name) for name in shared})
+        with copying_on_demand():
+            renderer = type(base)(config, get_cached_tokenizer(tokenizer))
         vars(renderer).update({k: v for k, v in vars(base).items() if k in _RENDERER_SETTINGS})
+        self._bound(renderer)
         return renderer
+
+    def _bound(self, renderer: Any) -> None:
+        patches.RENDER_THREADS.set(renderer._executor, self.threads.submit)
+        if renderer.tokenizer is not None:
+            bound_tokenizer(renderer.tokenizer, self.bounds)

@@ -24,7 +24,10 @@ from adapter_server.bridge.frontend.generation.request import room_to_generate
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.bridge.frontend.grammars.early_parsing import with_parsed_grammars
 from adapter_server.bridge.frontend.grammars.trial import check_grammar
+from adapter_server.bridge.frontend.http.media import MediaTurns, bound_media
+from adapter_server.bridge.frontend.http.scoring import score_in_turn
 from adapter_server.bridge.frontend.http.tenants import with_own_media_ids
+from adapter_server.bridge.frontend.text.bounds import truncating
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
@@ -36,6 +39,9 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
     plain, counting, of_base = copy(renderer), copy(renderer), renderer.renderer
     by_argument = patches.DEFAULT_TEMPLATE.applies
     trusted = (plain if by_argument else plain.chat_template_config).chat_template
+    media = MediaTurns()
+    bound_media()
+    score_in_turn(state.serving_generative_scoring, state.engine_client.vocabularies)
 
     async def check_embeds(inputs: Any) -> None:
         for payload in _pickled_rows(inputs) if plain.model_config.enable_prompt_embeds else ():
@@ -62,13 +68,14 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             inner.chat_template_config = copy(inner.chat_template_config)
             inner.chat_template_config.chat_template = own
         render = partial(type(online).preprocess_chat, online, request, messages, **options)
-        with as_vllm_errors():
-            return await with_parsed_grammars(render)
+        async with media.turn(messages):
+            with as_vllm_errors():
+                return await with_parsed_grammars(render)
 
     async def preprocess(render: Any, request: Any, *args: Any, **options: Any) -> Any:
         model, lease = _named_by(request)
         virtual_tokens = lease.selection.virtual_tokens if lease else 0
-        with as_vllm_errors():
+        with as_vllm_errors(), truncating(bool(getattr(request, "truncate_prompt_tokens", None))):
             if lease:
                 lease.check_generates()
             with _shortened(plain, virtual_tokens, model or base.served_names[0]) as shorter:

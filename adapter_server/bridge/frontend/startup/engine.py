@@ -111,7 +111,7 @@ async def start(
             workers = EngineWorkers(await _start_engine(flags, stack), folder.store)
         with step("Running the self-check"):
             await check_weights_are_used(workers, checkpoint)
-            vocabularies = Vocabularies(workers.engine, limits.max_tokenizers)
+            vocabularies = Vocabularies(workers.engine, limits, checkpoint)
             await self_check(workers, limits, vocabularies)
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.

@@ -1,0 +1,1 @@
+"""Keeps what it costs to tokenize and detokenize with the request that asked for it."""
