@@ -7,6 +7,7 @@ well away from either one's edge, so the cut leaves no trace.
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from adapter_commons.errors import RequestError
@@ -75,10 +76,21 @@ class Pieces:
         piece, first = self._piece(text, 0, len(text) if is_whole else self._length), 0
         while piece.stop < len(text):
             position = piece.stop - 2 * _SEAM
+            later = self._next(text, piece, position)
             yield piece.tokens(first, piece.count_until(position), with_spans)
-            piece = self._next(text, piece, position)
-            first = piece.count_until(position)
+            piece, first = later, later.count_until(position)
         yield piece.tokens(first, None, with_spans)
+
+    def whole(self, text: str) -> Tokens:
+        return self._piece(text, 0, len(text)).tokens(0, None, with_spans=True)
+
+    def is_affordable(self, text: str) -> bool:
+        """As a whole, for one that has no seam. Its size counts after normalizing."""
+        normalize = self._backend.normalizer.normalize_str if self._backend.normalizer else str
+        starts = range(0, len(text), _EXPANDING_LENGTH)
+        sizes = (len(normalize(text[at : at + _EXPANDING_LENGTH]).encode()) for at in starts)
+        most = 2 * _WHOLE_BYTES
+        return len(text) <= most and all(size <= most for size in accumulate(sizes))
 
     def _next(self, text: str, piece: _Piece, position: int) -> _Piece:
         seam, before = piece.seam(position), piece.count_until(position - _SEAM)

@@ -87,6 +87,14 @@ def test_a_long_text_that_fits_has_the_tokens_and_offsets_of_transformers(family
         assert found[field] == expected[field]
 
 
+def test_a_text_without_a_seam_is_tokenized_whole_while_that_is_cheap():
+    plain, unknown = trained("t5"), "\N{SNOWMAN}"
+    with as_request():
+        assert bounded(plain).encode(unknown * 9999) == plain.encode(unknown * 9999)
+    with refused("keeps it from being divided"):
+        bounded(plain).encode(unknown * 99_999)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("text", ["", "A few words, and no more.", TEXTS["digits"]], ids=len)
 def test_truncation_is_that_of_transformers(side, text):

@@ -4,11 +4,15 @@ from adapter_server.bridge.contract.terms import Patch, Use
 
 _SHARED_LOOP = "If it fails for one request, the loop that serves all requests ends."
 _COPIES = "It makes two more copies of each tokenizer, which few calls need."
+_FAST = "v1.engine.detokenizer:FastIncrementalDetokenizer"
+_STALLS = "While tokens give no text, each step decodes all of them again, and the prompt too."
 _CONNECTOR = "multimodal.media.connector:MediaConnector"
 _REDIRECTS = "It follows a redirect to any address."
 
 DETOKENIZE = Patch("v1.engine.detokenizer:BaseIncrementalDetokenizer.update", _SHARED_LOOP)
 DECODE_LOGPROBS = Patch("v1.engine.logprobs:LogprobsProcessor.update_from_output", _SHARED_LOOP)
+NEW_STREAM = Patch(f"{_FAST}.__init__(tokenizer, request)", _STALLS)
+STREAM_STEP = Patch(f"{_FAST}._protected_step(next_token_id)", _STALLS)
 HF_COPIES = Patch("renderers.hf:maybe_make_thread_pool", _COPIES, until="0.34")
 BASE_COPIES = Patch("renderers.base:maybe_make_thread_pool", _COPIES, since="0.35")
 SCORING_PROMPTS = Patch(
@@ -32,6 +36,7 @@ OPEN_IMAGE = Patch(
     "multimodal.media.image:open_image", "A few kilobytes of images can decode to gigabytes."
 )
 USES = (
+    Use(_FAST, "stream tokenizer skip_special_tokens"),
     Use("tokenizers.hf", "maybe_make_thread_pool(tokenizer, copies)"),
     Use("tokenizers.protocol:TokenizerLike", "max_chars_per_token truncation_side"),
     Use("config:ModelConfig", "renderer_num_workers"),

@@ -50,7 +50,10 @@ class TextBounds:
         self._spent: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
 
     def spend(self, tokens: int) -> None:
-        """Counts tokens that were made for this request, also those that truncation drops."""
+        """Counts tokens that were made for this request, also those that truncation drops.
+
+        With 0 it only refuses a request that is past its bound, so that no more work is done.
+        """
         if context := current_context.get(None):
             self._spent[context] = spent = self._spent.get(context, 0) + tokens
             if spent > self._request_tokens:

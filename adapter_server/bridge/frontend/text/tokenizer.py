@@ -1,6 +1,6 @@
 """Puts the bounds into the tokenizer itself, so that they hold on every route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -123,15 +123,14 @@ class _Encoder:
         front, back = self._frame if add_special_tokens else ([], [])
         kept = None if max_length is None else max(max_length - len(front) - len(back), 0)
         is_left = tokenizer.truncation_side == "left"
+        self._bounds.spend(0)
         try:
-            made = self._tokens(text, kept, is_left, return_offsets_mapping)
+            pieces = self._pieces.of(text, with_spans=return_offsets_mapping)
+            made = self._joined(pieces, kept, is_left)
         except NoSeamError as error:
-            if current_context.get(None):
+            if current_context.get(None) and not self._pieces.is_affordable(text):
                 raise TextError(str(error)) from error
-            whole = self._backend.encode(text, add_special_tokens=False)
-            made = Tokens(whole.ids, whole.offsets)
-            if kept is not None:
-                _truncate(made, kept, is_left)
+            made = self._joined([self._pieces.whole(text)], kept, is_left)
         ids = [*front, *made.ids, *back]
         fields: dict[str, list[Any]] = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         if return_offsets_mapping:
@@ -140,10 +139,9 @@ class _Encoder:
             fields["special_tokens_mask"] = [1] * len(front) + [0] * len(made.ids) + [1] * len(back)
         return fields
 
-    def _tokens(self, text: str, kept: int | None, is_left: bool, with_spans: bool) -> Tokens:
+    def _joined(self, pieces: Iterable[Tokens], kept: int | None, is_left: bool) -> Tokens:
         made = Tokens([], [])
-        self._bounds.spend(0)
-        for piece in self._pieces.of(text, with_spans=with_spans):
+        for piece in pieces:
             self._bounds.spend(len(piece.ids))
             made.ids.extend(piece.ids)
             made.spans.extend(piece.spans)
