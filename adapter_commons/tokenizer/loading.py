@@ -21,13 +21,14 @@ from adapter_commons.tokenizer.costs import Profile
 from adapter_commons.tokenizer.description import Description
 
 _JOBS = "adapter_commons.tokenizer.trials"
-# Importing Transformers counts too. Then comes a share for each of the base model's tokens.
-_SECONDS, _SECONDS_PER_TOKEN = 15, 1e-4
+# The limits of a job have a fixed part, and a share for each of the base model's tokens.
+_SECONDS, _SECONDS_PER_TOKEN = 5, 1e-4
 _BYTES, _BYTES_PER_TOKEN = 256 * 2**20, 6 * 2**10
 # Stands in for the size of a base model's tokenizer that cannot be read.
 _USUAL_TOKENS = 2**17
 # Checkpoints of one run all bring the same files.
 _KEPT_LOADS = 2
+_KEPT_PASSES = 4096
 _SANDBOX = Sandbox(keep=1)
 
 
@@ -67,9 +68,8 @@ def _load(folder: Path, base: Checkpoint) -> Loaded:
     usual = describe_base(base)
     base_hash = hashlib.sha256(usual.backend).hexdigest() if usual else ""
     with TemporaryDirectory() as scratch:
-        # The job unpickles these itself, once it has kept torch from being imported.
-        options = pickle.dumps(files.copy_cleaned(folder, base, copy := Path(scratch)))
-        found = _run("load", base, copy, options, _profile(base), base_hash)
+        options = files.copy_cleaned(folder, base, copy := Path(scratch))
+        found = _run("load", base, copy, pickle.dumps(options), _profile(base), base_hash)
         own = None
         if "backend" in found:
             own = Description((copy / found.pop("backend")).read_bytes(), found.pop("settings"))
@@ -82,9 +82,14 @@ def load(folder: Path, base: Checkpoint) -> Loaded:
     return loaded
 
 
+@cached(LRUCache(_KEPT_PASSES), key=lambda own, base: (own.content, base), lock=threading.Lock())
+def _judge(own: Description, base: Checkpoint) -> None:
+    _run("judge", base, own, _profile(base))
+
+
 def check_cost(own: Description, base: Checkpoint) -> None:
     """For a stored tokenizer, which was added under other rules or beside another base model's."""
-    _run("judge", base, own, _profile(base))
+    _judge(own, base)
 
 
 def _run(job: str, base: Checkpoint, *arguments: object) -> dict[str, Any]:

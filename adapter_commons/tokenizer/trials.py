@@ -1,4 +1,4 @@
-"""The jobs that load and try an adapter's tokenizer. They run only in a sandbox process.
+"""The jobs that load and try an adapter's tokenizer. Only a sandbox process imports this module.
 
 Each returns a `fault` if it has found one, which continues the sentence "its tokenizer ...".
 """
@@ -10,9 +10,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from adapter_commons.errors import quote
 from adapter_commons.tokenizer.costs import Profile, costly_parts
 from adapter_commons.tokenizer.description import Description
+
+# Transformers would import torch, which takes seconds and 250 MiB. No tokenizer needs it.
+sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
+
+from transformers import AutoTokenizer  # noqa: E402
 
 _SAMPLE = " Zoë's 12,345 naïve cafés\tin 東京 🙂  def f(x):\n    return x\r\n"
 _SAVE_AGAIN = "save it again with save_pretrained, or remove its files to use the base model's"
@@ -20,10 +28,10 @@ _SERVE_ALONE = "serve it alone, with --tokenizer"
 
 
 def load(folder: Path, pickled_options: bytes, base: Profile, base_hash: str) -> dict[str, Any]:
-    """The fields of `Loaded`. The tokenizer's JSON goes into the file that `backend` names."""
-    _prepare()
-    from transformers import AutoTokenizer
+    """The fields of `Loaded`. The tokenizer's JSON goes into the file that `backend` names.
 
+    The options come pickled, since their config would otherwise import Transformers with torch.
+    """
     options = pickle.loads(pickled_options)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -47,19 +55,10 @@ def load(folder: Path, pickled_options: bytes, base: Profile, base_hash: str) ->
 
 
 def judge(own: Description, base: Profile) -> dict[str, Any]:
-    _prepare()
-    from tokenizers import Tokenizer
-
     try:
         return {"fault": _cost(Tokenizer.from_buffer(own.backend), own, base)}
     except BaseException as error:
         return {"fault": f"cannot be loaded ({quote(_message(error))}); {_SAVE_AGAIN}"}
-
-
-def _prepare() -> None:
-    # Transformers would import torch, which takes seconds and 250 MiB. No tokenizer needs it.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
 
 
 def _cost(backend: Any, own: Description, base: Profile) -> str | None:
