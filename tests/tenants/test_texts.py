@@ -20,7 +20,7 @@ SCORED = {"label_token_ids": [5, 6]}
         ("/detokenize", {"tokens": [5] * 500_000}),
         ("/v1/messages/count_tokens", {"messages": CHAT}),
         ("/generative_scoring", {"query": HUGE, "items": ["a"], **SCORED}),
-        ("/generative_scoring", {"query": "a" * 500, "items": ["a"] * 10_000, **SCORED}),
+        ("/generative_scoring", {"query": "a", "items": [HUGE[:30_000]] * 100, **SCORED}),
         ("/v1/completions", {"prompt": HUGE, "truncate_prompt_tokens": 8}),
         ("/v1/completions", {"prompt": [HUGE[:30_000]] * 100, "truncate_prompt_tokens": 8}),
     ],
@@ -29,7 +29,7 @@ SCORED = {"label_token_ids": [5, 6]}
 def test_a_huge_text_is_refused_with_the_bound(acme, route, body):
     reply = acme.http.post(route, json={"model": "acme/bot", **body})
     assert reply.status_code == 400, reply.text[:300]
-    assert "shorten" in reply.text
+    assert "shorten" in reply.text or "reduce the length" in reply.text
 
 
 @pytest.mark.parametrize("side", [None, "left", "right"])

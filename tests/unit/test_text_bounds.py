@@ -145,6 +145,16 @@ def test_the_event_loop_tokenizes_no_long_text():
         asyncio.run(encode())
 
 
+def test_the_base_models_template_is_stopped_on_a_chat_that_takes_it_too_long():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for n in messages %}{{ n.content }}{% endfor %}{% endfor %}"
+    )
+    chat = [{"role": "user", "content": ""}] * 10_000
+    with refused("of CPU time"):
+        bounded(tokenizer).apply_chat_template(chat, tokenize=False)
+
+
 def test_a_panic_is_a_refusal():
     tokenizer = byte_tokenizer()
     backend, pattern = tokenizer.backend_tokenizer, Regex(r"(\w|\w\w|\w)+\d\d\W\W")

@@ -1,9 +1,12 @@
 """How much text an HTTP request may have tokenized. A caller from Python has no such bounds."""
 
 import asyncio
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,6 +23,7 @@ _BYTES_PER_TOKEN = 16
 _LEAST_TOKEN_LENGTH = 64
 # No prose has more on average.
 _USUAL_TOKEN_LENGTH = 8
+_RENDER_SECONDS, _CALLS_PER_LOOK = 2, 1024
 _is_truncating = ContextVar("is_truncating", default=False)
 
 
@@ -42,6 +46,25 @@ def truncating(is_so: bool) -> Iterator[None]:
         _is_truncating.reset(token)
 
 
+@contextmanager
+def render_time_limit() -> Iterator[None]:
+    """Stops this thread's Python code. A trusted template may compare each message with all."""
+    end, calls, earlier = time.thread_time() + _RENDER_SECONDS, count(), sys.gettrace()
+
+    def on_call(*_: object) -> None:
+        if next(calls) % _CALLS_PER_LOOK == 0 and time.thread_time() > end:
+            raise TextError(
+                f"the chat template takes more than {_RENDER_SECONDS} s of CPU time; send fewer "
+                "messages or tools"
+            )
+
+    sys.settrace(on_call if current_context.get(None) else earlier)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
 class TextBounds:
     def __init__(self, context_length: int, max_request_bytes: int) -> None:
         self._context_length = context_length
@@ -62,9 +85,10 @@ class TextBounds:
                     "shorten them, split the request, or raise --max-request-mib"
                 )
 
-    def check_tokens(self, count: int) -> None:
+    def check_tokens(self, tokens: int) -> None:
         """Of one text."""
-        if count > self._text_tokens and current_context.get(None) and not _is_truncating.get():
+        is_bounded = current_context.get(None) is not None and not _is_truncating.get()
+        if is_bounded and tokens > self._text_tokens:
             raise TextError(
                 f"the text has more than {self._text_tokens} tokens, and this model's maximum "
                 f"context length is {self._context_length}; shorten it, or send it in parts"

@@ -1,7 +1,7 @@
 """Puts the bounds into the tokenizer itself, so that they hold on every route."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -12,8 +12,8 @@ from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 from adapter_commons.errors import quote
 from adapter_commons.tokenizer.pieces import NoSeamError, Pieces, Tokens
 from adapter_server.bridge.contract import text as patches
-from adapter_server.bridge.frontend.text.bounds import TextBounds, TextError
-from adapter_server.bridge.frontend.text.turns import is_larger
+from adapter_server.bridge.frontend.text.bounds import TextBounds, TextError, render_time_limit
+from adapter_server.bridge.frontend.text.turns import SHORT, is_larger
 from adapter_server.http.context import current_context
 
 _OPTIONS = {"add_special_tokens", "truncation", "max_length"}
@@ -34,7 +34,7 @@ def copying_on_demand() -> AbstractContextManager[None]:
 def bound_tokenizer(tokenizer: Any, bounds: TextBounds) -> None:
     """Changes the class of `tokenizer`, as vLLM does. A copy of it has no bounds."""
     usual = type(tokenizer)
-    unpooled = next(c for c in usual.__mro__ if not issubclass(c, ThreadSafeHFTokenizerMixin))
+    unpooled: Any = next(c for c in usual.__mro__ if not issubclass(c, ThreadSafeHFTokenizerMixin))
     encoder = _Encoder(tokenizer, bounds) if _is_plain(tokenizer, unpooled) else None
 
     def checked(method: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
@@ -61,7 +61,8 @@ def bound_tokenizer(tokenizer: Any, bounds: TextBounds) -> None:
         tokenizes = options.get("tokenize", True)
         if not encoder or (tokenizes and options.get("return_dict") is not False):
             return checked(usual.apply_chat_template, self, *args, **options)
-        text = unpooled.apply_chat_template(self, *args, **options | {"tokenize": False})
+        with render_time_limit() if is_larger((args, options), SHORT) else nullcontext():
+            text = unpooled.apply_chat_template(self, *args, **options | {"tokenize": False})
         cut = {name: options[name] for name in ("truncation", "max_length") if name in options}
         return self.encode(text, add_special_tokens=False, **cut) if tokenizes else text
 

@@ -16,7 +16,7 @@ from adapter_server.http.context import current_caller
 ResultT = TypeVar("ResultT")
 _Job = tuple["Future[Any]", Callable[[], Any]]
 # In characters. Such a job takes a few milliseconds.
-_SHORT = 4096
+SHORT = 4096
 # What a number, or the place of a value in a list or an object, counts as.
 _VALUE_SIZE = 4
 # So many tenants can work on long texts at once.
@@ -50,7 +50,7 @@ class Turns(Executor):
                 except BaseException as error:
                     future.set_exception(error)
             with self._lock:
-                self._running -= {tenant: 1}  # type: ignore[arg-type]
+                self._running -= Counter([tenant])
                 if jobs := self._waiting.pop(tenant, None):
                     self._waiting[tenant] = jobs
 
@@ -73,7 +73,7 @@ class TextThreads:
         self._long = Turns("long-text", each * _LONG_TENANTS, each)
 
     def submit(self, fn: Callable[..., ResultT], /, *args: Any, **kwargs: Any) -> Future[ResultT]:
-        turns = self._long if is_larger((fn, args, kwargs), _SHORT) else self._short
+        turns = self._long if is_larger((fn, args, kwargs), SHORT) else self._short
         return turns.submit(fn, *args, **kwargs)
 
     async def run(self, fn: Callable[..., ResultT], *args: Any) -> ResultT:
