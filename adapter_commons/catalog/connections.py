@@ -4,23 +4,40 @@ import fcntl
 import hashlib
 import os
 import socket
+import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from math import ceil
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, func, make_url, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
+from sqlalchemy.engine import ExceptionContext
 
+from adapter_commons.catalog.reserve import Reserve
 from adapter_commons.errors import OutageError, StartupError, StorageError, writing_to_disk
 
+ResultT = TypeVar("ResultT")
+
+_SQLITE_SETTINGS = (
+    # Each commit is synced, and so survives a power cut.
+    "synchronous = EXTRA",
+    # A read must work when the disk is full, so it sorts in memory.
+    "temp_store = MEMORY",
+    # The log shrinks to this again after a large change.
+    f"journal_size_limit = {2**24}",
+)
+# What SQLite says on a full disk, depending on which of its files it could not extend or create.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+_READ_ONLY_TRANSACTION = "25006"
 # libpq's settings, unless the URL has its own. By default it waits minutes for a lost host.
 _POSTGRES_DEFAULTS = {
     "application_name": "adapter-server",
     "connect_timeout": "3",
     "keepalives_idle": "5",
     "keepalives_interval": "1",
+    "target_session_attrs": "read-write",
     "tcp_user_timeout": "5000",
 }
 # The lock's number is arbitrary. A replica that freezes while it has the turn loses it.
@@ -49,6 +66,9 @@ class Database(Protocol):
         `in_turn`, a writer that touches only its own rows need not wait for the others.
         """
 
+    def urgently(self, work: Callable[[Connection], ResultT], *, long: bool = False) -> ResultT:
+        """Runs `work` as a writer, even if the store's disk is full. It may run several times."""
+
     def try_lock(self, name: str, seconds: float) -> AbstractContextManager[bool]:
         """Yields whether the caller has the lock, and never waits. It holds up no transaction.
 
@@ -59,24 +79,58 @@ class Database(Protocol):
 class Sqlite:
     def __init__(self, file: Path) -> None:
         url = URL.create("sqlite", database=str(file))
-        self.engine = create_engine(url, connect_args={"timeout": 30, "isolation_level": None})
+        arguments = {"timeout": 30, "isolation_level": None}
+        self.engine = create_engine(url, connect_args=arguments, max_overflow=-1)
+        event.listen(self.engine, "connect", _set_up)
         self._lock_file = file.with_suffix(".lock")
+        self._reserve = Reserve(file.with_suffix(".reserve"))
+
+    def prepare(self) -> None:
+        """Turns on the write-ahead log, with which no reader waits, and fills the reserve."""
+        self._with_room(lambda: self._pragma("journal_mode = WAL"))
+        with suppress(OSError):
+            self._reserve.fill()
 
     @contextmanager
     def transaction(
         self, *, writes: bool = True, long: bool = False, in_turn: bool = True
     ) -> Iterator[Connection]:
-        try:
-            with self.engine.begin() as db:
-                # The default, FULL, does not make the commit itself safe from a power cut.
-                db.exec_driver_sql("PRAGMA synchronous = EXTRA")
-                db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-                yield db
-        except exc.DBAPIError as error:
-            raise StorageError(
-                f"the catalog cannot be used ({error.orig}), and nothing was changed; check the "
-                "store's disk and try again"
-            ) from error
+        """An ordinary writer is refused before it could use the room of the urgent ones."""
+        if writes:
+            with writing_to_disk():
+                self._reserve.fill()
+        with _refusing(), self._begin(writes=writes) as db:
+            yield db
+
+    def urgently(self, work: Callable[[Connection], ResultT], *, long: bool = False) -> ResultT:
+        def attempt() -> ResultT:
+            with self._begin(writes=True) as db:
+                return work(db)
+
+        return self._with_room(attempt)
+
+    def _with_room(self, attempt: Callable[[], ResultT]) -> ResultT:
+        with _refusing():
+            while True:
+                try:
+                    return attempt()
+                except exc.DBAPIError as error:
+                    code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+                    if code not in _NO_ROOM or not self._reserve.give_some():
+                        raise
+                # The next writers can then use the room that the log already has.
+                with suppress(exc.DBAPIError):
+                    self._pragma("wal_checkpoint(PASSIVE)")
+
+    @contextmanager
+    def _begin(self, *, writes: bool) -> Iterator[Connection]:
+        with self.engine.begin() as db:
+            db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            yield db
+
+    def _pragma(self, pragma: str) -> None:
+        with self.engine.connect() as db:
+            db.exec_driver_sql(f"PRAGMA {pragma}").all()
 
     @contextmanager
     def try_lock(self, name: str, seconds: float) -> Iterator[bool]:
@@ -91,6 +145,22 @@ class Sqlite:
                 else:
                     is_ours = True
             yield is_ours
+
+
+def _set_up(connection: sqlite3.Connection, _: object) -> None:
+    for setting in _SQLITE_SETTINGS:
+        connection.execute(f"PRAGMA {setting}").fetchall()
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except exc.DBAPIError as error:
+        raise StorageError(
+            f"the catalog cannot be used ({error.orig}), and nothing was changed; check the "
+            "store's disk and try again"
+        ) from error
 
 
 class Postgres:
@@ -115,6 +185,11 @@ class Postgres:
                 "--catalog is no valid URL; write postgresql://USER@HOST:PORT/DATABASE, and put "
                 "the password in PGPASSWORD"
             ) from None
+        event.listen(self.engine, "handle_error", _drop_if_demoted)
+
+    def urgently(self, work: Callable[[Connection], ResultT], *, long: bool = False) -> ResultT:
+        with self.transaction(long=long) as db:
+            return work(db)
 
     @contextmanager
     def transaction(
@@ -146,6 +221,12 @@ class Postgres:
             except (exc.DBAPIError, exc.TimeoutError) as error:
                 raise OutageError.of("the catalog's database") from getattr(error, "orig", error)
             yield bool(is_ours)
+
+
+def _drop_if_demoted(failure: ExceptionContext) -> None:
+    """After a failover, the pool's connections may lead to a server that has become a standby."""
+    if getattr(failure.original_exception, "sqlstate", None) == _READ_ONLY_TRANSACTION:
+        failure.is_disconnect = True
 
 
 def _close_quietly(db: Connection) -> None:

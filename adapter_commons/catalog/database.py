@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, true
 
@@ -14,12 +16,14 @@ from adapter_commons.catalog import (
     histories,
     quota,
     releases,
+    removals,
     survey,
     upgrades,
 )
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.events import Events
 from adapter_commons.catalog.keys import Keys, check_is_valid
+from adapter_commons.catalog.prefixes import is_under
 from adapter_commons.catalog.quota import Holdings
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
@@ -35,7 +39,17 @@ from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.names import is_name
 from adapter_commons.identity.weights import UNKNOWN
 
-_NEW = History(None, 0, None)
+# These free room or end a service, so they are made even if the disk is full.
+_URGENT = (Action.REMOVE, Action.RETIRE, Action.HIDE)
+
+
+class _Outcome(NamedTuple):
+    history: History
+    dropped: tuple[Version, ...] = ()
+    is_made: bool = True
+
+    def entry(self, name: str) -> Entry:
+        return replace(_existing(name, self.history), dropped=self.dropped)
 
 
 class Catalog:
@@ -51,8 +65,10 @@ class Catalog:
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
-        with self._database.transaction(long=True) as db:
-            upgrades.upgrade(db, may_create=may_create, may_upgrade=may_upgrade)
+        upgrade = partial(upgrades.upgrade, may_create=may_create, may_upgrade=may_upgrade)
+        self._database.urgently(upgrade, long=True)
+        if isinstance(self._database, Sqlite):
+            self._database.prepare()
 
     def close(self) -> None:
         self._database.engine.dispose()
@@ -66,6 +82,19 @@ class Catalog:
             revision = histories.newest_revision(db)
             changed = histories.read_all(db, names.c.revision > since)
         return revision, {name: history.entry for name, history in changed.items()}
+
+    def has_forgotten(self, since: int) -> bool:
+        """Whether `changes` may lack a name that was removed after the revision `since`."""
+        with self._database.transaction(writes=False) as db:
+            return removals.newest_forgotten(db) > since
+
+    def floors(self) -> list[removals.Floor]:
+        with self._database.transaction(writes=False) as db:
+            return removals.floors(db)
+
+    def adopt_floors(self, others: Collection[removals.Floor]) -> None:
+        with upgrades.changing(self._database) as db:
+            removals.adopt(db, others)
 
     def glance(self, most: int) -> tuple[int, int]:
         """The newest revision, and the number of versions, counted up to `most`."""
@@ -88,9 +117,10 @@ class Catalog:
         with self._database.transaction(writes=False, long=only is None) as db:
             return histories.read_all(db, chosen)
 
-    def hidden(self) -> dict[str, Entry]:
+    def hidden(self, prefix: str = "") -> dict[str, Entry]:
         with self._database.transaction(writes=False, long=True) as db:
-            found = histories.read_all(db, names.c.hidden_version.is_not(None))
+            is_own = is_under(db, names.c.name, prefix)
+            found = histories.read_all(db, names.c.hidden_version.is_not(None) & is_own)
         return {name: history.hidden for name, history in found.items() if history.hidden}
 
     def is_referenced(self, digest: str) -> bool:
@@ -128,21 +158,27 @@ class Catalog:
             )
 
         action = Action.ADD if arrival.activate else Action.STAGE
-        return _existing(name, self._change(name, author, action, added))
+        return self._change(name, author, action, added).entry(name)
 
     def rollback(self, name: str, number: int | None, author: Author | None = None) -> Entry:
         done = self._edit(name, author, Action.ROLLBACK, lambda e: releases.rolled_back(e, number))
-        return _existing(name, done)
+        return done.entry(name)
 
     def update(self, name: str, update: Update, pin: str | None, author: Author | None) -> Entry:
         action = Action.PROMOTE if update.current else Action.UPDATE
         done = self._edit(name, author, action, lambda entry: releases.updated(entry, update, pin))
-        return _existing(name, done)
+        return done.entry(name)
 
-    def retire(self, name: str, pin: str, author: Author | None = None) -> Entry | None:
-        return self._edit(name, author, Action.RETIRE, lambda e: releases.retired(e, pin)).entry
+    def retire(
+        self, name: str, pin: str, author: Author | None = None
+    ) -> tuple[Entry | None, tuple[Version, ...]]:
+        """Returns what is left of the name, and the version that is gone."""
+        done = self._edit(name, author, Action.RETIRE, lambda entry: releases.retired(entry, pin))
+        return done.history.entry, done.dropped
 
-    def remove(self, name: str, origin: Origin, author: Author | None = None) -> None:
+    def remove(
+        self, name: str, origin: Origin, author: Author | None = None
+    ) -> tuple[Version, ...]:
         """Remove all versions, hidden or not. Only the API removes a name that it does not own."""
 
         def removed(history: History) -> History | None:
@@ -152,16 +188,19 @@ class Catalog:
                 return replace(history, entry=None, hidden=None, fingerprint=None)
             return None
 
-        self._change(name, author or Author(Caller(origin)), Action.REMOVE, removed)
+        return self._change(name, author or Author(Caller(origin)), Action.REMOVE, removed).dropped
 
-    def hide(self, name: str, owner: Origin) -> bool:
-        """Stop serving a name, if `owner` owns it. Its versions and their files stay."""
+    def hide(self, name: str, origin: Origin, author: Author | None = None) -> bool:
+        """Stop serving a name, and keep its versions. Only the API hides another owner's."""
 
         def hidden(history: History) -> History | None:
-            is_owned = history.entry and history.entry.owner is owner
-            return replace(history, entry=None, hidden=history.entry) if is_owned else None
+            if origin is Origin.API and not history.entry:
+                raise _unknown(name)
+            if history.entry and origin in (Origin.API, history.entry.owner):
+                return replace(history, entry=None, hidden=history.entry)
+            return None
 
-        return self._change(name, Author(Caller(owner)), Action.HIDE, hidden) is not _NEW
+        return self._change(name, author or Author(Caller(origin)), Action.HIDE, hidden).is_made
 
     def adopt(self, name: str, history: History) -> None:
         """Take over a name that is new here from another catalog."""
@@ -172,7 +211,7 @@ class Catalog:
 
     def _edit(
         self, name: str, by: Author | None, action: Action, edit: Callable[[Entry], Entry | None]
-    ) -> History:
+    ) -> _Outcome:
         def edited(history: History) -> History:
             entry = edit(_existing(name, history))
             return replace(history, entry=entry and replace(entry, owner=Origin.API))
@@ -181,30 +220,42 @@ class Catalog:
 
     def _change(
         self, name: str, author: Author, action: Action, make: Callable[[History], History | None]
-    ) -> History:
-        """Every change of a name. If `make` gives None, nothing is written and `_NEW` returned."""
-        with upgrades.changing(self._database) as db:
-            check_is_valid(db, author.caller)
+    ) -> _Outcome:
+        """Every change of a name. If `make` gives None, nothing is written."""
+        caller = author.caller
+
+        def change(db: Connection) -> _Outcome:
+            check_is_valid(db, caller)
             stored = histories.read(db, name)
-            before = stored or _NEW
+            before = stored or History(None, removals.last_version(db, name), None)
             author.check_match(name, before.kept)
             if (after := make(before)) is None:
-                return _NEW
-            _check_quota(db, author.caller, before.kept, after.kept)
+                return _Outcome(before, is_made=False)
+            _check_quota(db, caller, before.kept, after.kept)
             old = before.kept if action is Action.REMOVE else before.entry
             states = events.state(old, after.entry), events.state(after.entry, old)
             if states[0] != states[1]:
-                events.record(db, author.caller.name, action, name, *states)
+                events.record(db, caller, action, name, *states)
                 after = replace(after, edition=before.edition + 1)
             # Even if nothing differs: replicas then look again at files that were damaged.
             histories.write(db, name, stored, after, has_bucket=self._has_bucket)
-            return histories.read(db, name) or _NEW
+            if caller.prefix and not after.kept:
+                removals.record(db, name, caller.prefix)
+            return _Outcome(histories.read(db, name) or after, _dropped(before.kept, after.kept))
+
+        return upgrades.change(self._database, change, is_urgent=action in _URGENT)
+
+
+def _dropped(before: Entry | None, after: Entry | None) -> tuple[Version, ...]:
+    kept = {version.number for version in after.versions} if after else set()
+    return tuple(v for v in before.versions if v.number not in kept) if before else ()
 
 
 def _check_quota(db: Connection, caller: Caller, before: Entry | None, after: Entry | None) -> None:
     if caller.key and quota.has_quota(caller.key) and after:
         more = Holdings(before is None, after.size_bytes - (before.size_bytes if before else 0))
-        quota.check_quota(caller.key, quota.holdings(db, caller.prefix), more)
+        if max(more) > 0:
+            quota.check_quota(caller.key, quota.holdings(db, caller.prefix), more)
 
 
 def _existing(name: str, history: History) -> Entry:

@@ -1,17 +1,22 @@
 """The record of who changed what. Each event is written in the transaction of its change."""
 
+import json
 import time
 from collections.abc import Iterable, Mapping
 
-from sqlalchemy import Column, ColumnElement, Connection, func, select
+from sqlalchemy import Connection, func, select
 
 from adapter_commons.catalog.connections import Database
+from adapter_commons.catalog.prefixes import own_rows
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import Action, Event, State
 from adapter_commons.catalog.schema import events
+from adapter_commons.identity.callers import Caller
 
 # For each name, so that no tenant can push out another's.
 KEPT_EVENTS = 1000
+# Of all the events that the keys of one prefix have caused, on any names.
+KEPT_TENANT_BYTES = 2**22
 
 
 class Events:
@@ -28,15 +33,16 @@ class Events:
         newest_first: bool = False,
     ) -> list[Event]:
         """Those that follow the event `after` in the chosen order."""
-        query = select(events).order_by(events.c.id.desc() if newest_first else events.c.id)
-        if after:
-            query = query.where(events.c.id < after if newest_first else events.c.id > after)
-        if name:
-            query = query.where(events.c.name == name)
-        # A key's name has no slash, so no prefix shows a key's events.
-        query = query.where(is_under(events.c.name, prefix)).limit(limit)
+        some = select(events.c.id).filter_by(name=name) if name else select(events.c.id)
         with self._database.transaction(writes=False) as db:
-            return [Event(**row._mapping) for row in db.execute(query)]
+            # A key's name has no slash, so no prefix shows a key's events.
+            own = own_rows(db, some, events.c.name, prefix).c.id
+            page = select(own).order_by(own.desc() if newest_first else own).limit(limit)
+            if after:
+                page = page.where(own < after if newest_first else own > after)
+            rows = db.execute(select(events).where(events.c.id.in_(page)))
+            found = [Event(**row._mapping) for row in rows]
+        return sorted(found, key=lambda event: event.id, reverse=newest_first)
 
     def adopt(self, others: Iterable[Event]) -> None:
         """From another catalog. Names that have events here keep only those."""
@@ -47,10 +53,19 @@ class Events:
                 db.execute(events.insert(), rows)
 
 
-def record(db: Connection, actor: str, action: Action, name: str, *states: State) -> None:
+def record(db: Connection, caller: Caller, action: Action, name: str, *states: State) -> None:
     """`states` are the one before and the one after."""
-    values = {"actor": actor, "action": action, "before": states[0], "after": states[1]}
-    db.execute(events.insert().values(id=_next_id(db), time=int(time.time()), name=name, **values))
+    values: dict[str, object] = {"actor": caller.name, "action": action, "name": name}
+    values |= {"id": _next_id(db), "time": int(time.time())}
+    values |= {"before": states[0], "after": states[1]}
+    if tenant := caller.prefix:
+        so_far = db.scalar(select(func.max(events.c.tenant_bytes)).where(events.c.tenant == tenant))
+        total = (so_far or 0) + len(json.dumps(values))
+        values |= {"tenant": tenant, "tenant_bytes": total}
+    db.execute(events.insert().values(values))
+    if tenant:
+        is_too_old = events.c.tenant_bytes < total - KEPT_TENANT_BYTES
+        db.execute(events.delete().filter_by(tenant=tenant).where(is_too_old))
     own = select(events.c.id).filter_by(name=name).order_by(events.c.id.desc())
     if too_old := db.scalar(own.offset(KEPT_EVENTS).limit(1)):
         db.execute(events.delete().filter_by(name=name).where(events.c.id <= too_old))
@@ -72,11 +87,6 @@ def state(entry: Entry | None, other: Entry | None) -> State:
         "keep_loaded": entry.release.keep_loaded,
         "labels": labels,
     }
-
-
-def is_under(column: Column[str], prefix: str) -> ColumnElement[bool]:
-    """SQLite's LIKE would ignore the case, and a range would depend on PostgreSQL's collation."""
-    return func.substr(column, 1, len(prefix)) == prefix
 
 
 def _next_id(db: Connection) -> int:

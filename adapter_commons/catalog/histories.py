@@ -11,6 +11,7 @@ from adapter_commons.catalog import copies
 from adapter_commons.catalog.records import (
     NO_LABELS,
     NO_RELEASE,
+    STAGED,
     Entry,
     History,
     Origin,
@@ -47,13 +48,14 @@ def write(
     entry = after.kept
     values = {
         "current_version": _current(after.entry),
-        "hidden_version": _current(after.hidden),
+        "hidden_version": (_current(after.hidden) or STAGED) if after.hidden else None,
         "last_version": after.last_version,
         "owner": entry.owner if entry else Origin.API,
         "fingerprint": after.fingerprint,
         "revision": newest_revision(db) + 1,
         "release": asdict(entry.release) if entry and entry.release != NO_RELEASE else None,
         "edition": after.edition,
+        "removed_by": None,
     }
     row = names.update().filter_by(name=name) if before else names.insert().values(name=name)
     db.execute(row.values(values))
@@ -95,20 +97,25 @@ def as_history(row: Mapping[Any, Any], kept: dict[int, Version]) -> History:
     entry, edition, counts = None, row["edition"] or 0, (row["last_version"], row["fingerprint"])
     if kept:
         current = kept.get(row["current_version"] or row["hidden_version"])
-        release = _release(row["release"], kept)
+        release = _release(row["release"], kept, current)
         entry = Entry(current, tuple(kept.values()), Origin(row["owner"]), release, edition)
     if row["current_version"] is None and row["hidden_version"]:
         return History(None, *counts, entry, edition)
     return History(entry, *counts, None, edition)
 
 
-def _release(stored: dict[str, Any] | None, kept: dict[int, Version]) -> Release:
+def _release(
+    stored: dict[str, Any] | None, kept: dict[int, Version], current: Version | None
+) -> Release:
     """A replica of revision 004 may have dropped versions that it names."""
     if not stored:
         return NO_RELEASE
     aliases = {alias: number for alias, number in stored["aliases"].items() if number in kept}
     traffic = {int(number): share for number, share in stored["traffic"].items()}
-    return Release(aliases, traffic if traffic.keys() <= kept.keys() else {}, stored["keep_loaded"])
+    # Earlier releases stored a split that gave the current version all the traffic.
+    if not traffic.keys() <= kept.keys() or (current and traffic.keys() == {current.number}):
+        traffic = {}
+    return Release(aliases, traffic, stored["keep_loaded"], stored.get("is_rolled_back", False))
 
 
 def as_version(row: Mapping[Any, Any]) -> Version:

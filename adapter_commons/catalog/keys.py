@@ -37,19 +37,21 @@ class Keys:
         key = Key(**terms.model_dump(), created_at=int(time.time()))
         with upgrades.changing(self._database) as db:
             _insert(db, hash_of(secret), key)
-            events.record(db, actor, Action.CREATE_KEY, key.name, None, key.model_dump())
+            events.record(db, Caller(actor), Action.CREATE_KEY, key.name, None, key.model_dump())
         return secret, key
 
     def revoke(self, name: str, actor: str) -> Key:
-        with upgrades.changing(self._database) as db:
+        def revoke(db: Connection) -> Key:
             for digest, key in _unrevoked(db, name).items():
                 revoked = key.model_copy(update={"revoked_at": int(time.time())})
                 states = key.model_dump(), revoked.model_dump()
                 change = keys.update().filter_by(hash=digest)
                 db.execute(change.values(terms=states[1], revision=_newest_revision(db) + 1))
-                events.record(db, actor, Action.REVOKE_KEY, name, *states)
+                events.record(db, Caller(actor), Action.REVOKE_KEY, name, *states)
                 return revoked
-        raise NotFoundError(f"no key in use is named {quote(name)}; GET /v1/keys lists them")
+            raise NotFoundError(f"no key in use is named {quote(name)}; GET /v1/keys lists them")
+
+        return upgrades.change(self._database, revoke, is_urgent=True)
 
     def adopt(self, others: Mapping[str, Key]) -> None:
         """From another catalog, by their hash."""

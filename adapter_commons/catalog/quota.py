@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from adapter_commons.catalog.events import is_under
+from adapter_commons.catalog.prefixes import is_under
 from adapter_commons.catalog.schema import versions
 from adapter_commons.errors import ForbiddenError, quote
 from adapter_commons.identity.callers import Key
@@ -21,7 +21,7 @@ def has_quota(key: Key) -> bool:
 
 def holdings(db: Connection, prefix: str) -> Holdings:
     sums = select(func.count(versions.c.name.distinct()), func.sum(versions.c.size_bytes))
-    adapters, size_bytes = db.execute(sums.where(is_under(versions.c.name, prefix))).one()
+    adapters, size_bytes = db.execute(sums.where(is_under(db, versions.c.name, prefix))).one()
     return Holdings(adapters, int(size_bytes or 0))
 
 

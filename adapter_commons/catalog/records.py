@@ -52,6 +52,8 @@ class Release:
     # The percentage of each version, while a split answers the bare name.
     traffic: Mapping[int, int | float] = field(default_factory=dict, hash=False)
     keep_loaded: bool = False
+    # Whether a rollback has led here, and nothing has been released since.
+    is_rolled_back: bool = False
 
 
 NO_RELEASE = Release()
@@ -70,6 +72,8 @@ class Entry:
     release: Release = NO_RELEASE
     # How many events the name has had.
     edition: int = field(default=0, compare=False)
+    # Only in the entry that an add returns: the versions that it pushed out.
+    dropped: tuple[Version, ...] = field(default=(), compare=False)
 
     @property
     def name(self) -> str:
@@ -162,7 +166,7 @@ class History:
     entry: Entry | None
     last_version: int
     fingerprint: str | None
-    # In place of `entry`, while the name's flag or watched subfolder is gone.
+    # In place of `entry`, after an unload, or while the name's flag or watched subfolder is gone.
     hidden: Entry | None = None
     edition: int = 0
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import isclose
 from typing import TypeVar
 
-from adapter_commons.catalog.records import STAGED, Entry, History, Origin, Release, Version
+from adapter_commons.catalog.records import STAGED, Entry, History, Origin, Version
 from adapter_commons.catalog.requests import MAX_ALIASES, MAX_LABELS, Arrival, Update
 from adapter_commons.errors import ConflictError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
@@ -21,7 +21,7 @@ def added(
     keep: int,
     first_weights: str,
 ) -> History:
-    """`keep` versions stay, beside those that are aliased or in a split.
+    """`keep` versions stay, beside those that are staged, aliased or in a split.
 
     `first_weights` are those of `Starts.first`.
     """
@@ -51,6 +51,8 @@ def _stands_for(old: Adapter, new: Adapter, first_weights: str) -> bool:
 
 
 def _with_version(entry: Entry | None, version: Version, keep: int, *, activate: bool) -> Entry:
+    if entry and not activate:
+        _check_may_stage(entry, keep)
     staged = replace(version, replaced=STAGED)
     dropped = surplus(entry, keep, activate=activate) if entry else []
     entry = entry or Entry(None, (), version.origin)
@@ -58,10 +60,22 @@ def _with_version(entry: Entry | None, version: Version, keep: int, *, activate:
     return _without(promoted(entry, version.number) if activate else entry, dropped)
 
 
+def _check_may_stage(entry: Entry, keep: int) -> None:
+    """No candidate is ever pushed out, so only this bounds their number."""
+    aliased = entry.release.aliases.values()
+    waiting = [v.number for v in entry.versions if v.is_staged and v.number not in aliased]
+    if len(waiting) >= keep:
+        raise ConflictError(
+            f"{quote(entry.name)} has the staged versions {quote(waiting)}, and --keep-versions "
+            f"allows no more; promote one, or remove one such as '{entry.name}@{waiting[0]}'"
+        )
+
+
 def surplus(entry: Entry, keep: int, *, activate: bool) -> list[Version]:
     """The versions that one more would push out. Staging spares the way back too."""
     current, release = entry.current, entry.release
     spared = {*release.aliases.values()} if activate else entry.in_service
+    spared |= {version.number for version in entry.versions if version.is_staged}
     way_back = entry.before(current) if current and not activate else None
     counted = [v for v in entry.versions if v is current or v.number not in spared]
     by_worth = sorted(counted, key=lambda v: (v is current, v is way_back, v.number), reverse=True)
@@ -85,7 +99,11 @@ def rolled_back(entry: Entry, number: int | None) -> Entry:
         step = entry.before(step)
     is_older = entry.current and target.number < entry.current.number and not target.is_staged
     is_back = is_older or target.number in passed
-    return _at(entry, target.number) if is_back else promoted(entry, target.number)
+    if target is entry.current and not entry.release.traffic:
+        return entry
+    if not is_back:
+        return promoted(entry, target.number)
+    return _at(entry, target.number, is_rolled_back=True)
 
 
 def retired(entry: Entry, pin: str) -> Entry | None:
@@ -110,11 +128,10 @@ def updated(entry: Entry, update: Update, pin: str | None = None) -> Entry:
     aliases = _edited(entry.release.aliases, update.aliases, MAX_ALIASES, "aliases")
     for number in aliases.values():
         entry.version(number)
-    traffic = entry.release.traffic
     if "traffic" in update.model_fields_set:
-        traffic = _split(entry, update.traffic) if update.traffic else {}
+        entry = _with_traffic(entry, update)
     keep_loaded = entry.release.keep_loaded if update.keep_loaded is None else update.keep_loaded
-    entry = replace(entry, release=Release(aliases, traffic, keep_loaded))
+    entry = replace(entry, release=replace(entry.release, aliases=aliases, keep_loaded=keep_loaded))
     if not update.labels:
         return entry
     return _labelled(entry, (labelled_version or entry.require_current()).number, update.labels)
@@ -124,6 +141,21 @@ def _labelled(entry: Entry, number: int, labels: Mapping[str, str | None]) -> En
     version = entry.version(number)
     edited = _edited(version.labels, labels, MAX_LABELS, "labels on a version")
     return _with(entry, replace(version, labels=edited))
+
+
+def _with_traffic(entry: Entry, update: Update) -> Entry:
+    """A version that gets all the traffic is in no split. It is the current one."""
+    traffic = _split(entry, update.traffic) if update.traffic else {}
+    if len(traffic) > 1:
+        return replace(entry, release=replace(entry.release, traffic=traffic, is_rolled_back=False))
+    for number in traffic:
+        if update.current not in (None, number):
+            raise RequestError(
+                f"all the traffic for version {number} makes it current, but `current` is "
+                f"{update.current}; give only one of the two"
+            )
+        return promoted(entry, number)
+    return replace(entry, release=replace(entry.release, traffic={}))
 
 
 def _split(entry: Entry, shares: Mapping[int, int | float]) -> dict[int, int | float]:
@@ -149,8 +181,9 @@ def _edited(
     return new
 
 
-def _at(entry: Entry, number: int) -> Entry:
-    return replace(entry, current=entry.version(number), release=replace(entry.release, traffic={}))
+def _at(entry: Entry, number: int, *, is_rolled_back: bool = False) -> Entry:
+    release = replace(entry.release, traffic={}, is_rolled_back=is_rolled_back)
+    return replace(entry, current=entry.version(number), release=release)
 
 
 def _with(entry: Entry, new: Version) -> Entry:

@@ -41,7 +41,8 @@ class Update(BaseModel, extra="forbid", frozen=True):
     current: _Number | None = Field(default=None, description="Setting it ends a split.")
     aliases: dict[_Word, _Number | None] = Field(default={}, description="Null removes one.")
     traffic: dict[int, _Share] | None = Field(
-        default=None, description="The percentage of each version. Null or `{}` ends a split."
+        default=None,
+        description="The percentage of each version. Null or `{}` ends a split, and 100 promotes.",
     )
     labels: dict[_Word, _Text | None] = Field(
         default={}, description="Of `name@N`, or else of the current version. Null removes one."

@@ -12,9 +12,18 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    text,
 )
 
 metadata = MetaData()
+
+
+def _index(name: str, *columns: str, by_prefix: bool = False, needs: str | None = None) -> Index:
+    """`by_prefix` is for `prefixes.py`. It leaves out the rows whose column `needs` is null."""
+    where = text(f"{needs} IS NOT NULL") if needs else None
+    ops = {columns[0]: "text_pattern_ops"} if by_prefix else {}
+    return Index(name, *columns, sqlite_where=where, postgresql_where=where, postgresql_ops=ops)
+
 
 # A removed name keeps its row, so that `name@3` never comes to mean other weights.
 names = Table(
@@ -29,12 +38,25 @@ names = Table(
     Column("fingerprint", String),
     # Orders all changes to the catalog, so that a server reads only what is new to it.
     Column("revision", BigInteger, nullable=False, index=True),
-    # The version that was current when the name's flag or watched subfolder went away. It counts
+    # The version that was current when the name was hidden, or `STAGED` if none was. It counts
     # only while `current_version` is null.
     Column("hidden_version", Integer),
     # See `Release` and `Entry.edition`.
     Column("release", JSON),
     Column("edition", BigInteger),
+    # The prefix of the scoped key that removed it.
+    Column("removed_by", String),
+    _index("ix_names_hidden", "name", by_prefix=True, needs="hidden_version"),
+    _index("ix_names_removed", "removed_by", "revision", needs="removed_by"),
+)
+
+# See `removals.py`.
+forgotten = Table(
+    "forgotten",
+    metadata,
+    Column("prefix", String, primary_key=True),
+    Column("last_version", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False),
 )
 
 versions = Table(
@@ -62,6 +84,7 @@ versions = Table(
     Column("labels", JSON),
     Column("source", String),
     Column("added_by", String),
+    _index("ix_versions_sizes", "name", "size_bytes", by_prefix=True),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.
@@ -89,7 +112,11 @@ events = Table(
     Column("name", String, nullable=False),
     Column("before", JSON),
     Column("after", JSON),
-    Index("ix_events_name_id", "name", "id"),
+    # The prefix of the scoped key that made the change, and the size of all its events so far.
+    Column("tenant", String),
+    Column("tenant_bytes", BigInteger),
+    _index("ix_events_name", "name", "id", by_prefix=True),
+    _index("ix_events_tenant", "tenant", "tenant_bytes", needs="tenant"),
 )
 
 # A revoked key keeps its row, so that revoking the last one does not open the server.
@@ -115,6 +142,7 @@ usage = Table(
     Column("requests", BigInteger, nullable=False),
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
+    _index("ix_usage_prefix", "prefix", by_prefix=True),
 )
 
 # See `roster.py`.

@@ -1,6 +1,6 @@
 """The base weights that the servers of a store have started with, by their fingerprints."""
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.schema import base_weights
@@ -14,11 +14,14 @@ class Starts:
     def record(self, weights: str) -> str | None:
         """Returns the weights of the start before this one, if any is known."""
         newest = select(base_weights).order_by(base_weights.c.number.desc()).limit(1)
-        with self._database.transaction() as db:
+
+        def record(db: Connection) -> str | None:
             number, last = db.execute(newest).first() or (0, None)
             if last != weights:
                 db.execute(base_weights.insert().values(number=number + 1, fingerprint=weights))
-        return last
+            return last
+
+        return self._database.urgently(record)
 
     def first(self) -> str | None:
         """A version whose release recorded no weights is taken to be made for these."""

@@ -18,12 +18,13 @@ _BLANK = {"digest": "", "peft_type": "", "size_bytes": 0, "warnings": (), "made_
 class Survey:
     # The names that came from a flag or a watched folder, hidden or not.
     declared: dict[str, History]
-    # Each kind and size among the stored parts of all other names. They have no digests.
+    # Each kind and size among the stored parts of all other names. They have no digests. Names
+    # that were unloaded count too, so that the engine has room when they are loaded again.
     sizes: set[Adapter]
 
 
 def read(db: Connection) -> Survey:
-    is_declared = (names.c.owner != Origin.API) | names.c.hidden_version.is_not(None)
+    is_declared = names.c.owner != Origin.API
     declared = histories.read_all(db, is_declared)
     texts = (
         cast(column, String).label(column.name) for column in (versions.c.traits, versions.c.parts)

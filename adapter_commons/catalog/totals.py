@@ -1,14 +1,15 @@
 """Requests and tokens by key, model and day."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Subquery, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from adapter_commons.catalog.connections import Database
-from adapter_commons.catalog.events import is_under
+from adapter_commons.catalog.prefixes import own_rows
 from adapter_commons.catalog.reports import UsageRow
 from adapter_commons.catalog.schema import usage
 from adapter_commons.identity.callers import Caller, KeyRole
@@ -46,16 +47,36 @@ class Totals:
             return list(db.scalars(query))
 
     def read(
-        self, caller: Caller, since: date, until: date, offset: int, limit: int
+        self,
+        caller: Caller,
+        since: date,
+        until: date,
+        offset: int,
+        limit: int,
+        unwritten: Sequence[Mapping[str, Any]] = (),
     ) -> list[UsageRow]:
-        """Summed over the writers, from `since` up to and including `until`."""
-        groups = [usage.c[name] for name in GROUPS]
-        query = select(*groups, *(func.sum(usage.c[name]).label(name) for name in COUNTS))
-        query = query.where(
-            usage.c.day.between(since, until), is_under(usage.c.prefix, caller.prefix)
-        )
-        if caller.key and caller.key.role is not KeyRole.MANAGE:
-            query = query.where(usage.c.key == caller.name)
-        query = query.group_by(*groups).order_by(*groups).offset(offset).limit(limit)
+        """Summed over the writers, from `since` up to and including `until`.
+
+        `unwritten` are rows that `write` has refused because SQLite's disk is full. They count too.
+        """
         with self._database.transaction(writes=False) as db:
+            rows = own_rows(db, select(usage), usage.c.prefix, caller.prefix)
+            if own := [row for row in unwritten if caller.sees(row["prefix"])]:
+                rows = _as_if_written(rows, own)
+            groups = [rows.c[name] for name in GROUPS]
+            query = select(*groups, *(func.sum(rows.c[name]).label(name) for name in COUNTS))
+            query = query.where(rows.c.day.between(since, until))
+            if caller.key and caller.key.role is not KeyRole.MANAGE:
+                query = query.where(rows.c.key == caller.name)
+            query = query.group_by(*groups).order_by(*groups).offset(offset).limit(limit)
             return [UsageRow(**row._mapping) for row in db.execute(query)]
+
+
+def _as_if_written(stored: Subquery, unwritten: Sequence[Mapping[str, Any]]) -> Subquery:
+    """A writer's counts only grow, so of two rows with the same key the larger is the newer."""
+    given = func.json_each(json.dumps(unwritten, default=str)).table_valued("value")
+    fields = (func.json_extract(given.c.value, f"$.{column.name}") for column in stored.c)
+    both = select(stored).union_all(select(*fields)).subquery()
+    key = [both.c[column.name] for column in usage.primary_key]
+    newest = select(*key, *(func.max(both.c[name]).label(name) for name in COUNTS))
+    return newest.group_by(*key).subquery()

@@ -4,7 +4,7 @@ PostgreSQL is upgraded while older replicas run. So a revision may only add tabl
 can stay empty, and what an older replica reads from the old columns must still be true.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -14,7 +14,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, text
 
-from adapter_commons.catalog.connections import Database
+from adapter_commons.catalog.connections import Database, ResultT
 from adapter_commons.errors import OutageError, StartupError
 
 
@@ -38,14 +38,33 @@ def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
 
 @contextmanager
 def changing(database: Database) -> Iterator[Connection]:
-    """A change by this release could break rules that only a newer one knows."""
     with database.transaction() as db:
-        if db.scalar(text("SELECT version_num FROM alembic_version")) not in _revisions():
-            raise OutageError(
-                "a newer release has upgraded the catalog, and nothing was changed; send changes "
-                "to a replica of that release"
-            )
+        _check_is_known(db)
         yield db
+
+
+def change(
+    database: Database, work: Callable[[Connection], ResultT], *, is_urgent: bool
+) -> ResultT:
+    """As `changing`. An urgent change is made even if the disk is full."""
+
+    def checked(db: Connection) -> ResultT:
+        _check_is_known(db)
+        return work(db)
+
+    if is_urgent:
+        return database.urgently(checked)
+    with database.transaction() as db:
+        return checked(db)
+
+
+def _check_is_known(db: Connection) -> None:
+    """A change by this release could break rules that only a newer one knows."""
+    if db.scalar(text("SELECT version_num FROM alembic_version")) not in _revisions():
+        raise OutageError(
+            "a newer release has upgraded the catalog, and nothing was changed; send changes to a "
+            "replica of that release"
+        )
 
 
 @cache

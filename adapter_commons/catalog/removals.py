@@ -1,0 +1,59 @@
+"""Bounds the rows that a tenant's removed names leave behind.
+
+Such a row keeps the name's version numbers from being used again, and tells replicas that the name
+is gone. When a tenant's oldest rows go, one row of `forgotten` takes over both jobs for its prefix.
+"""
+
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, exists, func, select
+
+from adapter_commons.catalog.schema import forgotten, names, versions
+from adapter_commons.identity.names import is_name
+
+KEPT_REMOVALS = 10_000
+# A prefix, and the highest version number among its forgotten names.
+Floor = tuple[str, int]
+
+
+def record(db: Connection, name: str, tenant: str) -> None:
+    """The tenant has just removed the name."""
+    db.execute(names.update().filter_by(name=name).values(removed_by=tenant))
+    own = select(names.c.revision).filter_by(removed_by=tenant).order_by(names.c.revision.desc())
+    if not (revision := db.scalar(own.offset(KEPT_REMOVALS).limit(1))):
+        return
+    # An older release leaves `removed_by` as it is when it adds the name again.
+    is_empty = ~exists().where(versions.c.name == names.c.name)
+    too_old = (names.c.removed_by == tenant) & (names.c.revision <= revision) & is_empty
+    if last_version := db.scalar(select(func.max(names.c.last_version)).where(too_old)):
+        db.execute(names.delete().where(too_old))
+        _raise_floor(db, tenant, last_version, revision)
+
+
+def last_version(db: Connection, name: str) -> int:
+    """The highest number that a name without a row may have had."""
+    ends = (at + 1 for at, letter in enumerate(name) if letter == "/") if is_name(name) else ()
+    is_its_own = forgotten.c.prefix.in_([name[:end] for end in ends])
+    return db.scalar(select(func.max(forgotten.c.last_version)).where(is_its_own)) or 0
+
+
+def newest_forgotten(db: Connection) -> int:
+    """A replica that has not read up to this revision may have missed a removal."""
+    return db.scalar(select(func.max(forgotten.c.revision))) or 0
+
+
+def floors(db: Connection) -> list[Floor]:
+    return [(row.prefix, row.last_version) for row in db.execute(select(forgotten))]
+
+
+def adopt(db: Connection, others: Iterable[Floor]) -> None:
+    """From another catalog, whose removals no replica of this one needs to hear of."""
+    for prefix, number in others:
+        _raise_floor(db, prefix, number, 0)
+
+
+def _raise_floor(db: Connection, prefix: str, number: int, revision: int) -> None:
+    if old := db.execute(select(forgotten).filter_by(prefix=prefix)).first():
+        number, revision = max(number, old.last_version), max(revision, old.revision)
+        db.execute(forgotten.delete().filter_by(prefix=prefix))
+    db.execute(forgotten.insert().values(prefix=prefix, last_version=number, revision=revision))
