@@ -74,6 +74,9 @@ class AdapterInfo(BaseModel):
     added_version: int | None = Field(
         default=None, description="In the reply to an add, the version that has those weights."
     )
+    dropped_versions: list[int] = Field(
+        default=[], description="In the reply to an add, the versions that it pushed out."
+    )
     use: UseInfo
     warnings: list[str] = []
     error: str | None = None
@@ -103,6 +106,7 @@ class SlotList(BaseModel):
 class Removal(BaseModel):
     name: str
     deleted: Literal[True] = True
+    dropped_versions: list[int] = []
 
 
 class CreatedKey(Key, frozen=True):

@@ -85,7 +85,7 @@ class Client:
         problem_type: str | None = None,
         value_head: str | None = None,
     ) -> AdapterInfo:
-        """Adds a version. The reply's `added_version` is its number.
+        """Adds a version. The reply has its `added_version`, and any `dropped_versions`.
 
         `source` is a `PeftModel`, a state dict with its `config`, a folder here or on the server, a
         Hub id or an `s3://` URL. A `tokenizer` may go with the first two.
@@ -157,6 +157,7 @@ class Client:
     def rollback_adapter(
         self, name: str, version: int | None = None, *, if_match: str | None = None
     ) -> AdapterInfo:
+        """Without a `version` it undoes the last release, and a repeat changes nothing."""
         route = f"{_route('adapters', name)}/rollback"
         return AdapterInfo(**self._server.call("POST", route, if_match, json={"version": version}))
 

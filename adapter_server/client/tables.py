@@ -63,11 +63,16 @@ def show_current(adapter: AdapterInfo) -> None:
         console.print(f"Staged {adapter.name}@{adapter.added_version}", soft_wrap=True)
     else:
         console.print(f"Serving {_summary(adapter)}", soft_wrap=True)
+    if adapter.dropped_versions:
+        dropped = _versions(adapter.name, adapter.dropped_versions)
+        console.print(f"Dropped {dropped}, beyond --keep-versions", soft_wrap=True)
     _show_notes(adapter)
 
 
 def show_removal(removal: Removal) -> None:
-    console.print(f"Removed {removal.name}", soft_wrap=True)
+    dropped = _versions(removal.name.partition("@")[0], removal.dropped_versions)
+    which = f" ({dropped})" if dropped not in ("", removal.name) else ""
+    console.print(f"Removed {removal.name}{which}", soft_wrap=True)
 
 
 def show_replicas(replicas: Sequence[ReplicaInfo]) -> None:
@@ -85,6 +90,10 @@ def moment(seconds: int) -> str:
 
 def pairs(mapping: Mapping[Any, object]) -> str:
     return " ".join(f"{key}={value!r}" for key, value in mapping.items())
+
+
+def _versions(name: str, numbers: Sequence[int]) -> str:
+    return ", ".join(f"{name}@{number}" for number in numbers)
 
 
 def _current(adapter: AdapterInfo) -> str:

@@ -1,7 +1,7 @@
 // Adds an adapter from a folder that is dropped or chosen, or from a source that is typed.
 
 import * as api from "./api.js";
-import { attempt, find, setText } from "./dom.js";
+import { attempt, find, setText, versionNames } from "./dom.js";
 import { adapterAmong, contentOf, filesIn, lacksItsTop } from "./folders.js";
 import { adapterLink, notify, refresh } from "./pages.js";
 import { caller } from "./session.js";
@@ -55,9 +55,10 @@ form.onsubmit = (event) => {
   });
 };
 
-function outcome({ name, version, added_version: number }, before) {
+function outcome({ name, version, added_version: number, dropped_versions: dropped }, before) {
   if (before?.versions.some((each) => each.version === number)) return `${name} already has these weights, as version ${number}.`;
-  return number === version ? `${name} is now at version ${number}.` : `${name}@${number} is staged.`;
+  const state = number === version ? `${name} is now at version ${number}.` : `${name}@${number} is staged.`;
+  return dropped.length ? `${state} This pushed out ${versionNames(name, dropped)}.` : state;
 }
 
 async function lookUp() {

@@ -1,7 +1,7 @@
 // One adapter: its versions side by side, the changes to them, and its history.
 
 import * as api from "./api.js";
-import { confirming, counted, element, find, formatCount, formatTime, kindLabel, redraw, setText } from "./dom.js";
+import { confirming, counted, element, find, formatCount, formatTime, kindLabel, redraw, setText, versionNames } from "./dom.js";
 import { refreshHistory } from "./history.js";
 import { change } from "./pages.js";
 
@@ -95,14 +95,14 @@ function controls(adapter) {
   const { name, traffic } = adapter;
   const split = async () => {
     const shares = [...find("#versions").children].map((each) => [each.dataset.version, find("input", each).valueAsNumber || 0]);
-    await send(adapter, "PATCH", "", { traffic: Object.fromEntries(shares) });
-    return `The traffic of ${name} is split.`;
+    const reply = await send(adapter, "PATCH", "", { traffic: Object.fromEntries(shares) });
+    return Object.keys(reply.traffic).length ? `The traffic of ${name} is split.` : `Version ${reply.version} has all the traffic.`;
   };
   const endSplit = async () => `Version ${(await send(adapter, "PATCH", "", { traffic: null })).version} has all the traffic.`;
   const remove = async () => {
-    await send(adapter, "DELETE", "");
+    const { dropped_versions: dropped } = await send(adapter, "DELETE", "");
     location.hash = "#adapters";
-    return `Removed ${name}.`;
+    return dropped.length ? `Removed ${name}. This deleted ${versionNames(name, dropped)}.` : `Removed ${name}.`;
   };
   return [
     button("Apply shares", null, split, "primary"),

@@ -65,3 +65,5 @@ const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embe
 export const kindLabel = (kind) => KINDS[kind] ?? kind ?? "";
 export const formatCount = (number) => number.toLocaleString("en");
 export const counted = (number, noun) => `${formatCount(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const versionNames = (name, numbers) => numbers.map((number) => `${name}@${number}`).join(", ");

@@ -12,8 +12,15 @@ from adapter_commons.errors import ForbiddenError, RequestError
 from adapter_server.http.admin_bodies import MAX_PAGE, AdapterPage, RollbackBody
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import author_of, documented, own_router, parsed, tagged
-from adapter_server.lifecycle.description import describe, describe_hidden, listed_names
+from adapter_server.lifecycle.description import (
+    describe,
+    describe_hidden,
+    describe_removal,
+    describe_rolled_back,
+    listed_names,
+)
 from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.sight import Sight
 from adapter_server.lifecycle.slots import describe_slots
 from adapter_server.replies import AdapterInfo, Removal, SlotList
 
@@ -28,21 +35,21 @@ def admin_router(manager: AdapterManager) -> APIRouter:
         after: Annotated[str, Query(description="The last name of the previous page.")] = "",
         search: Annotated[str, Query(description="A part of the name, in any case.")] = "",
         loaded: Annotated[bool, Query(description="Only those in host or device memory.")] = False,
-        hidden: Annotated[bool, Query(description="Instead, those whose source is gone.")] = False,
+        hidden: Annotated[bool, Query(description="Instead, those that are hidden.")] = False,
     ) -> AdapterPage:
         """List adapters in the order of their names."""
         caller = current_caller()
         if hidden:
-            entries: Mapping[str, Entry] = await manager.changes.hidden()
-            names = sorted(n for n in entries if search.lower() in n.lower() and caller.sees(n))
+            entries: Mapping[str, Entry] = await manager.reports.hidden(caller)
+            names = sorted(n for n in entries if search.lower() in n.lower())
         else:
             names = await listed_names(manager, search, loaded, caller)
             entries = manager.registry.entries
-        first = bisect(names, after)
+        first, sight = bisect(names, after), Sight(manager, caller)
         page = [
-            describe_hidden(manager, entries[name], caller)
+            describe_hidden(manager, entries[name], caller, sight)
             if hidden
-            else describe(manager, name, entries.get(name), caller)
+            else describe(manager, name, entries.get(name), caller, sight)
             for name in names[first : first + limit]
         ]
         has_more = first + limit < len(names)
@@ -80,10 +87,10 @@ def admin_router(manager: AdapterManager) -> APIRouter:
 
     @router.post("/adapters/{name:path}/rollback", openapi_extra=documented(RollbackBody))
     async def roll_back_adapter(name: str, request: Request, response: Response) -> AdapterInfo:
-        """End a split, or else make the version that was live before current, or the given one."""
+        """Undo the last release, unless a rollback has done so, or make a given version current."""
         author, body = author_of(request, name), await parsed(request, RollbackBody)
-        entry = await manager.changes.rollback(name, body.version, author)
-        return tagged(response, describe(manager, name, entry, author.caller))
+        entry, was_repeated = await manager.changes.rollback(name, body.version, author)
+        return tagged(response, describe_rolled_back(manager, entry, was_repeated, author.caller))
 
     @router.delete("/adapters/{name:path}")
     async def remove_adapter(name: str, request: Request) -> Removal:
@@ -92,8 +99,7 @@ def admin_router(manager: AdapterManager) -> APIRouter:
         if name in manager.transients:
             author.check_match(name, None)
             manager.transients.unload(name)
-        else:
-            await manager.changes.remove(name, author=author)
-        return Removal(name=name)
+            return Removal(name=name)
+        return describe_removal(name, await manager.changes.remove(name, author=author))
 
     return router

@@ -16,36 +16,39 @@ def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool
     router = own_router("Adapters", prefix="")
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
 
-    async def load(request: Request, *, replaces: bool) -> str:
+    async def load(request: Request, *, replaces: bool) -> tuple[str, list[int]]:
+        """The name, and the versions that were pushed out."""
         body = await parsed(request, LoadLoraBody)
         name, adding = body.lora_name, Adding(author_of(request, body.lora_name))
         source = await sources.permitted(name, SourceBody(source=body.lora_path))
         if is_transient:
             await manager.transients.load(name, source)
-        else:
-            replace = replaces or body.load_inplace
-            await manager.changes.add(name, source, replace=replace, adding=adding)
-        return name
+            return name, []
+        replace = replaces or body.load_inplace
+        entry = await manager.changes.add(name, source, replace=replace, adding=adding)
+        return name, [version.number for version in entry.dropped]
 
     @router.post("/v1/load_lora_adapter", openapi_extra=documented(LoadLoraBody), **as_text)
     async def load_lora_adapter(request: Request) -> str:
         """vLLM's route. A stored name that exists needs `load_inplace`."""
-        return f"Success: LoRA adapter '{await load(request, replaces=False)}' added successfully."
+        name, dropped = await load(request, replaces=False)
+        note = f" Dropped {', '.join(f'{name}@{n}' for n in dropped)}." if dropped else ""
+        return f"Success: LoRA adapter '{name}' added successfully.{note}"
 
     @router.post("/load_lora_adapter", openapi_extra=documented(LoadLoraBody))
-    async def load_in_place(request: Request) -> dict[str, str]:
+    async def load_in_place(request: Request) -> dict[str, str | list[int]]:
         """The route of prime-rl, which always replaces."""
-        await load(request, replaces=True)
-        return {"status": "ok"}
+        _, dropped = await load(request, replaces=True)
+        return {"status": "ok", "dropped_versions": dropped} if dropped else {"status": "ok"}
 
     @router.post("/v1/unload_lora_adapter", openapi_extra=documented(UnloadLoraBody), **as_text)
     async def unload_lora_adapter(request: Request) -> str:
-        """vLLM's route. Without `--transient-loads`, it removes the adapter from the store."""
+        """vLLM's route. Without `--transient-loads`, it hides the name and keeps its versions."""
         name = (await parsed(request, UnloadLoraBody)).lora_name
         if is_transient:
             manager.transients.unload(name)
         else:
-            await manager.changes.remove(name, author=author_of(request, name))
+            await manager.changes.unload(name, author_of(request, name))
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router

@@ -23,14 +23,6 @@ def replica_router(replicas: Replicas) -> APIRouter:
         ] = 0,
     ) -> ReplicaList:
         """List the live replicas, and wait until they have all changes made so far."""
-        found, caller = await replicas.listed(wait), current_caller()
-
-        def own(models: list[str]) -> list[str]:
-            return [model for model in models if all(map(caller.sees, model.split("+")))]
-
-        for replica in found.data if caller.key else ():
-            replica.host = None
-            replica.resident, replica.transient = own(replica.resident), own(replica.transient)
-        return found
+        return await replicas.listed(wait, current_caller())
 
     return router

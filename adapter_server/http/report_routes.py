@@ -1,6 +1,5 @@
 """`GET /v1/events` and `GET /v1/usage`."""
 
-import asyncio
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal
 
@@ -18,9 +17,7 @@ _MAX_ID = 2**62
 
 
 def report_router(manager: AdapterManager) -> APIRouter:
-    router, catalog = own_router("Reports"), manager.catalog
-    # A long report holds up neither a change nor a load.
-    turn = asyncio.Semaphore(2)
+    router, reports = own_router("Reports"), manager.reports
 
     @router.get("/events")
     async def list_events(
@@ -35,11 +32,8 @@ def report_router(manager: AdapterManager) -> APIRouter:
         """List who changed what."""
         if name and not is_name(name):
             return Page(data=[])
-        query = (name, current_caller().prefix, after, limit + 1)
-        async with turn:
-            found = await asyncio.to_thread(
-                catalog.events.read, *query, newest_first=order == "desc"
-            )
+        query = (current_caller(), name, after, limit + 1)
+        found = await reports.events(*query, newest_first=order == "desc")
         return Page(data=found[:limit], has_more=len(found) > limit)
 
     @router.get("/usage")
@@ -52,9 +46,7 @@ def report_router(manager: AdapterManager) -> APIRouter:
     ) -> Page[UsageRow]:
         """Count requests and tokens by day, key and model, for all replicas."""
         query = (current_caller(), since, until or datetime.now(UTC).date(), offset, limit + 1)
-        async with turn:
-            await manager.ledger.write()
-            found = await asyncio.to_thread(catalog.totals.read, *query)
+        found = await reports.usage(*query)
         return Page(data=found[:limit], has_more=len(found) > limit)
 
     return router

@@ -20,10 +20,16 @@ from adapter_commons.sources.source import Source, parse_source
 from adapter_server.client import live
 from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import describe, describe_added, listed_names
+from adapter_server.lifecycle.description import (
+    describe,
+    describe_added,
+    describe_removal,
+    describe_rolled_back,
+    listed_names,
+)
 from adapter_server.lifecycle.export import export
 from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.replies import AdapterInfo, Part
+from adapter_server.replies import AdapterInfo, Part, Removal
 
 ResultT = TypeVar("ResultT")
 Labels = Mapping[str, str] | None
@@ -135,12 +141,14 @@ class Managing(ABC):
     def rollback_adapter(
         self, name: str, version: int | None = None, *, if_match: str | None = None
     ) -> AdapterInfo:
-        entry = self._call(self._manager.changes.rollback(name, version, _author(if_match)))
-        return describe(self._manager, name, entry)
+        """Without a `version` it undoes the last release, and a repeat changes nothing."""
+        done = self._call(self._manager.changes.rollback(name, version, _author(if_match)))
+        return describe_rolled_back(self._manager, *done)
 
-    def remove_adapter(self, name: str, *, if_match: str | None = None) -> None:
+    def remove_adapter(self, name: str, *, if_match: str | None = None) -> Removal:
         """All its versions, or `name@N` alone."""
-        self._call(self._manager.changes.remove(name, author=_author(if_match)))
+        dropped = self._call(self._manager.changes.remove(name, author=_author(if_match)))
+        return describe_removal(name, dropped)
 
     def export_adapter(
         self, name: str, path: str | PathLike[str], *, part: Part | None = None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from adapter_commons.catalog import releases
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
-from adapter_commons.errors import AdapterError, naming_adapter, quote
+from adapter_commons.errors import AdapterError, RequestError, naming_adapter, quote
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.canonical import CanonicalAdapter
@@ -26,6 +26,7 @@ from adapter_server.lifecycle.follower import Follower
 from adapter_server.lifecycle.intake import Intake
 from adapter_server.lifecycle.remakes import Remakes
 from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.turns import Turns
 
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
@@ -66,6 +67,7 @@ class Changes:
         self._holds: dict[str, ExitStack] = {}
         # So that a catalog that hangs holds up no load. Writers take turns there anyway.
         self._catalog_thread = ThreadPoolExecutor(1, "adapter-change")
+        self._catalog_turns = Turns(each=1)
 
     def close(self) -> None:
         for threads in (self.intake.threads, self._catalog_thread):
@@ -153,39 +155,59 @@ class Changes:
         name, pinned, pin = model.partition("@")
         before = await self._latest(name, author)
         after = releases.updated(before, update, pin if pinned else None)
-        for number in sorted(after.in_service - before.in_service | {update.current or 0} - {0}):
+        is_promoted = update.current or after.shown.number != before.shown.number
+        current = {after.current.number} if is_promoted and after.current else set()
+        for number in sorted(after.in_service - before.in_service | current):
             await self._check_servable(after.version(number))
-        entry = await self.in_catalog(self._catalog.update, name, update, pin or None, author)
+        entry = await self._change(author, self._catalog.update, name, update, pin or None)
         shown = update.model_dump_json(exclude_unset=True)
         logger.info("Adapter %s was updated with %s", quote(model), quote(shown))
         await self._follower.take_in(name, entry)
         return entry
 
-    async def rollback(self, name: str, number: int | None, author: Author | None = None) -> Entry:
-        target = (await self._latest(name, author)).rollback_target(number)
+    async def rollback(
+        self, name: str, number: int | None, author: Author | None = None
+    ) -> tuple[Entry, bool]:
+        """Without a `number` it undoes the last release once, so that a retry is harmless.
+
+        Also returns whether that had been done already.
+        """
+        entry = await self._latest(name, author)
+        if number is None and entry.release.is_rolled_back:
+            return entry, True
+        target = entry.rollback_target(number)
         await self._check_servable(target)
-        entry = await self.in_catalog(self._catalog.rollback, name, target.number, author)
+        entry = await self._change(author, self._catalog.rollback, name, target.number)
         logger.info("Adapter %s was rolled back to version %d", quote(name), target.number)
         await self._follower.take_in(name, entry)
-        return entry
+        return entry, False
 
     async def remove(
         self, model: str, origin: Origin = Origin.API, author: Author | None = None
-    ) -> None:
-        """A name with all its versions, or `name@N` alone. Running requests go on."""
+    ) -> tuple[Version, ...]:
+        """A name with all its versions, or `name@N` alone, which it returns. Requests run on."""
         name, pinned, pin = model.partition("@")
         if pinned:
             await self._latest(name, author)
-            entry = await self.in_catalog(self._catalog.retire, name, pin, author)
-            logger.info("Version %s was retired", quote(model))
-            return await self._follower.take_in(name, entry)
-        await self._follower.sync()  # So that it does not queue up for a catalog that is down.
-        hidden = None if name in self._registry.entries else (await self.hidden()).get(name)
-        await self.in_catalog(self._catalog.remove, name, origin, author)
-        logger.info("Adapter %s was removed with all its versions", quote(name))
-        for digest in hidden.digests if hidden else ():
-            self._collector.note(digest)
-        return await self._follower.take_in(name, None)
+            entry, dropped = await self._change(author, self._catalog.retire, name, pin)
+        else:
+            await self._follower.sync()  # So that it does not queue up for a catalog that is down.
+            entry, dropped = None, await self._change(author, self._catalog.remove, name, origin)
+        self._let_go(dropped, "retired" if pinned else "removed")
+        await self._follower.take_in(name, entry)
+        return dropped
+
+    async def unload(self, name: str, author: Author | None = None) -> None:
+        """Hides the name, so that it keeps its versions and the next add brings it back."""
+        if "@" in name:
+            raise RequestError(
+                f"{quote(name)} is one version, and only a whole name can be unloaded; leave out "
+                "the @ part, or delete the version with DELETE /v1/adapters/NAME@N"
+            )
+        await self._follower.sync()
+        await self._change(author, self._catalog.hide, name, Origin.API)
+        logger.info("Adapter %s was unloaded, and keeps its versions", quote(name))
+        await self._follower.take_in(name, None)
 
     async def hide(self, name: str, owner: Origin) -> None:
         """For a name whose flag or watched subfolder is gone. One that the API changed stays."""
@@ -201,15 +223,32 @@ class Changes:
 
     async def unhide(self, name: str) -> None:
         """For a flag whose source cannot be reached."""
-        if entry := (await self.hidden()).get(name):
+        if entry := (await self.in_catalog(self._catalog.hidden, name)).get(name):
             back = await self.in_catalog(self._catalog.add, name, entry.shown.adapter, entry.owner)
             await self._added(back, entry.owner, AT_ONCE)
 
-    async def hidden(self) -> dict[str, Entry]:
-        return await self.in_catalog(self._catalog.hidden)
+    async def in_catalog(
+        self, work: Callable[..., ResultT], *args: Any, tenant: str = ""
+    ) -> ResultT:
+        """It waits for at most one change of each other tenant."""
+        with await self._catalog_turns.take(tenant):
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._catalog_thread, work, *args)
 
-    async def in_catalog(self, work: Callable[..., ResultT], *args: Any) -> ResultT:
-        return await asyncio.get_running_loop().run_in_executor(self._catalog_thread, work, *args)
+    async def _change(
+        self, author: Author | None, work: Callable[..., ResultT], *args: Any
+    ) -> ResultT:
+        """`work` gets the author as its last argument."""
+        tenant = author.caller.prefix if author else ""
+        return await self.in_catalog(work, *args, author, tenant=tenant)
+
+    def _let_go(self, versions: Sequence[Version], how: str) -> None:
+        """The registry never had those of a hidden name, so the collector hears of them here."""
+        if versions:
+            logger.info("Deleted %s (%s)", ", ".join(map(str, versions)), how)
+        for version in versions:
+            for part in version.adapter.stored:
+                self._collector.note(part.digest)
 
     async def _latest(self, name: str, author: Author | None) -> Entry:
         await self._follower.sync()
@@ -245,7 +284,9 @@ class Changes:
         with holds:
             if adding.arrival.warm:
                 await self._residency.warm(adapter, adding.caller.prefix)
-            return await self.in_catalog(record, holds.pop_all())
+            entry = await self.in_catalog(record, holds.pop_all(), tenant=adding.caller.prefix)
+        self._let_go(entry.dropped, "pushed out by --keep-versions")
+        return entry
 
     async def _added(self, entry: Entry, origin: Origin, arrival: Arrival) -> Entry:
         now = entry.shown if arrival.activate else entry.versions[-1]
@@ -256,5 +297,6 @@ class Changes:
             logger.info("Adapter %s %s version %d (%s %.12s, added by %s)", *what, origin)
         await self._follower.take_in(now.name, entry)
         if arrival.warm:
-            self._residency.demand.note(now.name if arrival.activate else str(now), (now,))
+            model = now.name if arrival.activate else str(now)
+            self._residency.demand.note(model, (now,), has_run=False)
         return entry

@@ -1,6 +1,7 @@
 """An adapter as the admin routes and the Python API describe it."""
 
 import re
+from collections.abc import Iterable
 from itertools import chain
 
 from adapter_commons.catalog.records import Entry, Version
@@ -8,7 +9,8 @@ from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
 from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.replies import AdapterInfo, UseInfo, VersionInfo
+from adapter_server.lifecycle.sight import Sight
+from adapter_server.replies import AdapterInfo, Removal, UseInfo, VersionInfo
 
 
 async def listed_names(
@@ -23,16 +25,37 @@ async def listed_names(
     if part := search.lower():
         names = [name for name in names if part in name.lower()]
     if loaded:
-        tier, caches = manager.residency.tier, manager.residency.caches.values()
+        tier, caches = Sight(manager, caller).tier, manager.residency.caches.values()
         names = manager.registry.likely_holders(names, chain.from_iterable(caches))
-        names = [name for name in names if name in entries and tier(entries[name].shown.adapter)]
+        names = [name for name in names if name in entries and tier(entries[name])]
     return names
 
 
-def describe_hidden(manager: AdapterManager, entry: Entry, caller: Caller = ADMIN) -> AdapterInfo:
-    info = describe(manager, entry.name, entry, caller)
-    info.error = "it is not served, since its flag or watched subfolder is gone; add or remove it"
+def describe_hidden(
+    manager: AdapterManager, entry: Entry, caller: Caller = ADMIN, sight: Sight | None = None
+) -> AdapterInfo:
+    info = describe(manager, entry.name, entry, caller, sight)
+    info.error = (
+        "it is not served, since it was unloaded or its flag or watched subfolder is gone; add or "
+        "remove it"
+    )
     return info
+
+
+def describe_rolled_back(
+    manager: AdapterManager, entry: Entry, was_repeated: bool, caller: Caller = ADMIN
+) -> AdapterInfo:
+    info = describe(manager, entry.name, entry, caller)
+    if was_repeated:
+        info.warnings.append(
+            f"it was rolled back to version {info.version} already, so nothing has changed; name a "
+            "version to go further back"
+        )
+    return info
+
+
+def describe_removal(model: str, dropped: Iterable[Version]) -> Removal:
+    return Removal(name=model, dropped_versions=[version.number for version in dropped])
 
 
 def describe_added(
@@ -42,17 +65,23 @@ def describe_added(
     info = describe(manager, entry.name, entry, caller)
     added = entry.shown if arrival.activate else entry.versions[-1]
     info.added_version, info.warnings = added.number, _warnings(manager, added)
+    info.dropped_versions = [version.number for version in entry.dropped]
     return info
 
 
 def describe(
-    manager: AdapterManager, name: str, entry: Entry | None, caller: Caller = ADMIN
+    manager: AdapterManager,
+    name: str,
+    entry: Entry | None,
+    caller: Caller = ADMIN,
+    sight: Sight | None = None,
 ) -> AdapterInfo:
+    """A listing gives the caller's `sight`, so that it is worked out only once."""
     use = UseInfo.model_validate(manager.usage.of(name), from_attributes=True)
     error = manager.source_errors.get(name)
     if entry is None:
         return AdapterInfo(name=name, use=use, error=error)
-    entry = manager.remakes.served(entry)
+    entry, sight = manager.remakes.served(entry), sight or Sight(manager, caller)
     adapter, release = entry.shown.adapter, entry.release
     return AdapterInfo(
         name=name,
@@ -71,7 +100,7 @@ def describe(
         label_names=list(adapter.classes.label_names) if adapter.classes else None,
         problem_type=adapter.classes.problem_type if adapter.classes else None,
         made_from=adapter.made_from if _sees_all(caller, adapter.made_from or "") else None,
-        residency=manager.residency.tier(adapter).name.lower(),
+        residency=sight.tier(entry).name.lower(),
         versions=[_describe_version(manager, version, caller) for version in entry.versions],
         aliases=dict(release.aliases),
         traffic=dict(release.traffic),
@@ -80,7 +109,7 @@ def describe(
         is_transient=entry.is_transient,
         use=use,
         warnings=_warnings(manager, entry.shown),
-        error=manager.residency.problem(adapter) or error,
+        error=sight.problem(entry) or error,
     )
 
 

@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import os
+import re
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
 from safetensors.torch import save_file
 
 from adapter_commons.catalog.records import Version
-from adapter_commons.errors import RequestError, naming_adapter, quote
+from adapter_commons.errors import RequestError, naming_adapter, quote, writing_to_disk
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.peft_files import PeftFiles
@@ -44,13 +47,25 @@ async def export(
         with ExitStack() as stack:
             parts = version.adapter.stored
             paths = {p: stack.enter_context(manager.store.reading(p.digest)) for p in parts}
-            _write(version, chosen, paths, manager, caller, folder)
+            with writing_to_disk(), _raising_os_errors():
+                _write(version, chosen, paths, manager, caller, folder)
 
     with naming_adapter(str(version)), ExitStack() as holds:
         for each in version.adapter.stored:
             holds.enter_context(manager.store.hold(each.digest))
         await asyncio.to_thread(write)
     return version
+
+
+@contextmanager
+def _raising_os_errors() -> Iterator[None]:
+    """safetensors and tokenizers write from Rust, and give the system's error only as a text."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
 
 
 def _chosen(version: Version, part: Part | None) -> tuple[Adapter, ...]:

@@ -128,8 +128,8 @@ class Follower:
             try:
                 await self._read_keys()
                 revision, changes = await self._changes(self._revision)
-                if revision < self._revision:
-                    logger.warning("The catalog has gone back in time, and is read again")
+                if cause := await self._why_incomplete(revision):
+                    logger.warning("The catalog has %s, and is read again", cause)
                     revision, changes = await self._changes(0)
                     changes = dict.fromkeys(self.registry.entries) | changes
                 changes |= await self._fetch(wanted)
@@ -144,6 +144,14 @@ class Follower:
                 logger.warning("The catalog can be read again")
             self._revision, self._failed = revision, False
             self._take(changes)
+
+    async def _why_incomplete(self, revision: int) -> str | None:
+        """Why the changes up to the catalog's `revision` would not bring the registry up to it."""
+        if revision <= self._revision:
+            return "gone back in time" if revision < self._revision else None
+        loop, has_forgotten = asyncio.get_running_loop(), self._catalog.has_forgotten
+        has_missed = await loop.run_in_executor(self._thread, has_forgotten, self._revision)
+        return "forgotten removals that are new here" if has_missed else None
 
     async def _read_keys(self) -> None:
         read = partial(asyncio.get_running_loop().run_in_executor, self._thread)

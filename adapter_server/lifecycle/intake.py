@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
@@ -26,6 +25,7 @@ from adapter_server.lifecycle.checker import Checker
 from adapter_server.lifecycle.collector import Collector
 from adapter_server.lifecycle.fingerprint import fingerprint_of
 from adapter_server.lifecycle.residency import Residency
+from adapter_server.lifecycle.turns import Turns
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_ADDS = 4
@@ -39,19 +39,14 @@ class Intake:
         self._residency, self._collector = residency, collector
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self.threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
-        self._turns = asyncio.Semaphore(_PARALLEL_ADDS)
-        self._of_tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._turns = Turns(each=_PARALLEL_ADDS - 1, total=_PARALLEL_ADDS)
 
     @asynccontextmanager
     async def turn(self, tenant: str = "") -> AsyncIterator[None]:
         """Held while an adapter's tensors are in memory. No tenant gets all the turns."""
-        own = asyncio.Semaphore(_PARALLEL_ADDS // 2 if tenant else _PARALLEL_ADDS)
-        async with self._of_tenants.setdefault(tenant, own), self._turns:
-            token = adding_tenant.set(tenant)
-            try:
-                yield
-            finally:
-                adding_tenant.reset(token)
+        with await self._turns.take(tenant) as place:
+            place.callback(adding_tenant.reset, adding_tenant.set(tenant))
+            yield
 
     async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str, bool]:
         """Also returns where it came from, and whether it was derived from the base weights."""

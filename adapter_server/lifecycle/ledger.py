@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 
 from adapter_commons.catalog.totals import COUNTS, GROUPS, Totals
@@ -19,16 +19,29 @@ logger = logging.getLogger(__name__)
 WRITE_SECONDS = 2
 _CLOSING_SECONDS = 10
 _ROWS_IN_MEMORY = 10_000
+# A tenant can make up any number of names and aliases. On one day and replica it gets this many
+# rows, and two for each name that it has. Its other models share a row, which no adapter can name.
+TENANT_ROWS, OTHER_MODELS = 1000, "_other"
 _COLUMNS = (*GROUPS, "writer", *COUNTS)
 _Group = tuple[date, str, str, str, str]
+
+
+@dataclass
+class _Sheet:
+    """One tenant's counts on one day."""
+
+    day: date
+    writer: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # By key and model.
+    counts: dict[tuple[str, str], tuple[int, int, int]] = field(default_factory=dict)
 
 
 class Ledger:
     """It writes whole counts into rows of its own, so a write that is repeated adds nothing."""
 
-    def __init__(self, totals: Totals) -> None:
-        self._totals, self._writer = totals, uuid.uuid4().hex
-        self._counts: dict[_Group, tuple[int, int, int]] = {}
+    def __init__(self, totals: Totals, names_under: Callable[[str], int] = lambda _: 0) -> None:
+        self._totals, self._names_under = totals, names_under
+        self._sheets: dict[str, _Sheet] = {}
         self._unwritten: dict[_Group, tuple[int, int, int]] = {}
         self._thread = ThreadPoolExecutor(1, "adapter-usage")
         self._unsettled: set[Callable[[], None]] = set()
@@ -40,17 +53,27 @@ class Ledger:
         return bool(self._unsettled)
 
     def add(self, caller: Caller, model: str, requests: int, prompt: int, completion: int) -> None:
-        if len(self._counts) > _ROWS_IN_MEMORY:
-            self._counts, self._writer = {}, uuid.uuid4().hex
-        group = (datetime.now(UTC).date(), caller.name, caller.prefix, model, self._writer)
-        old = self._counts.get(group, (0, 0, 0))
+        tenant, today = caller.prefix, datetime.now(UTC).date()
+        sheet = self._sheets.get(tenant)
+        if not sheet or sheet.day != today or (not tenant and len(sheet.counts) > _ROWS_IN_MEMORY):
+            sheet = self._sheets[tenant] = _Sheet(today)
+        is_new = tenant and (caller.name, model) not in sheet.counts
+        if is_new and len(sheet.counts) >= TENANT_ROWS + 2 * self._names_under(tenant):
+            model = OTHER_MODELS
+        old = sheet.counts.get((caller.name, model), (0, 0, 0))
         new = (old[0] + requests, old[1] + prompt, old[2] + completion)
-        self._counts[group] = self._unwritten[group] = new
+        sheet.counts[caller.name, model] = new
+        self._unwritten[today, caller.name, tenant, model, sheet.writer] = new
+
+    def unwritten(self) -> list[dict[str, object]]:
+        """As `Totals.write` takes them."""
+        rows = ((*group, *counts) for group, counts in self._unwritten.items())
+        return [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
 
     async def write(self) -> None:
         if not (due := self._unwritten.copy()):
             return
-        rows = [dict(zip(_COLUMNS, (*group, *due[group]), strict=True)) for group in due]
+        rows = self.unwritten()
         await asyncio.get_running_loop().run_in_executor(self._thread, self._totals.write, rows)
         for group, counts in due.items():
             if self._unwritten.get(group) == counts:

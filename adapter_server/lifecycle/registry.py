@@ -51,6 +51,10 @@ class Registry:
     def names_under(self, prefix: str) -> list[str]:
         return self.names[slice(*self._span(prefix))]
 
+    def count_under(self, prefix: str) -> int:
+        start, end = self._span(prefix)
+        return end - start
+
     def references(self, digest: str) -> bool:
         return self._references[digest] > 0 or any(self._entries.packed_with(digest))
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from adapter_commons.catalog.roster import LIVE_SECONDS
 from adapter_commons.errors import StorageError
+from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.log import Incidents
 from adapter_server.replies import EngineState, ReplicaInfo, ReplicaList
@@ -42,7 +43,7 @@ class Replicas:
                 await asyncio.wait_for(self._write(None), _LEAVING_SECONDS)
             self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def listed(self, wait_seconds: float = 0) -> ReplicaList:
+    async def listed(self, wait_seconds: float = 0, caller: Caller = ADMIN) -> ReplicaList:
         """As soon as all have the changes from before this call, or else once the time is up."""
         await self._manager.follower.sync()
         wanted, deadline = self._manager.follower.position, time.monotonic() + wait_seconds
@@ -54,7 +55,7 @@ class Replicas:
                     id=id,
                     seconds_since_seen=age,
                     has_all_changes=all(map(int.__ge__, report["position"], wanted)),
-                    **report,
+                    **(_for_key(report, caller) if caller.key else report),
                 )
                 for id, (age, report) in ({self._id: (0, self._report())} | found).items()
             ]
@@ -71,6 +72,7 @@ class Replicas:
             "started_at": self._started_at,
             "engine": self._engine(),
             "resident": residency.demand.resident(residency.is_loaded),
+            "resident_alone": residency.demand.resident_alone(residency.is_loaded),
             "transient": self._manager.transients.names,
         }
 
@@ -88,3 +90,13 @@ class Replicas:
             await loop.run_in_executor(self._thread, self._roster.write, self._id, report)
         except StorageError as error:
             self._incidents.report(f"This replica cannot say that it is live: {error}")
+
+
+def _for_key(report: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    """A scoped key learns only of its own names. An older release has no `resident_alone`."""
+
+    def own(models: list[str]) -> list[str]:
+        return [model for model in models if all(map(caller.sees, model.split("+")))]
+
+    resident, transient = own(report.get("resident_alone", [])), own(report["transient"])
+    return report | {"host": None, "resident": resident, "transient": transient}

@@ -2,6 +2,8 @@
 
 from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.lifecycle.residency import Tier
+from adapter_server.lifecycle.sight import Sight
 from adapter_server.replies import HeldSlot, KindSlots
 
 _VERSIONS_SHOWN = 3
@@ -13,18 +15,19 @@ def describe_slots(manager: AdapterManager, caller: Caller = ADMIN) -> list[Kind
     A tenant learns only of its own adapters and requests.
     """
     residency, kinds, tenant = manager.residency, [], caller.prefix or None
-    loaded = {digest for cache in residency.caches.values() for digest in cache}
+    highest = Sight(manager, caller).highest_tier
+    loaded = {digest for cache in residency.caches.values() for digest in cache if highest(digest)}
     versions = _versions_of(manager, loaded, caller)
     for kind, room in manager.limits.rooms.items():
         cache, gate = residency.caches[kind], residency.caches[kind].gate
         held = [
             HeldSlot(digest=d, versions=versions.get(d, []), running=gate.in_use(d, tenant))
             for d in residency.slots[kind].digests
-            if d in versions or not tenant
+            if not tenant or (d in versions and highest(d) is Tier.DEVICE)
         ]
         held.sort(key=lambda slot: slot.versions)
         counts = {
-            "loaded": sum(digest in versions for digest in cache) if tenant else len(cache),
+            "loaded": sum(digest in loaded for digest in cache),
             "max_loaded": room.loaded,
             "waiting": cache.waiting(tenant),
         }

@@ -79,6 +79,12 @@ def test_vllms_load_and_unload_routes(server, home, folders, answers_as):
     unloaded = server.http.post("/v1/unload_lora_adapter", json=body)
     assert unloaded.text == "Success: LoRA adapter 'sql' removed successfully."
     assert "'sql'" in server.refusal("/v1/unload_lora_adapter", 404, **body)
+    assert "'sql'" in server.refusal("/v1/completions", 404, model="sql", prompt="a")
+    assert load("qv").is_success
+    answers_as("sql@2", "wide")
+    assert load("wide", load_inplace=True).text.endswith("successfully. Dropped sql@1.")
+    assert "whole name" in server.refusal("/v1/unload_lora_adapter", 400, lora_name="sql@2")
+    assert server.http.delete("/v1/adapters/sql").json()["dropped_versions"] == [2, 3, 4]
 
 
 def test_the_commands(server, folders, answers_as):
@@ -102,7 +108,7 @@ def test_the_commands(server, folders, answers_as):
 
     assert "--max-prompt-adapter-tokens 100" in cli("add", "cli", folders["long"], status=1).stderr
     assert "--admin-key" in cli("remove", "cli", "--admin-key", API_KEY, status=1).stderr
-    assert cli("remove", "cli").stdout == "Removed cli\n"
+    assert cli("remove", "cli").stdout == "Removed cli (cli@1, cli@2)\n"
     assert cli("show", "cli", "--json", status=1).stdout == ""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

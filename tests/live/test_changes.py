@@ -71,8 +71,9 @@ def test_rollback_pinning_and_the_number_of_kept_versions(server, home, folders,
     assert server.http.post("/v1/adapters/r/rollback").json()["version"] == 3
     assert answers_as("r", "qv") == "r@3"
     assert answers_as("r@2+r", "twin-a+qv") == "r@2+r@3"
-    assert server.post("/v1/adapters/r/rollback")["version"] == 2
-    assert "no version before 2" in server.refusal("/v1/adapters/r/rollback", 400)
+    repeated = server.post("/v1/adapters/r/rollback")
+    assert repeated["version"] == 3 and "nothing has changed" in repeated["warnings"][-1]
+    assert server.post("/v1/adapters/r/rollback", version=2)["version"] == 2
     assert "no version '9'" in server.refusal("/v1/adapters/r/rollback", 404, version=9)
     assert server.post("/v1/adapters/r/rollback", version=4)["digest"] == digests[3]
     assert answers_as("r", "wide") == "r@4"
@@ -115,7 +116,8 @@ def test_a_remove_frees_memory_after_n_requests_beams_and_dropped_streams(server
     assert server.metric("adapter_server_loaded_adapters") >= 2
 
     for name in ("p", "l"):
-        assert server.http.delete(f"/v1/adapters/{name}").json() == {"name": name, "deleted": True}
+        removal = {"name": name, "deleted": True, "dropped_versions": [1]}
+        assert server.http.delete(f"/v1/adapters/{name}").json() == removal
     wait_until(lambda: server.metric("adapter_server_loaded_adapters") == 0 and not stored(home))
     reports = server.post("/collective_rpc", method="slot_reports")["results"][0]
     assert [report["digests"] for report in reports.values()] == [[]] * 5

@@ -70,7 +70,7 @@ def test_a_secret_is_stored_nowhere_and_ends_when_revoked_or_expired(folder):
     keys, keyring = folder.catalog.keys, Keyring()
     secret, _ = keys.create(NewKey(name="k", prefix="a/"), "admin")
     expired, _ = keys.create(KeyTerms(name="old", prefix="a/", expires_at=1), "admin")
-    assert secret.encode() not in (folder.path / "catalog.sqlite").read_bytes()
+    assert not any(secret.encode() in file.read_bytes() for file in folder.path.glob("catalog.*"))
     keyring.apply(*keys.changes(), is_whole=True)
     assert (keyring.caller(secret).prefix, keyring.caller(secret + "x")) == ("a/", None)
     keys.revoke("k", "admin")

@@ -1,0 +1,56 @@
+"""Reads events, usage and hidden names. A long report holds up no change, load or other tenant."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from functools import partial
+from typing import TypeVar
+
+from adapter_commons.catalog.database import Catalog
+from adapter_commons.catalog.records import Entry
+from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.errors import OutageError, StorageError
+from adapter_commons.identity.callers import Caller
+from adapter_server.lifecycle.ledger import Ledger
+from adapter_server.lifecycle.turns import Turns
+
+ResultT = TypeVar("ResultT")
+_PARALLEL_READS = 4
+
+
+class Reports:
+    def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
+        self._catalog, self._ledger = catalog, ledger
+        self._turns = Turns(each=1, total=_PARALLEL_READS)
+        self._threads = ThreadPoolExecutor(_PARALLEL_READS, "adapter-report")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def events(
+        self, caller: Caller, name: str, after: int, limit: int, *, newest_first: bool
+    ) -> list[Event]:
+        query = (name, caller.prefix, after, limit)
+        read = partial(self._catalog.events.read, *query, newest_first=newest_first)
+        return await self._read(caller, read)
+
+    async def usage(
+        self, caller: Caller, since: date, until: date, offset: int, limit: int
+    ) -> list[UsageRow]:
+        """It includes what this replica has counted so far, even if the disk is full."""
+        read = partial(self._catalog.totals.read, caller, since, until, offset, limit)
+        try:
+            await self._ledger.write()
+        except OutageError:
+            raise
+        except StorageError:
+            read = partial(read, unwritten=self._ledger.unwritten())
+        return await self._read(caller, read)
+
+    async def hidden(self, caller: Caller) -> dict[str, Entry]:
+        return await self._read(caller, partial(self._catalog.hidden, caller.prefix))
+
+    async def _read(self, caller: Caller, read: Callable[[], ResultT]) -> ResultT:
+        with await self._turns.take(caller.prefix):
+            return await asyncio.get_running_loop().run_in_executor(self._threads, read)
