@@ -106,8 +106,9 @@ class Soak:
             else:
                 client.remove_adapter(f"{name}@{one}" if action == "retire" else name, **same)
         except RefusalError as error:
-            # There may be nothing to roll back to, and a version in service cannot be retired.
-            if (action, error.status) not in (("rollback", 400), ("retire", 409)):
+            # There may be nothing to roll back to, a version in service cannot be retired, and a
+            # name may have all the staged versions that it can.
+            if (action, error.status) not in (("rollback", 400), ("retire", 409), ("stage", 409)):
                 raise
             action = f"{action}, rightly refused"
         self.note(name, None if action == "remove" else client.get_adapter(name).model_dump())

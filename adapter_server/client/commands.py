@@ -81,7 +81,9 @@ def add_client_commands(commands: Any) -> None:
         tables.show_list,
     )
     listing.add_argument(
-        "--hidden", action="store_true", help="list those whose flag or watched subfolder is gone"
+        "--hidden",
+        action="store_true",
+        help="list those that were unloaded or whose source is gone",
     )
     show = add_command(
         commands,
@@ -110,7 +112,7 @@ def add_client_commands(commands: Any) -> None:
     keep.add_argument("--off", action="store_true", help="stop that")
     rollback = change(
         "rollback",
-        "end a split, or make an earlier version current",
+        "undo the last release once, or make an earlier version current",
         lambda api, args: api.rollback_adapter(args.name, args.version, if_match=args.if_match),
         tables.show_current,
     )

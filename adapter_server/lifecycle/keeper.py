@@ -23,7 +23,7 @@ async def keep_loaded(registry: Registry, residency: Residency) -> None:
             try:
                 await residency.warm(part)
                 if (entry := registry.entries.get(name)) and entry.current:
-                    residency.demand.note(name, (entry.current,))
+                    residency.demand.note(name, (entry.current,), has_run=False)
             except RefusalError as error:
                 line = f"Adapter {quote(name)} cannot be kept loaded: {with_cause(error)}"
                 residency.incidents.report(line)

@@ -17,6 +17,7 @@ from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.quotas import Quotas
 from adapter_server.lifecycle.registry import Registry
 from adapter_server.lifecycle.remakes import Remakes
+from adapter_server.lifecycle.reports import Reports
 from adapter_server.lifecycle.residency import Residency
 from adapter_server.lifecycle.transients import Transients
 from adapter_server.lifecycle.usage import Usage
@@ -39,7 +40,9 @@ class AdapterManager:
         self.changes = Changes(folder, checker, residency, follower, self.collector, self.remakes)
         self.transients = Transients(self.changes, follower, residency, self.collector, self._apply)
         self.leasing = Leasing(folder.store, checker, residency, follower, usage)
-        self.keyring, self.ledger = follower.keyring, Ledger(folder.catalog.totals)
+        self.keyring, self.checker = follower.keyring, checker
+        self.ledger = Ledger(folder.catalog.totals, self.registry.count_under)
+        self.reports = Reports(folder.catalog, self.ledger)
         self.quotas = Quotas(self.registry, folder.catalog.keep_versions)
         # Why a name in the watched folder is not served as it stands there.
         self.source_errors: dict[str, str] = {}
@@ -63,6 +66,7 @@ class AdapterManager:
             self.changes.close()
             self.transients.close()
             self.remakes.close()
+            self.reports.close()
             await self.ledger.close()
 
     async def _collect(self) -> None:

@@ -30,7 +30,7 @@ async def preload(manager: AdapterManager) -> None:
             for version in versions:
                 await residency.warm(version.adapter)
                 manager.preloaded.add(version.name)
-            residency.demand.note(model, versions)
+            residency.demand.note(model, versions, has_run=False)
         except Exception as error:  # A request would be told the same.
             residency.incidents.report(f"{quote(model)} was not preloaded: {with_cause(error)}")
 

@@ -66,7 +66,7 @@ class Residency:
         limits = checker.limits
         self._max_waiting = limits.max_waiting
         rooms = limits.rooms
-        self.company, self.demand = Company(), Demand()
+        self.company, self.demand = Company(), Demand(rooms)
         self.caches = {
             kind: HostCache(r.loaded, r.in_use, self, self.company) for kind, r in rooms.items()
         }

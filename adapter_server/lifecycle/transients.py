@@ -57,7 +57,7 @@ class Transients:
             self._loads[name] = _Load(holds, old.hidden)
             self._apply({name: entry})
         adapter = entry.shown.adapter
-        self._residency.demand.note(name, entry.versions)
+        self._residency.demand.note(name, entry.versions, has_run=False)
         logger.info("Adapter %s was loaded transiently (%.12s)", quote(name), adapter.digest)
         # A trainer has paused the engine now, so this costs no stream anything. If it fails, the
         # first request tries again and gives the reason.
