@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from sqlalchemy import Subquery, func, select
+from sqlalchemy import JSON, ColumnElement, Connection, Subquery, cast, func, literal, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from adapter_commons.catalog.connections import Database
@@ -57,12 +57,12 @@ class Totals:
     ) -> list[UsageRow]:
         """Summed over the writers, from `since` up to and including `until`.
 
-        `unwritten` are rows that `write` has refused because SQLite's disk is full. They count too.
+        `unwritten` are rows that `write` has not taken yet. They count too.
         """
         with self._database.transaction(writes=False) as db:
             rows = own_rows(db, select(usage), usage.c.prefix, caller.prefix)
             if own := [row for row in unwritten if caller.sees(row["prefix"])]:
-                rows = _as_if_written(rows, own)
+                rows = _as_if_written(db, rows, own)
             groups = [rows.c[name] for name in GROUPS]
             query = select(*groups, *(func.sum(rows.c[name]).label(name) for name in COUNTS))
             query = query.where(rows.c.day.between(since, until))
@@ -72,10 +72,17 @@ class Totals:
             return [UsageRow(**row._mapping) for row in db.execute(query)]
 
 
-def _as_if_written(stored: Subquery, unwritten: Sequence[Mapping[str, Any]]) -> Subquery:
+def _as_if_written(
+    db: Connection, stored: Subquery, unwritten: Sequence[Mapping[str, Any]]
+) -> Subquery:
     """A writer's counts only grow, so of two rows with the same key the larger is the newer."""
-    given = func.json_each(json.dumps(unwritten, default=str)).table_valued("value")
-    fields = (func.json_extract(given.c.value, f"$.{column.name}") for column in stored.c)
+    text, fields = json.dumps(unwritten, default=str), list[ColumnElement[Any]]()
+    if db.dialect.name == "sqlite":
+        row = func.json_each(text).table_valued("value").c.value
+        fields += (func.json_extract(row, f"$.{each.name}") for each in stored.c)
+    else:
+        row = func.json_array_elements(cast(literal(text), JSON)).table_valued("value").c.value
+        fields += (cast(func.json_extract_path_text(row, c.name), c.type) for c in stored.c)
     both = select(stored).union_all(select(*fields)).subquery()
     key = [both.c[column.name] for column in usage.primary_key]
     newest = select(*key, *(func.max(both.c[name]).label(name) for name in COUNTS))

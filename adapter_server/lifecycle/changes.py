@@ -223,7 +223,8 @@ class Changes:
 
     async def unhide(self, name: str) -> None:
         """For a flag whose source cannot be reached."""
-        if entry := (await self.in_catalog(self._catalog.hidden, name)).get(name):
+        entry = (await self.in_catalog(self._catalog.hidden, name)).get(name)
+        if entry and entry.current:
             back = await self.in_catalog(self._catalog.add, name, entry.shown.adapter, entry.owner)
             await self._added(back, entry.owner, AT_ONCE)
 

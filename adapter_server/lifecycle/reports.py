@@ -10,13 +10,15 @@ from typing import TypeVar
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import Event, UsageRow
-from adapter_commons.errors import OutageError, StorageError
+from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
 from adapter_server.lifecycle.ledger import Ledger
 from adapter_server.lifecycle.turns import Turns
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_READS = 4
+# Counts that are written first make a cheaper query, but a reader does not wait long for that.
+_WRITE_SECONDS = 0.2
 
 
 class Reports:
@@ -38,13 +40,11 @@ class Reports:
     async def usage(
         self, caller: Caller, since: date, until: date, offset: int, limit: int
     ) -> list[UsageRow]:
-        """It includes what this replica has counted so far, even if the disk is full."""
+        """It includes what this replica has counted so far, even if that cannot be written."""
         read = partial(self._catalog.totals.read, caller, since, until, offset, limit)
         try:
-            await self._ledger.write()
-        except OutageError:
-            raise
-        except StorageError:
+            await asyncio.wait_for(self._ledger.write(), _WRITE_SECONDS)
+        except (StorageError, TimeoutError):
             read = partial(read, unwritten=self._ledger.unwritten())
         return await self._read(caller, read)
 

@@ -14,6 +14,7 @@ from adapter_commons.identity.callers import NewKey
 from adapter_commons.shared.opening import open_shared_store
 from tests.unit.test_tenants_apart import (
     assert_a_tenants_records_are_bounded,
+    assert_usage_is_read_whole_while_a_writer_has_the_turn,
     crowd_the_catalog,
     read_all_of_b,
 )
@@ -57,6 +58,10 @@ def test_no_connection_is_made_to_a_server_that_cannot_write(database):
 
 def test_a_tenants_events_and_removed_names_are_bounded(folder, monkeypatch):
     assert_a_tenants_records_are_bounded(folder, monkeypatch)
+
+
+def test_usage_is_read_whole_while_a_writer_has_the_turn(folder):
+    assert_usage_is_read_whole_while_a_writer_has_the_turn(folder)
 
 
 def test_a_tenants_reads_touch_only_its_own_rows(folder):

@@ -73,7 +73,8 @@ def test_usage_is_read_whole_from_a_full_disk_and_written_once_there_is_room(dis
                 change()
                 assert await counts(tenant) == [("a/x", 2, 15)]
                 assert await counts(ADMIN) == [("b", 1, 7), ("a/x", 2, 15)]
-            assert not manager.ledger.unwritten()
+            await manager.ledger.write()
+            assert len(manager.catalog.totals.rows()) == 2
 
     asyncio.run(run())
 

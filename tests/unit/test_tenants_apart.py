@@ -145,6 +145,24 @@ def test_made_up_models_share_a_row_and_lose_no_count(folder, monkeypatch):
     assert len(rows_in(folder, schema.usage)) == 7 + 1
 
 
+def assert_usage_is_read_whole_while_a_writer_has_the_turn(folder):
+    async def run():
+        async with manager_in_memory(None, folder=folder) as (manager, _):
+            manager.ledger.add(A, "a/x", 1, 10, 0)
+            await manager.ledger.write()
+            with folder.catalog._database.transaction():
+                for caller, model in ((A, "a/x"), (A, "a/y"), (B, "b/x")):
+                    manager.ledger.add(caller, model, 1, 5, 0)
+                rows = await manager.reports.usage(A, date.min, date.max, 0, 9)
+            assert [(row.model, row.prompt_tokens) for row in rows] == [("a/x", 15), ("a/y", 5)]
+
+    asyncio.run(run())
+
+
+def test_usage_is_read_whole_while_a_writer_has_the_turn(folder):
+    assert_usage_is_read_whole_while_a_writer_has_the_turn(folder)
+
+
 def crowd_the_catalog(folder, count):
     """With the rows of tenants whose prefixes sort before and after that of `B`."""
     add_as(folder, B, "b/x")
@@ -200,7 +218,9 @@ def test_a_tenants_slow_reports_hold_up_no_others(tmp_path, monkeypatch):
         async with manager_in_memory(tmp_path) as (manager, _), asyncio.timeout(20):
             with released_at_the_end() as release:
                 totals, query = manager.catalog.totals, (date.min, date.max, 0, 9)
-                monkeypatch.setattr(totals, "read", lambda who, *_: who is B or release.wait())
+                monkeypatch.setattr(
+                    totals, "read", lambda who, *_, **__: who is B or release.wait()
+                )
                 flood = asyncio.gather(*(manager.reports.usage(A, *query) for _ in range(16)))
                 await asyncio.sleep(0.05)
                 assert await manager.reports.usage(B, *query)
