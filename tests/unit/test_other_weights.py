@@ -144,6 +144,8 @@ async def assert_each_server_converts_its_flags(world, path, folders=(None, None
                     for digest in digests:
                         manager.store.verify(digest)
             assert served(first, "dora") != served(second, "dora")
+            # The conversions above held the event loop, and a poll that long counts as an outage.
+            await second.follower.sync()
             assert_refused(second, "pissa")
             info = show(second, "dora", await second.changes.update("dora", Update()))
             assert (info.version, info.error) == (1, None) and "other weights" in info.warnings[-1]
