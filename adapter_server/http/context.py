@@ -90,3 +90,9 @@ current_context: ContextVar[Context] = ContextVar("context")
 def current_caller() -> Caller:
     """Fails outside of a request, so that no tenant's work passes for the operator's."""
     return current_context.get().caller
+
+
+def tenant_for_turns() -> str:
+    """For sharing threads, where a call from Python counts as the operator's."""
+    context = current_context.get(None)
+    return context.caller.prefix if context else ""

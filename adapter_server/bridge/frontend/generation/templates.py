@@ -27,7 +27,7 @@ from adapter_commons.templates.template_sandbox import FULL, SANDBOX, render
 from adapter_commons.templates.turns import in_turn
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
-from adapter_server.http.context import current_caller
+from adapter_server.http.context import tenant_for_turns
 from adapter_server.lifecycle.templates import Templates
 
 _STUDY = "adapter_server.bridge.frontend.generation.template_job:study"
@@ -101,7 +101,7 @@ class SandboxedTemplates:
         if (study := self._studies.get(key)) is None:
             with _naming(model):
                 takes_parts, variables = await in_turn(
-                    current_caller().prefix,
+                    tenant_for_turns(),
                     lambda budget: SANDBOX.run(_STUDY, text, **budget),
                     FULL,
                 )
@@ -136,7 +136,7 @@ class SandboxedTemplates:
             variables = given.args[0]
         with _naming(template.model):
             job = partial(render, template.text, variables)
-            text = await in_turn(current_caller().prefix, job, FULL)
+            text = await in_turn(tenant_for_turns(), job, FULL)
         return await run_stand_in(lambda: text)
 
 

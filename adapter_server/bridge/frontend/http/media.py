@@ -23,7 +23,7 @@ from vllm.multimodal.media import connector, image
 from adapter_commons.errors import quote
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.turns import Turns
-from adapter_server.http.context import Context, current_caller, current_context
+from adapter_server.http.context import Context, current_context, tenant_for_turns
 
 # For all images of one request. Each takes four bytes.
 _MAX_PIXELS, _PIXELS_VARIABLE = 2**25, "VLLM_MAX_IMAGE_PIXELS"
@@ -51,7 +51,7 @@ class MediaTurns:
         parts = (part for content in contents if isinstance(content, list) for part in content)
         if not any(isinstance(part, dict) and part.keys() & _MEDIA_KEYS for part in parts):
             return nullcontext()
-        return self._turns.setdefault(current_caller().prefix, asyncio.Semaphore(_REQUESTS_AT_ONCE))
+        return self._turns.setdefault(tenant_for_turns(), asyncio.Semaphore(_REQUESTS_AT_ONCE))
 
 
 @cache

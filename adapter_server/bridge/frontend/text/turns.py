@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from adapter_server.http.context import current_caller
+from adapter_server.http.context import tenant_for_turns
 
 ResultT = TypeVar("ResultT")
 _Job = tuple["Future[Any]", Callable[[], Any]]
@@ -37,7 +37,7 @@ class Turns(Executor):
         future: Future[ResultT] = Future()
         job = partial(copy_context().run, fn, *args, **kwargs)
         with self._lock:
-            self._waiting.setdefault(current_caller().prefix, deque()).append((future, job))
+            self._waiting.setdefault(tenant_for_turns(), deque()).append((future, job))
         self._threads.submit(self._work)
         return future
 
