@@ -180,4 +180,5 @@ def test_the_proof_runs_on_the_newest_releases_gpu_runner(tiny_llama):
     flags = ["--dtype", "float32", "--enforce-eager"]
     result = run_cli("check", "--model", tiny_llama, *flags, env=env)
     assert result.stdout.endswith("It can be served.\n"), result.stdout + result.stderr
-    assert "As in PEFT: a prefix" in result.stdout
+    # The image has no PEFT.
+    assert "As in Transformers: a prefix" in result.stdout
