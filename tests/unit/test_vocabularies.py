@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from vllm.engine.arg_utils import EngineArgs
-from vllm.renderers import TokenizeParams, renderer_from_config
+from vllm.renderers import ChatParams, TokenizeParams, renderer_from_config
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
@@ -15,9 +15,13 @@ from adapter_commons.store.files import Store
 from adapter_commons.tokenizer.description import Description
 from adapter_commons.tokenizer.stored import as_part
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
+from adapter_server.bridge.frontend.http.media import bound_media
 from tests.support.contexts import as_request
 from tests.support.models import byte_tokenizer
 from tests.support.tokenizers import BACKTRACKING, TENFOLD
+from tests.support.vision import as_url, picture, save_vision_model
+
+LIMITS = SimpleNamespace(max_tokenizers=2, max_request_bytes=2**25)
 
 
 class Engine:
@@ -30,8 +34,7 @@ class Engine:
 
 @pytest.fixture(scope="module")
 def vocabularies(tiny_llama, tiny_base):
-    limits = SimpleNamespace(max_tokenizers=2, max_request_bytes=2**25)
-    return Vocabularies(Engine(tiny_llama), limits, tiny_base.checkpoint)
+    return Vocabularies(Engine(tiny_llama), LIMITS, tiny_base.checkpoint)
 
 
 @pytest.fixture
@@ -69,3 +72,23 @@ def test_an_adapters_renderer_has_its_tokenizer_and_the_bounds(attach):
     assert ids_of("ABC") == byte_tokenizer().encode("abc")
     with pytest.raises(RequestError, match="more than 65536 tokens"):
         ids_of("a" * 3_000_000)
+
+
+def test_a_chat_with_an_image_renders_as_without_the_bounds(tmp_path, tiny_base):
+    engine = Engine(save_vision_model("gemma3", tmp_path))
+    parts = [{"type": "image_url", "image_url": {"url": as_url(picture(0))}}]
+
+    def ids():
+        params = ChatParams(chat_template_kwargs={"tokenize": False})
+        rendering = engine.renderer.render_chat_async(
+            [[{"role": "user", "content": parts}]], params
+        )
+        (prompt,) = asyncio.run(rendering)[1]
+        assert prompt["mm_placeholders"]["image"]
+        return prompt["prompt_token_ids"]
+
+    expected = ids()
+    Vocabularies(engine, LIMITS, tiny_base.checkpoint)
+    bound_media()
+    with as_request():
+        assert ids() == expected
