@@ -6,7 +6,6 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
 from adapter_server.http.context import current_caller, current_context
-from adapter_server.http.downloads import Download
 from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.routers import own_router
 from adapter_server.lifecycle.archives import Archives
@@ -29,6 +28,6 @@ def export_router(manager: AdapterManager) -> APIRouter:
         version, archive = await archives.make(name, part, current_caller(), stack)
         filename = f"{version.name.replace('/', '_').replace(':', '_')}-{version.number}.zip"
         headers = {VERSIONS_HEADER: str(version), "Cache-Control": "no-store"}
-        return Download(archive, headers=headers, filename=filename)
+        return FileResponse(archive, headers=headers, filename=filename)
 
     return router

@@ -28,7 +28,7 @@ class Tenants:
             for name, folder in folders.items():
                 admin.add_adapter(tenant + name, folder)
         admin.add_adapter(f"{LOUD}lora", zoo.loras["qv"])
-        self._loud = Loud(LOUD, context, zoo.loras["qv"], zoo.model, self._rng)
+        self._loud = Loud(LOUD, context, zoo.loras["qv"], Path(zoo.model), self._rng)
 
     def assigned(self, request: Request) -> Request:
         """To a caller who may send it, with that caller's names."""

@@ -6,9 +6,9 @@ import threading
 import psutil
 import pytest
 
+from adapter_commons.admission.threads import FairThreads
 from adapter_commons.templates.sandbox import JobError, LimitError, Sandbox, TimeLimitError
 from adapter_commons.templates.sandbox_process import Prepared
-from adapter_commons.templates.turns import FairThreads
 
 
 @pytest.fixture

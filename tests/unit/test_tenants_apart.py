@@ -16,7 +16,6 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
 from adapter_commons.store.folder import open_store
 from adapter_commons.worker.slots import SlotReport
-from adapter_server.http import downloads
 from adapter_server.lifecycle import archives, collector, ledger
 from adapter_server.lifecycle.changes import Adding
 from adapter_server.lifecycle.description import describe, listed_names
@@ -293,21 +292,3 @@ def test_unread_exports_are_bounded_and_hold_up_no_others(tmp_path):
             assert not list((tmp_path / "scratch").iterdir())
 
     asyncio.run(run())
-
-
-def test_a_download_that_is_not_read_is_cut_off(tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "CHUNK_SECONDS", 0.05)
-    (file := tmp_path / "files.zip").write_bytes(bytes(3 * downloads.Download.chunk_size))
-    sent = []
-
-    async def send(message):
-        sent.append(message["type"])
-        if message["type"] == "http.response.body":
-            await asyncio.Event().wait()
-
-    async def run():
-        scope = {"type": "http", "method": "GET", "headers": []}
-        await asyncio.wait_for(downloads.Download(file)(scope, asyncio.Event().wait, send), 20)
-
-    asyncio.run(run())
-    assert sent == ["http.response.start", "http.response.body"]

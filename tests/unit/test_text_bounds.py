@@ -16,8 +16,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers.hf import get_cached_tokenizer, maybe_make_thread_pool
 
 from adapter_server.bridge.frontend.text.bounds import TextBounds, truncating
+from adapter_server.bridge.frontend.text.threads import TextThreads
 from adapter_server.bridge.frontend.text.tokenizer import bound_tokenizer
-from adapter_server.bridge.frontend.text.turns import TextThreads
 from tests.support.contexts import as_request
 from tests.support.models import CONTEXT, byte_tokenizer
 from tests.support.server import ROOT

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from vllm.tokenizers.hf import get_cached_tokenizer
 from vllm.v1.structured_output import backend_outlines
 
-from adapter_commons.templates.turns import FairThreads
+from adapter_commons.admission.threads import FairThreads
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import scheduler as patches
 from adapter_server.bridge.grammar_limits import GRAMMAR_BYTES, GrammarCost

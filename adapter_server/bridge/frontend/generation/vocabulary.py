@@ -27,8 +27,8 @@ from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.rules import Rules
 from adapter_server.bridge.frontend.text.bounds import TextBounds
 from adapter_server.bridge.frontend.text.detokenizing import contain_failures
+from adapter_server.bridge.frontend.text.threads import TenantThreads, TextThreads
 from adapter_server.bridge.frontend.text.tokenizer import bound_tokenizer, copying_on_demand
-from adapter_server.bridge.frontend.text.turns import TextThreads, Turns
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.http.context import current_context
 from adapter_server.lifecycle.lease import Lease
@@ -108,7 +108,10 @@ class Vocabularies:
         self._refused: LRUCache[_Key, str] = LRUCache(_KEPT_REFUSALS)
         self._renderers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         # One is built at a time, since a large tokenizer takes hundreds of megabytes.
-        self._builder, self._checkpoint = Turns("tokenizer-build", threads=1, each=1), checkpoint
+        self._builder, self._checkpoint = (
+            TenantThreads("tokenizer-build", threads=1, each=1),
+            checkpoint,
+        )
         self._building: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
         self.threads = TextThreads(config.renderer_num_workers)
         self.bounds = TextBounds(config.max_model_len, limits.max_request_bytes)

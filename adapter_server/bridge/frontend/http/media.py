@@ -22,7 +22,7 @@ from vllm.multimodal.media import connector, image
 
 from adapter_commons.errors import quote
 from adapter_server.bridge.contract import text as patches
-from adapter_server.bridge.frontend.text.turns import Turns
+from adapter_server.bridge.frontend.text.threads import TenantThreads
 from adapter_server.http.context import Context, current_context, tenant_for_turns
 
 # For all images of one request. Each takes four bytes.
@@ -64,7 +64,7 @@ def bound_media() -> None:
         (patches.OPEN_IMAGE, image, _open_image),
     ):
         patch.around(owner)(_for_requests(wrapper))
-    patches.MEDIA_THREADS.set(connector, Turns("media", _THREADS, each=1))
+    patches.MEDIA_THREADS.set(connector, TenantThreads("media", _THREADS, each=1))
 
 
 def _for_requests(wrapper: Callable[..., Any]) -> Callable[..., Any]:

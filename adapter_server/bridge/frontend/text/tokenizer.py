@@ -13,7 +13,7 @@ from adapter_commons.errors import quote
 from adapter_commons.tokenizer.pieces import NoSeamError, Pieces, Tokens
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.bounds import TextBounds, TextError, render_time_limit
-from adapter_server.bridge.frontend.text.turns import SHORT, is_larger
+from adapter_server.bridge.frontend.text.threads import SHORT, is_larger
 from adapter_server.http.context import current_context
 
 _OPTIONS = {"add_special_tokens", "truncation", "max_length"}

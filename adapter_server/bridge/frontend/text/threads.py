@@ -1,20 +1,18 @@
 """Threads at which tenants take turns."""
 
 import asyncio
-import threading
-from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from adapter_commons.admission.threads import FairThreads
 from adapter_server.http.context import tenant_for_turns
 
 ResultT = TypeVar("ResultT")
-_Job = tuple["Future[Any]", Callable[[], Any]]
 # In characters. Such a job takes a few milliseconds.
 SHORT = 4096
 # What a number, or the place of a value in a list or an object, counts as.
@@ -23,54 +21,23 @@ _VALUE_SIZE = 4
 _LONG_TENANTS = 4
 
 
-class Turns(Executor):
+class TenantThreads(Executor):
     """A tenant has up to `each` of the threads. A job runs in the context that submitted it."""
 
     def __init__(self, name: str, threads: int, each: int) -> None:
-        self._threads, self._each = ThreadPoolExecutor(threads, name), each
-        self._lock = threading.Lock()
-        # The tenant whose last job ended longest ago comes first.
-        self._waiting: dict[object, deque[_Job]] = {}
-        self._running: Counter[object] = Counter()
+        self._threads = FairThreads(threads, name, each)
 
     def submit(self, fn: Callable[..., ResultT], /, *args: Any, **kwargs: Any) -> Future[ResultT]:
-        future: Future[ResultT] = Future()
         job = partial(copy_context().run, fn, *args, **kwargs)
-        with self._lock:
-            self._waiting.setdefault(tenant_for_turns(), deque()).append((future, job))
-        self._threads.submit(self._work)
-        return future
-
-    def _work(self) -> None:
-        while taken := self._take():
-            tenant, (future, job) = taken
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
-            with self._lock:
-                self._running -= Counter([tenant])
-                if jobs := self._waiting.pop(tenant, None):
-                    self._waiting[tenant] = jobs
-
-    def _take(self) -> tuple[object, _Job] | None:
-        with self._lock:
-            for tenant, jobs in self._waiting.items():
-                if self._running[tenant] < self._each:
-                    self._running[tenant] += 1
-                    if len(jobs) == 1:
-                        del self._waiting[tenant]
-                    return tenant, jobs.popleft()
-        return None
+        return self._threads.submit(tenant_for_turns(), job)
 
 
 class TextThreads:
     """They take the place of the renderers' threads. A short job never waits for a long one."""
 
     def __init__(self, each: int) -> None:
-        self._short = Turns("short-text", each, each)
-        self._long = Turns("long-text", each * _LONG_TENANTS, each)
+        self._short = TenantThreads("short-text", each, each)
+        self._long = TenantThreads("long-text", each * _LONG_TENANTS, each)
 
     def submit(self, fn: Callable[..., ResultT], /, *args: Any, **kwargs: Any) -> Future[ResultT]:
         turns = self._long if is_larger((fn, args, kwargs), SHORT) else self._short
