@@ -12,7 +12,7 @@ from adapter_server.client.api import Json
 from benchmarks import page
 from benchmarks.rounds import alternate
 from benchmarks.servers import Ours
-from tests.support.server import ROOT
+from tests.support.server import ASSUMED_PROOF, ROOT
 
 # The last commit without them.
 _BEFORE = "a91d3e2"
@@ -40,7 +40,8 @@ def run() -> list[str]:
         with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
             archive.extractall(folder, filter="data")
         # The second setting keeps the working directory off the import path.
-        with Ours(env={"PYTHONPATH": folder, "PYTHONSAFEPATH": "1"}) as before, Ours() as now:
+        older = {"PYTHONPATH": folder, "PYTHONSAFEPATH": "1", **ASSUMED_PROOF}
+        with Ours(env=older) as before, Ours(env=ASSUMED_PROOF) as now:
             rows = [_compare(name, before, now) for name in _LOADS]
     return [page.table(["Target", "Measured", "Result"], rows)]
 
