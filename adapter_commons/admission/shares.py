@@ -49,7 +49,7 @@ class StepRoom:
 
 @dataclass
 class Plan:
-    # Running sequences that go back to the queue, and others whose prompts sit this step out.
+    # Running sequences that go back to the queue, and others that sit this step out.
     pushed_out: list[Sequence] = field(default_factory=list)
     resting: list[Sequence] = field(default_factory=list)
     # The waiting sequences that may start, in order.
@@ -71,22 +71,25 @@ def equal_shares(demands: Mapping[str, int], capacity: int) -> dict[str, int]:
 
 class Shares:
     def __init__(self) -> None:
-        self._steps = 0
+        self._rested_at = -1
         self._led_at: dict[str, int] = {}
 
-    def plan(self, loads: Mapping[str, Load], room: StepRoom) -> Plan:
-        """It takes what it pushes out from `loads`."""
-        self._steps += 1
+    def plan(self, loads: Mapping[str, Load], room: StepRoom, number: int) -> Plan:
+        """For the step of that `number`. It takes what it pushes out from `loads`."""
+        may_rest = number > self._rested_at + 1
         order = sorted(loads, key=lambda tenant: self._led_at.get(tenant, 0))
-        step = _Step({tenant: loads[tenant] for tenant in order}, room)
+        step = _Step({tenant: loads[tenant] for tenant in order}, room, may_rest=may_rest)
         if (leader := next(filter(step.has_work, order), None)) is not None and step.lead(leader):
-            self._led_at[leader] = self._steps
+            self._led_at[leader] = number
+        if any(not each.unread for each in step.plan.resting):
+            self._rested_at = number
         return step.plan
 
 
 class _Step:
-    def __init__(self, loads: Mapping[str, Load], room: StepRoom) -> None:
+    def __init__(self, loads: Mapping[str, Load], room: StepRoom, *, may_rest: bool) -> None:
         self.plan, self._loads, self._room = Plan(), loads, room
+        self._may_rest = may_rest
         self._free_tokens = room.free_tokens
         by_holding = sorted(loads, key=lambda tenant: -len(loads[tenant].running))
         demands = {t: len(loads[t].running) + len(loads[t].waiting) for t in by_holding}
@@ -102,13 +105,19 @@ class _Step:
         left = self._room.prompt_tokens - self._offer(leader, entitled)
         if not (fits or load.running) and entitled[0].is_overdue:
             return False  # Nothing else starts, and all that runs goes on, until there is room.
-        for tenant in self._loads.keys() - {leader}:
-            self.plan.resting += self._reading(tenant)
-        for tenant in self._loads:
+        # Another's full batch would make a short prompt's step several times as long. It sits out
+        # at most every other step.
+        is_short = self._may_rest and fits and left > 0
+        for tenant, other in self._loads.items():
+            if tenant == leader:
+                continue
             reading, entitled = self._reading(tenant), self._entitled(tenant)
-            if tenant != leader and sum(each.unread for each in (*reading, *entitled)) <= left:
-                self.plan.resting = [each for each in self.plan.resting if each not in reading]
+            if is_short and len(other.running) > self._room.seats // 2:
+                self.plan.resting += other.running
+            elif sum(each.unread for each in (*reading, *entitled)) <= left:
                 left -= self._offer(tenant, entitled)
+            else:
+                self.plan.resting += reading
         return True
 
     def _reading(self, tenant: str) -> list[Sequence]:

@@ -66,6 +66,8 @@ class Door:
                 await context.allowance.hold_upload(context.stack)
             return None
         body = await _read_body(request, context)
+        if context.allowance:
+            context.allowance.charge(len(body), values=body.count(b","))
         if context.caller.key:
             self.guard.check_again(scope)
         if rule.body is Body.PROMPTS:

@@ -24,8 +24,10 @@ _WAITING_BODIES = 256
 _WATCH_SECONDS = 0.1
 # Parsing a body and building a reply hold up the event loop. While other tenants are present, a
 # tenant's next request waits several times as long as that takes.
-_REST_SECONDS_PER_BYTE = 2e-7
-_FREE_BYTES = 2**16
+_REST_PER_BYTE, _REST_PER_VALUE = 2e-8, 1e-6
+# In seconds. Less is not worth a wait.
+_LEAST_REST = 0.005
+_SMALL_BYTES = 2**16
 
 
 class Reply(Protocol):
@@ -70,7 +72,7 @@ class Allowance:
         finally:
             self._requests -= 1
             self._replies.pop(window, None)
-            self.charge(window.reply_bytes // 16)
+            self.charge(window.reply_bytes)
 
     @contextmanager
     def running(self, key: Key) -> Iterator[None]:
@@ -88,9 +90,8 @@ class Allowance:
     async def hold_body(self, size: int, stack: ExitStack) -> None:
         """A parsed body stays in memory until `stack` closes."""
         await self._hold(self._bodies, size, stack)
-        if size > _FREE_BYTES:
+        if size > _SMALL_BYTES:
             await self._rest()
-            self.charge(size)
 
     async def hold_unsized_body(self, stack: ExitStack) -> None:
         """Bodies that state no length are read one at a time, until `hold_body` can count them."""
@@ -99,10 +100,11 @@ class Allowance:
     async def hold_upload(self, stack: ExitStack) -> None:
         await self._hold(self._uploads, 1, stack)
 
-    def charge(self, size: int) -> None:
-        """For the time that the event loop spends on `size` bytes."""
-        if size > _FREE_BYTES and self._company.has_others(self._tenant):
-            self._rested_at = max(self._rested_at, time.monotonic()) + size * _REST_SECONDS_PER_BYTE
+    def charge(self, size: int, values: int = 0) -> None:
+        """For the time that the event loop spends on so many bytes and values."""
+        rest = size * _REST_PER_BYTE + values * _REST_PER_VALUE
+        if rest > _LEAST_REST and self._company.has_others(self._tenant):
+            self._rested_at = max(self._rested_at, time.monotonic()) + rest
 
     async def _hold(self, room: Capacity, units: int, stack: ExitStack) -> None:
         if room.waiting >= _WAITING_BODIES:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from adapter_commons.admission.pace import Pace
 from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import reading_source
 from adapter_commons.identity.adapter import Adapter, Basis, as_one
@@ -40,11 +42,18 @@ class Intake:
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self.threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
         self._turns = Turns(each=_PARALLEL_ADDS - 1, total=_PARALLEL_ADDS)
+        self._pace = Pace()
 
     @asynccontextmanager
     async def turn(self, tenant: str = "") -> AsyncIterator[None]:
         """Held while an adapter's tensors are in memory. No tenant gets all the turns."""
-        with await self._turns.take(tenant) as place:
+        with ExitStack() as place:
+            # Reading an adapter takes cores from the engine, as a load does.
+            if tenant and self._residency.company.has_others(tenant):
+                await self._pace.enter(ticket := uuid.uuid4().hex, tenant)
+                started = time.monotonic()
+                place.callback(lambda: self._pace.leave(ticket, tenant, time.monotonic() - started))
+            place.enter_context(await self._turns.take(tenant))
             place.callback(adding_tenant.reset, adding_tenant.set(tenant))
             yield
 

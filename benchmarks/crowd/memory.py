@@ -1,9 +1,11 @@
 """Watches how far a server's processes grow together, and kills the server at a cap."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -22,9 +24,17 @@ def used_mib(server: Any) -> float:
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(server.process.pid)
         for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                total += (info := process.memory_info()).rss - info.shared
+            with suppress(psutil.NoSuchProcess, OSError):
+                total += _own_bytes(process)
     return total / 2**20
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Sandboxes are forks that share pages. Counting those exactly is too slow for the others."""
+    if "sandbox" in " ".join(process.cmdline()):
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        return 1024 * sum(map(int, re.findall(r"Pss_Anon: +(\d+)", rollup)))
+    return int((info := process.memory_info()).rss - info.shared)
 
 
 @contextmanager

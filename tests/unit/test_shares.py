@@ -13,6 +13,7 @@ class Engine:
     """It admits and reads in order, as vLLM does. A sequence's `request` is its steps to go."""
 
     def __init__(self):
+        self.steps = 0
         self.shares, self.loads = Shares(), {tenant: Load() for tenant in "abc"}
 
     def add(self, tenant, tokens, steps=10**6, lora=0):
@@ -24,6 +25,8 @@ class Engine:
         return [each for load in self.loads.values() for each in load.running]
 
     def step(self):
+        self.steps += 1
+
         def free():
             return CACHE - sum(each.tokens for each in self.running)
 
@@ -31,7 +34,10 @@ class Engine:
             each: load for load in self.loads.values() for each in load.running + load.waiting
         }
         copies = {t: Load([*load.running], [*load.waiting]) for t, load in self.loads.items()}
-        plan, left = self.shares.plan(copies, StepRoom(SEATS, LORAS, CHUNK, free())), CHUNK
+        plan, left = (
+            self.shares.plan(copies, StepRoom(SEATS, LORAS, CHUNK, free()), self.steps),
+            CHUNK,
+        )
         for each in plan.pushed_out:
             owners[each].running.remove(each)
             owners[each].waiting.insert(0, each)
@@ -76,6 +82,16 @@ def test_a_newcomer_is_read_in_its_first_step_whatever_a_flood_holds(flood):
     newcomer = engine.add("b", 30, lora=9)
     engine.step()
     assert newcomer.unread == 0
+
+
+def test_a_full_batch_sits_out_a_newcomers_step_but_at_most_every_other():
+    engine = Engine()
+    flood = [engine.add("a", 4, steps=100) for _ in range(SEATS - 1)]
+    engine.step()
+    for _ in range(10):
+        engine.add("b", 4, steps=1)
+        engine.step()
+    assert {each.request for each in flood} == {100 - 1 - 5}
 
 
 def test_two_floods_end_with_equal_seats_and_a_lone_one_with_all():

@@ -22,6 +22,8 @@ else:
 # A newcomer waits for the step that is under way. So while several tenants are present, a step
 # reads only this part of its usual prompt tokens.
 _PART_OF_A_STEP, _MIN_PROMPT_TOKENS = 8, 64
+# Attention doubles a token's cost once the tokens before it are this many times the model's width.
+_WIDTHS_TO_DOUBLE = 6
 _OVERDUE_SECONDS = 10
 
 
@@ -35,6 +37,8 @@ class FairScheduler(_Base):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._shares, self._company, self._has_tenants = Shares(), Company(), False
+        alignment = getattr(self, "prefill_chunk_alignment", None) or 0
+        self._least_prompt_tokens = _MIN_PROMPT_TOKENS + alignment
 
     def add_request(self, request: Any) -> None:
         self._has_tenants |= bool(tenant_in(request.sampling_params))
@@ -44,7 +48,7 @@ class FairScheduler(_Base):
         if not (self._has_tenants and (loads := self._contended_loads())):
             return super().schedule(*args, **kwargs)
         room = self._room()
-        plan = self._shares.plan(loads, room)
+        plan = self._shares.plan(loads, room, self.current_step + 1)
         for each in plan.pushed_out:
             self.running.remove(each.request)
             self._preempt_request(each.request, time.monotonic(), self.requires_kv_delivery)
@@ -85,22 +89,28 @@ class FairScheduler(_Base):
         cache = self.kv_cache_manager
         # A model with several kinds of layers takes a block from each group.
         free_blocks = cache.block_pool.get_num_free_blocks() // max(cache.num_kv_cache_groups, 1)
-        least = _MIN_PROMPT_TOKENS + (getattr(self, "prefill_chunk_alignment", None) or 0)
         return StepRoom(
             seats=self.max_num_active_reqs,
             loras=self.lora_config.max_loras if self.lora_config else 0,
-            prompt_tokens=max(self.max_num_scheduled_tokens // _PART_OF_A_STEP, least),
+            prompt_tokens=max(
+                self.max_num_scheduled_tokens // _PART_OF_A_STEP, self._least_prompt_tokens
+            ),
             free_tokens=free_blocks * self.block_size,
         )
 
     def _token_budget(self, plan: Plan, room: StepRoom) -> int:
-        reading = [request for request in self.running if request.is_prefill_chunk]
-        decoding = (len(self.running) - len(reading)) * (1 + self.num_spec_tokens)
+        resting = {each.request for each in plan.resting}
+        active = [request for request in self.running if request not in resting]
+        reading = [request for request in active if request.is_prefill_chunk]
+        decoding = (len(active) - len(reading)) * (1 + self.num_spec_tokens)
         reading += [each.request for each in plan.offered]
         # An image, or a prompt that cannot be split, might never fit into a shorter step.
         if any(r.mm_features for r in reading) or not self.scheduler_config.enable_chunked_prefill:
             return self.max_num_scheduled_tokens
-        return int(min(decoding + room.prompt_tokens, self.max_num_scheduled_tokens))
+        depth = max((request.num_computed_tokens for request in reading), default=0)
+        cost = 1 + depth / (_WIDTHS_TO_DOUBLE * self.vllm_config.model_config.get_hidden_size())
+        prompt_tokens = max(int(room.prompt_tokens / cost), self._least_prompt_tokens)
+        return int(min(decoding + prompt_tokens, self.max_num_scheduled_tokens))
 
     @contextmanager
     def _offering(self, plan: Plan, token_budget: int) -> Iterator[None]:
