@@ -67,7 +67,7 @@ class Door:
             return None
         body = await _read_body(request, context)
         if context.allowance:
-            context.allowance.charge(len(body), values=body.count(b","))
+            context.allowance.charge_for_parsing(body)
         if context.caller.key:
             self.guard.check_again(scope)
         if rule.body is Body.PROMPTS:

@@ -24,6 +24,8 @@ class _Message(msgspec.Struct):
 
 
 _IDS = ("allowed_token_ids", "stop_token_ids", "logprob_token_ids", "label_token_ids", "token_ids")
+# Their exact limits come later, once a route has spent seconds on a list like this.
+_SHORT_LISTS, _FAR_TOO_LONG = (*_IDS[:3], "stop", "stop_sequences", "bad_words"), 2**14
 # What each may be, if it is a list.
 _FORMS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys((*_IDS, "tokens", "query"), (list[int],)),
@@ -48,7 +50,10 @@ def check_long_lists(
         if not given.startswith(b"[") or given.count(b",") < _LONG or path == "/classify":
             continue
         is_batch = any(path.endswith(end) and name == field for end, field in _BATCHES.items())
-        if len(_decoded(name, given)) > limit and is_batch:
+        count = len(_decoded(name, given))
+        if name in _SHORT_LISTS and count > _FAR_TOO_LONG:
+            raise RequestError(f"{name} has {count} entries, far over its limit; shorten it")
+        if count > limit and is_batch:
             raise RequestError(
                 f"{name} has more than {limit} entries; split the request, or raise "
                 "--max-request-sequences"

@@ -24,7 +24,7 @@ _WAITING_BODIES = 256
 _WATCH_SECONDS = 0.1
 # Parsing a body and building a reply hold up the event loop. While other tenants are present, a
 # tenant's next request waits several times as long as that takes.
-_REST_PER_BYTE, _REST_PER_VALUE = 2e-8, 1e-6
+_REST_PER_BYTE, _REST_PER_VALUE, _REST_PER_LIST = 2e-8, 1e-6, 2e-5
 # In seconds. Less is not worth a wait.
 _LEAST_REST = 0.005
 _SMALL_BYTES = 2**16
@@ -72,7 +72,7 @@ class Allowance:
         finally:
             self._requests -= 1
             self._replies.pop(window, None)
-            self.charge(window.reply_bytes)
+            self._charge(window.reply_bytes * _REST_PER_BYTE)
 
     @contextmanager
     def running(self, key: Key) -> Iterator[None]:
@@ -100,9 +100,13 @@ class Allowance:
     async def hold_upload(self, stack: ExitStack) -> None:
         await self._hold(self._uploads, 1, stack)
 
-    def charge(self, size: int, values: int = 0) -> None:
-        """For the time that the event loop spends on so many bytes and values."""
-        rest = size * _REST_PER_BYTE + values * _REST_PER_VALUE
+    def charge_for_parsing(self, body: bytes) -> None:
+        """Lists and objects cost most, since they set the garbage collector off."""
+        lists = body.count(b"[") + body.count(b"{")
+        values = body.count(b",")
+        self._charge(len(body) * _REST_PER_BYTE + values * _REST_PER_VALUE + lists * _REST_PER_LIST)
+
+    def _charge(self, rest: float) -> None:
         if rest > _LEAST_REST and self._company.has_others(self._tenant):
             self._rested_at = max(self._rested_at, time.monotonic()) + rest
 

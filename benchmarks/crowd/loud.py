@@ -44,7 +44,7 @@ class Loud:
         return [self._completion(prompt=self._ids(32), max_tokens=32)]
 
     def sequences(self) -> list[Call]:
-        prompts = self.rng.choice((1, 48, 2048, _SEQUENCES))
+        prompts = self.rng.choice((1, 48, 1024, _SEQUENCES))
         n = self.rng.choice((min(256, _SEQUENCES // prompts), _SEQUENCES // prompts))
         body = {"prompt": [self._ids(2)] * prompts, "n": n}
         return [self._completion(**body, max_tokens=self.context - 2, stream=self._maybe())]

@@ -42,6 +42,12 @@ def test_values_and_containers_are_bounded():
             check(a=value)
 
 
+def test_a_list_far_over_its_limit_is_refused_before_a_route_parses_it():
+    body = json.dumps({"stop": ["a"] * 100_000}).encode()
+    with pytest.raises(RequestError, match="stop has 100000 entries"):
+        check_long_lists("/v1/completions", body, None, 16384)
+
+
 def test_a_long_list_is_refused_at_its_first_wrong_entry():
     def check_lists(route="/v1/completions", **fields):
         return check_long_lists(route, json.dumps(fields).encode(), None, 16384)
