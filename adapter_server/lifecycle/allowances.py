@@ -24,7 +24,7 @@ _WAITING_BODIES = 256
 _WATCH_SECONDS = 0.1
 # Parsing a body and building a reply hold up the event loop. While other tenants are present, a
 # tenant's next request waits several times as long as that takes.
-_REST_PER_BYTE, _REST_PER_VALUE, _REST_PER_LIST = 2e-8, 1e-6, 2e-5
+_REST_PER_BYTE, _REST_PER_VALUE, _REST_PER_LIST, _REST_PER_PROMPT = 2e-8, 1e-6, 2e-5, 5e-4
 # In seconds. Less is not worth a wait.
 _LEAST_REST = 0.005
 _SMALL_BYTES = 2**16
@@ -71,8 +71,9 @@ class Allowance:
             yield window
         finally:
             self._requests -= 1
-            self._replies.pop(window, None)
-            self._charge(window.reply_bytes * _REST_PER_BYTE)
+            # A reply that was stopped for its size was never built.
+            if self._replies.pop(window, None):
+                self._charge(window.reply_bytes * _REST_PER_BYTE)
 
     @contextmanager
     def running(self, key: Key) -> Iterator[None]:
@@ -105,6 +106,9 @@ class Allowance:
         lists = body.count(b"[") + body.count(b"{")
         values = body.count(b",")
         self._charge(len(body) * _REST_PER_BYTE + values * _REST_PER_VALUE + lists * _REST_PER_LIST)
+
+    def charge_for_rendering(self, prompts: int) -> None:
+        self._charge(prompts * _REST_PER_PROMPT)
 
     def _charge(self, rest: float) -> None:
         if rest > _LEAST_REST and self._company.has_others(self._tenant):

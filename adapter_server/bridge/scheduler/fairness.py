@@ -24,6 +24,8 @@ else:
 _PART_OF_A_STEP, _MIN_PROMPT_TOKENS = 8, 64
 # Attention doubles a token's cost once the tokens before it are this many times the model's width.
 _WIDTHS_TO_DOUBLE = 6
+# A prompt that is scored also has the logits of every token computed and ranked.
+_COST_OF_SCORING = 3
 _OVERDUE_SECONDS = 10
 
 
@@ -109,6 +111,8 @@ class FairScheduler(_Base):
             return self.max_num_scheduled_tokens
         depth = max((request.num_computed_tokens for request in reading), default=0)
         cost = 1 + depth / (_WIDTHS_TO_DOUBLE * self.vllm_config.model_config.get_hidden_size())
+        if any(request.sampling_params.prompt_logprobs is not None for request in reading):
+            cost *= _COST_OF_SCORING
         prompt_tokens = max(int(room.prompt_tokens / cost), self._least_prompt_tokens)
         return int(min(decoding + prompt_tokens, self.max_num_scheduled_tokens))
 

@@ -48,6 +48,8 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             await asyncio.to_thread(check_pickled_rows, payload, base)
 
     async def render_text(online: Any, request: Any, prompts: Any, **options: Any) -> Any:
+        if allowance := current_context.get().allowance:
+            allowance.charge_for_rendering(len(prompts))
         await check_embeds(prompts)
         return await type(online).preprocess_cmpl(online, request, prompts, **options)
 
