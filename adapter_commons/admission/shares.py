@@ -7,6 +7,7 @@ a tenant that holds more than it does. A tenant's last running sequence is never
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 
@@ -101,10 +102,15 @@ class _Step:
     def lead(self, leader: str) -> bool:
         """False if the leader must lead the next step too."""
         load, entitled = self._loads[leader], self._entitled(leader)
-        fits = not entitled or self._make_room(leader, entitled)
-        left = self._room.prompt_tokens - self._offer(leader, entitled)
+        has_slot = not entitled or self._free_a_slot(load, entitled[0].lora)
+        fits = not entitled or (has_slot and self._free_cache(load, entitled[0].tokens))
         if not (fits or load.running) and entitled[0].is_overdue:
-            return False  # Nothing else starts, and all that runs goes on, until there is room.
+            self._hold_back_others(leader, has_slot=has_slot)
+            self._offer(leader, entitled)
+            return False
+        if fits and entitled:
+            self._free_seats(entitled)
+        left = self._room.prompt_tokens - self._offer(leader, entitled)
         # Another's full batch would make a short prompt's step several times as long. It sits out
         # at most every other step.
         is_short = self._may_rest and fits and left > 0
@@ -146,10 +152,20 @@ class _Step:
                 unread += each.unread
         return unread
 
-    def _make_room(self, leader: str, entitled: list[Sequence]) -> bool:
-        """For as many as this step can read. False if the first lacks a slot or cache."""
-        first, own = entitled[0], self._loads[leader]
-        has_slot = self._free_a_slot(own, first.lora)
+    def _hold_back_others(self, leader: str, *, has_slot: bool) -> None:
+        """Until the leader has room, only what leaves it the room that it lacks may start."""
+        cache = self._free_tokens + sum(load.tokens for load in self._loads.values())
+        for tenant, load in self._loads.items():
+            entitled = [] if tenant == leader else self._entitled(tenant)
+            if not has_slot:
+                self._offer(tenant, [each for each in entitled if not each.lora])
+                continue
+            within = cache // len(self._loads) - load.tokens
+            sums = accumulate(map(_size, entitled))
+            self._offer(tenant, entitled[: sum(total <= within for total in sums)])
+
+    def _free_seats(self, entitled: list[Sequence]) -> None:
+        """For as many as this step can read."""
         left, starting = self._room.prompt_tokens, 0
         while starting < len(entitled) and left > 0:
             left -= entitled[starting].unread
@@ -157,14 +173,21 @@ class _Step:
         while sum(len(load.running) for load in self._loads.values()) + starting > self._room.seats:
             over = max(self._loads, key=lambda t: len(self._loads[t].running) - self._seats[t])
             self._push_out(self._loads[over], min(self._loads[over].running, key=_size))
-        while self._free_tokens < first.tokens:
-            others = (load for load in self._loads.values() if load is not own and load.running[1:])
-            richest = max(others, key=lambda load: load.tokens, default=own)
-            smallest = min(richest.running, key=_size, default=first)
-            if richest.tokens - smallest.tokens < own.tokens + first.tokens:
-                return False
-            self._push_out(richest, smallest)
-        return has_slot
+
+    def _free_cache(self, own: Load, wanted: int) -> bool:
+        """It pushes nothing out unless that makes enough room."""
+        if (lacking := wanted - self._free_tokens) <= 0:
+            return True
+        victims = []
+        for load in sorted(self._loads.values(), key=lambda load: -load.tokens):
+            spare = load.tokens - own.tokens - wanted
+            for each in sorted(load.running, key=_size):
+                if lacking > 0 and each.tokens <= spare:
+                    victims.append((load, each))
+                    spare, lacking = spare - each.tokens, lacking - each.tokens
+        for victim in victims if lacking <= 0 else ():
+            self._push_out(*victim)
+        return lacking <= 0
 
     def _free_a_slot(self, own: Load, lora: int) -> bool:
         if len((self._loras_in_use() | {lora}) - {0}) <= self._room.loras:

@@ -49,9 +49,12 @@ class NewKey(KeyTerms, extra="forbid", frozen=True):
             raise ValueError(f"the name {self.name!r} is reserved")
         if self.role is KeyRole.MONITOR and self.prefix:
             raise ValueError("a monitor key reads the metrics of all names, and takes no prefix")
+        quotas = (self.max_adapters, self.max_bytes, self.max_running)
         is_prefix = self.prefix.endswith("/") and is_name(f"{self.prefix}x")
         if not is_prefix and (self.prefix or self.role in (KeyRole.USE, KeyRole.MANAGE)):
             raise ValueError("prefix must be the start of a name up to a slash, such as 'acme/'")
+        if not self.prefix and any(quota is not None for quota in quotas):
+            raise ValueError("a quota binds only a key with a prefix; give one, or no quota")
         if self.expires_at is not None and self.expires_at <= time.time():
             raise ValueError("expires_at has passed")
         if (self.expires_at or 0) > _LATEST:

@@ -5,6 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
+from adapter_commons.catalog.requests import Author
+from adapter_commons.errors import ForbiddenError
 from adapter_server.http.admin_bodies import LoadLoraBody, SourceBody, UnloadLoraBody
 from adapter_server.http.routers import author_of, documented, own_router, parsed
 from adapter_server.http.sources import Sources
@@ -16,10 +18,19 @@ def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool
     router = own_router("Adapters", prefix="")
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
 
+    def author_for(request: Request, name: str) -> Author:
+        author = author_of(request, name)
+        if author.caller.key and not is_transient:
+            raise ForbiddenError(
+                "a train key changes nothing that is stored; restart with --transient-loads, or "
+                "use the admin key"
+            )
+        return author
+
     async def load(request: Request, *, replaces: bool) -> tuple[str, list[int]]:
         """The name, and the versions that were pushed out."""
         body = await parsed(request, LoadLoraBody)
-        name, adding = body.lora_name, Adding(author_of(request, body.lora_name))
+        name, adding = body.lora_name, Adding(author_for(request, body.lora_name))
         source = await sources.permitted(name, SourceBody(source=body.lora_path))
         if is_transient:
             await manager.transients.load(name, source)
@@ -45,10 +56,11 @@ def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool
     async def unload_lora_adapter(request: Request) -> str:
         """vLLM's route. Without `--transient-loads`, it hides the name and keeps its versions."""
         name = (await parsed(request, UnloadLoraBody)).lora_name
+        author = author_for(request, name)
         if is_transient:
             manager.transients.unload(name)
         else:
-            await manager.changes.unload(name, author_of(request, name))
+            await manager.changes.unload(name, author)
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router

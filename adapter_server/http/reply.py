@@ -28,8 +28,17 @@ class Reply:
         self._refusal: RefusalError | None = None
         self._start: Message | None = None
         self._has_ended = False
-        # Whether it waits for its client to read.
-        self.is_unread = False
+        self._is_stream = self._is_sending = False
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether it is a stream that waits for its client to read."""
+        return self._is_stream and self._is_sending
+
+    @property
+    def is_built(self) -> bool:
+        """Whether it is no stream, and only has to be sent."""
+        return bool(self._start) and not self._is_stream
 
     def stop(self, refusal: RefusalError) -> None:
         """`finish` tells the client why."""
@@ -57,24 +66,25 @@ class Reply:
             return
         if not self._start:
             await error_response(self._refusal)(scope, self._receive, self._pass_on)
-        elif "event-stream" in Headers(scope=self._start).get("content-type", ""):
+        elif self._is_stream:
             event = f"event: error\ndata: {json.dumps(error_event(self._refusal))}\n\n"
             await self._pass_on({"type": "http.response.body", "body": event.encode()})
 
     async def _pass_on(self, message: Message) -> None:
         self._before_send(message)
-        self.is_unread = True
+        self._is_sending = True
         try:
             async with self._unless_stopped(READ_SECONDS):
                 await self._send(message)
                 if message["type"] == "http.response.start":
-                    self._start = message
+                    self._start, kind = message, Headers(scope=message).get("content-type", "")
+                    self._is_stream = "event-stream" in kind
                 else:
                     self._has_ended = not message.get("more_body")
                 return
             self.stop(RequestError(f"the reply was not read for {READ_SECONDS} s; send it again"))
         finally:
-            self.is_unread = False
+            self._is_sending = False
 
     @asynccontextmanager
     async def _unless_stopped(self, seconds: float | None) -> AsyncIterator[None]:

@@ -33,7 +33,11 @@ _SMALL_BYTES = 2**16
 class Reply(Protocol):
     @property
     def is_unread(self) -> bool:
-        """Whether it waits for its client to read."""
+        """Whether it is a stream that waits for its client to read."""
+
+    @property
+    def is_built(self) -> bool:
+        """Whether it is no stream, and only has to be sent."""
 
     def stop(self, refusal: RefusalError) -> None: ...
 
@@ -137,8 +141,9 @@ class Allowance:
         self._watch, most = None, self._limits.max_reply_bytes
         sizes = {w: w.reply_bytes * (8 if r.is_unread else 1) for w, r in self._replies.items()}
         total = sum(sizes.values())
-        for window in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if total <= most:
+        growing = (window for window, reply in self._replies.items() if not reply.is_built)
+        for window in sorted(growing, key=sizes.__getitem__, reverse=True):
+            if total <= most or not sizes[window]:
                 break
             total -= sizes[window]
             self._replies.pop(window).stop(_too_large(most, is_alone=sizes[window] > most))

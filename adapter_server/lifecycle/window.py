@@ -76,14 +76,14 @@ class Window:
             yield
 
     @contextmanager
-    def growing_by(self, size: Callable[[], int]) -> Iterator[None]:
+    def growing_by(self, size: Callable[[], int], *, is_kept: bool = True) -> Iterator[None]:
         """Around the run of some sequences, whose outputs take `size()` bytes."""
         self._growing.add(size)
         try:
             yield
         finally:
             self._growing.remove(size)
-            self._ended_bytes += size()
+            self._ended_bytes += size() if is_kept else 0
 
     def _count(self, sequences: int) -> None:
         self._unfinished += sequences

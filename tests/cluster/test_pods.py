@@ -75,6 +75,11 @@ def test_a_train_key_may_come_in_the_url_as_from_trl(pods, llama_zoo):
             ("/v1/keys", {"name": "more", "role": "monitor"}, 403),
         ):
             assert trl.post(route, json=body).status_code == status, route
+        trl.post("/v1/load_lora_adapter", json=push).raise_for_status()
+        other = Client(pods[0].url, ADMIN_KEY).create_key("other", "other/", "train").key
+        for secret, status in ((other, 404), (key, 200)):
+            reply = trl.post("/v1/unload_lora_adapter", json=push, auth=("trl", secret))
+            assert reply.status_code == status
 
 
 def test_a_caller_waits_until_every_live_replica_has_a_change(pods, llama_zoo):

@@ -6,6 +6,7 @@ import re
 import httpx
 import pytest
 
+from adapter_server import RefusalError
 from adapter_server.http.routes import ROUTES
 from tests.tenants.conftest import API_KEY, Tenant
 
@@ -95,6 +96,16 @@ def test_a_train_key_pushes_pauses_and_samples_and_does_nothing_else(new_tenant,
         *("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"),
         *("/v1/models", "/v1/models/{model}", "/v1/caller", "/version", "/docs", "/openapi.json"),
     }
+
+
+def test_a_train_key_changes_nothing_stored_and_takes_no_idle_quota(new_tenant, rival, llama_zoo):
+    trainer = new_tenant("pusher", "", "train")
+    push = {"lora_name": "rival/secret", "lora_path": str(llama_zoo.loras["qv"])}
+    for route in ("/load_lora_adapter", "/v1/unload_lora_adapter"):
+        reply = trainer.http.post(route, json=push)
+        assert (reply.status_code, "--transient-loads" in reply.text) == (403, True)
+    with pytest.raises(RefusalError, match="only a key with a prefix"):
+        new_tenant("bounded", "", "train", max_running=1)
 
 
 def test_an_api_key_controls_neither_the_adapters_nor_the_engine(server, rival, routes):

@@ -21,8 +21,9 @@ def run(case):
     async def main():
         allowances, stopped = Allowances(LIMITS, 8, Company()), {}
 
-        async def window_of(caller):
-            reply = SimpleNamespace(is_unread=False, stop=lambda why: stopped.update({window: why}))
+        async def window_of(caller, is_built=False):
+            reply = SimpleNamespace(is_unread=False, is_built=is_built)
+            reply.stop = lambda why: stopped.update({window: why})
             request = allowances.of(caller).request(caller.key, reply)
             return (window := await stack.enter_async_context(request))
 
@@ -63,7 +64,9 @@ def test_a_tenants_sequences_count_together_until_their_request_ends():
 def test_only_a_tenants_largest_reply_gives_way():
     async def case(server):
         windows = [await server.window_of(each) for each in (ACME, ACME, RIVAL)]
-        for window, size in zip(windows, (400, 700, 900), strict=True):
+        # One that is only being sent would break off behind its 200.
+        windows.append(await server.window_of(RIVAL, is_built=True))
+        for window, size in zip(windows, (400, 700, 0, 1100), strict=True):
             with window.growing_by(lambda size=size: size):
                 pass
         while not server.stopped:

@@ -94,6 +94,18 @@ def test_a_full_batch_sits_out_a_newcomers_step_but_at_most_every_other():
     assert {each.request for each in flood} == {100 - 1 - 5}
 
 
+def test_a_prompt_that_cannot_fit_pushes_nothing_out_and_holds_up_no_small_one():
+    engine = Engine()
+    running = [engine.add("a", 900) for _ in range(4)]
+    for _ in range(60):
+        engine.step()
+    engine.add("b", 2000).is_overdue = True
+    engine.step()
+    small = engine.add("c", 5, steps=1)
+    engine.step()
+    assert (engine.running, small.request) == (running, 0)
+
+
 def test_two_floods_end_with_equal_seats_and_a_lone_one_with_all():
     engine = Engine()
     for tenant, seats in (("a", [8, 0]), ("b", [4, 4])):

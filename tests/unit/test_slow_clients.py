@@ -44,6 +44,7 @@ def test_a_large_reply_goes_out_in_pieces_and_an_unread_one_is_dropped(monkeypat
         parts = []
 
         async def send(message):
+            assert not passing.is_unread, "only a stream's outputs pile up"
             if len(parts) > reads:
                 await never()
             parts.append(message.get("body", b""))

@@ -75,7 +75,7 @@ USES = (
     Use(
         _SCHEDULER,
         "add_request(request) waiting policy pause_state current_step max_num_active_reqs "
-        "max_num_scheduled_tokens requires_kv_delivery block_size",
+        "max_num_scheduled_tokens requires_kv_delivery block_size need_mamba_block_aligned_split",
     ),
     Use(_SCHEDULER, "prefill_chunk_alignment", since="0.36"),
     Use(_REQUEST, "next_decode_eligible_step is_prefill_chunk arrival_time mm_features"),

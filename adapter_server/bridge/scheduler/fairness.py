@@ -40,6 +40,9 @@ class FairScheduler(_Base):
         super().__init__(**options)
         self._shares, self._company, self._has_tenants = Shares(), Company(), False
         alignment = getattr(self, "prefill_chunk_alignment", None) or 0
+        if self.need_mamba_block_aligned_split:
+            # vLLM rounds such a model's chunks down to whole blocks, which may leave nothing.
+            alignment = max(alignment, self.block_size, self.cache_config.block_size)
         self._least_prompt_tokens = _MIN_PROMPT_TOKENS + alignment
 
     def add_request(self, request: Any) -> None:

@@ -161,7 +161,10 @@ class AdapterEngineClient:
                 self.check(piece, own, **options)
             with (
                 meter.piece() as made,
-                window.growing_by(lambda: reply_size(piece, length, made(), self._base.vocabulary)),
+                window.growing_by(
+                    lambda: reply_size(piece, length, made(), self._base.vocabulary),
+                    is_kept=not meter.is_search,
+                ),
             ):
                 async with lease.running():
                     lora = self._workers.lora_request(selection)

@@ -16,7 +16,8 @@ class Meter:
     """Of one prompt, or of one beam search."""
 
     def __init__(self) -> None:
-        self.has_run = False
+        # A search discards the outputs of its steps.
+        self.has_run = self.is_search = False
         self._ended_tokens = 0
         self._counts: set[Callable[[], int]] = set()
 
@@ -70,6 +71,7 @@ async def metered_search(outputs: Any, prompt_tokens: int) -> AsyncGenerator[Any
     """A beam search runs the engine once for each step and beam, and counts as its reply does."""
     answered = None
     with _billed(prompt_tokens, lambda made: made if answered is None else answered) as meter:
+        meter.is_search = True
         _search.set(meter)
         async with aclosing(outputs):
             async for output in outputs:
