@@ -8,8 +8,8 @@ from adapter_server.http.context import Context, current_context
 
 @contextmanager
 def as_request(prefix="acme/"):
-    context = Context(None, ExitStack(), None)
-    context.caller = SimpleNamespace(prefix=prefix)
+    caller = SimpleNamespace(prefix=prefix)
+    context = Context(None, ExitStack(), caller, rule=None, window=None, allowance=None)
     token = current_context.set(context)
     try:
         yield
