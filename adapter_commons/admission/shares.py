@@ -46,6 +46,8 @@ class StepRoom:
     # How many prompt tokens the step reads, and how many more tokens the KV cache can take.
     prompt_tokens: int
     free_tokens: int
+    # How many sequences it can decode and still be short.
+    decodes: int
 
 
 @dataclass
@@ -74,6 +76,7 @@ class Shares:
     def __init__(self) -> None:
         self._rested_at = -1
         self._led_at: dict[str, int] = {}
+        self._next_to_decode = Counter[str]()
 
     def plan(self, loads: Mapping[str, Load], room: StepRoom, number: int) -> Plan:
         """For the step of that `number`. It takes what it pushes out from `loads`."""
@@ -84,7 +87,21 @@ class Shares:
             self._led_at[leader] = number
         if any(not each.unread for each in step.plan.resting):
             self._rested_at = number
+        self._take_turns_to_decode(loads, room.decodes, step.plan)
         return step.plan
+
+    def _take_turns_to_decode(self, loads: Mapping[str, Load], most: int, plan: Plan) -> None:
+        resting = set(plan.resting)
+        ready = {
+            tenant: [each for each in load.running if not each.unread and each not in resting]
+            for tenant, load in loads.items()
+        }
+        shares = equal_shares({tenant: len(own) for tenant, own in ready.items()}, most)
+        for tenant, own in ready.items():
+            if (share := max(shares[tenant], 1)) < len(own):
+                start = self._next_to_decode[tenant] % len(own)
+                plan.resting += (own[start:] + own[:start])[share:]
+                self._next_to_decode[tenant] = start + share
 
 
 class _Step:
@@ -114,11 +131,12 @@ class _Step:
         # Another's full batch would make a short prompt's step several times as long. It sits out
         # at most every other step.
         is_short = self._may_rest and fits and left > 0
+        full = min(self._room.seats // 2, self._room.decodes)
         for tenant, other in self._loads.items():
             if tenant == leader:
                 continue
             reading, entitled = self._reading(tenant), self._entitled(tenant)
-            if is_short and len(other.running) > self._room.seats // 2:
+            if is_short and len(other.running) > full:
                 self.plan.resting += other.running
             elif sum(each.unread for each in (*reading, *entitled)) <= left:
                 left -= self._offer(tenant, entitled)

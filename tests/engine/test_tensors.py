@@ -142,7 +142,7 @@ def test_bad_soft_prompts(server):
     body = {"prompt": "a", "soft_prompt": [row]}
     assert "of its own" in server.refusal(COMPLETIONS, 400, model="prefix", **body)
     assert "cannot apply" in server.refusal("/v1/completions/render", 400, **body)
-    assert "cannot apply" in server.refusal("/ping", 400, **body)
+    assert "cannot apply" in server.refusal("/detokenize", 400, tokens=[5], **body)
     assert "virtual tokens" in server.refusal(
         COMPLETIONS, 400, prompt=[5] * 400, soft_prompt=[row] * 200
     )

@@ -12,8 +12,8 @@ SEATS, LORAS, CHUNK, CACHE = 8, 3, 64, 4000
 class Engine:
     """It admits and reads in order, as vLLM does. A sequence's `request` is its steps to go."""
 
-    def __init__(self):
-        self.steps = 0
+    def __init__(self, decodes=SEATS):
+        self.steps, self.decodes = 0, decodes
         self.shares, self.loads = Shares(), {tenant: Load() for tenant in "abc"}
 
     def add(self, tenant, tokens, steps=10**6, lora=0):
@@ -34,10 +34,8 @@ class Engine:
             each: load for load in self.loads.values() for each in load.running + load.waiting
         }
         copies = {t: Load([*load.running], [*load.waiting]) for t, load in self.loads.items()}
-        plan, left = (
-            self.shares.plan(copies, StepRoom(SEATS, LORAS, CHUNK, free()), self.steps),
-            CHUNK,
-        )
+        room = StepRoom(SEATS, LORAS, CHUNK, free(), self.decodes)
+        plan, left = self.shares.plan(copies, room, self.steps), CHUNK
         for each in plan.pushed_out:
             owners[each].running.remove(each)
             owners[each].waiting.insert(0, each)
@@ -94,6 +92,17 @@ def test_a_full_batch_sits_out_a_newcomers_step_but_at_most_every_other():
     assert {each.request for each in flood} == {100 - 1 - 5}
 
 
+def test_a_batch_too_slow_for_one_step_decodes_in_turns_and_a_small_tenant_in_every_step():
+    engine = Engine()
+    flood = [engine.add("a", 4, steps=100) for _ in range(6)]
+    small = engine.add("b", 4, steps=100)
+    engine.step()
+    engine.decodes = 3
+    for _ in range(30):
+        engine.step()
+    assert ({each.request for each in flood}, small.request) == ({100 - 1 - 10}, 100 - 1 - 30)
+
+
 def test_a_prompt_that_cannot_fit_pushes_nothing_out_and_holds_up_no_small_one():
     engine = Engine()
     running = [engine.add("a", 900) for _ in range(4)]
@@ -118,7 +127,7 @@ def test_two_floods_end_with_equal_seats_and_a_lone_one_with_all():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_sequence_ends(seed):
-    engine, dice = Engine(), random.Random(seed)
+    engine, dice = Engine(decodes=1 + seed % SEATS), random.Random(seed)
     for _ in range(60):
         size, lora = dice.choice((5, 5, 100, 1500, CACHE)), dice.randrange(6)
         engine.add(dice.choice("abc"), size, dice.randint(1, 20), lora).is_overdue = seed % 2

@@ -78,6 +78,7 @@ USES = (
         "max_num_scheduled_tokens requires_kv_delivery block_size need_mamba_block_aligned_split",
     ),
     Use(_SCHEDULER, "prefill_chunk_alignment", since="0.36"),
+    Use("v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens"),
     Use(_REQUEST, "next_decode_eligible_step is_prefill_chunk arrival_time mm_features"),
     Use("v1.core.kv_cache_manager:KVCacheManager", "block_pool num_kv_cache_groups"),
     Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits"),

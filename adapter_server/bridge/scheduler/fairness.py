@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from adapter_commons.admission.pace import Company
 from adapter_commons.admission.shares import Load, Plan, Sequence, Shares, StepRoom
+from adapter_commons.admission.steps import StepTimes
 from adapter_server.bridge.messages import tenant_in
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class FairScheduler(_Base):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._shares, self._company, self._has_tenants = Shares(), Company(), False
+        # When each step that is under way was planned, and whether it reads prompts.
+        self._times, self._planned = StepTimes(), dict[int, tuple[float, bool]]()
         alignment = getattr(self, "prefill_chunk_alignment", None) or 0
         if self.need_mamba_block_aligned_split:
             # vLLM rounds such a model's chunks down to whole blocks, which may leave nothing.
@@ -50,6 +53,18 @@ class FairScheduler(_Base):
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        step = self._schedule_in_shares(*args, **kwargs)
+        if counts := step.num_scheduled_tokens.values():
+            self._planned[id(step)] = time.monotonic(), max(counts) > 1 + self.num_spec_tokens
+        return step
+
+    def update_from_output(self, step: Any, results: Any) -> Any:
+        if planned := self._planned.pop(id(step), None):
+            decodes = len(step.num_scheduled_tokens)
+            self._times.note(planned[0], time.monotonic(), decodes, reads_prompts=planned[1])
+        return super().update_from_output(step, results)
+
+    def _schedule_in_shares(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._has_tenants and (loads := self._contended_loads())):
             return super().schedule(*args, **kwargs)
         room = self._room()
@@ -57,8 +72,10 @@ class FairScheduler(_Base):
         for each in plan.pushed_out:
             self.running.remove(each.request)
             self._preempt_request(each.request, time.monotonic(), self.requires_kv_delivery)
-        for each in plan.resting:
-            each.request.next_decode_eligible_step = self.current_step + 2
+        for request in (each.request for each in plan.resting):
+            request.next_decode_eligible_step = max(
+                request.next_decode_eligible_step, self.current_step + 2
+            )
         # A prompt would otherwise use up the tokens that are meant for the sequences behind it.
         self.running.sort(key=lambda request: request.is_prefill_chunk)
         with self._offering(plan, self._token_budget(plan, room)):
@@ -67,7 +84,8 @@ class FairScheduler(_Base):
     def _contended_loads(self) -> dict[str, Load]:
         """Empty if there is nothing to share out."""
         has_work = self.waiting or any(request.is_prefill_chunk for request in self.running)
-        if not has_work or self.pause_state != PauseState.UNPAUSED:
+        is_long = len(self.running) > self._times.decodes
+        if not (has_work or is_long) or self.pause_state != PauseState.UNPAUSED:
             return {}
         tenants = {tenant_in(request.sampling_params) for request in self.requests.values()}
         for tenant in tenants:
@@ -101,6 +119,7 @@ class FairScheduler(_Base):
                 self.max_num_scheduled_tokens // _PART_OF_A_STEP, self._least_prompt_tokens
             ),
             free_tokens=free_blocks * self.block_size,
+            decodes=self._times.decodes,
         )
 
     def _token_budget(self, plan: Plan, room: StepRoom) -> int:
