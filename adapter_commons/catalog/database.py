@@ -165,6 +165,7 @@ class Catalog:
         return done.entry(name)
 
     def update(self, name: str, update: Update, pin: str | None, author: Author | None) -> Entry:
+        """A promotion brings a hidden name back."""
         action = Action.PROMOTE if update.current else Action.UPDATE
         done = self._edit(name, author, action, lambda entry: releases.updated(entry, update, pin))
         return done.entry(name)
@@ -213,6 +214,8 @@ class Catalog:
         self, name: str, by: Author | None, action: Action, edit: Callable[[Entry], Entry | None]
     ) -> _Outcome:
         def edited(history: History) -> History:
+            if action is Action.PROMOTE:
+                history = replace(history, entry=history.kept, hidden=None)
             entry = edit(_existing(name, history))
             return replace(history, entry=entry and replace(entry, owner=Origin.API))
 

@@ -32,5 +32,6 @@ def check_quota(key: Key, held: Holdings, more: Holdings) -> None:
         if most is not None and added > 0 and now + added > most:
             raise ForbiddenError(
                 f"this would take {quote(key.prefix)} to {now + added}, over the key's {what} of "
-                f"{most}; remove an adapter or a version, or ask for a larger quota"
+                f"{most}; remove an adapter or a version, or ask for a larger quota. Hidden names "
+                "count too"
             )

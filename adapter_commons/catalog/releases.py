@@ -27,18 +27,32 @@ def added(
     """
     entry, last = history.kept, history.last_version
     if history.hidden and not arrival.activate:
-        entry = replace(history.hidden, current=None)
-    present = entry and (entry.current if arrival.activate else entry.versions[-1])
+        entry = _withdrawn(history.hidden)
+    present = entry and (entry.current if arrival.activate else _newest_candidate(entry))
     given_before = fingerprint and history.fingerprint == fingerprint
     is_same = present and _stands_for(present.adapter, new.adapter, first_weights)
     if not (entry and present and (given_before or is_same)):
         entry = _with_version(entry, new, keep, activate=arrival.activate)
         present, last = new, new.number
-    elif arrival.activate and new.origin is Origin.API:
+    elif arrival.activate and new.origin is Origin.API and entry.release.traffic:
         entry = _at(entry, present.number)
     owner = Origin.API if entry.owner is Origin.API else new.origin
     entry = replace(_labelled(entry, present.number, arrival.labels), owner=owner)
     return History(entry, last, fingerprint or history.fingerprint, None, history.edition)
+
+
+def _withdrawn(hidden: Entry) -> Entry:
+    """Staging makes nothing live, so the version that was current becomes a candidate too."""
+    if current := hidden.current:
+        hidden = _with(_unlinked(hidden, current.number), replace(current, replaced=STAGED))
+    release = replace(hidden.release, traffic={}, is_rolled_back=False)
+    return replace(hidden, current=None, release=release)
+
+
+def _newest_candidate(entry: Entry) -> Version | None:
+    """A version that was left behind may be pushed out, so it cannot stand for a staged one."""
+    newest = entry.versions[-1]
+    return newest if newest.is_staged or newest == entry.current else None
 
 
 def _stands_for(old: Adapter, new: Adapter, first_weights: str) -> bool:
@@ -122,6 +136,8 @@ def retired(entry: Entry, pin: str) -> Entry | None:
 
 def updated(entry: Entry, update: Update, pin: str | None = None) -> Entry:
     """`pin` names the version that gets the labels."""
+    if pin and not update.labels:
+        raise RequestError("the @ part of the name is only for labels; leave it out")
     labelled_version = entry.version(pin) if pin else None
     if update.current:
         entry = promoted(entry, update.current)

@@ -33,7 +33,7 @@ class StoreFolder:
 def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[StoreFolder]:
     """`chosen` may be shared with other servers. The default folder is never shared by accident."""
     model = model_identity(model)
-    path = (chosen or _default_path(model)).expanduser().resolve()
+    path = (chosen or default_path(model)).expanduser().resolve()
     with ExitStack() as stack:
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,8 @@ def base_model_of(path: Path) -> str:
         ) from error
 
 
-def _default_path(model: str) -> Path:
+def default_path(model: str) -> Path:
+    """`model` is a `model_identity`."""
     readable = re.sub(r"[^\w.-]", "_", Path(model).name)[:64]
     unique = hashlib.sha256(model.encode()).hexdigest()[:12]
     return user_data_path("adapter-server") / f"{readable}-{unique}"

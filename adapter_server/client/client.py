@@ -94,6 +94,10 @@ class Client:
         classes["value_head"] = value_head
         fields = _arrival(activate, labels, warm) | _given(task=task, scale=scale, **classes)
         if live.is_live(source, config, tokenizer):
+            if subfolder or revision:
+                raise RequestError(
+                    "weights in memory have no subfolder and revision; leave those out"
+                )
             with live.saved(source, config, tokenizer) as saved:
                 return self._upload(name, saved, fields, if_match)
         # A folder here is uploaded: the same path on the server may hold something else.

@@ -17,7 +17,7 @@ from adapter_server.terminal import console, error_console, new_table
 _BOUNDS = {
     "max_adapters": "names under the prefix",
     "max_bytes": "the size of all their kept versions",
-    "max_running": "requests at once, on each replica",
+    "max_running": "requests, and sequences in the engine, at once on each replica",
 }
 
 
@@ -46,7 +46,7 @@ def add_tenant_commands(commands: Any) -> None:
         "--role",
         choices=list(map(str, KeyRole)),
         default=str(KeyRole.USE),
-        help="what the key may do (%(default)s); only a tenant's key takes --prefix",
+        help="what the key may do (%(default)s); all but a monitor key take --prefix",
     )
     for name, meaning in _BOUNDS.items():
         create.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)

@@ -61,9 +61,18 @@ function outcome({ name, version, added_version: number, dropped_versions: dropp
   return dropped.length ? `${state} This pushed out ${versionNames(name, dropped)}.` : state;
 }
 
+const read = (route) => api.call(route).catch((error) => (error.status ? null : Promise.reject(error)));
+
+// It keeps its versions, and an add brings it back. None of them is live.
+async function hiddenAdapter(name) {
+  const page = await read(`adapters?${new URLSearchParams({ hidden: true, search: name, limit: 1000 })}`);
+  const found = page?.data.find((each) => each.name === name);
+  return found && { ...found, version: null };
+}
+
 async function lookUp() {
   const name = form.adapter.value.trim();
-  const found = name && (await api.call(api.adapterRoute(name)).catch((error) => (error.status ? null : Promise.reject(error))));
+  const found = name && ((await read(api.adapterRoute(name))) ?? (await hiddenAdapter(name)));
   const present = found?.etag ? found : null;
   if (name === form.adapter.value.trim()) announce(present);
   return present;

@@ -39,6 +39,8 @@ def admin_router(manager: AdapterManager) -> APIRouter:
     ) -> AdapterPage:
         """List adapters in the order of their names."""
         caller = current_caller()
+        if hidden and loaded:
+            raise RequestError("a hidden name is never loaded; give only one of the two options")
         if hidden:
             entries: Mapping[str, Entry] = await manager.reports.hidden(caller)
             names = sorted(n for n in entries if search.lower() in n.lower())

@@ -9,6 +9,7 @@ import numpy as np
 import regex
 
 from adapter_commons.errors import RequestError, TooLargeError, quote
+from adapter_commons.repeated_keys import repeated_key
 
 MAX_DEPTH, MAX_SETTINGS = 100, 2048
 # A body may hold one value, and one list or object, for this many bytes of `--max-request-mib`.
@@ -41,6 +42,8 @@ def check_shape(body: bytes, max_request_bytes: int) -> None:
 def check_settings_shape(body: bytes) -> None:
     """A validator describes each wrong entry, which takes seconds for many thousands."""
     _check(body, MAX_SETTINGS, MAX_SETTINGS, "this route takes only a few settings")
+    if (key := repeated_key(body)) is not None:
+        raise RequestError(f"{quote(key)} is given twice; give it once")
 
 
 def _check(body: bytes, max_values: int, max_containers: int, remedy: str) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request
 
 from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.errors import RequestError
 from adapter_commons.identity.names import is_name
 from adapter_server.http.admin_bodies import MAX_PAGE, Page
 from adapter_server.http.context import current_caller
@@ -30,6 +31,8 @@ def report_router(manager: AdapterManager) -> APIRouter:
         order: Literal["asc", "desc"] = "asc",
     ) -> Page[Event]:
         """List who changed what."""
+        if "@" in name:
+            raise RequestError("events belong to a whole name; leave out the @ part")
         if name and not is_name(name):
             return Page(data=[])
         query = (current_caller(), name, after, limit + 1)

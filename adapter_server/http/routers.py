@@ -32,7 +32,7 @@ def own_router(tag: str, prefix: str = "/v1") -> APIRouter:
 
 
 class _OwnRoute(APIRoute):
-    """Refuses query options that it would ignore, and answers refusals."""
+    """Refuses query options and bodies that it would ignore, and answers refusals."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -40,6 +40,9 @@ class _OwnRoute(APIRoute):
         async def checked(request: Request) -> Response:
             try:
                 self._check_query(request.query_params)
+                # A route that reads a body documents it.
+                if not self.openapi_extra:
+                    self._check_is_empty(await request.body())
                 return await handle(request)
             except RefusalError as error:
                 if isinstance(error, OutageError):
@@ -50,11 +53,20 @@ class _OwnRoute(APIRoute):
 
         return checked
 
+    def _check_is_empty(self, body: bytes) -> None:
+        if b"".join(body.split()) not in (b"", b"{}", b"null"):
+            known = ", ".join(field.alias for field in self.dependant.query_params)
+            remedy = f"its options go into the query: {known}" if known else "leave it out"
+            raise RequestError(f"this route takes no body, and nothing was done; {remedy}")
+
     def _check_query(self, given: QueryParams) -> None:
         known = {field.alias: field.field_info.annotation for field in self.dependant.query_params}
         for name in given:
             if name not in known:
-                remedy = f"its options are {', '.join(known)}" if known else "it takes none"
+                elsewhere = (
+                    "its options go into the body" if self.openapi_extra else "it takes none"
+                )
+                remedy = f"its options are {', '.join(known)}" if known else elsewhere
                 raise RequestError(f"this route has no query option {quote(name)}; {remedy}")
             takes_many = list in map(get_origin, (known[name], *get_args(known[name])))
             if given.getlist(name)[1:] and not takes_many:
@@ -67,7 +79,9 @@ def author_of(request: Request, model: str) -> Author:
     listed = request.headers.getlist("if-match")
     tags = [tag.strip().removeprefix("W/").strip('"') for tag in ",".join(listed).split(",")]
     etags = [tag if tag == "*" else f'"{tag}"' for tag in tags] if listed else ()
-    return Author(caller, etags, only_new=request.headers.get("if-none-match") == "*")
+    if (unless := request.headers.getlist("if-none-match")) not in ([], ["*"]):
+        raise RequestError("If-None-Match takes only *; send an ETag as If-Match")
+    return Author(caller, etags, only_new=bool(unless))
 
 
 def tagged(response: Response, info: AdapterInfo) -> AdapterInfo:

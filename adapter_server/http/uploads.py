@@ -26,6 +26,7 @@ async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int)
     try:
         async with request.form(**bounds) as form:
             fields = UploadFields.model_validate(_options_in(form))
+            _check_file_names(form)
             parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
             await asyncio.to_thread(_save, parts, folder, max_adapter_bytes)
             return fields
@@ -46,7 +47,7 @@ def _options_in(form: FormData) -> dict[str, object]:
         if texts and name not in known:
             raise RequestError(
                 f"an upload has no form field {quote(name)}; send files, and any of "
-                f"{', '.join(known)}"
+                f"{', '.join(known)}. To stage it, send activate=false"
             )
         if name in known and len(texts) < len(form.getlist(name)):
             raise RequestError(f"the form field {name} is a file; send its value as text")
@@ -59,6 +60,20 @@ def _options_in(form: FormData) -> dict[str, object]:
         if any(texts):
             options[name] = texts if texts[1:] else texts[0]
     return options
+
+
+def _check_file_names(form: FormData) -> None:
+    """A field that is named after one of an adapter's files must not bring one that goes unread."""
+    read = [Path(name).name for name in layout.ADAPTER_FILES]
+    for field, part in form.multi_items():
+        meant = [each for each in read if field in (each, Path(each).stem)]
+        if not (meant and isinstance(part, UploadFile)):
+            continue
+        if (name := PureWindowsPath(part.filename or "").name) not in read:
+            raise RequestError(
+                f"files are known by their name, and {quote(name)} is none of an adapter's; send "
+                f"it with filename={' or '.join(meant)}"
+            )
 
 
 def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None:

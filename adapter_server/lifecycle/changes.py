@@ -119,6 +119,11 @@ class Changes:
             return entry
         return await self._added(entry, origin, adding.arrival)
 
+    async def is_served_from(self, name: str, fingerprint: str) -> bool:
+        """Whether a flag that gives this fingerprint again would change nothing."""
+        history = (await self.in_catalog(self._catalog.histories, [name])).get(name)
+        return bool(history and history.entry and history.fingerprint == fingerprint)
+
     async def add_unlisted(self, name: str, source: Source) -> None:
         """Like `add`, but the catalog never hears of it, so it ends with this process."""
         entry, holds = await self.intake.hold_only(name, source, 1)
@@ -153,7 +158,8 @@ class Changes:
     async def update(self, model: str, update: Update, author: Author | None = None) -> Entry:
         """`model` may name the version that gets the labels."""
         name, pinned, pin = model.partition("@")
-        before = await self._latest(name, author)
+        hidden = await self._hidden(name) if update.current else None
+        before = hidden or await self._latest(name, author)
         after = releases.updated(before, update, pin if pinned else None)
         is_promoted = update.current or after.shown.number != before.shown.number
         current = {after.current.number} if is_promoted and after.current else set()
@@ -223,7 +229,7 @@ class Changes:
 
     async def unhide(self, name: str) -> None:
         """For a flag whose source cannot be reached."""
-        entry = (await self.in_catalog(self._catalog.hidden, name)).get(name)
+        entry = await self._hidden(name)
         if entry and entry.current:
             back = await self.in_catalog(self._catalog.add, name, entry.shown.adapter, entry.owner)
             await self._added(back, entry.owner, AT_ONCE)
@@ -250,6 +256,13 @@ class Changes:
         for version in versions:
             for part in version.adapter.stored:
                 self._collector.note(part.digest)
+
+    async def _hidden(self, name: str) -> Entry | None:
+        await self._follower.sync()
+        if name in self._registry.entries:
+            return None
+        history = (await self.in_catalog(self._catalog.histories, [name])).get(name)
+        return history.hidden if history else None
 
     async def _latest(self, name: str, author: Author | None) -> Entry:
         await self._follower.sync()

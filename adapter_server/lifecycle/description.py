@@ -37,7 +37,7 @@ def describe_hidden(
     info = describe(manager, entry.name, entry, caller, sight)
     info.error = (
         "it is not served, since it was unloaded or its flag or watched subfolder is gone; add or "
-        "remove it"
+        "remove it, or promote one of its versions"
     )
     return info
 

@@ -15,9 +15,16 @@ from typing import Any
 import yaml
 
 from adapter_commons.errors import StartupError, quote
+from adapter_commons.repeated_keys import repeated_key
 from adapter_server.startup.repeats import adds_up, refusing_repeats
 
 _ADAPTER_FLAGS = ("--prompt-adapters", "--lora-modules")
+
+
+class _Typed(str):
+    """A number as it was typed. Within a JSON value it counts as the number."""
+
+    number: float
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,7 +44,17 @@ class _Loader(yaml.SafeLoader):
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
-        return node.value if type(value) in (int, float) and str(value) != node.value else value
+        if type(value) not in (int, float) or str(value) == node.value:
+            return value
+        typed = _Typed(node.value)
+        typed.number = value
+        return typed
+
+
+# YAML 1.1 takes `1e-5` for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
@@ -59,7 +76,7 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
         for key, value in settings.items():
             dest = _action(parser, key, path).dest
             if dest in by_field and isinstance(value, dict) and "." not in str(key):
-                kept |= {f"{key}.{field}": each for field, each in value.items()}
+                kept |= {f"{key}.{field}": _json(each) for field, each in value.items()}
             elif dest in by_field or dest not in given:
                 kept[str(key)] = value
         overridden = set(_fields(flags))
@@ -77,6 +94,10 @@ def parse_once(
         # vLLM adds up the values of a field that ends in a plus.
         if count > 1 and not field.endswith("+"):
             raise StartupError(f"{field} is given twice; give it once")
+    for each in arguments:
+        text = each.partition("=")[2] if each.startswith("-") else each
+        if (key := repeated_key(text)) is not None:
+            raise StartupError(f"{quote(key)} is given twice in a flag's JSON; give it once")
     with refusing_repeats(parser) as given:
         return parser.parse_args(arguments), given
 
@@ -87,19 +108,33 @@ def as_flags(
     for key, value in settings.items():
         action, flag, what = _action(parser, key, origin), _spelled(key), f"{origin}: {quote(key)}"
         if "." in flag:
-            yield f"{flag}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+            yield f"{flag}={value if type(value) is str else _json(value)}"
         elif action.nargs == 0 or (action.nargs == "?" and value is True):
             yield from _switch(action, flag, value, what)
         elif action.type is json.loads and isinstance(value, list | tuple):
-            yield f"{flag}={json.dumps(value, default=str)}"
+            yield f"{flag}={_json(value)}"
         elif not (adds_up(action) and value in (None, [], (), {})):
             values = _values(flag, value, what)
             if len(values) > 1 and action.nargs in (None, "?") and not adds_up(action):
                 raise StartupError(f"{what} takes one value, not a list; give one")
             if len(values) == 1 or adds_up(action):
                 yield from (f"{flag}={each}" for each in values)
+            elif any(re.match(r"-\D", each) for each in values):
+                # The items may be keys, so the message leaves them out.
+                raise StartupError(f"{what} has an item that starts with a dash; change that item")
             else:
                 yield from (flag, *values)
+
+
+def _json(value: object) -> str:
+    def plain(node: object) -> object:
+        if isinstance(node, dict):
+            return {key: plain(each) for key, each in node.items()}
+        if isinstance(node, list):
+            return list(map(plain, node))
+        return node.number if isinstance(node, _Typed) else node
+
+    return json.dumps(plain(value), default=str)
 
 
 def _spelled(key: object) -> str:
@@ -146,9 +181,11 @@ def _values(flag: str, value: object, what: str) -> list[str]:
         return [text for item in value for text in _values(flag, item, what)]
     if not isinstance(value, dict):
         return [str(value)]
-    if flag in _ADAPTER_FLAGS and not {"name", "path"} <= value.keys():
-        return [_entry(name, source, what) for name, source in value.items()]
-    return [json.dumps(value, default=str)]
+    if flag not in _ADAPTER_FLAGS:
+        return [_json(value)]
+    if {"name", "path"} <= value.keys():
+        return [json.dumps(value, default=str)]
+    return [_entry(name, source, what) for name, source in value.items()]
 
 
 def _entry(name: object, source: object, what: str) -> str:

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, History, Origin
-from adapter_server.lifecycle.changes import Adding
+from adapter_commons.errors import StorageError
+from adapter_server.lifecycle.changes import Adding, Changes
 from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.lifecycle.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
@@ -45,10 +46,7 @@ async def declared_adapters(
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
-        adding = Adding(source=adapter.source)
-        await manager.changes.add(
-            adapter.name, adapter.folder, Origin.FLAG, options=adapter.options, adding=adding
-        )
+        await _add(manager.changes, adapter)
     flag_names = _flag_names(args)
     for name in flag_names - {adapter.name for adapter in given}:
         await manager.changes.unhide(name)
@@ -64,3 +62,16 @@ async def declared_adapters(
         yield
     finally:
         watching.cancel()
+
+
+async def _add(changes: Changes, given: Measured) -> None:
+    """A server must start on a full disk, or nobody could remove anything."""
+    name, folder, options = given.name, given.folder, given.options
+    try:
+        await changes.add(
+            name, folder, Origin.FLAG, options=options, adding=Adding(source=given.source)
+        )
+    except StorageError:
+        fingerprint = await changes.intake.fingerprint(folder, options, given.adapter)
+        if not await changes.is_served_from(name, fingerprint):
+            raise

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentTypeError
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import StringConstraints, ValidationError
 
@@ -43,7 +43,7 @@ def named_source(text: str) -> NamedSource:
             raise ArgumentTypeError(f"{quote(text)} is not of the form NAME=SOURCE")
         return NamedSource(name, source)
     try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats)
+        fields = json.loads(text)
         for key in sorted(fields.keys() - _Entry.model_fields.keys()):
             raise ArgumentTypeError(f"{quote(key)} is no key of an adapter's entry; {_remedy(key)}")
         entry = _Entry.model_validate(fields)
@@ -53,15 +53,6 @@ def named_source(text: str) -> NamedSource:
         raise ArgumentTypeError(f"{quote(text)} is not valid JSON ({error})") from error
     options = Options(**entry.model_dump(include=set(Options.model_fields)))
     return NamedSource(entry.name, entry.path, options)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ArgumentTypeError(f"{quote(key)} is given twice; give it once")
-        fields[key] = value
-    return fields
 
 
 def _remedy(key: str) -> str:

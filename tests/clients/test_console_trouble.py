@@ -155,6 +155,16 @@ def test_it_says_what_an_add_replaces_and_when_nothing_changed(page, server, lla
     expect(page.locator("#notice")).to_be_hidden()
 
 
+def test_an_add_brings_an_unloaded_name_back(page, server, llama_zoo, tmp_path):
+    server.add("unloaded", llama_zoo.loras["qv"])
+    server.http.post("/v1/unload_lora_adapter", json={"lora_name": "unloaded"}).raise_for_status()
+    drop(page, shutil.copytree(llama_zoo.loras["wide"], tmp_path / "unloaded"))
+    expect(page.locator("#replaces")).to_contain_text("unloaded exists")
+    button(page, "Add").click()
+    expect(page.locator("#notice")).to_have_text("unloaded is now at version 2.")
+    server.http.delete("/v1/adapters/unloaded").raise_for_status()
+
+
 def test_a_narrow_window_keeps_buttons_and_refusals_in_view(page, server, llama_zoo):
     page.set_viewport_size({"width": 375, "height": 667})
     picture(page, "-table")

@@ -109,13 +109,17 @@ def test_staged_and_aliased_versions_answer_as_peft(server, client, folders, ans
 
 
 @pytest.mark.parametrize(
-    "unclear",
-    [{"data": {"stage": "true"}}, {"data": {"activate": ""}}, {"params": {"activate": "false"}}],
+    ("unclear", "words"),
+    [
+        ({"data": {"stage": "true"}}, "activate=false"),
+        ({"data": {"activate": ""}}, "activate=false"),
+        ({"params": {"activate": "false"}}, "go into the body"),
+    ],
 )
-def test_an_upload_that_may_be_meant_for_staging_does_not_go_live(server, folders, unclear):
+def test_an_upload_that_may_be_meant_for_staging_does_not_go_live(server, folders, unclear, words):
     files = [("files", (file.name, file.read_bytes())) for file in folders["qv"].iterdir()]
     reply = server.http.put("/v1/adapters/unclear", files=files, **unclear)
-    assert (reply.status_code, "activate=false" in reply.text) == (400, True)
+    assert (reply.status_code, words in reply.text) == (400, True)
 
 
 def test_a_user_keeps_their_version_on_every_api(server, client, folders):

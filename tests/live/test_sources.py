@@ -159,10 +159,11 @@ def test_size_limits(server, hub, home, folders):
     assert hub.downloads == []
 
     headers = {"Content-Type": "application/json"}
-    for route in ("/v1/completions", "/invocations", "/v1/load_lora_adapter"):
+    remedies = dict.fromkeys(("/v1/completions", "/invocations"), "--max-request-mib")
+    for route, remedy in {**remedies, "/v1/load_lora_adapter": "only a few settings"}.items():
         for content in (b" " * 17 * 2**20, iter([b" " * 2**20] * 17)):
             reply = server.http.post(route, content=content, headers=headers)
-            assert (reply.status_code, "--max-request-mib" in reply.text) == (413, True)
+            assert (reply.status_code, remedy in reply.text) == (413, True)
     assert list((home / "store" / "scratch").iterdir()) == []
 
 
@@ -226,5 +227,5 @@ def test_an_upload_refuses_what_it_would_ignore_and_each_change_is_logged(server
         "is at version 1",
         "is at version 2",
         "was rolled back to version 1",
-        "was removed with all its versions",
     ]
+    assert "INFO Deleted noted@1, noted@2 (removed)" in server.log

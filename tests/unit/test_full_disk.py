@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from argparse import Namespace
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import date
@@ -16,6 +17,10 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.lifecycle.export import export
+from adapter_server.startup.declared import declared_adapters
+from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.preflight import measure
+from tests.support.admin_app import files_of
 from tests.support.full_disk import small_disk
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE
@@ -116,3 +121,26 @@ def test_a_long_read_holds_up_no_write_and_a_write_no_read(tmp_path):
             assert all(folder.catalog.changes()[1].values())
         with folder.catalog._database.transaction() as db:
             assert db.exec_driver_sql("PRAGMA synchronous").scalar() == 3
+
+
+def test_a_flags_unchanged_adapter_needs_no_room_at_a_restart(disk, tmp_path):
+    args = Namespace(prompt_adapters=[NamedSource("a", str(tmp_path))], lora_modules=[], watch=None)
+
+    async def start(value, *, is_full):
+        for name, content in files_of(canonical(value)).items():
+            (tmp_path / name).write_bytes(content)
+        given = measure(args.prompt_adapters, TINY_BASE, tmp_path, 2**20)
+        async with manager_in_memory(disk.path / "store") as (manager, _):
+            if is_full:
+                disk.fill()
+            try:
+                async with declared_adapters(manager, given, args):
+                    return manager.registry.entries["a"].current.number
+            finally:
+                if is_full:
+                    disk.empty()
+
+    assert [asyncio.run(start(1, is_full=is_full)) for is_full in (False, True)] == [1, 1]
+    # The old weights never stand in for new ones.
+    with pytest.raises(StorageError):
+        asyncio.run(start(2, is_full=True))

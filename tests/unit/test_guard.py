@@ -84,3 +84,15 @@ def test_another_model_does_not_open_a_server_that_had_keys(tmp_path, monkeypatc
     check_may_be_open("org/old")
     with pytest.raises(StartupError, match=r"'org/old' needed keys.* give --admin-key"):
         check_may_be_open("org/new")
+
+
+@pytest.mark.parametrize("file", ["store.json", "catalog.sqlite"], ids=["moved", "unreadable"])
+def test_a_store_with_keys_counts_even_if_its_model_moved_or_it_cannot_be_read(
+    tmp_path, monkeypatch, file
+):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    with open_store(None, "org/old", 5) as folder:
+        folder.catalog.keys.create(NewKey(name="acme", prefix="acme/"), "admin")
+    (folder.path / file).write_text('{"format": 1, "base_model": "org/new"}')
+    with pytest.raises(StartupError, match=str(folder.path)):
+        check_may_be_open("org/new")

@@ -156,3 +156,58 @@ def test_nor_is_it_one_where_an_earlier_release_stored_it(name):
     with closing(sqlite3.connect(name.folder.path / "catalog.sqlite")) as database, database:
         database.execute("UPDATE names SET release = ?", [release])
     assert name.catalog.rollback("a", None).current.number == 1
+
+
+def test_staging_under_an_unloaded_name_keeps_the_version_that_was_live(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path, keep=3) as (manager, _):
+            for value in (1, 2, 3):
+                await add(manager, value)
+            await manager.changes.rollback("a", 1)
+            await manager.changes.update("a", Update(traffic={1: 90, 3: 10}))
+            await manager.changes.unload("a")
+            entry = await add(manager, 4, STAGED)
+            assert (entry.current, entry.release.traffic) == (None, {})
+            assert (await manager.changes.update("a", Update(current=1))).current.number == 1
+
+    asyncio.run(run())
+
+
+def test_a_promotion_brings_an_unloaded_name_back_without_its_source(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path, keep=3) as (manager, _):
+            await add(manager, 1), await add(manager, 2)
+            await manager.changes.unload("a")
+            with pytest.raises(NotFoundError):
+                await manager.changes.update("a", Update(aliases={"prod": 1}))
+            await manager.changes.update("a", Update(current=2))
+            served = manager.registry.entries["a"]
+            assert (numbers(served), served.current.number) == ([1, 2], 2)
+            assert manager.catalog.hidden() == {}
+
+    asyncio.run(run())
+
+
+def test_a_rejected_version_that_is_staged_again_is_a_candidate_like_any_other(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path, keep=3) as (manager, _):
+            await add(manager, 1), await add(manager, 2)
+            await manager.changes.rollback("a", None)
+            staged = describe_added(manager, await add(manager, 2, STAGED), STAGED).added_version
+            for value in range(3, 8):
+                entry = await add(manager, value)
+            assert entry.version(staged).is_staged
+
+    asyncio.run(run())
+
+
+def test_an_add_that_changes_nothing_leaves_a_retried_rollback_harmless(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path, keep=3) as (manager, _):
+            for value in (1, 2, 3):
+                await add(manager, value)
+            await manager.changes.rollback("a", None)
+            await add(manager, 2)
+            assert (await manager.changes.rollback("a", None))[0].current.number == 2
+
+    asyncio.run(run())

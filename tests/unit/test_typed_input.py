@@ -139,3 +139,43 @@ def test_values_that_mean_something_are_used(config):
     assert (args.disable_log_stats, args.allowed_origins) == (False, ["a", "b"])
     assert (args.admin_key, args.lora_modules) == ("-x", [])
     assert parse_settings("m", {"max_model_len": None}).max_model_len is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ('--override-generation-config {"temprature":0}', "'temprature' has no effect"),
+        ('--limit-mm-per-prompt {"imgae":1}', "'imgae' is no kind of input"),
+        ('--hf-overrides {"a":1,"a":2}', "'a' is given twice"),
+        ('--hf-overrides={"b":{"a":1,"a":2}}', "'a' is given twice"),
+        ("--max-cache-mib 5", "--max-cache-mib is only for an s3:// store"),
+    ],
+)
+def test_serve_drops_no_part_of_a_flags_json(refusal, flags, words):
+    assert words in refusal(parse_serve_flags, ["m", *flags.split()])
+
+
+def test_a_files_json_keeps_its_numbers_and_its_texts(config):
+    file = config(
+        "override-generation-config: {temperature: 0.70, top_p: .9}\n"
+        "hf-overrides: {theta: 1.0e+6, eps: 1e-5, ids: [1_000], one: '1', 'on': 'true'}\n"
+        "served-model-name: [1.10, 1e5]\nlora-modules: {a: {path: 007, scale: 0.50}}"
+    )
+    overrides = {"theta": 1e6, "eps": 1e-5, "ids": [1000], "one": "1", "on": "true"}
+    args = parse_serve_flags(["m", file])
+    assert args.override_generation_config == {"temperature": 0.7, "top_p": 0.9}
+    assert (args.hf_overrides, args.served_model_name) == (overrides, ["1.10", "1e5"])
+    assert [(each.source, each.options.scale) for each in args.lora_modules] == [("007", 0.5)]
+    merged = parse_serve_flags(["m", file, "--hf-overrides.more", "2"]).hf_overrides
+    assert merged == overrides | {"more": 2}
+
+
+def test_an_item_of_a_files_list_is_never_a_flag(refusal, config):
+    said = refusal(parse_serve_flags, ["m", config("api-key: [a, --public-metrics]")])
+    assert "starts with a dash" in said and "--public-metrics" not in said
+
+
+def test_an_empty_key_in_the_environment_does_not_leave_the_server_open(refusal, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert "VLLM_API_KEY is empty" in refusal(parse_serve_flags, ["m"])
+    assert parse_serve_flags(["m", "--admin-key", "k"]).admin_key == "k"

@@ -114,6 +114,7 @@ USES = (
     Use(_HF, "mm_request_policy fingerprint_settings", since="0.36"),
     Use("v1.engine.input_processor:InputProcessor", "generation_config_fields renderer"),
     Use("config:ModelConfig", "model_arch_config multimodal_config get_diff_sampling_param()"),
+    Use("inputs.llm:MultiModalDataBuiltins", "image video audio"),
     Use(_HF, "chat_template_config", since="0.36"),
     Use(_HF, "render_cmpl_async(..., skip_mm_cache) render_chat_async(..., skip_mm_cache)"),
     Use("logger", "_print_warning_once"),

@@ -3,15 +3,18 @@
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from vllm import envs
+from vllm.config import ModelConfig
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
+from vllm.inputs.llm import MultiModalDataBuiltins
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from adapter_commons.errors import StartupError
+from adapter_commons.errors import StartupError, quote
 from adapter_server.startup.config_file import as_flags, parse_once, parse_with_config
 from adapter_server.startup.flags import add_adapter_flags
 
@@ -86,6 +89,8 @@ def _checked(args: Namespace) -> Namespace:
     if not all(key and key.strip() for key in args.api_key or ()):
         # An unset shell variable must not leave the server open.
         raise StartupError("an --api-key is empty; give the key, or leave the flag out")
+    if envs.VLLM_API_KEY == "" and not (args.api_key or args.admin_key):
+        raise StartupError("VLLM_API_KEY is empty; set it to the key, or unset it")
     if args.admin_key in inference_keys(args):
         raise StartupError("--admin-key equals an --api-key, which every client has; use another")
     if args.require_key and not (args.admin_key or inference_keys(args)):
@@ -98,8 +103,8 @@ def _checked(args: Namespace) -> Namespace:
             "--catalog postgresql://... and --store s3://... work only together, since replicas "
             "need both names and files; give both, or neither"
         )
-    if args.cache_dir and not args.catalog:
-        raise StartupError("--cache-dir is only for an s3:// store; leave it out")
+    for problem in _without_effect(args):
+        raise StartupError(problem)
     if args.max_cpu_loras and args.max_cpu_loras < (args.max_loras or 0):
         raise StartupError("--max-cpu-loras is below --max-loras; raise it")
     try:
@@ -111,6 +116,21 @@ def _checked(args: Namespace) -> Namespace:
 
 def inference_keys(args: Namespace) -> list[str]:
     return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+
+
+def _without_effect(args: Namespace) -> Iterator[str]:
+    for name in () if args.catalog else ("cache_dir", "max_cache_mib"):
+        if getattr(args, name) != getattr(default_flags(), name):
+            yield f"--{name.replace('_', '-')} is only for an s3:// store; leave it out"
+    for key in args.override_generation_config or ():
+        alone = SimpleNamespace(generation_config="vllm", override_generation_config={key: 1})
+        # Llama 4 reads the second by itself.
+        if not (ModelConfig.get_diff_sampling_param(alone) or key == "attn_temperature_tuning"):
+            yield f"{quote(key)} has no effect in --override-generation-config; correct it"
+    kinds = list(MultiModalDataBuiltins.__annotations__)
+    for key in args.limit_mm_per_prompt or ():
+        if key not in kinds:
+            yield f"--limit-mm-per-prompt: {quote(key)} is no kind of input; use {', '.join(kinds)}"
 
 
 def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
