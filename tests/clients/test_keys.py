@@ -15,8 +15,9 @@ def test_a_middleware_sees_only_the_callers_own_key(server):
 
 def test_a_body_is_not_looked_at_before_its_key(server):
     body, stranger = {"prompt": "a", "soft_prompt": "bad"}, {"Authorization": "Bearer no"}
-    assert server.http.post("/v1/completions", json=body, headers=stranger).status_code == 401
-    assert server.http.post("/tokenize", json=body, headers=stranger).json()["count"] == 1
+    for route in ("/v1/completions", "/tokenize"):
+        assert server.http.post(route, json=body, headers=stranger).status_code == 401
+    assert server.http.post("/tokenize", json=body).json()["count"] == 1
 
 
 def test_hub_sources_can_be_turned_off(server):
