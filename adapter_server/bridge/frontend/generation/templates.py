@@ -6,7 +6,7 @@ special tokens, cut the text for `continue_final_message`, and tokenize. The sta
 First it hands us the variables that it was given, and then it writes what the sandbox made of them.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from jinja2 import pass_context
+from jinja2.defaults import DEFAULT_FILTERS
 from jinja2.runtime import Context
 from vllm.renderers.hf import HfRenderer
 
@@ -32,13 +33,13 @@ from adapter_server.lifecycle.templates import Templates
 
 _STUDY = "adapter_server.bridge.frontend.generation.template_job:study"
 _STUDIES_KEPT = 256
-# The variable through which a stand-in calls us.
+# The filter through which a stand-in calls us, and the variable that has the sandbox's text.
 _HOOK = "adapter_server_text"
 # vLLM gives each message's content as a list of parts to the first, and as a string to the second.
 _TAKES_PARTS = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}"
 _TAKES_STRINGS = "{{ messages }}"
 # vLLM and Transformers look for these words in a template's text.
-_TELLING_WORDS = ("content", '"developer"', "'developer'")
+_TELLING_WORDS = ("content", '"developer"', "'developer'", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -123,21 +124,21 @@ class SandboxedTemplates:
         """Takes the place of vLLM's `safe_apply_chat_template`."""
         options["chat_template"] = _stand_in(template, options)
 
-        def run_stand_in(hook: Callable[..., str]) -> Awaitable[Any]:
+        def run_stand_in(text: str | bool) -> Awaitable[Any]:
             running: Awaitable[Any] = plain._apply_chat_template_async(
-                *args, **options | {_HOOK: hook}
+                *args, **options | {_HOOK: text}
             )
             return running
 
         try:
             # This returns only if the tokenizer makes no use of templates.
-            return await run_stand_in(_hand_over_variables)
+            return await run_stand_in(False)
         except _Variables as given:
             variables = given.args[0]
         with _naming(template.model):
             job = partial(render, template.text, variables)
             text = await in_turn(tenant_for_turns(), job, FULL)
-        return await run_stand_in(lambda: text)
+        return await run_stand_in(text)
 
 
 def _stand_in(template: _Template, options: dict[str, Any]) -> str:
@@ -147,11 +148,13 @@ def _stand_in(template: _Template, options: dict[str, Any]) -> str:
     if isinstance(field := options.get("continue_final_message"), str) and field.isidentifier():
         words.append(field)
     found = " ".join(word for word in words if word in template.text)
-    return f"{{{{ {_HOOK}() }}}}{{% set _ = [{names}] %}}{{# {found} #}}"
+    return f"{{{{ {_HOOK} | {_HOOK} }}}}{{% set _ = [{names}] %}}{{# {found} #}}"
 
 
 @pass_context
-def _hand_over_variables(context: Context) -> str:
+def _text_or_variables(context: Context, text: object) -> str:
+    if isinstance(text, str):
+        return text
     given, built_in = context.get_all(), context.environment.globals
     raise _Variables(
         {
@@ -160,6 +163,10 @@ def _hand_over_variables(context: Context) -> str:
             if name != _HOOK and not (name in built_in and built_in[name] is value)
         }
     )
+
+
+# Newer Transformers passes only plain data to a template, so this cannot be a variable.
+DEFAULT_FILTERS[_HOOK] = _text_or_variables
 
 
 @contextmanager
