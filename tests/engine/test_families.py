@@ -40,9 +40,7 @@ def test_over_two_ranks(family, tmp_path):
         zoo.assert_served(server, family.dtype, brief=True)
 
 
-@pytest.mark.parametrize(
-    "family", cases((f for f in FAMILIES if f.on_rig), lambda f: f.model_type == "qwen3_moe")
-)
+@pytest.mark.parametrize("family", cases((f for f in FAMILIES if f.on_rig), lambda _: False))
 def test_on_the_rig(family, tmp_path):
     zoo = FamilyZoo(family, tmp_path)
     flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.on_rig, "--max-lora-rank", 16]

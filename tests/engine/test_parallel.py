@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["tensor", "data"])
+@pytest.mark.parametrize("kind", ["tensor", pytest.param("data", marks=pytest.mark.wide)])
 def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
     flags = [llama_zoo.model, "--served-model-name", "base", "--dtype", "float32", *TIGHT_FLAGS]
     flags += [

@@ -85,6 +85,7 @@ def test_without_their_faults_those_models_are_exact(starts):
     }
 
 
+@pytest.mark.wide
 def test_a_remedy_reaches_the_real_model_and_is_found_only_once(tmp_path):
     model = save_tiny_model("llama", tmp_path / "model", sliding_window=8, logit_scale=0.5)
     zoo = Zoo(with_noise(model), tmp_path)
@@ -100,6 +101,7 @@ def test_a_remedy_reaches_the_real_model_and_is_found_only_once(tmp_path):
             assert_parity(server, zoo, ["base", "wide", "soft"], echo=True, max_tokens=1)
 
 
+@pytest.mark.wide
 def test_a_bias_that_vllm_would_drop_is_used_or_named(tmp_path):
     model = save_tiny_model("qwen3", tmp_path / "model", attention_bias=True)
     zoo = Zoo(with_noise(model), tmp_path)
@@ -114,6 +116,7 @@ def test_a_bias_that_vllm_would_drop_is_used_or_named(tmp_path):
         assert_parity(server, zoo, ["base", "wide"])
 
 
+@pytest.mark.wide
 def test_a_model_that_transformers_lacks_needs_the_flag(tiny_llama, tmp_path):
     """vLLM runs this model on Llama's layers."""
     model = shutil.copytree(tiny_llama, tmp_path / "model")
@@ -129,6 +132,7 @@ def test_a_model_that_transformers_lacks_needs_the_flag(tiny_llama, tmp_path):
         assert "served unproved" in server.log
 
 
+@pytest.mark.wide
 def test_nemotron_h_takes_every_adapter_that_reads_its_weights(tmp_path):
     layers = {"layers_block_type": ["mamba", "mlp", "attention"], "num_hidden_layers": 3}
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 32}
@@ -149,6 +153,7 @@ def test_nemotron_h_takes_every_adapter_that_reads_its_weights(tmp_path):
         assert server.metric("vllm:prefix_cache_hits_total")
 
 
+@pytest.mark.wide
 def test_check_compares_each_kind_with_peft_on_a_model_without_vllms_lora(tmp_path):
     model = save_tiny_model("gptj", tmp_path, num_attention_heads=2, rotary_dim=16)
     result = run_cli("check", "--model", model, "--dtype", "float32", env=ONE_PROCESS)
@@ -158,6 +163,7 @@ def test_check_compares_each_kind_with_peft_on_a_model_without_vllms_lora(tmp_pa
     assert result.stdout.endswith("It can be served.\n")
 
 
+@pytest.mark.wide
 def test_a_seeded_sample_of_the_sweep_ends_as_the_table_says(tmp_path):
     shipped = table.shipped()
     wide = [name for name, cases in serving_a_lora(shipped).items() if cases[0].switches]
@@ -175,6 +181,7 @@ def test_a_seeded_sample_of_the_sweep_ends_as_the_table_says(tmp_path):
         assert outcomes(found.cases[name]) == outcomes(shipped.cases[name])
 
 
+@pytest.mark.wide
 def test_the_proof_runs_on_the_newest_releases_gpu_runner(tiny_llama):
     env = rig_environment(VERSIONS[-1], proves=True) | ONE_PROCESS
     flags = ["--dtype", "float32", "--enforce-eager"]

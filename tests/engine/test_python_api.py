@@ -197,6 +197,7 @@ def test_a_servers_store_is_left_as_it_was(llama_zoo, tmp_path):
         assert folder.catalog.changes() == before
 
 
+@pytest.mark.wide
 def test_the_example_which_has_no_main_guard():
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / "python_api.py"], text=True

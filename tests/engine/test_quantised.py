@@ -40,7 +40,7 @@ def test_quantised_weights_are_served_where_vllm_has_a_kernel(tiny_llama, tmp_pa
         assert_core_cases(server, zoo, "float16")
 
 
-@pytest.mark.parametrize("name", ["w8a8", *wide("fp8")])
+@pytest.mark.parametrize("name", wide("w8a8", "fp8"))
 def test_quantised_weights_and_activations(tiny_llama, tmp_path, name):
     """Rounding each layer's input takes the base model itself away from Transformers."""
     prompt = random_tokens(0, 200)

@@ -22,6 +22,9 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build"),
 ]
+ON_BOTH = pytest.mark.parametrize(
+    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.wide), VERSIONS[1]]
+)
 
 
 @pytest.fixture
@@ -38,9 +41,7 @@ def rig(tmp_path):
     return rig
 
 
-@pytest.mark.parametrize(
-    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.wide), VERSIONS[1]]
-)
+@ON_BOTH
 def test_v2_runner(rig, llama_zoo, hostile, version):
     with rig(version, llama_zoo, "--num-gpu-blocks-override", 20, "--enable-scale-out") as server:
         assert_core_cases(server, llama_zoo)
@@ -55,7 +56,7 @@ def test_v2_runner(rig, llama_zoo, hostile, version):
         assert_logprobs_are_ones_own(server)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@ON_BOTH
 def test_the_gpu_kernels_for_lora(rig, llama_zoo, tmp_path, version):
     flags = ["--max-lora-rank", 32, "--no-enable-scaled-adapters"]
     with rig(version, llama_zoo, *flags, dtype="float16") as server:
@@ -69,9 +70,7 @@ def test_the_gpu_kernels_for_lora(rig, llama_zoo, tmp_path, version):
         assert_parity(server, llama_zoo, ["qv", "base"], dtype="float16", seed=1, max_tokens=2)
 
 
-@pytest.mark.parametrize(
-    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.wide), VERSIONS[1]]
-)
+@ON_BOTH
 def test_what_trainers_save_on_the_gpu_kernels(rig, parts_zoo, tmp_path, version):
     with rig(version, parts_zoo, "--max-lora-rank", 8, "--max-loras", 4, dtype="float16") as server:
         assert_saved_parts(server, parts_zoo, "float16", brief=True)

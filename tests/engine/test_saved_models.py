@@ -45,6 +45,7 @@ def test_a_head_that_only_the_config_ties(tmp_path):
         assert_parity(server, zoo, [*zoo.loras, "base"])
 
 
+@pytest.mark.wide
 def test_over_two_ranks(tmp_path):
     """They share the one key-value head, and a row-parallel layer has a bias."""
     model = model_of("llama", tmp_path, attention_bias=True, mlp_bias=True, num_key_value_heads=1)

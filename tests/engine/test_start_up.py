@@ -78,6 +78,7 @@ def test_a_port_in_use(tiny_llama):
         assert "choose another --port" in refusal(tiny_llama, "--port", taken.getsockname()[1])
 
 
+@pytest.mark.wide
 def test_an_odd_width_runs(tmp_path):
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     model = save_tiny_model("llama", tmp_path, hidden_size=75, **heads)
@@ -103,6 +104,7 @@ def test_a_rotary_embedding_that_the_direct_pass_lacks(tmp_path):
         assert_parity(server, zoo, ["base", "wide"])
 
 
+@pytest.mark.wide
 def test_a_hybrid_model_passes_the_self_check(tmp_path):
     """vLLM gives its convolution a LoRA wrapper, but never calls that."""
     layers = {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128}

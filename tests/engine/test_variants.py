@@ -23,12 +23,11 @@ FLOAT32 = [*TIGHT_FLAGS, "--dtype", "float32"]
 
 
 # The fast lane has Llama and Gemma 2.
-OTHERS = [name for name in ARCHITECTURES if name not in ("llama", "gemma2", "qwen3")]
+OTHERS = [name for name in ARCHITECTURES if name not in ("llama", "gemma2")]
 
 
-@pytest.mark.parametrize(
-    "architecture", ["qwen3", *(pytest.param(name, marks=pytest.mark.wide) for name in OTHERS)]
-)
+@pytest.mark.wide
+@pytest.mark.parametrize("architecture", OTHERS)
 def test_architecture(architecture, tmp_path):
     save = (
         save_deciding_model if architecture == "qwen3" else partial(save_tiny_model, architecture)
@@ -102,6 +101,7 @@ def test_ngram_speculation(llama_zoo):
             assert_parity(server, llama_zoo, ["base", "long"] * 4, seed=3, max_tokens=60)
 
 
+@pytest.mark.wide
 def test_an_overflow_with_a_sliding_window_and_speculation(tmp_path):
     model = save_tiny_model("mistral", tmp_path / "mistral")
     zoo, hostile = standard_zoo(model, tmp_path), hostile_adapters(model, tmp_path)

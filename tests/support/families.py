@@ -64,7 +64,6 @@ FAMILIES = (
         _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
         on_rig="float16",
         over_two_ranks=True,
-        in_ci=True,
     ),
     Family(
         "Qwen3-MoE",
@@ -80,7 +79,6 @@ FAMILIES = (
         _MIXTURE,
         {"num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 2}
         | {"moe_intermediate_size": 192, "shared_expert_intermediate_size": 192},
-        in_ci=True,
     ),
     Family("Mixtral", "mixtral", _MIXTURE, _EXPERTS, on_rig="float16"),
     Family(
