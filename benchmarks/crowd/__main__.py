@@ -78,7 +78,9 @@ def _run(subject: _Subject, args: argparse.Namespace) -> int:
     """Returns the number of failures."""
     rounds, failed, started = subject.rounds, 0, time.monotonic()
     warm_mib, most_mib = None, 0.0
-    for number, done in enumerate(range(0, args.requests, CROWD)):
+    for _ in range(0, args.start, CROWD):
+        rounds.draw()
+    for number, done in enumerate(range(args.start, args.requests, CROWD)):
         if done and not done % 5000:
             print(f"{done} requests in {time.monotonic() - started:.0f} s", flush=True)
         if number == _WARM_ROUNDS:
@@ -118,6 +120,7 @@ def _late_kinds(waits: dict[str, list[float]]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=50_000)
+    parser.add_argument("--start", type=int, default=0, help="skip this many of the requests")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--architecture", choices=ARCHITECTURES[:6], default="llama")
     parser.add_argument("--rig", choices=VERSIONS, help="run that vLLM's V2 runner")

@@ -73,7 +73,7 @@ def _pieces(value: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
 def _differences(one: Any, other: Any, path: str) -> Iterator[str]:
     if (ours := _top(one, path)) is not None and (theirs := _top(other, path)) is not None:
         # Tokens that nearly tie may swap places, or drop out at the end.
-        one, other = sorted(ours), sorted(theirs)
+        one, other = _without_tied_extra(ours, theirs), _without_tied_extra(theirs, ours)
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         for key in sorted(one.keys() - _VOLATILE):
             yield from _differences(one[key], other[key], f"{path}.{key}")
@@ -86,6 +86,13 @@ def _differences(one: Any, other: Any, path: str) -> Iterator[str]:
             yield f"{path}: {one} against {other}"
     elif one != other:
         yield f"{path}: {str(one)[:150]!r} against {str(other)[:150]!r}"
+
+
+def _without_tied_extra(scores: list[float], others: list[float]) -> list[float]:
+    """A position's own token is listed as one more when it loses a tie for the last place."""
+    scores = sorted(scores)
+    is_extra = len(scores) == len(others) + 1 > 1 and scores[1] - scores[0] <= _TOLERANCE
+    return scores[is_extra:]
 
 
 def _top(value: Any, path: str) -> list[float] | None:
