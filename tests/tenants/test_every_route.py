@@ -39,7 +39,8 @@ def walk(caller, routes):
         target = re.sub(r"(?<!keys/)\{(name|model)\}", "rival/secret", path)
         target = re.sub(r"\{\w+\}", "x", target)
         headers = {"X-Amzn-SageMaker-Adapter-Identifier": "rival/secret"}
-        yield method, path, caller.http.request(method, target, json=body, headers=headers)
+        sent = None if method in ("GET", "DELETE") else body
+        yield method, path, caller.http.request(method, target, json=sent, headers=headers)
 
 
 def test_with_no_key_a_wrong_one_or_a_revoked_one(server, admin, new_tenant, rival, routes):
@@ -57,7 +58,7 @@ def test_with_another_tenants_key(admin, new_tenant, rival, routes, role):
     before = admin.get_adapter("rival/secret")
     for method, path, reply in walk(new_tenant(f"nosy-{role}", role=role), routes):
         if path in PROBES or (path in ABOUT_ONESELF and method == "GET"):
-            assert "rival" not in reply.text, path
+            assert reply.status_code != 400 and "rival" not in reply.text, path
         elif path in ("/v1/systemone", "/v1/decisions", "/classify", "/cohere/v2/chat"):
             assert reply.is_error, path
         else:
