@@ -16,7 +16,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from jinja2 import pass_context
-from jinja2.defaults import DEFAULT_FILTERS
+from jinja2.filters import FILTERS
 from jinja2.runtime import Context
 from vllm.renderers.hf import HfRenderer
 
@@ -166,7 +166,7 @@ def _text_or_variables(context: Context, text: object) -> str:
 
 
 # Newer Transformers passes only plain data to a template, so this cannot be a variable.
-DEFAULT_FILTERS[_HOOK] = _text_or_variables
+FILTERS[_HOOK] = _text_or_variables
 
 
 @contextmanager
