@@ -199,3 +199,8 @@ def quote_some(names: Iterable[str]) -> str:
     shown = ", ".join(quote(name) for name in ordered[:_NAMES_SHOWN])
     rest = len(ordered) - _NAMES_SHOWN
     return f"{shown} and {rest} more" if rest > 0 else shown
+
+
+def is_panic(error: BaseException) -> bool:
+    """Of a Rust library. No module has this class, and it is no `Exception`."""
+    return type(error).__name__ == "PanicException"

@@ -54,8 +54,8 @@ def change(
 
     if is_urgent:
         return database.urgently(checked)
-    with database.transaction() as db:
-        return checked(db)
+    with changing(database) as db:
+        return work(db)
 
 
 def _check_is_known(db: Connection) -> None:

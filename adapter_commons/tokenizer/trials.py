@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from adapter_commons.errors import quote
+from adapter_commons.errors import is_panic, quote
 from adapter_commons.tokenizer.costs import Profile, costly_parts
 from adapter_commons.tokenizer.description import Description
 
@@ -88,8 +88,8 @@ def _failure(own: Description, original: Any) -> str | None:
 
 
 def _message(error: BaseException) -> str:
-    """Raises what is the sandbox's to report. A panic in `tokenizers` is no `Exception`."""
-    is_failure = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+    """Raises what is the sandbox's to report."""
+    is_failure = isinstance(error, Exception) or is_panic(error)
     if not is_failure or isinstance(error, MemoryError):
         raise error
     return str(error)

@@ -69,18 +69,22 @@ def _check_file_names(form: FormData) -> None:
         meant = [each for each in read if field in (each, Path(each).stem)]
         if not (meant and isinstance(part, UploadFile)):
             continue
-        if (name := PureWindowsPath(part.filename or "").name) not in read:
+        if (name := _file_name(part)) not in read:
             raise RequestError(
                 f"files are known by their name, and {quote(name)} is none of an adapter's; send "
                 f"it with filename={' or '.join(meant)}"
             )
 
 
+def _file_name(part: UploadFile) -> str:
+    # This path type splits at both kinds of slash.
+    return PureWindowsPath(part.filename or "").name
+
+
 def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None:
     given: dict[str, list[UploadFile]] = {}
     for part in parts:
-        # This path type splits at both kinds of slash.
-        name = PureWindowsPath(part.filename or "").name
+        name = _file_name(part)
         is_for_tools = name == Path(layout.TOOL_TEMPLATE_FILE).name
         given.setdefault(layout.TOOL_TEMPLATE_FILE if is_for_tools else name, []).append(part)
     layout.check_not_mlx(given)

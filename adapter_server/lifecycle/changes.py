@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from adapter_commons.catalog import releases
-from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.errors import AdapterError, RequestError, naming_adapter, quote
 from adapter_commons.identity.adapter import Adapter
@@ -121,7 +121,7 @@ class Changes:
 
     async def is_served_from(self, name: str, fingerprint: str) -> bool:
         """Whether a flag that gives this fingerprint again would change nothing."""
-        history = (await self.in_catalog(self._catalog.histories, [name])).get(name)
+        history = await self._history(name)
         return bool(history and history.entry and history.fingerprint == fingerprint)
 
     async def add_unlisted(self, name: str, source: Source) -> None:
@@ -261,8 +261,11 @@ class Changes:
         await self._follower.sync()
         if name in self._registry.entries:
             return None
-        history = (await self.in_catalog(self._catalog.histories, [name])).get(name)
+        history = await self._history(name)
         return history.hidden if history else None
+
+    async def _history(self, name: str) -> History | None:
+        return (await self.in_catalog(self._catalog.histories, [name])).get(name)
 
     async def _latest(self, name: str, author: Author | None) -> Entry:
         await self._follower.sync()

@@ -97,6 +97,11 @@ def test_no_command_drops_a_flag(refusal, monkeypatch, command, words):
         ("--cache-dir here", "--cache-dir is only for an s3:// store"),
         ("--api-key=", "an --api-key is empty"),
         ("--store=", "--store: the path is empty"),
+        ('--override-generation-config {"temprature":0}', "'temprature' has no effect"),
+        ('--limit-mm-per-prompt {"imgae":1}', "'imgae' is no kind of input"),
+        ('--hf-overrides {"a":1,"a":2}', "'a' is given twice"),
+        ('--hf-overrides={"b":{"a":1,"a":2}}', "'a' is given twice"),
+        ("--max-cache-mib 5", "--max-cache-mib is only for an s3:// store"),
     ],
 )
 def test_serve_drops_no_flag(refusal, flags, words):
@@ -139,20 +144,6 @@ def test_values_that_mean_something_are_used(config):
     assert (args.disable_log_stats, args.allowed_origins) == (False, ["a", "b"])
     assert (args.admin_key, args.lora_modules) == ("-x", [])
     assert parse_settings("m", {"max_model_len": None}).max_model_len is None
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ('--override-generation-config {"temprature":0}', "'temprature' has no effect"),
-        ('--limit-mm-per-prompt {"imgae":1}', "'imgae' is no kind of input"),
-        ('--hf-overrides {"a":1,"a":2}', "'a' is given twice"),
-        ('--hf-overrides={"b":{"a":1,"a":2}}', "'a' is given twice"),
-        ("--max-cache-mib 5", "--max-cache-mib is only for an s3:// store"),
-    ],
-)
-def test_serve_drops_no_part_of_a_flags_json(refusal, flags, words):
-    assert words in refusal(parse_serve_flags, ["m", *flags.split()])
 
 
 def test_a_files_json_keeps_its_numbers_and_its_texts(config):

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from importlib import import_module
 from random import Random
 from types import SimpleNamespace
@@ -63,36 +62,6 @@ _xgrammar.validate_xgrammar_grammar = _noticing_memory(_OutOfMemory)(  # type: i
 )
 
 
-class _Vocabulary:
-    """The tokens, in the form that each library wants."""
-
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
-
-    @property
-    def _tokens(self) -> Tokens:
-        return msgspec.msgpack.decode(self._packed, type=Tokens)
-
-    @cached_property
-    def xgrammar(self) -> Any:
-        tokens = self._tokens
-        return xgrammar.TokenizerInfo(tokens.texts, stop_token_ids=[tokens.end])
-
-    @cached_property
-    def guidance(self) -> Any:
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ByBytes(self._tokens)))
-
-    @cached_property
-    def outlines(self) -> Any:
-        tokens, ids = self._tokens, dict[bytes, list[int]]()
-        special = {tokens.end, *tokens.special}
-        for at, text in enumerate(tokens.texts):
-            if text and at not in special:
-                ids.setdefault(text, []).append(at)
-        inner = outlines_core.Vocabulary(tokens.end, ids)
-        return SimpleNamespace(inner=inner, _hash="")
-
-
 class _ByBytes:
     """A tokenizer for llguidance, which encodes the text that a grammar forces."""
 
@@ -106,7 +75,17 @@ class _ByBytes:
 
 
 def vocabulary(packed: bytes, backend: str) -> Any:
-    return getattr(_Vocabulary(packed), backend)
+    """The tokens, in the form that the backend's library wants."""
+    tokens = msgspec.msgpack.decode(packed, type=Tokens)
+    if backend == "xgrammar":
+        return xgrammar.TokenizerInfo(tokens.texts, stop_token_ids=[tokens.end])
+    if backend == "guidance":
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ByBytes(tokens)))
+    special, ids = {tokens.end, *tokens.special}, dict[bytes, list[int]]()
+    for at, text in enumerate(tokens.texts):
+        if text and at not in special:
+            ids.setdefault(text, []).append(at)
+    return SimpleNamespace(inner=outlines_core.Vocabulary(tokens.end, ids), _hash="")
 
 
 def validate(

@@ -14,9 +14,10 @@ from vllm.v1.engine.async_llm import InputStreamError
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer, FastIncrementalDetokenizer
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
+from adapter_commons.errors import is_panic
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.bounds import TextError
-from adapter_server.bridge.frontend.text.tokenizer import is_panic, tokenizer_failed
+from adapter_server.bridge.frontend.text.tokenizer import tokenizer_failed
 
 # A character has up to four bytes, so the last three tokens may yet become one.
 _OPEN_TOKENS = 3

@@ -9,7 +9,7 @@ from transformers import BatchEncoding, PreTrainedTokenizerFast
 from vllm.renderers import base, hf
 from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
-from adapter_commons.errors import quote
+from adapter_commons.errors import is_panic, quote
 from adapter_commons.tokenizer.pieces import NoSeamError, Pieces, Tokens
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.bounds import TextBounds, TextError, render_time_limit
@@ -181,11 +181,6 @@ def _refusing_panics(method: Callable[..., Any], /, *args: Any, **options: Any) 
         if type(error) is not Exception and not is_panic(error):
             raise
         raise tokenizer_failed(error) from error
-
-
-def is_panic(error: BaseException) -> bool:
-    """No module has this class, and it is no `Exception`."""
-    return type(error).__name__ == "PanicException"
 
 
 def tokenizer_failed(error: BaseException) -> TextError:
