@@ -49,3 +49,18 @@ def test_rows_go_with_either_adapter_and_within_the_bound():
     cache.drop("soft")
     assert run(cache, ("c", 0, 10), ("a", 0, 10)) == []
     assert run(small := ComputedRows(8), ("a", 0, 10)) == run(small, ("a", 0, 10)) == []
+
+
+def test_a_flood_of_salts_pushes_out_no_rows_of_other_adapters():
+    cache, all_known = ComputedRows(1000), list(range(10))
+    run(cache, ("calm", 0, 10))
+    for salt in range(100):
+        run(cache, ("loud", 0, 10), salt=str(salt))
+        assert run(cache, ("loud", 0, 10), salt="busy") == (all_known if salt else [])
+    assert run(cache, ("calm", 0, 10)) == run(cache, ("loud", 0, 10), salt="99") == all_known
+
+
+def test_the_rows_of_several_salts_stay_within_the_bound():
+    cache = ComputedRows(80)
+    known = [bool(run(cache, (None, 0, 10), salt=salt)) for salt in "abccba"]
+    assert known == [False, False, False, True, True, False]

@@ -24,6 +24,7 @@ from adapter_server.bridge.frontend.startup.flags import (
 )
 from adapter_server.lifecycle.preload import preload
 from adapter_server.log import log_events
+from adapter_server.startup.allocator import return_large_buffers
 from adapter_server.startup.open_server import check_may_be_open
 from adapter_server.startup.progress import show_ready, step
 from adapter_server.startup.spawning import main_module_hidden
@@ -104,6 +105,7 @@ def _check_keys(args: Namespace) -> None:
 
 
 async def _start_serving_jobs(running: Running, stack: AsyncExitStack) -> None:
+    return_large_buffers()
     stack.callback(asyncio.create_task(preload(running.manager)).cancel)
     # The default store is never shared.
     if running.flags.store:

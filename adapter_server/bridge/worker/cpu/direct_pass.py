@@ -19,7 +19,7 @@ from adapter_server.bridge.worker.lora.slots import LoraSlots
 from lora_bridge.lora.cpu_kernel import Plan
 from prompt_adapter.soft.computed import ComputedRows, Reuse
 
-_SOFT_PROMPT_BYTES = 2**28
+_SOFT_PROMPT_BYTES = 2**27
 Rows = NDArray[np.int64]
 
 
