@@ -76,7 +76,7 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
         for key, value in settings.items():
             dest = _action(parser, key, path).dest
             if dest in by_field and isinstance(value, dict) and "." not in str(key):
-                kept |= {f"{key}.{field}": _json(each) for field, each in value.items()}
+                kept |= _by_field(key, value, path)
             elif dest in by_field or dest not in given:
                 kept[str(key)] = value
         overridden = set(_fields(flags))
@@ -84,6 +84,16 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
         flags = [*as_flags(parser, kept, path), *flags]
         args, given = parse_once(parser, [*model, *flags])
     return args
+
+
+def _by_field(key: object, value: Mapping[object, object], path: Path) -> dict[str, str]:
+    """vLLM would take a dot within a field's name for one more level."""
+    if dotted := next((field for field in value if "." in str(field)), None):
+        raise StartupError(
+            f"{path}: {quote(key)} has the key {quote(dotted)}, whose dot keeps it from merging "
+            f"with other fields; give all of {_spelled(key)} in one place"
+        )
+    return {f"{key}.{field}": _json(each) for field, each in value.items()}
 
 
 def parse_once(

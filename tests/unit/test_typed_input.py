@@ -161,6 +161,12 @@ def test_a_files_json_keeps_its_numbers_and_its_texts(config):
     assert merged == overrides | {"more": 2}
 
 
+def test_a_key_with_a_dot_never_becomes_two_keys(refusal, config):
+    file = config("additional-config: {a.b: 1}")
+    assert parse_serve_flags(["m", file]).additional_config == {"a.b": 1}
+    assert "'a.b'" in refusal(parse_serve_flags, ["m", file, "--additional-config.c=2"])
+
+
 def test_an_item_of_a_files_list_is_never_a_flag(refusal, config):
     said = refusal(parse_serve_flags, ["m", config("api-key: [a, --public-metrics]")])
     assert "starts with a dash" in said and "--public-metrics" not in said
