@@ -16,17 +16,11 @@ applications:
       enable-prefix-adapters: true
       max-lora-rank: 64
       max-prompt-adapter-tokens: 256
-    runtime_env:
-      env_vars:
-        # At Ray's default of 1, a request may wait seconds for a full replica beside an idle one.
-        RAY_SERVE_MULTIPLEXED_MODEL_ID_MATCHING_TIMEOUT_S: "0.005"
     deployments:
       - name: Replica
         num_replicas: 2
-        # With this many running, a replica's adapters spill over to the others.
-        max_ongoing_requests: 64
-        # Without this key, Ray's controller builds the router, and ignores the variable above.
-        request_router_config: {max_backoff_s: 0.1}
+        # With this many requests under way, a replica's adapters spill over to the others.
+        user_config: {spill_at: 64}
         # As many GPUs as tensor-parallel-size, or none for vLLM's CPU build.
         ray_actor_options: {num_cpus: 1, num_gpus: 1}
         logging_config: {enable_access_log: false}

@@ -25,6 +25,9 @@ _SECRETS = {
     "api_key": "VLLM_API_KEY",
     "hf_token": "HF_TOKEN",
 }
+# Ray's queues serve in order of arrival. So none may form, and requests wait in a replica, which
+# knows their tenants and bounds each one's share.
+_OPTIONS = {"max_ongoing_requests": 2**20, "graceful_shutdown_timeout_s": 30}
 
 
 def build(args: Mapping[str, Any]) -> Any:
@@ -37,13 +40,9 @@ def build(args: Mapping[str, Any]) -> Any:
     names = settings.get("served_model_name") or model
     base_names = list(map(str, names if isinstance(names, list) else [names]))
 
-    # Ray's defaults let five requests into a replica, and notice a dead one late.
-    replicas = serve.deployment(
-        Replica, max_ongoing_requests=64, health_check_period_s=2, graceful_shutdown_timeout_s=30
-    )
-    ingress = serve.deployment(
-        serve.ingress()(Ingress), max_ongoing_requests=4096, graceful_shutdown_timeout_s=30
-    )
+    # By default, Ray notices a dead replica late.
+    replicas = serve.deployment(Replica, health_check_period_s=2, **_OPTIONS)
+    ingress = serve.deployment(serve.ingress()(Ingress), **_OPTIONS)
     return ingress.bind(replicas.bind(model, settings), base_names, _body_sizes(settings))
 
 

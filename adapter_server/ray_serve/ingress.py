@@ -59,15 +59,21 @@ class Ingress:
         if scope["type"] != "http" or (body := await read_body(scope, receive)) is None:
             return
         model = self._model_id(model_in(body)) if scope["method"] == "POST" else ""
-        replies = self._streams.options(multiplexed_model_id=model).remote(
-            {key: scope[key] for key in _SCOPE_KEYS if key in scope}, body
-        )
-        started = False
+        sent_scope, started = {key: scope[key] for key in _SCOPE_KEYS if key in scope}, False
         try:
-            async for messages in replies:
-                started = True
-                for message in messages:
-                    await send(message)
+            # First where the adapter is warm. Without an id, Ray picks the less busy of two.
+            for model_id in (model, "") if model else ("",):
+                streams = self._streams.options(multiplexed_model_id=model_id)
+                replies = streams.remote(sent_scope, body, model)
+                try:
+                    async for messages in replies:
+                        started = True
+                        for message in messages:
+                            await send(message)
+                finally:
+                    replies.cancel()
+                if started:
+                    return
         except (RayError, RayServeException) as error:
             # A reply that has started must break off, so that the client sees that it is not whole.
             if started:
@@ -79,8 +85,6 @@ class Ingress:
                 else UnavailableError("its replica stopped before it answered; send it again")
             )
             await error_response(refusal)(scope, receive, send)
-        finally:
-            replies.cancel()
 
     def _model_id(self, model: str) -> str:
         """Empty for what any replica serves, or refuses, equally well."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
+from pydantic import BaseModel, PositiveInt
 from ray import serve
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
@@ -18,12 +19,18 @@ _ASGI = {"version": "3.0", "spec_version": "2.3"}
 _FRESH = (b"cache-control", b"no-cache")
 
 
+class _UserConfig(BaseModel, extra="forbid"):
+    # With this many requests under way, a replica's adapters spill over to the others.
+    spill_at: PositiveInt = 64
+
+
 class Replica:
     # Ray awaits it.
     async def __init__(self, model: str, settings: Mapping[str, Any]) -> None:  # type: ignore[misc]
         self._stack = AsyncExitStack()
         self._id: str = serve.get_replica_context().replica_id.unique_id
         self._requests: set[asyncio.Task[None]] = set()
+        self._config = _UserConfig()
         import_vllm()
         from adapter_server.bridge.frontend.http.launch import start_behind_proxy
 
@@ -40,12 +47,21 @@ class Replica:
     async def __del__(self) -> None:
         await self._stack.aclose()
 
+    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
+        self._config = _UserConfig.model_validate(user_config)
+
     async def check_health(self) -> None:
         await self._running.client.check_health()
 
-    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The reply's ASGI messages, as many at a time as are ready."""
-        model = serve.get_multiplexed_model_id()
+    async def answer(
+        self, scope: Scope, body: bytes, model: str = ""
+    ) -> AsyncIterator[list[Message]]:
+        """The reply's ASGI messages, as many at a time as are ready.
+
+        A busy replica gives none to a request that came here because its adapter is warm.
+        """
+        if serve.get_multiplexed_model_id() and len(self._requests) >= self._config.spill_at:
+            return
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         client_left = asyncio.Event()
 

@@ -10,7 +10,7 @@ import torch
 from cachetools import LRUCache
 
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.worker.step import Stamp, Step
+from adapter_commons.worker.step import Step
 
 # The digests of all of a request's adapters, and its salt.
 Key = tuple[frozenset[str], str | None]

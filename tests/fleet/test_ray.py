@@ -1,5 +1,6 @@
 """Two Ray replicas on one PostgreSQL catalog and one bucket."""
 
+import asyncio
 import threading
 import time
 from collections import Counter
@@ -32,7 +33,7 @@ from tests.support.zoo import Zoo
 
 pytestmark = pytest.mark.slow
 PROMPT = random_tokens("fleet", 30)
-RUNNING_PER_REPLICA, CLIENTS = 4, 6
+SPILL_AT, CLIENTS = 4, 6
 ROOT_URL = "s3://adapters/runs"
 
 
@@ -49,7 +50,7 @@ def fleet(llama_zoo, postgres, s3):
         "max-request-mib": 1,
         "kv-cache-memory-bytes": "64M",
     }
-    with RayCluster(settings, s3.env, max_ongoing_requests=RUNNING_PER_REPLICA) as fleet:
+    with RayCluster(settings, s3.env, user_config={"spill_at": SPILL_AT}) as fleet:
         for name, folder in (llama_zoo.prompts | llama_zoo.loras).items():
             fleet.add(name, folder)
         yield fleet
@@ -67,11 +68,11 @@ def is_right(zoo, model, reply):
 
 
 def at_both_replicas(fleet, model):
-    """One reply from each. More requests than one replica takes must spill over."""
+    """One reply from each. More requests than `SPILL_AT` must spill over."""
     replies = {}
 
     def burst():
-        with ThreadPoolExecutor(size := 3 * RUNNING_PER_REPLICA) as pool:
+        with ThreadPoolExecutor(size := 3 * SPILL_AT) as pool:
             for reply in pool.map(lambda _: ask(fleet, model, max_tokens=40), range(size)):
                 replies[reply.headers[REPLICA]] = reply
         return len(replies) == 2
@@ -246,6 +247,36 @@ def test_keys_splits_and_usage_hold_on_both_replicas(fleet, folders):
     assert len({reply.headers[REPLICA] for reply in refusals}) == 2
 
 
+def test_a_tenant_does_not_wait_behind_the_flood_of_another(fleet, folders):
+    admin, headers = Client(fleet.url, ADMIN_KEY), {}
+    for name in ("loud", "calm"):
+        key = admin.create_key(name, f"{name}/", "manage").key
+        headers[name] = {"Authorization": f"Bearer {key}"}
+        admin.add_adapter(f"{name}/own", folders["qv"])
+    time.sleep(2)
+
+    async def ask_beside_the_flood():
+        limits, url = httpx.Limits(max_connections=None), f"{fleet.url}/v1/completions"
+        async with httpx.AsyncClient(timeout=300, trust_env=False, limits=limits) as http:
+
+            def send(name, **fields):
+                body = {"model": f"{name}/own", "prompt": PROMPT, "ignore_eos": True, **fields}
+                return asyncio.create_task(http.post(url, json=body, headers=headers[name]))
+
+            flood = [send("loud", max_tokens=480, n=4) for _ in range(200)]
+            await asyncio.sleep(3)
+            reply = await send("calm", max_tokens=1)
+            ended = sum(request.done() for request in flood)
+            for request in flood:
+                request.cancel()
+            return reply.status_code, ended
+
+    status, ended = asyncio.run(ask_beside_the_flood())
+    assert status == 200
+    assert ended < 10
+    wait_until(lambda: fleet.metric("vllm:num_requests_running") == 0)
+
+
 @pytest.mark.parametrize(
     ("service", "trouble"), [("postgres", "stopped"), ("postgres", "frozen"), ("s3", "frozen")]
 )
@@ -285,7 +316,7 @@ def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, 
         process.kill()
         running.wait_for(2 * len(models))
     failures = running.failures(llama_zoo)
-    assert len(failures) <= RUNNING_PER_REPLICA
+    assert len(failures) <= SPILL_AT
     assert all(reply.status_code == 503 and "send it again" in reply.text for reply in failures)
 
     # The other loses only its engine, which Ray must notice by itself.
