@@ -10,6 +10,7 @@ from ray import serve
 from adapter_commons.errors import StartupError
 from adapter_server.http.body_limit import BodySizes
 from adapter_server.ray_serve.ingress import Ingress
+from adapter_server.ray_serve.options import ONGOING_REQUESTS
 from adapter_server.ray_serve.replica import Replica
 from adapter_server.startup.config_file import as_flags
 from adapter_server.startup.flags import add_adapter_flags
@@ -25,9 +26,7 @@ _SECRETS = {
     "api_key": "VLLM_API_KEY",
     "hf_token": "HF_TOKEN",
 }
-# Ray's queues serve in order of arrival. So none may form, and requests wait in a replica, which
-# knows their tenants and bounds each one's share.
-_OPTIONS = {"max_ongoing_requests": 2**20, "graceful_shutdown_timeout_s": 30}
+_OPTIONS = {"max_ongoing_requests": ONGOING_REQUESTS, "graceful_shutdown_timeout_s": 30}
 
 
 def build(args: Mapping[str, Any]) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
 from ray import serve
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Scope
@@ -13,24 +12,23 @@ from starlette.types import Message, Scope
 from adapter_server.bridge.importing import import_vllm
 from adapter_server.http.bodies import replay
 from adapter_server.http.headers import REPLICA_HEADER, VERSIONS_HEADER
+from adapter_server.ray_serve.options import check_no_queue, spill_at
 
 # With a later version, Starlette would not listen for a client that has left.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 _FRESH = (b"cache-control", b"no-cache")
 
 
-class _UserConfig(BaseModel, extra="forbid"):
-    # With this many requests under way, a replica's adapters spill over to the others.
-    spill_at: PositiveInt = 64
-
-
 class Replica:
     # Ray awaits it.
     async def __init__(self, model: str, settings: Mapping[str, Any]) -> None:  # type: ignore[misc]
         self._stack = AsyncExitStack()
-        self._id: str = serve.get_replica_context().replica_id.unique_id
+        context = serve.get_replica_context()
+        self._id: str = context.replica_id.unique_id
         self._requests: set[asyncio.Task[None]] = set()
-        self._config = _UserConfig()
+        # Ray calls `reconfigure` only once the engine has started, which is late for a refusal.
+        check_no_queue(context._deployment_config.max_ongoing_requests)
+        self._spill_at = spill_at(context._deployment_config.user_config)
         import_vllm()
         from adapter_server.bridge.frontend.http.launch import start_behind_proxy
 
@@ -47,8 +45,8 @@ class Replica:
     async def __del__(self) -> None:
         await self._stack.aclose()
 
-    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
-        self._config = _UserConfig.model_validate(user_config)
+    async def reconfigure(self, user_config: object) -> None:
+        self._spill_at = spill_at(user_config)
 
     async def check_health(self) -> None:
         await self._running.client.check_health()
@@ -60,7 +58,7 @@ class Replica:
 
         A busy replica gives none to a request that came here because its adapter is warm.
         """
-        if serve.get_multiplexed_model_id() and len(self._requests) >= self._config.spill_at:
+        if serve.get_multiplexed_model_id() and len(self._requests) >= self._spill_at:
             return
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         client_left = asyncio.Event()

@@ -87,11 +87,11 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: list[str]) -> 
 
 
 def _by_field(key: object, value: Mapping[object, object], path: Path) -> dict[str, str]:
-    """vLLM would take a dot within a field's name for one more level."""
-    if dotted := next((field for field in value if "." in str(field)), None):
+    """vLLM would take a dot, an equals sign or a final plus in a field's name for syntax."""
+    if odd := next((field for field in value if re.search(r"[.=]|\+$", str(field))), None):
         raise StartupError(
-            f"{path}: {quote(key)} has the key {quote(dotted)}, whose dot keeps it from merging "
-            f"with other fields; give all of {_spelled(key)} in one place"
+            f"{path}: {quote(key)} has the key {quote(odd)}, which cannot be written as a flag "
+            f"and merged with other fields; give all of {_spelled(key)} in one place"
         )
     return {f"{key}.{field}": _json(each) for field, each in value.items()}
 

@@ -307,7 +307,7 @@ def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trou
     assert ask(fleet, "unknown").status_code == 404
 
 
-def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, llama_zoo):
+def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(fleet, llama_zoo):
     models, before = every_model(llama_zoo), fleet.replicas()
     process, other = fleet.replica_processes()
     engine = process.children(recursive=True)
@@ -316,7 +316,8 @@ def test_a_killed_replica_fails_only_its_running_requests_and_comes_back(fleet, 
         process.kill()
         running.wait_for(2 * len(models))
     failures = running.failures(llama_zoo)
-    assert len(failures) <= SPILL_AT
+    # It may have held one request of each client.
+    assert len(failures) <= CLIENTS
     assert all(reply.status_code == 503 and "send it again" in reply.text for reply in failures)
 
     # The other loses only its engine, which Ray must notice by itself.

@@ -161,10 +161,11 @@ def test_a_files_json_keeps_its_numbers_and_its_texts(config):
     assert merged == overrides | {"more": 2}
 
 
-def test_a_key_with_a_dot_never_becomes_two_keys(refusal, config):
-    file = config("additional-config: {a.b: 1}")
-    assert parse_serve_flags(["m", file]).additional_config == {"a.b": 1}
-    assert "'a.b'" in refusal(parse_serve_flags, ["m", file, "--additional-config.c=2"])
+@pytest.mark.parametrize("key", ["a.b", "a=b", "a+"])
+def test_a_key_never_turns_into_another_when_fields_are_merged(refusal, config, key):
+    file = config(f"additional-config: {{{key}: 1}}")
+    assert parse_serve_flags(["m", file]).additional_config == {key: 1}
+    assert repr(key) in refusal(parse_serve_flags, ["m", file, "--additional-config.c=2"])
 
 
 def test_an_item_of_a_files_list_is_never_a_flag(refusal, config):
