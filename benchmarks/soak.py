@@ -28,7 +28,7 @@ import psutil
 import torch
 
 from adapter_server import Client, RefusalError, UnreachableError
-from adapter_server.lifecycle.ledger import WRITE_SECONDS
+from adapter_server.tenants.ledger import WRITE_SECONDS
 from tests.support.models import save_tiny_model
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import Server, read_choice, wait_until

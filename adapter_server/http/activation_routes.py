@@ -13,7 +13,7 @@ from pydantic import Field
 from adapter_server.activations.query import Activations, Query, tensor_key
 from adapter_server.http.context import current_context
 from adapter_server.http.routers import documented, own_router, parsed
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 
 _BYTES_PER_VALUE = {"json": 24, "safetensors": 4}
 

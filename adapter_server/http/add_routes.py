@@ -33,10 +33,10 @@ from adapter_server.http.routers import (
 )
 from adapter_server.http.sources import Sources
 from adapter_server.http.uploads import receive_upload
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import describe_added
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Adding
+from adapter_server.releases.combine import add_merge, add_pair
+from adapter_server.releases.description import describe_added
 from adapter_server.replies import AdapterInfo
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}

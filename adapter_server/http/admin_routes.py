@@ -12,17 +12,17 @@ from adapter_commons.errors import ForbiddenError, RequestError
 from adapter_server.http.admin_bodies import MAX_PAGE, AdapterPage, RollbackBody
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import author_of, documented, own_router, parsed, tagged
-from adapter_server.lifecycle.description import (
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.description import (
     describe,
     describe_hidden,
     describe_removal,
     describe_rolled_back,
     listed_names,
 )
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.sight import Sight
-from adapter_server.lifecycle.slots import describe_slots
 from adapter_server.replies import AdapterInfo, Removal, SlotList
+from adapter_server.serving.slot_listing import describe_slots
+from adapter_server.serving.visibility import Sight
 
 
 def admin_router(manager: AdapterManager) -> APIRouter:

@@ -9,11 +9,11 @@ from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_commons.identity.adapter import InlinePrompt
 from adapter_commons.identity.callers import Caller
 from adapter_server.http.routes import Rule
-from adapter_server.lifecycle.allowances import Allowance
-from adapter_server.lifecycle.lease import Lease
-from adapter_server.lifecycle.ledger import Bill
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.window import Window
+from adapter_server.manager import AdapterManager
+from adapter_server.serving.lease import Lease
+from adapter_server.tenants.allowances import Allowance
+from adapter_server.tenants.ledger import Bill
+from adapter_server.tenants.sequences import Window
 
 
 class Context:

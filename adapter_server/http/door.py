@@ -24,8 +24,8 @@ from adapter_server.http.guard import Guard
 from adapter_server.http.headers import ADAPTER_HEADER
 from adapter_server.http.long_lists import check_long_lists
 from adapter_server.http.routes import Adapters, Body
-from adapter_server.lifecycle.lease import Lease
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
+from adapter_server.serving.lease import Lease
 from prompt_adapter.soft.inline import SOFT_PROMPT, decode_soft_prompt
 
 # A body up to this size takes less time than a thread would.

@@ -16,9 +16,9 @@ from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.picker import Scrapes
 from adapter_server.http.reply import Reply
 from adapter_server.http.routes import Body
-from adapter_server.lifecycle.allowances import Allowances
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.window import Window
+from adapter_server.manager import AdapterManager
+from adapter_server.tenants.allowances import Allowances
+from adapter_server.tenants.sequences import Window
 
 _RETRY_AFTER_SECONDS = "1"
 _WORTH_RETRYING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)

@@ -8,8 +8,8 @@ from fastapi.responses import FileResponse
 from adapter_server.http.context import current_caller, current_context
 from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.routers import own_router
-from adapter_server.lifecycle.archives import Archives
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.archives import Archives
 from adapter_server.replies import Part
 
 

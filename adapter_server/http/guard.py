@@ -19,9 +19,9 @@ from adapter_commons.errors import (
     quote,
 )
 from adapter_commons.identity.callers import ADMIN, ANONYMOUS, API_KEY, Caller
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.http.local_access import check_is_local
 from adapter_server.http.routes import PUBLIC, Rule, Unscoped, methods_of, rule_of
-from adapter_server.lifecycle.follower import Follower
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from adapter_server.http.admin_bodies import Page
 from adapter_server.http.context import current_caller
 from adapter_server.http.guard import Guard
 from adapter_server.http.routers import documented, own_router, parsed
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from adapter_commons.errors import ForbiddenError
 from adapter_server.http.admin_bodies import LoadLoraBody, SourceBody, UnloadLoraBody
 from adapter_server.http.routers import author_of, documented, own_router, parsed
 from adapter_server.http.sources import Sources
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Adding
 
 
 def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool) -> APIRouter:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 
 
 class ResidencyMetrics(Collector):

@@ -15,9 +15,9 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from adapter_commons.identity.adapter import Kind
-from adapter_server.lifecycle.demand import MAX_MODELS
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import EngineState
+from adapter_server.serving.demand import MAX_MODELS
 
 _LORAS, _STATE = "vllm:lora_requests_info", "adapter_server_engine_state"
 _ALWAYS_FRESH = (

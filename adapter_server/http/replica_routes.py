@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request
 
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import own_router
-from adapter_server.lifecycle.replicas import Replicas
+from adapter_server.releases.replicas import Replicas
 from adapter_server.replies import ReplicaList
 
 MAX_WAIT_SECONDS = 120

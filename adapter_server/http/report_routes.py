@@ -11,7 +11,7 @@ from adapter_commons.identity.names import is_name
 from adapter_server.http.admin_bodies import MAX_PAGE, Page
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import own_router
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 
 _Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 _MAX_ID = 2**62

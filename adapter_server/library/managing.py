@@ -18,17 +18,17 @@ from adapter_commons.identity.options import Options
 from adapter_commons.sources.archives import new_path, write_zip
 from adapter_commons.sources.source import Source, parse_source
 from adapter_server.client import live
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import (
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Adding
+from adapter_server.releases.combine import add_merge, add_pair
+from adapter_server.releases.description import (
     describe,
     describe_added,
     describe_removal,
     describe_rolled_back,
     listed_names,
 )
-from adapter_server.lifecycle.export import export
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.releases.export import export
 from adapter_server.replies import AdapterInfo, Part, Removal
 
 ResultT = TypeVar("ResultT")

@@ -7,7 +7,7 @@ from typing import Any
 from adapter_commons.errors import RequestError, naming_adapter, quote
 from adapter_commons.sources.source import parse_source
 from adapter_server.library.requests import PromptAdapterRequest
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 
 # So that no stored adapter can have such a name.
 _RUN = uuid.uuid4().hex

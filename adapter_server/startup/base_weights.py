@@ -18,7 +18,7 @@ from adapter_commons.identity.weights import (
     measure_weights,
     stamp_weights,
 )
-from adapter_server.lifecycle.base_weights import BaseWeights
+from adapter_server.serving.base_weights import BaseWeights
 
 logger = logging.getLogger(__name__)
 

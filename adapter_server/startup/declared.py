@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, History, Origin
 from adapter_commons.errors import StorageError
-from adapter_server.lifecycle.changes import Adding, Changes
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.watch import QUIET_SECONDS, Watcher
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Adding, Changes
+from adapter_server.releases.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle.ledger import WRITE_SECONDS
+from adapter_server.tenants.ledger import WRITE_SECONDS
 from tests.support.models import retrain
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.saved import lora

@@ -33,9 +33,9 @@ from adapter_commons.sources.downloads import as_folder
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.ledger import Ledger
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.tenants.ledger import Ledger
 from tests.support.server import ROOT, run_cli, wait_until
 from tests.unit.test_history import (
     assert_holds_what_revision_004_stored,

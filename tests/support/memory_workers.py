@@ -11,9 +11,9 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.checkpoint import bare
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import KINDS
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.usage import Usage
+from adapter_server.manager import AdapterManager
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.usage import Usage
 from adapter_server.startup.base_weights import WeightsAtStart
 from tests.support.models import TINY_BASE
 

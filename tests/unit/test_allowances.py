@@ -11,7 +11,7 @@ from adapter_commons.admission.pace import Company
 from adapter_commons.errors import BusyError
 from adapter_commons.identity.callers import ADMIN, Caller, Key
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
-from adapter_server.lifecycle.allowances import Allowances
+from adapter_server.tenants.allowances import Allowances
 
 LIMITS = Limits({}, 1, 1, 1000, 100, 1, 1, max_reply_bytes=1000)
 ACME, RIVAL = (Caller(t, Key(name=t, prefix=f"{t}/", created_at=0)) for t in ("acme", "rival"))

@@ -15,7 +15,7 @@ from adapter_commons.identity.callers import ADMIN, Caller, Key
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import digest_of
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.export import export
+from adapter_server.releases.export import export
 from tests.support.classifiers import Classifiers
 from tests.support.experts import add_expert_loras
 from tests.support.memory_workers import manager_in_memory

@@ -6,7 +6,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_server.bridge.frontend.generation.fan_out import fan_out
-from adapter_server.lifecycle.window import Window
+from adapter_server.tenants.sequences import Window
 
 
 def test_each_streamed_sample_starts_with_the_prompts_logprobs():

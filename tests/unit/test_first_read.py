@@ -15,8 +15,10 @@ from adapter_commons.errors import NotFoundError
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle import collector, follower, preload
-from adapter_server.lifecycle.description import listed_names
+from adapter_server.catalog_copy import follower
+from adapter_server.releases import collector
+from adapter_server.releases.description import listed_names
+from adapter_server.serving import preload
 from lora_bridge.factors import Factors, as_lora
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE

@@ -16,7 +16,7 @@ from adapter_commons.errors import StorageError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, NewKey
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle.export import export
+from adapter_server.releases.export import export
 from adapter_server.startup.declared import declared_adapters
 from adapter_server.startup.flags import NamedSource
 from adapter_server.startup.preflight import measure

@@ -7,8 +7,8 @@ import pytest
 from adapter_commons.errors import ForbiddenError, StartupError, UnauthorizedError
 from adapter_commons.identity.callers import ANONYMOUS, NewKey
 from adapter_commons.store.folder import open_store
+from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.http.guard import Guard
-from adapter_server.lifecycle.keyring import Keyring
 from adapter_server.startup.open_server import check_may_be_open
 
 FOLLOWER = SimpleNamespace(keyring=Keyring())

@@ -14,9 +14,9 @@ from adapter_commons.catalog.records import Origin, Release
 from adapter_commons.errors import NotFoundError, OutageError, RequestError
 from adapter_commons.identity.adapter import Adapter, Kind, as_one
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.registry import Registry
-from adapter_server.lifecycle.watch import Watcher
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.releases.watch import Watcher
 from tests.support.server import ROOT
 from tests.unit.test_store import add, canonical
 

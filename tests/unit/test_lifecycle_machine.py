@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from adapter_commons.admission.host_cache import HostCache
 from adapter_commons.errors import RefusalError
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.catalog_copy.registry import Registry
 from tests.unit.test_store import add, canonical
 
 KEEP, CAPACITY, IN_USE = 2, 3, 2

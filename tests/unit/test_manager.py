@@ -14,7 +14,7 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_server.kinds import KINDS
-from adapter_server.lifecycle import collector
+from adapter_server.releases import collector
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_store import canonical
 

@@ -20,7 +20,7 @@ from adapter_commons.store.files import digest_of
 from adapter_server import Client
 from adapter_server.http.uploads import receive_upload
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.watch import Watcher
+from adapter_server.releases.watch import Watcher
 from tests.support.folders import tensors_of
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import load_model

@@ -15,9 +15,9 @@ from adapter_commons.catalog.requests import AT_ONCE, Arrival, Update
 from adapter_commons.errors import ConflictError, NotFoundError, RequestError
 from adapter_commons.store.folder import open_store
 from adapter_server.client import tables
-from adapter_server.lifecycle import collector
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.description import describe_added
+from adapter_server.releases import collector
+from adapter_server.releases.changes import Adding
+from adapter_server.releases.description import describe_added
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_releases import Name
 from tests.unit.test_store import canonical

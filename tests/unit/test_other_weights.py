@@ -15,10 +15,10 @@ from adapter_commons.identity.callers import ADMIN
 from adapter_commons.store.files import digest_of
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import KINDS, read_adapter
-from adapter_server.lifecycle import collector
-from adapter_server.lifecycle.combine import add_merge, add_pair
-from adapter_server.lifecycle.description import describe as show
-from adapter_server.lifecycle.export import export
+from adapter_server.releases import collector
+from adapter_server.releases.combine import add_merge, add_pair
+from adapter_server.releases.description import describe as show
+from adapter_server.releases.export import export
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import describe, retrain, save_tiny_model
 from tests.support.saved import SHRUNK, give_biases, lora

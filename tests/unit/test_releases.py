@@ -18,9 +18,9 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.callers import ADMIN
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle import version_usage
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.releases.changes import Adding
+from adapter_server.serving import version_usage
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_store import add, canonical
 

@@ -19,8 +19,8 @@ from adapter_commons.errors import ForbiddenError, StorageError, UnauthorizedErr
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.callers import ADMIN, Caller, KeyTerms, NewKey
 from adapter_commons.store.folder import open_store
-from adapter_server.lifecycle import ledger
-from adapter_server.lifecycle.keyring import Keyring
+from adapter_server.catalog_copy.keyring import Keyring
+from adapter_server.tenants import ledger
 from tests.unit.test_store import canonical
 
 

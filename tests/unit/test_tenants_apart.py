@@ -16,13 +16,14 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
 from adapter_commons.store.folder import open_store
 from adapter_commons.worker.slots import SlotReport
-from adapter_server.lifecycle import archives, collector, ledger
-from adapter_server.lifecycle.changes import Adding
-from adapter_server.lifecycle.description import describe, listed_names
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.registry import Registry
-from adapter_server.lifecycle.replicas import Replicas
-from adapter_server.lifecycle.slots import describe_slots
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.releases import archives, collector
+from adapter_server.releases.changes import Adding
+from adapter_server.releases.description import describe, listed_names
+from adapter_server.releases.replicas import Replicas
+from adapter_server.serving.slot_listing import describe_slots
+from adapter_server.tenants import ledger
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_nothing_lost import add
 from tests.unit.test_store import canonical

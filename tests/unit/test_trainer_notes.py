@@ -14,7 +14,7 @@ from adapter_commons.identity.classes import Classes
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_layout import hash_files
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.fingerprint import fingerprint_of
+from adapter_server.releases.fingerprint import fingerprint_of
 from tests.support.classifiers import Classifiers
 from tests.support.folders import edit_config
 from tests.support.saved import lora

@@ -1,6 +1,6 @@
 from prometheus_client import CollectorRegistry
 
-from adapter_server.lifecycle.usage import MAX_LABELS, OTHER_LABEL, Usage
+from adapter_server.serving.usage import MAX_LABELS, OTHER_LABEL, Usage
 
 
 def test_labels_are_bounded_and_a_removed_name_frees_its_own():

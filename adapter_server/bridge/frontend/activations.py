@@ -14,7 +14,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.text.bounds import most_characters
 from adapter_server.bridge.messages import stamps_for
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 
 # What a decoder layer returns differs between vLLM's models. These are tested.
 MODEL_TYPES = ("bloom", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")

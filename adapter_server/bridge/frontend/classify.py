@@ -15,7 +15,7 @@ from adapter_server.bridge.frontend.offline import prompts as rendering
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.text.bounds import most_characters, truncating
 from adapter_server.classification import Classification, ClassifyQuery
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 from lora_bridge.classifier.holder import logits_in
 
 

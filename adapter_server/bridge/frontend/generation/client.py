@@ -36,9 +36,9 @@ from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.http.context import Context, current_context
-from adapter_server.lifecycle.lease import Lease
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.window import Window
+from adapter_server.manager import AdapterManager
+from adapter_server.serving.lease import Lease
+from adapter_server.tenants.sequences import Window
 
 Emit = Callable[[RequestOutput], None]
 

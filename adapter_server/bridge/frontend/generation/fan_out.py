@@ -11,7 +11,7 @@ from copy import copy
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from adapter_server.lifecycle.window import Window
+from adapter_server.tenants.sequences import Window
 
 Outputs = AsyncGenerator[RequestOutput, None]
 # Each sample takes the next seed, and the engine takes this one to mean none.

@@ -29,7 +29,7 @@ from adapter_commons.templates.turns import in_turn
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.http.context import tenant_for_turns
-from adapter_server.lifecycle.templates import Templates
+from adapter_server.serving.templates import Templates
 
 _STUDY = "adapter_server.bridge.frontend.generation.template_job:study"
 _STUDIES_KEPT = 256

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from adapter_server.bridge.frontend.text.threads import TenantThreads, TextThrea
 from adapter_server.bridge.frontend.text.tokenizer import bound_tokenizer, copying_on_demand
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.http.context import current_context
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 
 # From vLLM 0.36, the application sets these on the renderer.
 _RENDERER_SETTINGS = ("chat_template_config", "mm_request_policy", "fingerprint_settings")

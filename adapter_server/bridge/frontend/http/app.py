@@ -44,7 +44,7 @@ from adapter_server.http.replica_routes import replica_router
 from adapter_server.http.report_routes import report_router
 from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
-from adapter_server.lifecycle.allowances import Allowances
+from adapter_server.tenants.allowances import Allowances
 
 logger = logging.getLogger(__name__)
 

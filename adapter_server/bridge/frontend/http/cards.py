@@ -12,7 +12,7 @@ from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.http.context import current_caller
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Outcome, Verdict
 
 _CARDS_AT_ONCE = 250

@@ -22,8 +22,8 @@ from adapter_server.bridge.frontend.startup.flags import (
     parse_serve_flags,
     parse_settings,
 )
-from adapter_server.lifecycle.preload import preload
 from adapter_server.log import log_events
+from adapter_server.serving.preload import preload
 from adapter_server.startup.allocator import return_large_buffers
 from adapter_server.startup.open_server import check_may_be_open
 from adapter_server.startup.progress import show_ready, step

@@ -29,7 +29,7 @@ from adapter_server.bridge.frontend.http.scoring import score_in_turn
 from adapter_server.bridge.frontend.http.tenants import with_own_media_ids
 from adapter_server.bridge.frontend.text.bounds import truncating
 from adapter_server.http.context import current_context
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, check_pickled_rows
 
 

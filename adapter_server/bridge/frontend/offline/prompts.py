@@ -15,7 +15,7 @@ from adapter_commons.errors import RequestError
 from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
 from adapter_server.bridge.frontend.generation.request import EngineInput
 from adapter_server.bridge.frontend.startup.engine import Running
-from adapter_server.lifecycle.lease import Lease
+from adapter_server.serving.lease import Lease
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
 
 Render = Callable[[Any, Lease], Awaitable[EngineInput]]

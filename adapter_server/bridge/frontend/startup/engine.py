@@ -38,11 +38,11 @@ from adapter_server.bridge.frontend.startup.weights import check_weights_are_use
 from adapter_server.bridge.head_start import use_head_start
 from adapter_server.bridge.messages import SCHEDULER_KEY
 from adapter_server.kinds import check_room
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.replicas import Replicas
-from adapter_server.lifecycle.usage import Usage
+from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Verdict
+from adapter_server.releases.replicas import Replicas
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.usage import Usage
 from adapter_server.startup import preflight
 from adapter_server.startup.base_weights import WeightsAtStart
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from adapter_commons.admission.limits import Room
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
-from adapter_server.lifecycle.recency import Recency
+from adapter_server.serving.recency import Recency
 
 MAX_MODELS = 256
 

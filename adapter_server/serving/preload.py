@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import RefusalError, quote, with_cause
 from adapter_commons.identity.adapter import Adapter, Kind
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 
 _MOST_MODELS, _DAYS_BACK = 1024, 1
 _QUIET_SECONDS = 0.5

@@ -12,8 +12,8 @@ from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import Event, UsageRow
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
-from adapter_server.lifecycle.ledger import Ledger
-from adapter_server.lifecycle.turns import Turns
+from adapter_server.tenants.ledger import Ledger
+from adapter_server.tenants.turns import Turns
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_READS = 4

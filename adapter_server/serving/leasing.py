@@ -8,11 +8,11 @@ from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_commons.store.files import Store
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.lease import Lease
-from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.usage import Usage
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.lease import Lease
+from adapter_server.serving.residency import Residency
+from adapter_server.serving.usage import Usage
 from prompt_adapter.soft.inline import inline_prompt
 
 

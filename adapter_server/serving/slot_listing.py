@@ -1,10 +1,10 @@
 """Which slots hold what, as the admin routes describe it."""
 
 from adapter_commons.identity.callers import ADMIN, Caller
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.residency import Tier
-from adapter_server.lifecycle.sight import Sight
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import HeldSlot, KindSlots
+from adapter_server.serving.residency import Tier
+from adapter_server.serving.visibility import Sight
 
 _VERSIONS_SHOWN = 3
 

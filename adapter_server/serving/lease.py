@@ -18,8 +18,8 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.store.files import Store
-from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.usage import Usage
+from adapter_server.serving.residency import Residency
+from adapter_server.serving.usage import Usage
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from itertools import chain
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.callers import ADMIN, Caller
-from adapter_server.lifecycle.lease import OVERFLOW_REMEDY
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.sight import Sight
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import AdapterInfo, Removal, UseInfo, VersionInfo
+from adapter_server.serving.lease import OVERFLOW_REMEDY
+from adapter_server.serving.visibility import Sight
 
 
 async def listed_names(

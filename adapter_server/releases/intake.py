@@ -23,11 +23,11 @@ from adapter_commons.sources.source import Source
 from adapter_commons.store.files import Store
 from adapter_commons.templates.turns import adding_tenant
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.collector import Collector
-from adapter_server.lifecycle.fingerprint import fingerprint_of
-from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.turns import Turns
+from adapter_server.releases.collector import Collector
+from adapter_server.releases.fingerprint import fingerprint_of
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.residency import Residency
+from adapter_server.tenants.turns import Turns
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_ADDS = 4

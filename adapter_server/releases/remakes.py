@@ -14,7 +14,7 @@ from adapter_commons.catalog.records import Entry, Origin, Version
 from adapter_commons.errors import quote
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.store.files import Store
-from adapter_server.lifecycle.base_weights import OTHER_WEIGHTS, BaseWeights
+from adapter_server.serving.base_weights import OTHER_WEIGHTS, BaseWeights
 
 logger = logging.getLogger(__name__)
 

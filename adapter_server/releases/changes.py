@@ -20,13 +20,13 @@ from adapter_commons.identity.names import check_name
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.source import Source
 from adapter_commons.store.folder import StoreFolder
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.collector import Collector
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.intake import Intake
-from adapter_server.lifecycle.remakes import Remakes
-from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.turns import Turns
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.releases.collector import Collector
+from adapter_server.releases.intake import Intake
+from adapter_server.releases.remakes import Remakes
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.residency import Residency
+from adapter_server.tenants.turns import Turns
 
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")

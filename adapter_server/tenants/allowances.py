@@ -15,7 +15,7 @@ from adapter_commons.admission.limits import Limits
 from adapter_commons.admission.pace import Company
 from adapter_commons.errors import BusyError, RefusalError, RequestError
 from adapter_commons.identity.callers import Caller, Key
-from adapter_server.lifecycle.window import Announced, Window
+from adapter_server.tenants.sequences import Announced, Window
 
 _MIN_REQUESTS = 1024
 _UPLOADS = 4

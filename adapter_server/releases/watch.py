@@ -13,7 +13,7 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
 from adapter_commons.sources.companions import adapter_files
 from adapter_commons.sources.peft_layout import ADAPTER_FILES
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import time
 from functools import partial
 
 from adapter_commons.store.folder import StoreFolder
-from adapter_server.lifecycle.follower import POLL_SECONDS
-from adapter_server.lifecycle.registry import Registry
-from adapter_server.lifecycle.residency import Residency
+from adapter_server.catalog_copy.follower import POLL_SECONDS
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.serving.residency import Residency
 
 logger = logging.getLogger(__name__)
 

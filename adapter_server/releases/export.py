@@ -28,7 +28,7 @@ from adapter_commons.templates.chat_template import CONFIG_KEY
 from adapter_commons.tokenizer.export import export_speech
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.kinds import KINDS
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import Part
 
 # The release whose layout the files have.

@@ -10,10 +10,10 @@ from adapter_commons.catalog.records import Version
 from adapter_commons.errors import BusyError, writing_to_disk
 from adapter_commons.identity.callers import Caller
 from adapter_commons.sources.archives import write_zip
-from adapter_server.lifecycle.export import export
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.turns import Turns
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.export import export
 from adapter_server.replies import Part
+from adapter_server.tenants.turns import Turns
 
 # For each tenant: the zips that may lie on disk, and the exports that may run or wait.
 MAX_ON_DISK, MAX_ASKED = 2, 16

@@ -10,8 +10,8 @@ from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.changes import PLAINLY, Adding
-from adapter_server.lifecycle.manager import AdapterManager
+from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import PLAINLY, Adding
 from lora_bridge.lora.merge import merge
 
 

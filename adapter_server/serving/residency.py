@@ -23,11 +23,11 @@ from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies, PackedCopy
 from adapter_commons.worker.slots import SlotReport
 from adapter_server.kinds import read_adapter
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.demand import Demand
-from adapter_server.lifecycle.templates import Templates
-from adapter_server.lifecycle.workers import Workers
 from adapter_server.log import Incidents
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.demand import Demand
+from adapter_server.serving.templates import Templates
+from adapter_server.serving.workers import Workers
 
 logger = logging.getLogger(__name__)
 _REPORT_TIMEOUT = 2

@@ -13,8 +13,8 @@ from typing import Any
 from adapter_commons.catalog.roster import LIVE_SECONDS
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import ADMIN, Caller
-from adapter_server.lifecycle.manager import AdapterManager
 from adapter_server.log import Incidents
+from adapter_server.manager import AdapterManager
 from adapter_server.replies import EngineState, ReplicaInfo, ReplicaList
 
 logger = logging.getLogger(__name__)

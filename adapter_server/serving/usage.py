@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from adapter_server.lifecycle.version_usage import VersionUsage
+from adapter_server.serving.version_usage import VersionUsage
 
 MAX_LABELS = 200
 # Shared by the names beyond `MAX_LABELS`. No adapter can be called this.

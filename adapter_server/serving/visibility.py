@@ -4,8 +4,8 @@ from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import RefusalError
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import Caller
-from adapter_server.lifecycle.manager import AdapterManager
-from adapter_server.lifecycle.residency import Tier
+from adapter_server.manager import AdapterManager
+from adapter_server.serving.residency import Tier
 
 
 class Sight:

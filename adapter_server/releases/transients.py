@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from adapter_commons.catalog.records import TRANSIENT, Entry
 from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter, quote
 from adapter_commons.sources.source import Source
-from adapter_server.lifecycle.changes import Changes
-from adapter_server.lifecycle.collector import Collector
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.residency import Residency
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.releases.changes import Changes
+from adapter_server.releases.collector import Collector
+from adapter_server.serving.residency import Residency
 
 logger = logging.getLogger(__name__)
 Changed = Mapping[str, Entry | None]

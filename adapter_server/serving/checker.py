@@ -9,8 +9,8 @@ from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_server.kinds import check_fit, check_room, wanted_shapes
-from adapter_server.lifecycle.base_weights import BaseWeights
-from adapter_server.lifecycle.workers import Workers
+from adapter_server.serving.base_weights import BaseWeights
+from adapter_server.serving.workers import Workers
 
 
 class Checker:

@@ -7,21 +7,21 @@ from contextlib import asynccontextmanager
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import StorageError
 from adapter_commons.store.folder import StoreFolder
-from adapter_server.lifecycle.changes import Changes
-from adapter_server.lifecycle.checker import Checker
-from adapter_server.lifecycle.collector import Collector
-from adapter_server.lifecycle.follower import Follower
-from adapter_server.lifecycle.keeper import keep_loaded
-from adapter_server.lifecycle.leasing import Leasing
-from adapter_server.lifecycle.ledger import Ledger
-from adapter_server.lifecycle.quotas import Quotas
-from adapter_server.lifecycle.registry import Registry
-from adapter_server.lifecycle.remakes import Remakes
-from adapter_server.lifecycle.reports import Reports
-from adapter_server.lifecycle.residency import Residency
-from adapter_server.lifecycle.transients import Transients
-from adapter_server.lifecycle.usage import Usage
-from adapter_server.lifecycle.workers import Workers
+from adapter_server.catalog_copy.follower import Follower
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.releases.changes import Changes
+from adapter_server.releases.collector import Collector
+from adapter_server.releases.remakes import Remakes
+from adapter_server.releases.transients import Transients
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.keep_loaded import keep_loaded
+from adapter_server.serving.leasing import Leasing
+from adapter_server.serving.residency import Residency
+from adapter_server.serving.usage import Usage
+from adapter_server.serving.workers import Workers
+from adapter_server.tenants.ledger import Ledger
+from adapter_server.tenants.quotas import Quotas
+from adapter_server.tenants.reports import Reports
 
 _RETRY_SECONDS = 5
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from adapter_commons.catalog.quota import Holdings, check_quota, has_quota
 from adapter_commons.catalog.releases import surplus
 from adapter_commons.identity.callers import Caller, Key
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.catalog_copy.registry import Registry
 
 
 class Quotas:

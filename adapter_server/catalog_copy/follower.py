@@ -11,8 +11,8 @@ from functools import partial
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import OutageError, StorageError
-from adapter_server.lifecycle.keyring import Keyring
-from adapter_server.lifecycle.registry import Registry
+from adapter_server.catalog_copy.keyring import Keyring
+from adapter_server.catalog_copy.registry import Registry
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import asyncio
 
 from adapter_commons.errors import RefusalError, quote, with_cause
 from adapter_commons.identity.adapter import Adapter
-from adapter_server.lifecycle.registry import Registry
-from adapter_server.lifecycle.residency import Residency
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.serving.residency import Residency
 
 _TICK_SECONDS, _RETRY_SECONDS = 0.5, 10
 

@@ -1,0 +1,1 @@
+"""Adds, changes, watches, describes and exports adapters while the server runs."""

@@ -1,0 +1,1 @@
+"""Gets a request its adapters: leases, admission, and loads into the workers."""

@@ -1,0 +1,1 @@
+"""What each tenant may take of the server, and what it has used."""
