@@ -22,7 +22,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from adapter_commons.worker.tiles import MULTIPLIES_BFLOAT16
+from adapter_cpu.native.tiles import MULTIPLIES_BFLOAT16
 from adapter_server.bench.workload import Workload
 from benchmarks import adapters
 from benchmarks.servers import Ours

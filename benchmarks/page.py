@@ -10,7 +10,7 @@ import psutil
 import torch
 import vllm
 
-from adapter_commons.worker.tiles import MULTIPLIES_BFLOAT16
+from adapter_cpu.native.tiles import MULTIPLIES_BFLOAT16
 from tests.support.server import ROOT
 
 _DOCS = ROOT / "docs"

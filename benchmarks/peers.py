@@ -9,8 +9,8 @@ from statistics import geometric_mean
 
 import torch
 
+from adapter_cpu.linear.widened import needs_widening
 from adapter_server.bench.workload import Workload
-from adapter_server.bridge.worker.cpu.linear import needs_widening
 from benchmarks import adapters, llama_cpp, page
 from benchmarks.duels import FEWEST_ROUNDS, HEADINGS, Rate, duel
 from benchmarks.peft_peer import Peft

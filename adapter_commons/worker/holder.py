@@ -8,7 +8,7 @@ import torch
 
 from adapter_commons.identity.base_model import CacheShape
 from adapter_commons.identity.checkpoint import LinearShape
-from adapter_commons.worker.slots import SlotReport
+from adapter_commons.worker.device_slots import SlotReport
 from adapter_commons.worker.step import Step
 
 Tensors = Mapping[str, torch.Tensor]

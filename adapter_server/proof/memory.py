@@ -15,6 +15,7 @@ _PACKAGES = (
     "adapter_server/bridge",
     "adapter_server/proof",
     "adapter_commons/worker",
+    "adapter_cpu",
     "lora_bridge",
     "prompt_adapter",
 )

@@ -21,7 +21,7 @@ from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Select
 from adapter_commons.store.disk import Stamp, stamp_of
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies, PackedCopy
-from adapter_commons.worker.slots import SlotReport
+from adapter_commons.worker.device_slots import SlotReport
 from adapter_server.kinds import read_adapter
 from adapter_server.log import Incidents
 from adapter_server.serving.checker import Checker

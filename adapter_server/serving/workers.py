@@ -6,7 +6,7 @@ from typing import Protocol
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.store.packed import PackedCopy
-from adapter_commons.worker.slots import SlotReport
+from adapter_commons.worker.device_slots import SlotReport
 
 
 class Workers(Protocol):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
+from adapter_commons.worker.device_slots import host_copy, rows_by_digest
 from adapter_commons.worker.holder import Holder, Site, Spans, Tensors
-from adapter_commons.worker.slots import host_copy, rows_by_digest
 from lora_bridge.classifier.reader import BIAS, WEIGHT
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from adapter_commons.worker.slots import SlotTable, device_indices, host_copy
+from adapter_commons.worker.device_slots import SlotTable, device_indices, host_copy
 
 
 class Vectors:

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_commons.worker.device_slots import SlotCache, SlotTable, rows_by_digest
 from adapter_commons.worker.holder import Holder, Site, Spans, Tensors
-from adapter_commons.worker.slots import SlotCache, SlotTable, rows_by_digest
 from adapter_commons.worker.step import Step
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from adapter_commons.identity.adapter import Kind
+from adapter_commons.worker.device_slots import SlotReport, SlotTable, host_copy, rows_by_digest
 from adapter_commons.worker.holder import Holder, Site, Spans, Tensors
-from adapter_commons.worker.slots import SlotReport, SlotTable, host_copy, rows_by_digest
 from adapter_commons.worker.step import Step
 from lora_bridge.table.table import Rows, Table
 

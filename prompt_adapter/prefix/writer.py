@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from adapter_commons.worker.device_slots import device_indices, host_copy
 from adapter_commons.worker.holder import Holder, Site, Tensors
-from adapter_commons.worker.slots import device_indices, host_copy
 from prompt_adapter.rows import ROWS_KEY
 
 # Takes keys and values (`[tokens, heads, head size]`) and each token's position in the cache.

@@ -3,8 +3,8 @@
 import torch
 
 from adapter_commons.identity.adapter import Kind
+from adapter_commons.worker.device_slots import SlotCache, SlotReport
 from adapter_commons.worker.holder import Holder, Tensors
-from adapter_commons.worker.slots import SlotCache, SlotReport
 from adapter_commons.worker.step import Step
 from prompt_adapter.rows import ROWS_KEY
 

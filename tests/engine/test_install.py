@@ -14,14 +14,15 @@ from tests.support.dependencies import minimums
 from tests.support.server import ROOT, Server
 
 pytestmark = pytest.mark.slow
+_PACKAGES = ("adapter_server", "adapter_commons", "adapter_cpu", "prompt_adapter", "lora_bridge")
 # Ray is tested at its minimum apart, and Alembic alone can run its scripts.
 _IMPORT_ALL = """
-import importlib, pathlib, sysconfig
+import importlib, pathlib, sys, sysconfig
 from adapter_server.bridge.importing import import_vllm
 
 import_vllm()
 root = pathlib.Path(sysconfig.get_path("purelib"))
-for package in ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge"):
+for package in sys.argv[1:]:
     for file in (root / package).rglob("[!_]*.py"):
         parts = file.relative_to(root).with_suffix("").parts
         if not {"ray_serve", "migrations"} & set(parts):
@@ -84,7 +85,7 @@ def downgrade_to_the_minimums(folder):
     said = run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *pins, cwd=folder)
     conflicts = re.findall(r"^\S+ \S+ requires .*, but you have .*", said, re.MULTILINE)
     assert [line for line in conflicts if not line.startswith("import-linter ")] == []
-    run(folder / "bin/python", "-c", _IMPORT_ALL, cwd=folder)
+    run(folder / "bin/python", "-c", _IMPORT_ALL, *_PACKAGES, cwd=folder)
 
 
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_on_the_minimums(repository, tmp_path):
@@ -93,7 +94,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_on_the_minimums(re
     from_wheel = install(next(repository.glob("dist/*.whl")), tmp_path / "wheel")
     from_git = install(f"git+file://{repository}", tmp_path / "git")
     shutil.rmtree(repository)
-    for package in ("adapter_server", "adapter_commons", "prompt_adapter", "lora_bridge"):
+    for package in _PACKAGES:
         run(
             "diff",
             "-r",

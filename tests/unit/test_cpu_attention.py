@@ -8,9 +8,9 @@ import pytest
 import torch
 from vllm import _custom_ops as ops
 
-from adapter_commons.worker.native import row_dtype
+from adapter_cpu.decoder.stages import Program, attending
+from adapter_cpu.native.primitives import row_dtype
 from adapter_server.bridge.worker.cpu.attention import OwnAttention
-from adapter_server.bridge.worker.cpu.stages import Program, attending
 
 # For each request, how many tokens it has, and how many of them are in this step.
 REQUESTS = [(1, 1), (33, 1), (70, 70), (5, 0), (150, 23), (32, 2), (16, 16)]

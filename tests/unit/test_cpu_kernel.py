@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from lora_bridge.factors import Factors
-from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
+from adapter_cpu.lora.factors import FactorPair, Layer
+from adapter_cpu.lora.kernel import Kernel
+from adapter_cpu.lora.plain import PlainKernel
 
 # Relative to a value's size: sums are in float32, and the result is rounded once.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -17,7 +18,7 @@ OTHER = Layer(0, 5, (3,))
 
 def random_factors(rank, layer, dtype):
     return [
-        Factors(
+        FactorPair(
             (torch.randn(rank, layer.inputs) / layer.inputs**0.5).to(dtype),
             (torch.randn(width, rank) / rank**0.5).to(dtype),
         )
@@ -25,7 +26,7 @@ def random_factors(rank, layer, dtype):
     ]
 
 
-def planned(ids, layer, rank, dtype):
+def planned(ids, layer, rank, dtype, kind=Kernel):
     """Adapter 1 lacks the layer's first part, 2 has another rank, and 4 lacks the layer."""
     torch.manual_seed(0)
     factors = {
@@ -33,10 +34,9 @@ def planned(ids, layer, rank, dtype):
         2: random_factors(3, layer, dtype),
         3: random_factors(rank, layer, dtype),
     }
-    parts = layer.first_part + len(layer.widths)
-    loras = {id: PackedLora({layer: given}, parts, dtype) for id, given in factors.items()}
-    loras[4] = PackedLora({OTHER: random_factors(2, OTHER, dtype)}, parts, dtype)
-    kernel = Kernel(dtype)
+    kernel, parts = kind(dtype), layer.first_part + len(layer.widths)
+    loras = {id: kernel.hold({layer: given}, parts) for id, given in factors.items()}
+    loras[4] = kernel.hold({OTHER: random_factors(2, OTHER, dtype)}, parts)
     kernel.plan(ids, loras)
     return kernel, factors
 
@@ -56,8 +56,9 @@ def reference(y, x, ids, factors, layer):
 @pytest.mark.parametrize("rank", [1, 7, 16, 64])
 @pytest.mark.parametrize("layer", [Layer(1, 37, (19, 1, 70)), Layer(1, 576, (192,))], ids=str)
 @pytest.mark.parametrize("ids", MIXES.values(), ids=MIXES)
-def test_matches_a_token_by_token_reference(dtype, rank, layer, ids):
-    kernel, factors = planned(ids, layer, rank, dtype)
+@pytest.mark.parametrize("kind", [Kernel, PlainKernel])
+def test_matches_a_token_by_token_reference(dtype, rank, layer, ids, kind):
+    kernel, factors = planned(ids, layer, rank, dtype, kind)
     # Views into wider tensors, with a row of padding behind the tokens.
     x = torch.randn(len(ids) + 1, layer.inputs + 3).to(dtype)[:, 3:]
     whole = torch.randn(len(ids) + 1, sum(layer.widths) + 7).to(dtype)

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from adapter_commons.worker.native import row_dtype
-from adapter_commons.worker.panels import pack
-from adapter_server.bridge.worker.cpu.linear import widened_linear
-from adapter_server.bridge.worker.cpu.records import Op
-from adapter_server.bridge.worker.cpu.stages import Program, packed_linear, product
-from lora_bridge.lora.cpu_kernel import Layer
+from adapter_cpu.decoder.stages import Program, packed_linear, product
+from adapter_cpu.linear.widened import widened_linear
+from adapter_cpu.lora.factors import Layer
+from adapter_cpu.native.panels import pack
+from adapter_cpu.native.primitives import row_dtype
+from adapter_cpu.native.records import Op
 from tests.unit.test_cpu_kernel import MIXES, planned, reference
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapter_commons.worker.slots import SlotTable
+from adapter_commons.worker.device_slots import SlotTable
 
 
 @settings(derandomize=True, max_examples=100)

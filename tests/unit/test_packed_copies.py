@@ -9,8 +9,9 @@ from adapter_commons.errors import UnavailableError
 from adapter_commons.store import packed
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopies
+from adapter_cpu.lora.factors import Layer
+from adapter_cpu.lora.kernel import Kernel, PackedLora
 from lora_bridge.factors import Factors, as_lora, is_linear_only
-from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE
 from tests.unit.test_cpu_kernel import OTHER, random_factors

@@ -15,7 +15,7 @@ from adapter_commons.errors import BusyError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
 from adapter_commons.store.folder import open_store
-from adapter_commons.worker.slots import SlotReport
+from adapter_commons.worker.device_slots import SlotReport
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.releases import archives, collector

@@ -11,7 +11,7 @@ from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopy
-from adapter_commons.worker.slots import SlotReport
+from adapter_commons.worker.device_slots import SlotReport
 
 
 class EngineWorkers:

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from adapter_commons.identity.adapter import Kind
+from adapter_commons.worker.device_slots import device_indices
 from adapter_commons.worker.holder import Holder, Site
-from adapter_commons.worker.slots import device_indices
 from adapter_commons.worker.step import Step
 from adapter_server.bridge.contract import worker as patches
 

@@ -11,13 +11,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from adapter_commons.worker.holder import Site
+from adapter_cpu.linear.widened import needs_widening, widened_linear
 from adapter_server.bridge import messages
 from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.linear import needs_widening, widened_linear
 from adapter_server.bridge.worker.head import head_of
 from adapter_server.bridge.worker.lora.layers import one_of_each
-from adapter_server.bridge.worker.lora.slots import LoraSlots
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 
 
 def embed_added_tokens_as_the_last(model: Any, vocabulary: int) -> None:
@@ -32,7 +32,7 @@ def describe_site(
     model: Any,
     config: Any,
     device: torch.device,
-    loras: LoraSlots | None,
+    loras: LoadedLoras | None,
 ) -> Site:
     """`config` is the `VllmConfig`."""
     facts, group, room = config.model_config, get_tp_group(), messages.engine_room(config)

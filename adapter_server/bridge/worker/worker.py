@@ -36,8 +36,8 @@ from adapter_server.bridge.worker.cpu.image_attention import ImageAttention
 from adapter_server.bridge.worker.cpu.layers import speed_up_layers
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.images import count_positions_like_peft
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 from adapter_server.bridge.worker.lora.setup import LoraSetup
-from adapter_server.bridge.worker.lora.slots import LoraSlots
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
@@ -65,7 +65,7 @@ else:
 
 class AdapterWorker(PlatformWorker):
     # Only with LoRA, and only with prefixes.
-    _loras: LoraSlots
+    _loras: LoadedLoras
     _prefix_layers: PrefixLayers
     _head: Head | None = None
     _images: ImageAttention | None = None

@@ -1,1 +1,1 @@
-"""Quicker kernels for a CPU."""
+"""What a CPU adds to a worker. Nothing else calls the kernels of `adapter_cpu`."""

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from vllm.forward_context import get_forward_context
 
-from adapter_commons.worker.tiles import PANEL
+from adapter_cpu.decoder.attention_loops import STEP
+from adapter_cpu.decoder.stages import address
+from adapter_cpu.native.tiles import PANEL
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.attention_loops import STEP
-from adapter_server.bridge.worker.cpu.stages import address
 
 # vLLM's names for the layouts of the cache that the loops know.
 _LAYOUTS = ("vec", "vec16")

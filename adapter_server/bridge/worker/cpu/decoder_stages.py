@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from adapter_commons.worker.native import row_dtype
-from adapter_commons.worker.tiles import PANEL
+from adapter_cpu.decoder.stages import Stage, attending, product
+from adapter_cpu.native.primitives import row_dtype
+from adapter_cpu.native.records import Op
+from adapter_cpu.native.tiles import PANEL
 from adapter_server.bridge.worker.cpu.packing import is_packed
-from adapter_server.bridge.worker.cpu.records import Op
-from adapter_server.bridge.worker.cpu.stages import Stage, attending, product
-from adapter_server.bridge.worker.lora.slots import LoraSlots
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 
 # vLLM's classes whose layers are those below.
 _MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -47,7 +47,7 @@ def _base(linear: Any) -> Any:
 class DecoderStages:
     """All layers share the buffers. vLLM's attention and the caller get the model's dtype."""
 
-    def __init__(self, layer: Any, config: Any, loras: LoraSlots | None) -> None:
+    def __init__(self, layer: Any, config: Any, loras: LoadedLoras | None) -> None:
         self._loras, self._dtype, attention = loras, config.model_config.dtype, layer.self_attn
         empty = partial(torch.empty, config.scheduler_config.max_num_batched_tokens)
         wide, narrow = partial(empty, dtype=torch.float32), partial(empty, dtype=self._dtype)

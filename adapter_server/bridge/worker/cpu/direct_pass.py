@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from vllm.forward_context import get_forward_context
 
 from adapter_commons.worker.step import Step
+from adapter_cpu.decoder.stages import Program, address
+from adapter_cpu.lora.kernel import Plan
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.cpu.attention import OwnAttention
 from adapter_server.bridge.worker.cpu.decoder_stages import DecoderStages, has_stages
-from adapter_server.bridge.worker.cpu.stages import Program, address
-from adapter_server.bridge.worker.lora.slots import LoraSlots
-from lora_bridge.lora.cpu_kernel import Plan
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 from prompt_adapter.soft.computed import ComputedRows, Reuse
 
 _SOFT_PROMPT_BYTES = 2**27
 Rows = NDArray[np.int64]
 
 
-def direct_pass(model: Any, config: Any, loras: LoraSlots | None) -> "DirectPass | None":
+def direct_pass(model: Any, config: Any, loras: LoadedLoras | None) -> "DirectPass | None":
     """Takes the decoder over, if it can. `config` is the `VllmConfig`."""
     speculation, dtype = config.speculative_config, config.model_config.dtype
     is_possible = (
@@ -38,7 +38,7 @@ def direct_pass(model: Any, config: Any, loras: LoraSlots | None) -> "DirectPass
 
 
 class DirectPass:
-    def __init__(self, decoder: Any, config: Any, loras: LoraSlots | None) -> None:
+    def __init__(self, decoder: Any, config: Any, loras: LoadedLoras | None) -> None:
         # The one that is about to run, and which rows of its output are read, unless all are.
         self.step: Step | None = None
         self.read: Rows | None = None

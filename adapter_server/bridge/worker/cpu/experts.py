@@ -10,11 +10,12 @@ from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from adapter_commons.identity.checkpoint import LinearShape
+from adapter_cpu.linear.widened import needs_widening, widened_linear
+from adapter_cpu.lora.experts import ACTIVATIONS, ExpertFactors, PlainExperts
+from adapter_cpu.lora.factors import FactorPair
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.linear import needs_widening, widened_linear
 from adapter_server.bridge.worker.lora.experts import expert_shapes
 from lora_bridge.factors import Factors
-from lora_bridge.lora.cpu_experts import ACTIVATIONS, ExpertFactors, PlainExperts
 
 
 class CpuExperts:
@@ -80,7 +81,7 @@ class CpuExperts:
         self._loras.pop(lora_id, None)
         self._active.discard(lora_id)
 
-    def _share(self, factors: Factors, config: Any, *, is_down: bool) -> Factors:
+    def _share(self, factors: Factors, config: Any, *, is_down: bool) -> FactorPair:
         """Each rank has a part of every expert's inner width."""
         a, b = factors.a, factors.b
         if is_down:
@@ -89,7 +90,7 @@ class CpuExperts:
             halves = 1 if config.activation.value == "swigluoai" else 2
             by_rank = torch.unflatten(b, 1, (halves, config.tp_size, -1))
             b = by_rank[:, :, config.tp_rank].flatten(1, 2)
-        return Factors(*(factor.to(self._dtype, copy=True).contiguous() for factor in (a, b)))
+        return FactorPair(*(factor.to(self._dtype, copy=True).contiguous() for factor in (a, b)))
 
     def _run(
         self,

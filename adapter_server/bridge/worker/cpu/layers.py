@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.layernorm import RMSNorm
 
-from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.linear import (
+from adapter_cpu.linear.widened import (
     needs_widening,
     opaque_widened_linear,
     widened_linear,
 )
+from adapter_server.bridge.contract import worker as patches
 
 _VECTOR_WIDTH = 16
 

@@ -9,13 +9,14 @@ import vllm
 from vllm.lora.request import LoRARequest
 
 import adapter_commons
+import adapter_cpu
 import lora_bridge
-from adapter_commons.worker import tiles
+from adapter_cpu.native import tiles
 from adapter_server import bridge
-from adapter_server.bridge.worker.lora.slots import LoraSlots
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 
 
-def packed_form(loras: LoraSlots, config: Any) -> str | None:
+def packed_form(loras: LoadedLoras, config: Any) -> str | None:
     """Stands for all that the packed bytes depend on, beside the LoRA. None if none are packed."""
     if not loras.kernel:
         return None
@@ -25,19 +26,19 @@ def packed_form(loras: LoraSlots, config: Any) -> str | None:
         *((name, type(layer)) for name, layer in loras.manager.modules.items()),
     )
     form = hashlib.sha256(repr(facts).encode())
-    for package in (adapter_commons, lora_bridge, bridge):
+    for package in (adapter_commons, adapter_cpu, lora_bridge, bridge):
         for source in sorted(Path(package.__path__[0]).rglob("*.py")):
             form.update(source.read_bytes())
     return form.hexdigest()
 
 
-def read_packed(loras: LoraSlots, request: LoRARequest, file: Path) -> None:
+def read_packed(loras: LoadedLoras, request: LoRARequest, file: Path) -> None:
     with file.open("rb") as stream:
         loras.load(request, {})
         loras.kernel.packed(request.lora_int_id).restore(stream)
 
 
-def write_packed(loras: LoraSlots, request: LoRARequest, file: Path) -> None:
+def write_packed(loras: LoadedLoras, request: LoRARequest, file: Path) -> None:
     """A full or read-only disk costs only the copy. What has its name is whole."""
     unfinished = file.with_suffix(".part")
     with suppress(OSError):

@@ -10,10 +10,10 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
-from adapter_commons.worker.native import RAW_TYPES
-from adapter_commons.worker.panels import Memory, pack
+from adapter_cpu.decoder.stages import packed_linear
+from adapter_cpu.native.panels import Memory, pack
+from adapter_cpu.native.primitives import RAW_TYPES
 from adapter_server.bridge.contract import worker as patches
-from adapter_server.bridge.worker.cpu.stages import packed_linear
 
 # Small layers share blocks, which are large enough for huge pages.
 _BLOCK_BYTES = 2**26

@@ -16,10 +16,10 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 
 from adapter_commons.errors import StartupError
+from adapter_cpu.lora.factors import FactorPair, Layer
+from adapter_cpu.lora.kernel import Kernel, PackedLora
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.cpu.packing import is_packed
-from lora_bridge.factors import Factors
-from lora_bridge.lora.cpu_kernel import Kernel, Layer, PackedLora
 
 # The modules whose classes lay a LoRA out as `_parts` does.
 _PLAIN_LAYERS = (".base_linear", ".column_parallel_linear")
@@ -120,7 +120,7 @@ def _takes_float32(linear: Any) -> bool:
     return is_usual and is_packed(linear)
 
 
-def _parts(wrapper: Any, weights: Any) -> list[Factors | None]:
+def _parts(wrapper: Any, weights: Any) -> list[FactorPair | None]:
     """This rank's share of each part, as the wrapper's own `set_lora` would store it."""
     a, b = weights.lora_a, weights.lora_b
     if wrapper.n_slices > 1 and not isinstance(b, list):
@@ -130,4 +130,4 @@ def _parts(wrapper: Any, weights: Any) -> list[Factors | None]:
     if wrapper.tp_size > 1:
         a, b = wrapper.slice_lora_a(a), wrapper.slice_lora_b(b)
     pairs = zip(a, b, strict=True) if isinstance(b, list) else [(a, b)]
-    return [None if part_b is None else Factors(part_a, part_b) for part_a, part_b in pairs]
+    return [None if part_b is None else FactorPair(part_a, part_b) for part_a, part_b in pairs]

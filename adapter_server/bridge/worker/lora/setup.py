@@ -12,8 +12,8 @@ from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import engine_room
 from adapter_server.bridge.worker.lora.experts import Experts, experts_unwrapped
 from adapter_server.bridge.worker.lora.layers import wrap_linear_layers
+from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 from adapter_server.bridge.worker.lora.scales import Scales
-from adapter_server.bridge.worker.lora.slots import LoraSlots
 
 if current_platform.is_cpu():
     from adapter_server.bridge.worker.cpu.experts import CpuExperts
@@ -44,14 +44,14 @@ class LoraSetup:
                 stack.enter_context(self._experts.keeping_weights())
             yield
 
-    def slots(self) -> LoraSlots:
+    def slots(self) -> LoadedLoras:
         """Once it has loaded."""
         manager, config = self._runner.lora_manager._adapter_manager, self._runner.vllm_config
         scales = Scales(manager, config, self._device) if self._room.takes_scales else None
         kernel = FusedPunicaWrapper(manager) if self._has_own_kernel else None
         if self._experts:
             self._experts.attach(manager)
-        return LoraSlots(self._runner, kernel, scales, self._experts or Experts(manager))
+        return LoadedLoras(self._runner, kernel, scales, self._experts or Experts(manager))
 
 
 def _build_without_lora(build: Any, model: Any, *, vllm_config: Any, **options: Any) -> None:

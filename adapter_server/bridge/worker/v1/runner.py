@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.worker.slots import device_indices
+from adapter_commons.worker.device_slots import device_indices
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import stamps_in
 from adapter_server.bridge.worker.head import Head

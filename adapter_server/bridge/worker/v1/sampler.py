@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from adapter_commons.worker.slots import device_indices
+from adapter_commons.worker.device_slots import device_indices
 from adapter_server.bridge.contract import worker as patches
 
 

@@ -7,19 +7,19 @@ from functools import cache
 import numpy as np
 import torch
 
-from adapter_commons.worker.native import row_dtype, run_in_team
-from adapter_commons.worker.panels import as_rows
-from adapter_commons.worker.tiles import PANEL, TILE_ROWS
-from adapter_server.bridge.worker.cpu.lora_loops import MOST_PARTS
-from adapter_server.bridge.worker.cpu.product_loops import BLOCK_ROWS
-from adapter_server.bridge.worker.cpu.records import CALL, STAGE, Op
-from adapter_server.bridge.worker.cpu.stage_loops import thread_body
-from lora_bridge.lora.cpu_kernel import Plan
+from adapter_cpu.decoder.stage_loops import thread_body
+from adapter_cpu.linear.lora_loops import MOST_PARTS
+from adapter_cpu.linear.product_loops import BLOCK_ROWS
+from adapter_cpu.lora.kernel import Plan
+from adapter_cpu.native.panels import as_rows
+from adapter_cpu.native.primitives import row_dtype, run_in_team
+from adapter_cpu.native.records import CALL, STAGE, Op
+from adapter_cpu.native.tiles import PANEL, TILE_ROWS
 
 
 @dataclass(frozen=True)
 class Stage:
-    """x and y are `[rows, columns]`. `records.py` says what each op makes of the fields."""
+    """x and y are `[rows, columns]`. `Op` says what each op makes of the fields."""
 
     op: Op
     x: torch.Tensor

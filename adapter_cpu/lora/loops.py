@@ -1,4 +1,4 @@
-"""The compiled loops of the CPU LoRA kernel. They take addresses, which `cpu_kernel.py` checks."""
+"""The compiled loops of the CPU LoRA kernel. They take addresses, which `kernel.py` checks."""
 
 from functools import cache
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numba import carray
 
-from adapter_commons.worker.native import (
+from adapter_cpu.native.primitives import (
     RAW_TYPES,
     address_of,
     compile_for_team,
@@ -19,7 +19,7 @@ from adapter_commons.worker.native import (
     source_digest,
     take_next,
 )
-from adapter_commons.worker.tiles import PANEL, TILE_ROWS, add_packed_tile
+from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_packed_tile
 
 # Adds `b @ a @ x` to the `width` columns of y from `column`. Both factors are packed in panels. A
 # rank of 0 means that the adapter leaves this part of the layer alone.
@@ -37,8 +37,8 @@ _AHEAD_BYTES = 4096
 @cache
 def thread_body(dtype: torch.dtype, y_dtype: torch.dtype) -> Any:
     """A C function that each thread of an OpenMP team runs, on the address of `CALL_FIELDS`."""
-    raw, of_rows, sources = RAW_TYPES[dtype], RAW_TYPES[row_dtype(dtype)], source_digest()
-    of_y = RAW_TYPES[y_dtype]
+    raw, of_rows, of_y = (RAW_TYPES[each] for each in (dtype, row_dtype(dtype), y_dtype))
+    sources = source_digest()
 
     def run_share(call: Any) -> None:
         _ = sources

@@ -5,8 +5,8 @@ Numba has no 16-bit floats, so bfloat16 travels as uint16 and float16 as int16.
 
 import ctypes
 import hashlib
-import inspect
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import cfunc, njit, types
 from numba.extending import intrinsic
 
-from adapter_commons.worker import tiles
+from adapter_cpu.native import tiles
 
 RAW_TYPES = {torch.float32: np.float32, torch.bfloat16: np.uint16, torch.float16: np.int16}
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -44,13 +44,14 @@ def compile_for_team(body: Callable[[Any], None]) -> Any:
     return cfunc(types.void(types.CPointer(types.int64)), cache=True)(body)
 
 
-def source_digest(*loops: Any) -> str:
-    """Of the files of `loops`, of this one and of the tiles'. A body must hold it in its closure.
+@cache
+def source_digest() -> str:
+    """Of this whole package. A body for `compile_for_team` must hold it in its closure.
 
     Numba's cache is keyed by that closure and the body's own file, and by no other that it calls.
     """
-    files = [__file__, tiles.__file__, *(inspect.getfile(inspect.unwrap(loop)) for loop in loops)]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Compiled causal attention over vLLM's paged KV cache. `attention.py` checks the addresses.
+"""Compiled causal attention over a paged KV cache. Whoever fills `STEP` checks the addresses.
 
 For each KV head, a block holds its keys as `[head, tokens]` and then its values as
 `[tokens, head]`. So both are panels as they lie.
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from adapter_commons.worker.native import (
+from adapter_cpu.native.primitives import (
     address_of,
     convert,
     exp,
@@ -21,7 +21,7 @@ from adapter_commons.worker.native import (
     thread_count,
     thread_number,
 )
-from adapter_commons.worker.tiles import PANEL, TILE_ROWS, add_plain_tile
+from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_plain_tile
 
 # `starts`, `lengths` and `tables` are vLLM's, in int32, and `slots` in int64. `caches` lists the
 # layers' addresses. A `group` is the query heads of one KV head. Strides are in bytes.

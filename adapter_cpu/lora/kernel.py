@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from adapter_commons.worker.native import row_dtype, run_in_team
-from adapter_commons.worker.panels import Memory, pack_all
-from lora_bridge.factors import Factors
-from lora_bridge.lora.cpu_loops import CALL_FIELDS, PART, thread_body
+from adapter_cpu.lora.factors import Layer, LayerFactors
+from adapter_cpu.lora.loops import CALL_FIELDS, PART, thread_body
+from adapter_cpu.native.panels import Memory, pack_all
+from adapter_cpu.native.primitives import row_dtype, run_in_team
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,10 @@ class Plan:
     rank: int
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A linear layer whose output is one part, or several side by side as in a fused QKV."""
-
-    # Parts are numbered through the whole model.
-    first_part: int
-    inputs: int
-    widths: tuple[int, ...]
-
-
 class PackedLora:
-    """An adapter's factors as the loops read them. `factors` has one entry per part of a layer."""
+    """An adapter's factors as the loops read them. The model has `parts` parts in all."""
 
-    def __init__(
-        self, factors: Mapping[Layer, Sequence[Factors | None]], parts: int, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, factors: LayerFactors, parts: int, dtype: torch.dtype) -> None:
         self.table = np.zeros(parts, PART)
         self.first_parts: set[int] = set()
         found = []
@@ -98,6 +86,10 @@ class Kernel:
         self._call = (ctypes.c_int64 * len(CALL_FIELDS))()
         self._counter = ctypes.c_int64()
         self.plan([], {})
+
+    def hold(self, factors: LayerFactors, parts: int) -> PackedLora:
+        """A LoRA in the form that `plan` takes."""
+        return PackedLora(factors, parts, self._dtype)
 
     def plan(self, token_ids: Sequence[int], loras: Mapping[int, PackedLora]) -> None:
         """Group a step's tokens by adapter. Row i has the adapter `token_ids[i]`, or none if 0."""

@@ -11,11 +11,11 @@ from functools import partial
 import torch
 from torch.nn.functional import gelu, silu
 
-from lora_bridge.factors import Factors
+from adapter_cpu.lora.factors import FactorPair
 
 Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-# For gate and up, and for down.
-ExpertFactors = Sequence[Factors | None]
+# For gate and up, and for down. The first dimension of each factor is the expert.
+ExpertFactors = Sequence[FactorPair | None]
 
 
 def _gated(activate: Callable[[torch.Tensor], torch.Tensor], both: torch.Tensor) -> torch.Tensor:

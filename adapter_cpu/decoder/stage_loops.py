@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from numba import carray
 
-from adapter_commons.worker.native import (
+from adapter_cpu.decoder.attention_loops import attend, store
+from adapter_cpu.linear.lora_loops import shrink
+from adapter_cpu.linear.product_loops import multiply
+from adapter_cpu.native.primitives import (
     RAW_TYPES,
     address_of,
     compile_for_team,
@@ -25,18 +28,14 @@ from adapter_commons.worker.native import (
     wait_for_team,
     widen,
 )
-from adapter_server.bridge.worker.cpu.attention_loops import attend, store
-from adapter_server.bridge.worker.cpu.lora_loops import shrink
-from adapter_server.bridge.worker.cpu.product_loops import multiply
-from adapter_server.bridge.worker.cpu.records import CALL, STAGE, Op
-from lora_bridge.lora.cpu_loops import add_product
+from adapter_cpu.native.records import CALL, STAGE, Op
 
 
 @cache
 def thread_body(dtype: torch.dtype) -> Any:
     """A C function that each thread of an OpenMP team runs, on the address of a `CALL`."""
     raw, of_rows = RAW_TYPES[dtype], RAW_TYPES[row_dtype(dtype)]
-    sources = source_digest(multiply, shrink, add_product, attend, Op)
+    sources = source_digest()
 
     def run_share(call: Any) -> None:
         _ = sources

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from adapter_commons.worker.native import (
+from adapter_cpu.linear.lora_loops import MOST_PARTS, expand
+from adapter_cpu.native.primitives import (
     LEAST_EXPONENT,
     address_of,
     exp,
@@ -20,9 +21,8 @@ from adapter_commons.worker.native import (
     take_next,
     thread_count,
 )
-from adapter_commons.worker.tiles import PANEL, TILE_PANELS, TILE_ROWS, add_packed_tile
-from adapter_server.bridge.worker.cpu.lora_loops import MOST_PARTS, expand
-from adapter_server.bridge.worker.cpu.records import Op
+from adapter_cpu.native.records import Op
+from adapter_cpu.native.tiles import PANEL, TILE_PANELS, TILE_ROWS, add_packed_tile
 
 # A block of rows over that many lines stays in the second cache.
 BLOCK_ROWS, _BLOCK_LINES = 96, 768

@@ -10,8 +10,8 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 
+from adapter_commons.worker.device_slots import SlotReport
 from adapter_commons.worker.holder import Tensors
-from adapter_commons.worker.slots import SlotReport
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.lora.layout import Layout
 from adapter_server.bridge.worker.lora.scales import Scales
@@ -19,7 +19,7 @@ from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors, fac
 from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 
 
-class LoraSlots:
+class LoadedLoras:
     def __init__(self, runner: Any, kernel: Any, scales: Scales | None, experts: Any) -> None:
         """`kernel` is our `FusedPunicaWrapper`, or None if vLLM's kernels run.
 

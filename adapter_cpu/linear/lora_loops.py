@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from adapter_commons.worker.native import address_of, inner_loop, pointer, size_of, take_next
-from adapter_commons.worker.tiles import PANEL, TILE_ROWS, add_packed_tile
-from lora_bridge.lora.cpu_loops import PART, add_product, same_adapter
+from adapter_cpu.lora.loops import PART, add_product, same_adapter
+from adapter_cpu.native.primitives import address_of, inner_loop, pointer, size_of, take_next
+from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_packed_tile
 
 # A fused QKV has the most.
 MOST_PARTS = 3

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import carray
 
-from adapter_commons.worker.native import (
+from adapter_cpu.native.primitives import (
     RAW_TYPES,
     compile_for_team,
     inner_loop,
@@ -22,7 +22,7 @@ from adapter_commons.worker.native import (
     thread_number,
     widen,
 )
-from adapter_commons.worker.tiles import HAS_AVX512, PANEL
+from adapter_cpu.native.tiles import HAS_AVX512, PANEL
 
 _CACHE_LINE = 64
 

@@ -1,0 +1,1 @@
+"""Runs a list of stages, from one product to a whole decoder, in one native call."""

@@ -1,0 +1,1 @@
+"""Matrix products for the base model's weights."""

@@ -1,0 +1,1 @@
+"""Adds each token's own LoRA to the output of a layer."""
