@@ -1,4 +1,7 @@
-"""Puts the three jobs together: changing adapters, leasing them, and collecting them."""
+"""Builds the parts that change, serve and count adapters, and runs their background jobs.
+
+Only the code that starts a front end uses the manager. Every other module is given its parts.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
@@ -11,13 +14,18 @@ from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.releases.changes import Changes
 from adapter_server.releases.collector import Collector
+from adapter_server.releases.combine import Combiner
+from adapter_server.releases.description import Descriptions
+from adapter_server.releases.export import Exporter
 from adapter_server.releases.remakes import Remakes
 from adapter_server.releases.transients import Transients
+from adapter_server.serving.accounts import Accounts
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.keep_loaded import keep_loaded
 from adapter_server.serving.leasing import Leasing
+from adapter_server.serving.preload import preload
 from adapter_server.serving.residency import Residency
-from adapter_server.serving.usage import Usage
+from adapter_server.serving.stats import Stats
 from adapter_server.serving.workers import Workers
 from adapter_server.tenants.ledger import Ledger
 from adapter_server.tenants.quotas import Quotas
@@ -28,25 +36,30 @@ _RETRY_SECONDS = 5
 
 class AdapterManager:
     def __init__(
-        self, folder: StoreFolder, checker: Checker, workers: Workers, usage: Usage
+        self, folder: StoreFolder, checker: Checker, workers: Workers, stats: Stats
     ) -> None:
-        self.base, self.weights, self.limits = checker.base, checker.weights, checker.limits
-        self.store, self.catalog, self.usage = folder.store, folder.catalog, usage
-        self.residency = residency = Residency(checker, folder.store, workers)
-        self.registry = Registry(self.base.served_names)
-        self.follower = follower = Follower(folder.catalog, self.registry, self._follow)
+        store, catalog = self.store, self.catalog = folder.store, folder.catalog
+        self.checker, self.stats = checker, stats
+        self.registry = Registry(checker.base.served_names)
+        self.follower = follower = Follower(catalog, self.registry, self._follow)
+
+        self.ledger = Ledger(catalog.totals, self.registry.count_under)
+        self.reports = Reports(catalog, self.ledger)
+        self.quotas = Quotas(self.registry, catalog.keep_versions)
+
+        self.residency = residency = Residency(checker, store, workers)
+        self.accounts = Accounts(self.ledger, stats.count)
+        self.leasing = Leasing(store, checker, residency, follower, stats, self.accounts)
+
         self.collector = Collector(folder, self.registry, residency)
-        self.remakes = Remakes(checker.weights, folder.store)
+        self.remakes = Remakes(checker.weights, store)
         self.changes = Changes(folder, checker, residency, follower, self.collector, self.remakes)
         self.transients = Transients(self.changes, follower, residency, self.collector, self._apply)
-        self.leasing = Leasing(folder.store, checker, residency, follower, usage)
-        self.keyring, self.checker = follower.keyring, checker
-        self.ledger = Ledger(folder.catalog.totals, self.registry.count_under)
-        self.reports = Reports(folder.catalog, self.ledger)
-        self.quotas = Quotas(self.registry, folder.catalog.keep_versions)
-        # Why a name in the watched folder is not served as it stands there.
-        self.source_errors: dict[str, str] = {}
-        self.preloaded: set[str] = set()
+        self.combiner = Combiner(
+            self.changes, follower, self.quotas, store, checker, residency.verifier
+        )
+        self.exporter = Exporter(follower, store, checker)
+        self.descriptions = Descriptions(follower, residency, checker, stats, self.remakes)
 
     @asynccontextmanager
     async def running(self, *, may_defer: bool = False) -> AsyncIterator[None]:
@@ -63,11 +76,12 @@ class AdapterManager:
         finally:
             for task in tasks:
                 task.cancel()
-            self.changes.close()
-            self.transients.close()
-            self.remakes.close()
-            self.reports.close()
+            for part in (self.changes, self.transients, self.remakes, self.reports, self.accounts):
+                part.close()
             await self.ledger.close()
+
+    async def preload(self) -> None:
+        await preload(self.catalog.totals, self.follower, self.residency, self.accounts.has_open)
 
     async def _collect(self) -> None:
         """Only a complete registry knows which files are needed."""
@@ -89,8 +103,6 @@ class AdapterManager:
         for digest in self.registry.apply(changes):
             self.collector.note(digest)
         for name, entry in changes.items():
-            self.usage.versions.follow(name, entry)
-            if entry is None:
-                self.usage.forget(name)
+            self.stats.follow(name, entry)
             for digest in entry.digests if entry else ():
-                self.residency.look_again(digest)
+                self.residency.verifier.look_again(digest)

@@ -1,5 +1,6 @@
 """Threads at which owners, such as tenants, take turns."""
 
+import asyncio
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
@@ -28,6 +29,15 @@ class FairThreads:
             else:
                 self._waiting.setdefault(owner, deque()).append((future, job))
         return future
+
+    async def run(self, owner: Hashable, job: Callable[[], ResultT]) -> ResultT:
+        return await asyncio.wrap_future(self.submit(owner, job))
+
+    def close(self) -> None:
+        """Drops the jobs that have not started."""
+        with self._lock:
+            self._waiting.clear()
+            self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, owner: Hashable, future: Future[Any], job: Callable[[], Any]) -> None:
         if future.set_running_or_notify_cancel():

@@ -4,7 +4,6 @@ Every job first gets a small budget. The few that need more start again in a sec
 queue a tenant has one job at a time, which also bounds the memory that it can take at once.
 """
 
-import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypedDict, TypeVar
@@ -34,9 +33,9 @@ _quick, _slow = FairThreads(8, "sandbox-quick"), FairThreads(3, "sandbox-slow")
 async def in_turn(tenant: str, job: Callable[[Budget], ResultT], full: Budget) -> ResultT:
     """`job` blocks on a sandbox. If the caller leaves, a job that has started keeps its turn."""
     try:
-        return await asyncio.wrap_future(_quick.submit(tenant, lambda: job(QUICK)))
+        return await _quick.run(tenant, lambda: job(QUICK))
     except LimitError:
-        return await asyncio.wrap_future(_slow.submit(tenant, lambda: job(full)))
+        return await _slow.run(tenant, lambda: job(full))
 
 
 def wait_for_turn(tenant: str, job: Callable[[Budget], ResultT], full: Budget) -> ResultT:

@@ -24,8 +24,6 @@ class Registry:
     def __init__(self, base_names: Collection[str]) -> None:
         self._base_names = base_names
         self._entries = Entries()
-        # This process's own, which the catalog does not have.
-        self._unlisted: dict[str, Entry] = {}
         # Of the entries that are not packed.
         self._references: Counter[str] = Counter()
         # Sorted.
@@ -86,17 +84,6 @@ class Registry:
             self.names = sorted(self._entries)
         return self._forget_unreferenced(released)
 
-    def set_unlisted(self, name: str, entry: Entry) -> set[str]:
-        """It resolves like any other. Returns the digests that lost their last version."""
-        released = self._unlisted[name].digests if name in self._unlisted else []
-        self._unlisted[name] = entry
-        self._references.update(entry.digests)
-        self._references.subtract(released)
-        return self._forget_unreferenced(set(released))
-
-    def is_unlisted(self, name: str) -> bool:
-        return name in self._unlisted
-
     def _forget_unreferenced(self, released: set[str]) -> set[str]:
         for digest in released:
             if not self._references[digest]:
@@ -114,7 +101,7 @@ class Registry:
         if name in self._base_names:
             raise RequestError(f"{quote(name)} is the base model; name an adapter")
         caller.check_sees(name)
-        if entry := self._entries.get(name) or self._unlisted.get(name):
+        if entry := self._entries.get(name):
             return entry
         near = self._near(name[:MAX_NAME_LENGTH], caller.prefix)
         hint = f"did you mean {' or '.join(map(quote, near))}? " if near else ""

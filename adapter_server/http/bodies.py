@@ -1,16 +1,18 @@
-"""Lets a middleware read a request's body, and hand it on."""
+"""Lets a middleware look into a request's body, and hand it on to the route."""
 
-import json
+from contextlib import suppress
+from typing import Any
 
 import msgspec
+import regex
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope
 
-
-class _Named(msgspec.Struct):
-    model: str | None = None
-    user: object = None
-    metadata: object = None
+# The body's fields, each still as JSON. No Python objects are built for their values.
+Fields = dict[str, msgspec.Raw]
+_FIELDS = msgspec.json.Decoder(Fields)
+# Python writes these words for numbers, and the routes' parser reads them, though JSON has none.
+_NOT_FINITE = regex.compile(rb'"(?:[^"\\]++|\\.)*+"?(*SKIP)(*FAIL)|Infinity|NaN', regex.DOTALL)
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes | None:
@@ -30,25 +32,30 @@ def replay(body: bytes, receive: Receive) -> Receive:
     return receive_again
 
 
-def model_in(body: bytes) -> str:
-    return names_in(body)[0]
+def strict_fields(body: bytes) -> Fields | None:
+    """None unless the body is a JSON object."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _FIELDS.decode(body)
+    return None
 
 
-def names_in(body: bytes) -> tuple[str, str]:
-    """The model and the end user. Empty if the body is malformed, which its route will report."""
-    named = _named(body)
-    # Anthropic's API has the user there.
-    user = named.user or (isinstance(named.metadata, dict) and named.metadata.get("user_id"))
-    return named.model or "", user if isinstance(user, str) else ""
+def lenient_fields(body: bytes) -> Fields:
+    """NaN and Infinity are read as 0. A malformed body has none, and its route will report it."""
+    return strict_fields(_NOT_FINITE.sub(b"0", body, concurrent=True)) or {}
 
 
-def _named(body: bytes) -> _Named:
-    try:
-        return msgspec.json.decode(body, type=_Named)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        pass  # The routes' parser is slower, but takes more.
-    try:
-        fields = json.loads(body)
-        return _Named(str(fields.get("model") or ""), fields.get("user"), fields.get("metadata"))
-    except (ValueError, AttributeError, RecursionError):
-        return _Named()
+def model_in(fields: Fields) -> str:
+    return _field(fields, "model", str) or ""
+
+
+def user_in(fields: Fields) -> str:
+    """Anthropic's API has the end user in the metadata."""
+    user = _field(fields, "user", str)
+    return user or _field(_field(fields, "metadata", Fields) or {}, "user_id", str) or ""
+
+
+def _field(fields: Fields, name: str, form: Any) -> Any:
+    """None if it is absent or has another form."""
+    with suppress(KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(fields[name], type=form)
+    return None

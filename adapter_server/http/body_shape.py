@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable
 
-import msgspec
 import numpy as np
 import regex
 
@@ -14,7 +13,6 @@ from adapter_commons.repeated_keys import repeated_key
 MAX_DEPTH, MAX_SETTINGS = 100, 2048
 # A body may hold one value, and one list or object, for this many bytes of `--max-request-mib`.
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 16, 512
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -23,14 +21,6 @@ _RAW_SURROGATE = re.compile(rb"\xed[\xa0-\xbf]")
 _HIGH, _LOW = rb"\\u[dD][89abAB]..", rb"\\u[dD][c-fC-F].."
 # This engine lets go of the GIL, and a body of emoji takes long.
 _HALF_A_PAIR = regex.compile(rb"%s(?!%s)|%s(?<!%s.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
-
-
-def top_fields(body: bytes) -> dict[str, msgspec.Raw] | None:
-    """None if it is no strict JSON object. A route's parser takes more, such as NaN."""
-    try:
-        return _FIELDS.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
 
 
 def check_shape(body: bytes, max_request_bytes: int) -> None:

@@ -3,46 +3,41 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cached_property
 
 from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_commons.identity.adapter import InlinePrompt
 from adapter_commons.identity.callers import Caller
 from adapter_server.http.routes import Rule
-from adapter_server.manager import AdapterManager
 from adapter_server.serving.lease import Lease
+from adapter_server.serving.leasing import Leasing
+from adapter_server.serving.records import Account
 from adapter_server.tenants.allowances import Allowance
-from adapter_server.tenants.ledger import Bill
 from adapter_server.tenants.sequences import Window
 
 
 class Context:
     def __init__(
         self,
-        manager: AdapterManager,
+        leasing: Leasing,
         stack: ExitStack,
         caller: Caller,
         rule: Rule,
         window: Window,
         allowance: Allowance | None,
     ) -> None:
-        self.caller, self.rule = caller, rule
-        # What the request's prompts share, and what its tenant's requests do.
+        self.caller, self.rule, self.account = caller, rule, Account(caller)
+        # What the request's prompts share, and what its tenant's requests share.
         self.window, self.allowance = window, allowance
-        # What ends with the request, and its place among those of its key, which ends sooner.
-        self.stack, self.turn = stack, stack.enter_context(ExitStack())
+        # The first stack closes when the route has returned. The second closes just before the
+        # reply's end is sent, since the client may then send its next request at once.
+        self.stack, self.running = stack, stack.enter_context(ExitStack())
         # On the adapters that its body names. None on a route that applies none.
         self.lease: Lease | None = None
         self.model = ""
         # Whether a route has asked for the lease. Only then does the request count as a use.
         self.is_claimed = False
-        self._manager = manager
+        self._leasing = leasing
         self._refusal: RefusalError | None = None
-
-    @cached_property
-    def bill(self) -> Bill:
-        model = self.model or self._manager.base.served_names[0]
-        return Bill(self._manager.ledger, self.caller, model)
 
     async def take_lease(
         self,
@@ -52,16 +47,11 @@ class Context:
         user: str | None = None,
     ) -> None:
         """A refusal waits for the route, which answers in its own API's shape."""
-        self.model, leasing = model, self._manager.leasing
-        await leasing.catch_up(model, self.caller)
+        self.model, self.account.model = model, model or self.account.model
+        await self._leasing.catch_up(model, self.caller)
         try:
-            lease = leasing.lease(
-                model,
-                soft_prompt,
-                counted=False,
-                caller=self.caller,
-                user=user,
-                counts_refusal=True,
+            lease = self._leasing.lease(
+                model, soft_prompt, caller=self.caller, user=user, account=self.account
             )
             self.lease = self.stack.enter_context(lease)
             await prepare(self.lease)
@@ -70,15 +60,15 @@ class Context:
 
     def lease_on(self, model: str | None) -> Lease:
         """For a route that has read `model` from the request. Never the wrong adapters."""
-        leasing = self._manager.leasing
+        leasing = self._leasing
         if self._refusal:
             raise self._refusal
         if self.lease and (model == self.model or all(map(leasing.is_base, (model, self.model)))):
             if not self.is_claimed:
                 self.is_claimed = True
-                self.lease.count(self.stack)
+                self.running.enter_context(leasing.counting(self.lease))
             return self.lease
-        lease = self.stack.enter_context(leasing.lease(model, counted=False, caller=self.caller))
+        lease = self.stack.enter_context(leasing.lease(model, caller=self.caller))
         if lease.versions or (self.lease and self.lease.selection.adapters):
             raise RequestError(f"this route cannot apply {quote(model)}; name the base model")
         return lease
@@ -92,7 +82,7 @@ def current_caller() -> Caller:
     return current_context.get().caller
 
 
-def tenant_for_turns() -> str:
+def current_tenant() -> str:
     """For sharing threads, where a call from Python counts as the operator's."""
     context = current_context.get(None)
     return context.caller.prefix if context else ""

@@ -15,17 +15,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import RefusalError, RequestError
 from adapter_commons.identity.adapter import InlinePrompt
-from adapter_server.http.bodies import names_in, replay
+from adapter_server.http.bodies import lenient_fields, model_in, replay, strict_fields, user_in
 from adapter_server.http.body_limit import is_upload
-from adapter_server.http.body_shape import check_settings_shape, check_shape, top_fields
+from adapter_server.http.body_shape import check_settings_shape, check_shape
 from adapter_server.http.context import Context, current_context
 from adapter_server.http.errors import error_response
 from adapter_server.http.guard import Guard
 from adapter_server.http.headers import ADAPTER_HEADER
 from adapter_server.http.long_lists import check_long_lists
 from adapter_server.http.routes import Adapters, Body
-from adapter_server.manager import AdapterManager
 from adapter_server.serving.lease import Lease
+from adapter_server.serving.leasing import Leasing
 from prompt_adapter.soft.inline import SOFT_PROMPT, decode_soft_prompt
 
 # A body up to this size takes less time than a thread would.
@@ -38,7 +38,7 @@ class Door:
     """Checks the body, reads `model` and `soft_prompt` from it, and takes the lease."""
 
     app: ASGIApp
-    manager: AdapterManager
+    leasing: Leasing
     guard: Guard
     # Loads the tokenizer of a lease, which routes read before they look `model` up.
     prepare: Callable[[Lease], Awaitable[object]]
@@ -83,7 +83,7 @@ class Door:
         # This route overwrites the body's `model` with a header, even an absent one.
         if path == "/invocations" and ADAPTER_HEADER in (headers := Headers(scope=scope)):
             model = headers[ADAPTER_HEADER]
-        elif path == "/invocations" and not self.manager.leasing.is_base(model):
+        elif path == "/invocations" and not self.leasing.is_base(model):
             header = (ADAPTER_HEADER.encode(), model.encode("ascii", "replace"))
             scope["headers"] = [*scope["headers"], header]
         if adapters is not Adapters.NONE:
@@ -95,15 +95,17 @@ class Door:
     ) -> tuple[bytes, tuple[str, str], InlinePrompt | None]:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding, "replace").encode()
-        fields, rows = top_fields(body), None
+        fields, rows = strict_fields(body), None
         # vLLM's routes would parse a soft prompt, and then ignore it.
         if fields and SOFT_PROMPT in fields:
             rows, body = bytes(fields.pop(SOFT_PROMPT)), msgspec.json.encode(fields)
-        check_shape(body, self.manager.limits.max_request_bytes)
-        if fields is None and f'"{SOFT_PROMPT}"'.encode() in body:
-            raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
-        check_long_lists(path, body, fields, self.manager.limits.max_request_sequences)
-        return body, names_in(body), self._soft_prompt(adapters, rows)
+        check_shape(body, self.leasing.limits.max_request_bytes)
+        if fields is None:
+            if f'"{SOFT_PROMPT}"'.encode() in body:
+                raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
+            fields = lenient_fields(body)
+        check_long_lists(path, fields, self.leasing.limits.max_request_sequences)
+        return body, (model_in(fields), user_in(fields)), self._soft_prompt(adapters, rows)
 
     def _soft_prompt(self, adapters: Adapters, rows: bytes | None) -> InlinePrompt | None:
         if rows is None or rows == b"null" or adapters is Adapters.COUNTED:
@@ -111,9 +113,9 @@ class Door:
         if adapters is not Adapters.APPLIED:
             raise RequestError(f"this route cannot apply a {SOFT_PROMPT}; leave it out")
         decoded = decode_soft_prompt(
-            rows, self.manager.base, self.manager.limits.soft_prompt_tokens
+            rows, self.leasing.base, self.leasing.limits.soft_prompt_tokens
         )
-        return self.manager.leasing.inline_prompt(decoded)
+        return self.leasing.inline_prompt(decoded)
 
 
 async def _read_body(request: Request, context: Context) -> bytes:

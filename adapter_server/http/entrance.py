@@ -16,7 +16,7 @@ from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.picker import Scrapes
 from adapter_server.http.reply import Reply
 from adapter_server.http.routes import Body
-from adapter_server.manager import AdapterManager
+from adapter_server.serving.leasing import Leasing
 from adapter_server.tenants.allowances import Allowances
 from adapter_server.tenants.sequences import Window
 
@@ -30,7 +30,7 @@ class Entrance:
     """`Door` gives the context its lease."""
 
     app: ASGIApp
-    manager: AdapterManager
+    leasing: Leasing
     guard: Guard
     allowances: Allowances
     new_window: Callable[[], Window]
@@ -41,8 +41,7 @@ class Entrance:
             if message["type"] == "http.response.start":
                 _add_headers(message, context)
             elif context and not message.get("more_body"):
-                # The client may send its next request as soon as it has this.
-                context.turn.close()
+                context.running.close()
 
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
@@ -67,11 +66,14 @@ class Entrance:
         else:
             window = self.new_window()
         context = Context(
-            self.manager, stack.enter_context(ExitStack()), caller, rule, window, allowance
+            self.leasing, stack.enter_context(ExitStack()), caller, rule, window, allowance
         )
-        context.turn.callback(window.close)
-        if allowance and caller.key and rule.body is Body.PROMPTS:
-            context.turn.enter_context(allowance.running(caller.key))
+        context.account.model = self.leasing.base.served_names[0]
+        context.running.callback(window.close)
+        if rule.body is Body.PROMPTS:
+            context.running.enter_context(self.leasing.accounts.kept_open(context.account))
+            if allowance and caller.key:
+                context.running.enter_context(allowance.running(caller.key))
         stack.callback(current_context.reset, current_context.set(context))
         return context
 
@@ -83,6 +85,6 @@ def _add_headers(start: Message, context: Context | None) -> None:
     if not (context and (lease := context.lease)):
         return
     if start["status"] >= HTTPStatus.BAD_REQUEST:
-        lease.failed = True
+        context.account.has_failed = True
     elif lease.versions and context.is_claimed:
         headers[VERSIONS_HEADER] = str(lease)

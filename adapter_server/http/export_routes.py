@@ -8,14 +8,12 @@ from fastapi.responses import FileResponse
 from adapter_server.http.context import current_caller, current_context
 from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.routers import own_router
-from adapter_server.manager import AdapterManager
 from adapter_server.releases.archives import Archives
 from adapter_server.replies import Part
 
 
-def export_router(manager: AdapterManager) -> APIRouter:
+def export_router(archives: Archives) -> APIRouter:
     router = own_router("Adapters")
-    archives = Archives(manager)
 
     @router.get("/exports/{name:path}", response_class=FileResponse)
     async def export_adapter(

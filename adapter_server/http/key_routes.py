@@ -5,20 +5,21 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
+from adapter_commons.catalog.keys import Keys
 from adapter_commons.errors import ForbiddenError, RefusalError, quote
 from adapter_commons.identity.callers import Key, NewKey
 from adapter_server.http.admin_bodies import Page
 from adapter_server.http.context import current_caller
 from adapter_server.http.guard import Guard
 from adapter_server.http.routers import documented, own_router, parsed
-from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Changes
 from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 
 logger = logging.getLogger(__name__)
 
 
-def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
-    router, keys = own_router("Keys"), manager.catalog.keys
+def key_router(keys: Keys, changes: Changes, guard: Guard) -> APIRouter:
+    router, follower = own_router("Keys"), guard.follower
 
     @router.post("/keys", openapi_extra=documented(NewKey))
     async def create_key(request: Request, response: Response) -> CreatedKey:
@@ -29,32 +30,30 @@ def key_router(manager: AdapterManager, guard: Guard) -> APIRouter:
                 "the server with --admin-key"
             )
         terms = await parsed(request, NewKey)
-        secret, key = await manager.changes.in_catalog(keys.create, terms, current_caller().name)
+        secret, key = await changes.in_catalog(keys.create, terms, current_caller().name)
         logger.info("Key %s was created for %s", quote(key.name), quote(key.prefix))
-        await manager.follower.try_poll()
+        await follower.try_poll()
         response.headers["Cache-Control"] = "no-store"
         return CreatedKey(**key.model_dump(), key=secret)
 
     @router.get("/keys")
     async def list_keys() -> Page[Key]:
         """List the keys, revoked ones too, without their secrets."""
-        await manager.follower.try_poll()
-        return Page(data=manager.keyring.listed())
+        await follower.try_poll()
+        return Page(data=follower.keyring.listed())
 
     @router.delete("/keys/{name}")
     async def revoke_key(name: str) -> Key:
         """Revoke a key. Its running requests end normally."""
-        key = await manager.changes.in_catalog(keys.revoke, name, current_caller().name)
+        key = await changes.in_catalog(keys.revoke, name, current_caller().name)
         logger.info("Key %s was revoked", quote(name))
-        await manager.follower.try_poll()
+        await follower.try_poll()
         return key
 
     return router
 
 
-def caller_router(
-    manager: AdapterManager, guard: Guard, engine: Callable[[], EngineState]
-) -> APIRouter:
+def caller_router(base_name: str, guard: Guard, engine: Callable[[], EngineState]) -> APIRouter:
     router = own_router("Keys")
 
     @router.get("/caller")
@@ -65,7 +64,7 @@ def caller_router(
             name=caller.name,
             role=caller.key.role if caller.key else "admin",
             prefix=caller.prefix,
-            base_model=manager.base.served_names[0],
+            base_model=base_name,
             engine=engine(),
             needs_key=guard.is_locked,
         )

@@ -10,11 +10,13 @@ from adapter_commons.errors import ForbiddenError
 from adapter_server.http.admin_bodies import LoadLoraBody, SourceBody, UnloadLoraBody
 from adapter_server.http.routers import author_of, documented, own_router, parsed
 from adapter_server.http.sources import Sources
-from adapter_server.manager import AdapterManager
-from adapter_server.releases.changes import Adding
+from adapter_server.releases.changes import Adding, Changes
+from adapter_server.releases.transients import Transients
 
 
-def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool) -> APIRouter:
+def load_router(
+    changes: Changes, transients: Transients, sources: Sources, *, is_transient: bool
+) -> APIRouter:
     router = own_router("Adapters", prefix="")
     as_text: dict[str, Any] = {"response_class": PlainTextResponse}
 
@@ -33,10 +35,10 @@ def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool
         name, adding = body.lora_name, Adding(author_for(request, body.lora_name))
         source = await sources.permitted(name, SourceBody(source=body.lora_path))
         if is_transient:
-            await manager.transients.load(name, source)
+            await transients.load(name, source)
             return name, []
         replace = replaces or body.load_inplace
-        entry = await manager.changes.add(name, source, replace=replace, adding=adding)
+        entry = await changes.add(name, source, replace=replace, adding=adding)
         return name, [version.number for version in entry.dropped]
 
     @router.post("/v1/load_lora_adapter", openapi_extra=documented(LoadLoraBody), **as_text)
@@ -58,9 +60,9 @@ def load_router(manager: AdapterManager, sources: Sources, *, is_transient: bool
         name = (await parsed(request, UnloadLoraBody)).lora_name
         author = author_for(request, name)
         if is_transient:
-            manager.transients.unload(name)
+            transients.unload(name)
         else:
-            await manager.changes.unload(name, author)
+            await changes.unload(name, author)
         return f"Success: LoRA adapter '{name}' removed successfully."
 
     return router

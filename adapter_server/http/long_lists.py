@@ -3,19 +3,17 @@
 A route's validator describes each wrong entry of a list, which takes seconds for a long one.
 """
 
-import re
 from typing import Any
 
 import msgspec
 
 from adapter_commons.errors import RequestError
-from adapter_server.http.body_shape import top_fields
+from adapter_server.http.bodies import Fields
 
 _LONG = 1000
 # The field with a route's prompts, where vLLM puts no limit on their number.
 _BATCHES = {"/generative_scoring": "items", "/chat/completions/batch": "messages"}
 _MIN_BATCH, _SEQUENCES_PER_PROMPT = 1024, 16
-_NOT_JSON = re.compile(rb"Infinity|NaN")
 
 
 class _Message(msgspec.Struct):
@@ -36,13 +34,7 @@ _FORMS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_long_lists(
-    path: str, body: bytes, fields: dict[str, msgspec.Raw] | None, max_sequences: int
-) -> None:
-    if body.count(b",") < _LONG:
-        return
-    # The routes' parser takes those words for numbers.
-    fields = fields or top_fields(_NOT_JSON.sub(b"0", body)) or {}
+def check_long_lists(path: str, fields: Fields, max_sequences: int) -> None:
     lists = {name: bytes(fields[name]) for name in _FORMS.keys() & fields.keys()}
     limit = max(max_sequences // _SEQUENCES_PER_PROMPT, _MIN_BATCH)
     for name, given in lists.items():

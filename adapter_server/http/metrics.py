@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from adapter_server.manager import AdapterManager
+from adapter_server.catalog_copy.registry import Registry
+from adapter_server.serving.residency import Residency
+from adapter_server.serving.stats import Stats
 
 
 class ResidencyMetrics(Collector):
-    def __init__(self, manager: AdapterManager) -> None:
-        self._manager = manager
+    def __init__(self, residency: Residency, registry: Registry, stats: Stats) -> None:
+        self._residency, self._registry, self._stats = residency, registry, stats
         self._snapshot: list[Metric] = []
 
     async def refresh(self) -> None:
         """Before each scrape, since that runs in a thread."""
-        await self._manager.residency.refresh_slots()
+        await self._residency.refresh_slots()
         self._snapshot = [self._tiers(), *self._by_kind()]
 
     def collect(self) -> list[Metric]:
@@ -24,18 +26,18 @@ class ResidencyMetrics(Collector):
     def _tiers(self) -> Metric:
         meaning = "Where the current version is: 0 on disk, 1 in host memory, 2 in a device slot."
         tiers = GaugeMetricFamily("adapter_server_residency", meaning, labels=["adapter"])
-        entries = self._manager.registry.entries
-        for name in sorted(self._manager.usage.labelled & entries.keys()):
-            tiers.add_metric([name], self._manager.residency.tier(entries[name].shown.adapter))
+        entries = self._registry.entries
+        for name in sorted(self._stats.labelled & entries.keys()):
+            tiers.add_metric([name], self._residency.tier(entries[name].shown.adapter))
         return tiers
 
     def _by_kind(self) -> Iterator[Metric]:
-        residency = self._manager.residency
+        residency = self._residency
         for event in ("hits", "misses", "evictions"):
             name = f"adapter_server_slot_{event}"
             counts = CounterMetricFamily(name, f"Device slot {event}.", labels=["kind"])
             for kind, report in residency.slots.items():
-                if self._manager.limits.rooms[kind].slots:
+                if self._residency.rooms[kind].slots:
                     counts.add_metric([kind], getattr(report, event))
             yield counts
         loaded = GaugeMetricFamily(

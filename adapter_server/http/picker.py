@@ -15,9 +15,9 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from adapter_commons.identity.adapter import Kind
-from adapter_server.manager import AdapterManager
 from adapter_server.replies import EngineState
 from adapter_server.serving.demand import MAX_MODELS
+from adapter_server.serving.residency import Residency
 
 _LORAS, _STATE = "vllm:lora_requests_info", "adapter_server_engine_state"
 _ALWAYS_FRESH = (
@@ -33,9 +33,9 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PickerMetrics(Collector):
-    def __init__(self, manager: AdapterManager, engine: Callable[[], EngineState]) -> None:
-        self._residency, self._engine = manager.residency, engine
-        rooms = manager.limits.rooms
+    def __init__(self, residency: Residency, engine: Callable[[], EngineState]) -> None:
+        self._residency, self._engine = residency, engine
+        rooms = residency.rooms
         room = rooms[Kind.SOFT_PROMPT if rooms[Kind.LORA].off else Kind.LORA]
         self._capacity = min(room.loaded, MAX_MODELS)
         self.refresh()

@@ -11,14 +11,14 @@ from adapter_commons.identity.names import is_name
 from adapter_server.http.admin_bodies import MAX_PAGE, Page
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import own_router
-from adapter_server.manager import AdapterManager
+from adapter_server.tenants.reports import Reports
 
 _Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 _MAX_ID = 2**62
 
 
-def report_router(manager: AdapterManager) -> APIRouter:
-    router, reports = own_router("Reports"), manager.reports
+def report_router(reports: Reports) -> APIRouter:
+    router = own_router("Reports")
 
     @router.get("/events")
     async def list_events(

@@ -23,9 +23,7 @@ async def classify_each(
 
     async def classify(name: str) -> None:
         own = query.model_copy(update={source: [prompts[at] for at in places[name]]})
-        await running.manager.leasing.catch_up(name)
-        with running.manager.leasing.lease(name) as lease:
-            await running.client.vocabularies.attach(lease)
+        async with running.client.lease(name) as lease:
             for each in (await Classifier(running, lease).classify(own))[0]:
                 each.index = places[name][each.index]
                 found[each.index] = each

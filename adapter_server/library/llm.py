@@ -159,9 +159,7 @@ class LLM(Managing):
         inline = None if soft_prompt is None else self._manager.leasing.inline_prompt(soft_prompt)
 
         async def compute() -> Activations:
-            await self._manager.leasing.catch_up(adapter)
-            with self._manager.leasing.lease(adapter, inline) as lease:
-                await self._running.client.vocabularies.attach(lease)
+            async with self._running.client.lease(adapter, inline) as lease:
                 return await self._running.activations.compute(lease, query)
 
         return self._call(compute())
@@ -188,9 +186,8 @@ class LLM(Managing):
         )
 
     async def _vocabulary(self, adapter: str | None) -> Any:
-        await self._manager.leasing.catch_up(adapter)
-        with self._manager.leasing.lease(adapter, counted=False) as lease:
-            return await self._running.client.vocabularies.attach(lease)
+        async with self._running.client.lease(adapter, counts=False) as lease:
+            return self._running.client.vocabularies.of(lease)
 
     async def _run(
         self,
@@ -213,14 +210,13 @@ class LLM(Managing):
             ]
             for request in requests:
                 if id(request) not in names:
-                    names[id(request)] = await add_requested(manager, request)
+                    names[id(request)] = await add_requested(manager.transients, request)
             if id(rows) not in inlines:
                 inlines[id(rows)] = manager.leasing.inline_prompt(rows)
             parts = [] if manager.leasing.is_base(name) else [name]
             model = "+".join([*parts, *(names[id(request)] for request in requests)])
-            await manager.leasing.catch_up(model)
-            with manager.leasing.lease(model, inlines[id(rows)], counted=False) as lease:
-                own = await self._running.client.vocabularies.attach(lease)
+            async with self._running.client.lease(model, inlines[id(rows)], counts=False) as lease:
+                own = self._running.client.vocabularies.of(lease)
                 rendered = await render(prompt, lease)
             params = params or SamplingParams.from_optional(**own.sampling_defaults)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))

@@ -20,15 +20,9 @@ from adapter_commons.sources.source import Source, parse_source
 from adapter_server.client import live
 from adapter_server.manager import AdapterManager
 from adapter_server.releases.changes import Adding
-from adapter_server.releases.combine import add_merge, add_pair
 from adapter_server.releases.description import (
-    describe,
-    describe_added,
     describe_removal,
-    describe_rolled_back,
-    listed_names,
 )
-from adapter_server.releases.export import export
 from adapter_server.replies import AdapterInfo, Part, Removal
 
 ResultT = TypeVar("ResultT")
@@ -89,7 +83,7 @@ class Managing(ABC):
                 with naming_adapter(name):
                     found = parse_source(str(source), subfolder, revision)
             add = self._manager.changes.add(name, found, options=options, adding=adding)
-            return describe_added(self._manager, self._call(add), adding.arrival)
+            return self._manager.descriptions.added(self._call(add), adding.arrival)
 
     def merge_adapters(
         self,
@@ -102,8 +96,8 @@ class Managing(ABC):
         if_match: str | None = None,
     ) -> AdapterInfo:
         adding = self._adding(activate, labels, warm, if_match)
-        entry = self._call(add_merge(self._manager, name, weights, adding))
-        return describe_added(self._manager, entry, adding.arrival)
+        entry = self._call(self._manager.combiner.merge(name, weights, adding))
+        return self._manager.descriptions.added(entry, adding.arrival)
 
     def compose_adapters(
         self,
@@ -117,8 +111,8 @@ class Managing(ABC):
         if_match: str | None = None,
     ) -> AdapterInfo:
         adding = self._adding(activate, labels, warm, if_match)
-        entry = self._call(add_pair(self._manager, name, [lora, prompt], adding))
-        return describe_added(self._manager, entry, adding.arrival)
+        entry = self._call(self._manager.combiner.compose(name, [lora, prompt], adding))
+        return self._manager.descriptions.added(entry, adding.arrival)
 
     def update_adapter(
         self,
@@ -136,14 +130,14 @@ class Managing(ABC):
         given = {field: value for field, value in maps.items() if value is not None}
         update = validated(Update, current=current, keep_loaded=keep_loaded, **given)
         entry = self._call(self._manager.changes.update(name, update, _author(if_match)))
-        return describe(self._manager, entry.name, entry)
+        return self._manager.descriptions.of(entry)
 
     def rollback_adapter(
         self, name: str, version: int | None = None, *, if_match: str | None = None
     ) -> AdapterInfo:
         """Without a `version` it undoes the last release, and a repeat changes nothing."""
         done = self._call(self._manager.changes.rollback(name, version, _author(if_match)))
-        return describe_rolled_back(self._manager, *done)
+        return self._manager.descriptions.rolled_back(*done)
 
     def remove_adapter(self, name: str, *, if_match: str | None = None) -> Removal:
         """All its versions, or `name@N` alone."""
@@ -157,15 +151,15 @@ class Managing(ABC):
         target = new_path(path)
         with TemporaryDirectory() as scratch:
             folder = Path(scratch, "files") if target.suffix == ".zip" else target
-            self._call(export(self._manager, name, folder, part, PYTHON))
+            self._call(self._manager.exporter.export(name, folder, part, PYTHON))
             return target if folder == target else write_zip(folder, target)
 
     def list_adapters(self) -> list[AdapterInfo]:
         async def listing() -> list[AdapterInfo]:
-            names, entries = await listed_names(self._manager), self._manager.registry.entries
-            return [
-                describe(self._manager, name, entries[name]) for name in names if name in entries
-            ]
+            descriptions = self._manager.descriptions
+            found = descriptions.listed(await descriptions.names())
+            # The transient ones come from request objects, and have made-up names.
+            return [info for info in found if info.versions and not info.is_transient]
 
         return self._call(listing())
 

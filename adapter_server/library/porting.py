@@ -1,4 +1,4 @@
-"""Serves the request objects of vLLM 0.9 as adapters that no listing shows."""
+"""Serves the request objects of vLLM 0.9 as transient adapters with made-up names."""
 
 import hashlib
 import uuid
@@ -7,13 +7,13 @@ from typing import Any
 from adapter_commons.errors import RequestError, naming_adapter, quote
 from adapter_commons.sources.source import parse_source
 from adapter_server.library.requests import PromptAdapterRequest
-from adapter_server.manager import AdapterManager
+from adapter_server.releases.transients import Transients
 
 # So that no stored adapter can have such a name.
 _RUN = uuid.uuid4().hex
 
 
-async def add_requested(manager: AdapterManager, request: Any) -> str:
+async def add_requested(transients: Transients, request: Any) -> str:
     """The name of a `LoRARequest`'s or a `PromptAdapterRequest`'s adapter, added on first use.
 
     As in vLLM, new files at the same path need a new id.
@@ -22,10 +22,11 @@ async def add_requested(manager: AdapterManager, request: Any) -> str:
     path = str(request.local_path if is_prompt else request.lora_path)
     identity = f"{_RUN} {request.adapter_id} {path}".encode(errors="replace")
     name = f"request-{hashlib.sha256(identity).hexdigest()[:16]}"
-    with naming_adapter(request.name):
-        if not manager.registry.is_unlisted(name) or getattr(request, "load_inplace", False):
-            await manager.changes.add_unlisted(name, parse_source(path))
-    adapter = manager.registry.entry(name).shown.adapter
+    if name not in transients or getattr(request, "load_inplace", False):
+        with naming_adapter(request.name):
+            source = parse_source(path)
+        await transients.load(name, source, shown_as=request.name)
+    adapter = transients[name].shown.adapter
     if is_prompt != bool(adapter.virtual_tokens):
         raise RequestError(
             f"{quote(request.name)} is a {adapter.kind.label}; give it as "

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
 from adapter_commons.identity.names import MAX_NAME_LENGTH
-from adapter_server.http.bodies import model_in, read_body
+from adapter_server.http.bodies import model_in, read_body, strict_fields
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.errors import error_response
 from adapter_server.ray_serve.metrics import merged_metrics
@@ -58,7 +58,9 @@ class Ingress:
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (body := await read_body(scope, receive)) is None:
             return
-        model = self._model_id(model_in(body)) if scope["method"] == "POST" else ""
+        model = (
+            self._model_id(model_in(strict_fields(body) or {})) if scope["method"] == "POST" else ""
+        )
         sent_scope, started = {key: scope[key] for key in _SCOPE_KEYS if key in scope}, False
         try:
             # First where the adapter is warm. Without an id, Ray picks the less busy of two.

@@ -34,9 +34,9 @@ class Replica:
 
         self._running, self._app = await start_behind_proxy(model, settings, self._stack)
         # The first kind that is served: LoRA, or else soft prompts.
-        room = next(r.loaded for r in self._running.manager.limits.rooms.values() if not r.off)
+        room = next(r.loaded for r in self._running.limits.rooms.values() if not r.off)
 
-        # Ray only keeps the list of what is warm here. The manager loads and evicts.
+        # Ray only keeps the list of what is warm here. The server loads and evicts.
         async def note_warm(model: str) -> None:
             pass
 

@@ -10,8 +10,7 @@ from adapter_commons.catalog.records import Version
 from adapter_commons.errors import BusyError, writing_to_disk
 from adapter_commons.identity.callers import Caller
 from adapter_commons.sources.archives import write_zip
-from adapter_server.manager import AdapterManager
-from adapter_server.releases.export import export
+from adapter_server.releases.export import Exporter
 from adapter_server.replies import Part
 from adapter_server.tenants.turns import Turns
 
@@ -20,8 +19,8 @@ MAX_ON_DISK, MAX_ASKED = 2, 16
 
 
 class Archives:
-    def __init__(self, manager: AdapterManager) -> None:
-        self._manager = manager
+    def __init__(self, exporter: Exporter) -> None:
+        self._exporter = exporter
         self._asked: Counter[str] = Counter()
         self._on_disk = Turns(each=MAX_ON_DISK)
         # Making one may hold whole embedding tables in memory.
@@ -39,9 +38,9 @@ class Archives:
         self._asked[tenant] += 1
         stack.callback(self._asked.subtract, [tenant])
         stack.enter_context(await self._on_disk.take(tenant))
-        scratch = stack.enter_context(self._manager.store.scratch())
+        scratch = stack.enter_context(self._exporter.store.scratch())
         with await self._making.take(tenant):
-            version = await export(self._manager, model, scratch / "files", part, caller)
+            version = await self._exporter.export(model, scratch / "files", part, caller)
             return version, await asyncio.to_thread(_zip_instead, scratch / "files")
 
 

@@ -1,14 +1,13 @@
 """Adds, releases, hides and removes adapters while the server runs."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from adapter_commons.admission.threads import FairThreads
 from adapter_commons.catalog import releases
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
@@ -26,7 +25,6 @@ from adapter_server.releases.intake import Intake
 from adapter_server.releases.remakes import Remakes
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.residency import Residency
-from adapter_server.tenants.turns import Turns
 
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
@@ -63,22 +61,21 @@ class Changes:
         self._residency, self._collector, self._remakes = residency, collector, remakes
         self._follower, self._registry = follower, follower.registry
         self.intake = Intake(folder.store, checker, residency, collector)
-        # They keep the files of unlisted adapters from other servers' collection.
-        self._holds: dict[str, ExitStack] = {}
-        # So that a catalog that hangs holds up no load. Writers take turns there anyway.
-        self._catalog_thread = ThreadPoolExecutor(1, "adapter-change")
-        self._catalog_turns = Turns(each=1)
+        # Changes have their own thread, so that a catalog that hangs holds up no load.
+        self._catalog_thread = FairThreads(1, "adapter-change")
 
     def close(self) -> None:
-        for threads in (self.intake.threads, self._catalog_thread):
-            threads.shutdown(wait=False, cancel_futures=True)
-        for holds in self._holds.values():
-            holds.close()
+        self.intake.threads.shutdown(wait=False, cancel_futures=True)
+        self._catalog_thread.close()
 
     def check_name(self, name: str) -> None:
         check_name(name)
         if name in self._checker.base.served_names:
             raise AdapterError(f"{name!r} is the base model's name; choose another")
+
+    def check_is_not_transient(self, name: str) -> None:
+        if entry := self._registry.entries.get(name):
+            entry.check_is_stored()
 
     async def add(
         self,
@@ -123,14 +120,6 @@ class Changes:
         """Whether a flag that gives this fingerprint again would change nothing."""
         history = await self._history(name)
         return bool(history and history.entry and history.fingerprint == fingerprint)
-
-    async def add_unlisted(self, name: str, source: Source) -> None:
-        """Like `add`, but the catalog never hears of it, so it ends with this process."""
-        entry, holds = await self.intake.hold_only(name, source, 1)
-        with self._holds.get(name, ExitStack()):
-            self._holds[name] = holds
-        for digest in self._registry.set_unlisted(name, entry):
-            self._collector.note(digest)
 
     async def add_made(
         self,
@@ -238,9 +227,7 @@ class Changes:
         self, work: Callable[..., ResultT], *args: Any, tenant: str = ""
     ) -> ResultT:
         """It waits for at most one change of each other tenant."""
-        with await self._catalog_turns.take(tenant):
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._catalog_thread, work, *args)
+        return await self._catalog_thread.run(tenant, lambda: work(*args))
 
     async def _change(
         self, author: Author | None, work: Callable[..., ResultT], *args: Any
@@ -278,7 +265,7 @@ class Changes:
     async def _check_servable(self, version: Version) -> None:
         """A version that this engine could not serve gets no traffic."""
         with naming_adapter(str(version)):
-            await self._residency.check_servable(version.adapter)
+            await self._residency.verifier.check_servable(version.adapter)
 
     async def _commit(
         self,

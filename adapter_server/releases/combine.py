@@ -2,83 +2,94 @@
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.errors import AdapterError, naming_adapter, quote
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.canonical import CanonicalAdapter
+from adapter_commons.store.files import Store
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.kinds import read_adapter
-from adapter_server.manager import AdapterManager
-from adapter_server.releases.changes import PLAINLY, Adding
+from adapter_server.releases.changes import PLAINLY, Adding, Changes
+from adapter_server.serving.checker import Checker
+from adapter_server.serving.verifier import Verifier
+from adapter_server.tenants.quotas import Quotas
 from lora_bridge.lora.merge import merge
 
 
-async def add_merge(
-    manager: AdapterManager, name: str, weights: Mapping[str, float], adding: Adding = PLAINLY
-) -> Entry:
-    async with _parts(manager, name, weights, adding.caller) as versions:
-        tokenizers: dict[str, Adapter] = {}
-        for version in versions:
-            lora, *others = version.adapter.stored
-            tokenizers |= {part.digest: part for part in others}
-            kinds = {part.kind for part in version.adapter.stored} - {Kind.LORA, Kind.TOKENIZER}
-            if kinds or lora.is_scaled:
-                what = ", ".join(sorted(kind.label for kind in kinds)) or "it scales layers"
-                raise AdapterError(
-                    f"{quote(version.name)} is no plain LoRA ({what}); merge LoRAs only"
+@dataclass(frozen=True)
+class Combiner:
+    changes: Changes
+    follower: Follower
+    quotas: Quotas
+    store: Store
+    checker: Checker
+    verifier: Verifier
+
+    async def merge(
+        self, name: str, weights: Mapping[str, float], adding: Adding = PLAINLY
+    ) -> Entry:
+        async with self._parts(name, weights, adding.caller) as versions:
+            tokenizers: dict[str, Adapter] = {}
+            for version in versions:
+                lora, *others = version.adapter.stored
+                tokenizers |= {part.digest: part for part in others}
+                kinds = {part.kind for part in version.adapter.stored} - {Kind.LORA, Kind.TOKENIZER}
+                if kinds or lora.is_scaled:
+                    what = ", ".join(sorted(kind.label for kind in kinds)) or "it scales layers"
+                    raise AdapterError(
+                        f"{quote(version.name)} is no plain LoRA ({what}); merge LoRAs only"
+                    )
+            Selection(tokenizers=tuple(tokenizers.values())).check_one_tokenizer()
+            terms = list(zip(versions, weights.values(), strict=True))
+
+            def read(version: Version) -> CanonicalAdapter:
+                with self.store.reading(version.adapter.stored[0].digest) as folder:
+                    return read_adapter(folder, self.checker.base)
+
+            def add_up() -> CanonicalAdapter:
+                loras = ((read(version), weight) for version, weight in terms)
+                return replace(
+                    merge(loras, self.checker.base, self.checker.limits.max_adapter_bytes),
+                    made_from=" + ".join(f"{weight:g} * {version}" for version, weight in terms),
+                    warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
                 )
-        Selection(tokenizers=tuple(tokenizers.values())).check_one_tokenizer()
-        terms = list(zip(versions, weights.values(), strict=True))
 
-        def read(version: Version) -> CanonicalAdapter:
-            with manager.store.reading(version.adapter.stored[0].digest) as folder:
-                return read_adapter(folder, manager.base)
+            is_derived = any(
+                self.checker.weights.is_derived(version.adapter) for version in versions
+            )
+            stored = list(tokenizers.values())
+            return await self.changes.add_made(name, add_up, stored, adding, is_derived=is_derived)
 
-        def add_up() -> CanonicalAdapter:
-            loras = ((read(version), weight) for version, weight in terms)
-            return replace(
-                merge(loras, manager.base, manager.limits.max_adapter_bytes),
-                made_from=" + ".join(f"{weight:g} * {version}" for version, weight in terms),
-                warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
+    async def compose(self, name: str, parts: Sequence[str], adding: Adding = PLAINLY) -> Entry:
+        async with self._parts(name, parts, adding.caller) as versions:
+            selection = Selection.of(version.adapter for version in versions)
+            if not selection or not selection.weights or not selection.prompt or selection.classes:
+                raise AdapterError(
+                    "its parts are no pair; compose one LoRA and one soft prompt or prefix"
+                )
+            selection.check_one_tokenizer()
+            await self.verifier.templates.of(selection)
+            return await self.changes.add_stored(
+                name, selection.as_one("+".join(map(str, versions))), adding
             )
 
-        is_derived = any(manager.weights.is_derived(version.adapter) for version in versions)
-        stored = list(tokenizers.values())
-        return await manager.changes.add_made(name, add_up, stored, adding, is_derived=is_derived)
-
-
-async def add_pair(
-    manager: AdapterManager, name: str, parts: Sequence[str], adding: Adding = PLAINLY
-) -> Entry:
-    async with _parts(manager, name, parts, adding.caller) as versions:
-        selection = Selection.of(version.adapter for version in versions)
-        if not selection or not selection.weights or not selection.prompt or selection.classes:
-            raise AdapterError(
-                "its parts are no pair; compose one LoRA and one soft prompt or prefix"
-            )
-        selection.check_one_tokenizer()
-        await manager.residency.templates.of(selection)
-        return await manager.changes.add_stored(
-            name, selection.as_one("+".join(map(str, versions))), adding
-        )
-
-
-@asynccontextmanager
-async def _parts(
-    manager: AdapterManager, name: str, parts: Iterable[str], caller: Caller
-) -> AsyncIterator[list[Version]]:
-    """The parts' versions, whole and kept from collection."""
-    manager.changes.check_name(name)
-    await manager.follower.sync()
-    versions = [manager.registry.version(part, caller) for part in parts]
-    for version in versions:
-        manager.registry.entry(version.name).check_is_stored()
-    size = sum(version.adapter.size_bytes for version in versions)
-    with naming_adapter(name), manager.quotas.reserved(caller, name, size), ExitStack() as stack:
+    @asynccontextmanager
+    async def _parts(
+        self, name: str, parts: Iterable[str], caller: Caller
+    ) -> AsyncIterator[list[Version]]:
+        """The parts' versions, whole and kept from collection."""
+        self.changes.check_name(name)
+        await self.follower.sync()
+        versions = [self.follower.registry.version(part, caller) for part in parts]
         for version in versions:
-            for adapter in version.adapter.stored:
-                stack.enter_context(manager.store.hold(adapter.digest))
-            await manager.residency.check_servable(version.adapter)
-        yield versions
+            self.follower.registry.entry(version.name).check_is_stored()
+        size = sum(version.adapter.size_bytes for version in versions)
+        with naming_adapter(name), self.quotas.reserved(caller, name, size), ExitStack() as stack:
+            for version in versions:
+                for adapter in version.adapter.stored:
+                    stack.enter_context(self.store.hold(adapter.digest))
+                await self.verifier.check_servable(version.adapter)
+            yield versions

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -24,37 +25,43 @@ from adapter_commons.sources.peft_layout import (
     VALUE_HEAD_FILE,
     WEIGHTS_FILE,
 )
+from adapter_commons.store.files import Store
 from adapter_commons.templates.chat_template import CONFIG_KEY
 from adapter_commons.tokenizer.export import export_speech
 from adapter_commons.tokenizer.stored import StoredTokenizer
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.kinds import KINDS
-from adapter_server.manager import AdapterManager
 from adapter_server.replies import Part
+from adapter_server.serving.checker import Checker
 
 # The release whose layout the files have.
 _PEFT_VERSION = "0.22.0"
 
 
-async def export(
-    manager: AdapterManager, model: str, folder: Path, part: Part | None, caller: Caller
-) -> Version:
-    """`folder` must not exist. A bare name stands for its current version."""
-    await manager.follower.try_sync()
-    version = manager.registry.version(model, caller)
-    chosen = _chosen(version, part)
+@dataclass(frozen=True)
+class Exporter:
+    follower: Follower
+    store: Store
+    checker: Checker
 
-    def write() -> None:
-        with ExitStack() as stack:
-            parts = version.adapter.stored
-            paths = {p: stack.enter_context(manager.store.reading(p.digest)) for p in parts}
-            with writing_to_disk(), _raising_os_errors():
-                _write(version, chosen, paths, manager, caller, folder)
+    async def export(self, model: str, folder: Path, part: Part | None, caller: Caller) -> Version:
+        """`folder` must not exist. A bare name stands for its current version."""
+        await self.follower.try_sync()
+        version = self.follower.registry.version(model, caller)
+        chosen = _chosen(version, part)
 
-    with naming_adapter(str(version)), ExitStack() as holds:
-        for each in version.adapter.stored:
-            holds.enter_context(manager.store.hold(each.digest))
-        await asyncio.to_thread(write)
-    return version
+        def write() -> None:
+            with ExitStack() as stack:
+                parts = version.adapter.stored
+                paths = {p: stack.enter_context(self.store.reading(p.digest)) for p in parts}
+                with writing_to_disk(), _raising_os_errors():
+                    _write(version, chosen, paths, self.checker, caller, folder)
+
+        with naming_adapter(str(version)), ExitStack() as holds:
+            for each in version.adapter.stored:
+                holds.enter_context(self.store.hold(each.digest))
+            await asyncio.to_thread(write)
+        return version
 
 
 @contextmanager
@@ -82,12 +89,12 @@ def _write(
     version: Version,
     chosen: tuple[Adapter, ...],
     paths: dict[Adapter, Path],
-    manager: AdapterManager,
+    checker: Checker,
     caller: Caller,
     folder: Path,
 ) -> None:
     files, templates, tokenizer = PeftFiles(), dict[str, str](), None
-    base = manager.base
+    base = checker.base
     for part in dict.fromkeys((*chosen, *paths)):
         path = paths[part]
         if part.kind is Kind.TOKENIZER:
@@ -97,11 +104,11 @@ def _write(
         templates |= config.pop(CONFIG_KEY, {})
         if part in chosen:
             stored = PeftFiles(config, opened.tensors(), part.peft_type)
-            with manager.weights.reading() as weight_files:
+            with checker.weights.reading() as weight_files:
                 KINDS[part.kind].export(stored, files, base)
             # Otherwise the export is what it would be on the weights that it was made for.
             if weight_files:
-                manager.weights.check(version.adapter)
+                checker.weights.check(version.adapter)
     source = base.checkpoint.source
     # A tenant does not learn the server's paths.
     trained_on = base.served_names[0] if caller.key and Path(source).exists() else source

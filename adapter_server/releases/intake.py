@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from adapter_commons.admission.pace import Pace
-from adapter_commons.catalog.records import Entry, Origin, Version
+from adapter_commons.catalog.records import TRANSIENT, Entry, Origin, Version
 from adapter_commons.errors import reading_source
 from adapter_commons.identity.adapter import Adapter, Basis, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
@@ -95,19 +95,19 @@ class Intake:
                 for each in canonical.stored:
                     with self._store.put(each, self._collector.note, durably=durably) as part:
                         holds.enter_context(self._store.hold(part.digest))
-                    self._residency.was_written(part.digest)
+                    self._residency.verifier.was_written(part.digest)
                     parts.append(replace(part, basis=basis))
                 return as_one([*parts, *stored]), holds.pop_all()
 
         return await self.in_thread(put)
 
-    async def hold_only(self, name: str, source: Source, number: int) -> tuple[Entry, ExitStack]:
+    async def hold_only(self, name: str, source: Source) -> tuple[Entry, ExitStack]:
         """An entry that the catalog never hears of. Its files stay until the stack is closed."""
         async with self.turn():
             canonical, place, is_derived = await self.read(source, NO_OPTIONS)
             basis = self._checker.weights.basis(is_derived=is_derived)
             adapter, holds = await self.put(canonical, basis, durably=False)
-        version = Version(name, number, adapter, Origin.API, int(time.time()), source=place)
+        version = Version(name, TRANSIENT, adapter, Origin.API, int(time.time()), source=place)
         return Entry(version, (version,), Origin.API), holds
 
     async def in_thread(self, work: Callable[[], ResultT]) -> ResultT:

@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from adapter_commons.catalog.roster import LIVE_SECONDS
+from adapter_commons.catalog.roster import LIVE_SECONDS, Roster
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.log import Incidents
-from adapter_server.manager import AdapterManager
+from adapter_server.releases.transients import Transients
 from adapter_server.replies import EngineState, ReplicaInfo, ReplicaList
+from adapter_server.serving.residency import Residency
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +25,16 @@ _TICK_SECONDS, _REPORT_SECONDS, _LEAVING_SECONDS = 0.2, LIVE_SECONDS / 3, 3
 
 
 class Replicas:
-    def __init__(self, manager: AdapterManager, engine: Callable[[], EngineState]) -> None:
-        self._manager, self._engine, self._roster = manager, engine, manager.catalog.roster
+    def __init__(
+        self,
+        roster: Roster,
+        follower: Follower,
+        residency: Residency,
+        transients: Transients,
+        engine: Callable[[], EngineState],
+    ) -> None:
+        self._roster, self._follower, self._residency = roster, follower, residency
+        self._transients, self._engine = transients, engine
         self._id, self._started_at = uuid.uuid4().hex[:12], int(time.time())
         self._thread = ThreadPoolExecutor(1, "adapter-roster")
         self._incidents = Incidents(logger)
@@ -33,7 +43,7 @@ class Replicas:
     async def reporting(self) -> AsyncIterator[None]:
         """It is on the roster before it serves, so that nobody who waits can miss it."""
         await self._write(self._report())
-        await self._manager.follower.try_poll()
+        await self._follower.try_poll()
         task = asyncio.create_task(self._keep_reporting())
         try:
             yield
@@ -45,8 +55,8 @@ class Replicas:
 
     async def listed(self, wait_seconds: float = 0, caller: Caller = ADMIN) -> ReplicaList:
         """As soon as all have the changes from before this call, or else once the time is up."""
-        await self._manager.follower.sync()
-        wanted, deadline = self._manager.follower.position, time.monotonic() + wait_seconds
+        await self._follower.sync()
+        wanted, deadline = self._follower.position, time.monotonic() + wait_seconds
         while True:
             found = await asyncio.to_thread(self._roster.read)
             found.pop(self._id, None)
@@ -65,21 +75,21 @@ class Replicas:
             await asyncio.sleep(_TICK_SECONDS)
 
     def _report(self) -> dict[str, Any]:
-        residency = self._manager.residency
+        residency = self._residency
         return {
-            "position": self._manager.follower.position,
+            "position": self._follower.position,
             "host": socket.gethostname(),
             "started_at": self._started_at,
             "engine": self._engine(),
             "resident": residency.demand.resident(residency.is_loaded),
             "resident_alone": residency.demand.resident_alone(residency.is_loaded),
-            "transient": self._manager.transients.names,
+            "transient": self._transients.names,
         }
 
     async def _keep_reporting(self) -> None:
         reported, due = None, 0.0
         while True:
-            if reported != (position := self._manager.follower.position) or time.monotonic() > due:
+            if reported != (position := self._follower.position) or time.monotonic() > due:
                 reported, due = position, time.monotonic() + _REPORT_SECONDS
                 await self._write(self._report())
             await asyncio.sleep(_TICK_SECONDS)
@@ -93,7 +103,7 @@ class Replicas:
 
 
 def _for_key(report: dict[str, Any], caller: Caller) -> dict[str, Any]:
-    """A scoped key learns only of its own names. An older release has no `resident_alone`."""
+    """A scoped key learns only of its own names."""
 
     def own(models: list[str]) -> list[str]:
         return [model for model in models if all(map(caller.sees, model.split("+")))]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from adapter_commons.catalog.records import TRANSIENT, Entry
+from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter, quote
 from adapter_commons.sources.source import Source
 from adapter_server.catalog_copy.follower import Follower
@@ -46,12 +46,15 @@ class Transients:
     def __contains__(self, name: str) -> bool:
         return name in self._loads
 
-    async def load(self, name: str, source: Source) -> None:
-        """Requests that run end on what the name stood for before."""
+    def __getitem__(self, name: str) -> Entry:
+        return self._registry.entries[name]
+
+    async def load(self, name: str, source: Source, shown_as: str | None = None) -> None:
+        """Running requests finish on what the name stood for before. A refusal uses `shown_as`."""
         self._changes.check_name(name)
         await self._follower.complete()
-        with naming_adapter(name):
-            entry, holds = await self._changes.intake.hold_only(name, source, TRANSIENT)
+        with naming_adapter(shown_as or name):
+            entry, holds = await self._changes.intake.hold_only(name, source)
         old = self._loads.get(name) or _Load(ExitStack(), self._registry.entries.get(name))
         with old.holds:
             self._loads[name] = _Load(holds, old.hidden)

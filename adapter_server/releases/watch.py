@@ -13,7 +13,7 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
 from adapter_commons.sources.companions import adapter_files
 from adapter_commons.sources.peft_layout import ADAPTER_FILES
-from adapter_server.manager import AdapterManager
+from adapter_server.releases.changes import Changes
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,12 @@ class _Change:
 
 
 class Watcher:
-    def __init__(self, folder: Path, manager: AdapterManager, flag_names: Collection[str]) -> None:
-        self._folder, self._manager, self._flag_names = folder, manager, flag_names
+    def __init__(
+        self, folder: Path, changes: Changes, errors: dict[str, str], flag_names: Collection[str]
+    ) -> None:
+        """It keeps in `errors` why a subfolder is not served as it stands."""
+        self._folder, self._changes = folder, changes
+        self._errors, self._flag_names = errors, flag_names
         self._pending: dict[str, _Change] = {}
         # What each subfolder was like when it was last read.
         self._handled: dict[str, Signature] = {}
@@ -57,10 +61,10 @@ class Watcher:
             change = self._pending.get(name)
             if signature == handled:
                 if self._pending.pop(name, None) and handled is None:
-                    self._manager.source_errors.pop(_listed(name), None)
+                    self._errors.pop(_listed(name), None)
             elif change is None or change.signature != signature:
                 partly = signature and handled and signature & handled
-                served = name not in self._manager.source_errors
+                served = name not in self._errors
                 wait = PARTLY_CHANGED_SECONDS if partly and served else QUIET_SECONDS
                 self._pending[name] = _Change(signature, now + wait)
             elif now >= change.due:
@@ -73,15 +77,15 @@ class Watcher:
     def _note_failure(self, name: str, error: Exception) -> None:
         is_known = isinstance(error, RefusalError)
         message = str(error) if is_known else "it could not be read; see the server's log"
-        if self._manager.source_errors.get(_listed(name)) != message:
+        if self._errors.get(_listed(name)) != message:
             line = "The watched subfolder %s failed, and will be tried again: %s"
             logger.error(line, quote(name), with_cause(error), exc_info=not is_known)
-        self._manager.source_errors[_listed(name)] = message
+        self._errors[_listed(name)] = message
 
     async def _handle(self, name: str, signature: Signature) -> None:
-        errors, listed = self._manager.source_errors, _listed(name)
+        errors, listed = self._errors, _listed(name)
         if signature is None:
-            await self._manager.changes.hide(name, Origin.WATCH)
+            await self._changes.hide(name, Origin.WATCH)
             errors.pop(listed, None)
             self._handled.pop(name, None)
             return
@@ -94,9 +98,7 @@ class Watcher:
             if name in self._flag_names:
                 raise AdapterError("a flag gives an adapter of this name; rename one of them")
             source = self._folder / name
-            await self._manager.changes.add(
-                name, source, Origin.WATCH, before_commit=check_unchanged
-            )
+            await self._changes.add(name, source, Origin.WATCH, before_commit=check_unchanged)
             # Only now, so that the name is never missing from the listing.
             errors.pop(listed, None)
         except StorageError:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from adapter_commons.admission.limits import Limits
+from adapter_commons.errors import RefusalError
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
@@ -27,6 +28,14 @@ class Checker:
         """Raises unless it suits the engine's flags and weights. It reads no file."""
         self.weights.check(adapter)
         check_room(adapter, self.limits)
+
+    def misfit(self, adapter: Adapter) -> str | None:
+        """Why `check_stored` would raise."""
+        try:
+            self.check_stored(adapter)
+        except RefusalError as error:
+            return str(error)
+        return None
 
     async def check(
         self, make: Callable[[], CanonicalAdapter], threads: Executor | None = None

@@ -18,6 +18,8 @@ class Demand:
         self._waiting: Counter[str] = Counter()
         # The least recently used first.
         self._admitted: dict[str, tuple[tuple[Version, ...], tuple[Adapter, ...]]] = {}
+        # The names that were loaded ahead of any request, after the start.
+        self.preloaded: set[str] = set()
         # Any thread may read this.
         self.waiting_requests = 0
 

@@ -1,7 +1,6 @@
 """One request's claim on the versions that its `model` stood for when it arrived."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -18,10 +17,9 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.store.files import Store
+from adapter_server.serving.records import Account, Overflow
 from adapter_server.serving.residency import Residency
-from adapter_server.serving.usage import Usage
-
-logger = logging.getLogger(__name__)
+from adapter_server.serving.stats import Stats
 
 OVERFLOW_REMEDY = (
     "use a checkpoint from before the training diverged or, on a float16 server, restart with "
@@ -39,12 +37,13 @@ class Lease:
         versions: tuple[Version, ...],
         inline: InlinePrompt | None,
         residency: Residency,
-        usage: Usage,
-        tenant: str = "",
-        model: str = "",
+        stats: Stats,
+        account: Account,
+        tenant: str,
+        model: str,
     ) -> None:
         """`model` is as the request wrote it."""
-        self.versions, self.tenant = versions, tenant
+        self.versions, self.account, self.tenant = versions, account, tenant
         self._model = model if versions else ""
         adapters = [version.adapter for version in versions]
         selection = Selection.of([*adapters, inline] if inline else adapters)
@@ -59,9 +58,8 @@ class Lease:
         self.selection = selection
         # The front end's own objects for its tokenizer and token ids, unless the base model's do.
         self.vocabulary: Any = None
-        self.failed = False
-        self._residency, self._usage = residency, usage
-        self._was_admitted = self._has_overflowed = False
+        self._residency, self._stats = residency, stats
+        self._was_admitted = False
         self._reserved: ExitStack | None = None
 
     def __str__(self) -> str:
@@ -76,31 +74,22 @@ class Lease:
             )
 
     @contextmanager
-    def held(self, store: Store, counted: bool) -> Iterator["Lease"]:
+    def held(self, store: Store) -> Iterator["Lease"]:
         """Keeps the versions' files, whatever happens to their names."""
         with ExitStack() as stack:
             for adapter in (*self.selection.adapters, *self.selection.tokenizers):
                 stack.enter_context(store.hold(adapter.digest))
-            if counted:
-                self.count(stack)
             try:
                 yield self
             finally:
                 self._was_admitted = True
                 self._cancel_reservation()
 
-    def count(self, stack: ExitStack) -> None:
-        """As one request of each of its names, which is active until `stack` closes."""
-        self._residency.company.note(self.tenant)
-        for version in self.versions:
-            stack.enter_context(self._usage.request(version.name, lambda: self.failed))
-            stack.enter_context(self._usage.versions.request(version, lambda: self.failed))
-
     async def tokenizer_folder(self, *, is_known: bool) -> Path | None:
         """Its files are checked first, unless they are here and the caller has read them before."""
         for part in self.selection.tokenizers:
             with self.loading(part):
-                return await self._residency.folder_of(part, is_known=is_known)
+                return await self._residency.verifier.folder_of(part, is_known=is_known)
         return None
 
     async def reserve(self) -> None:
@@ -117,12 +106,6 @@ class Lease:
         with reserved or (await self._admit() if self.selection.adapters else ExitStack()):
             yield
 
-    def record(self, prompt_tokens: int, new_tokens: int, first_token_s: float | None) -> None:
-        for version in self.versions:
-            self._usage.record_run(version.name, prompt_tokens, new_tokens, first_token_s)
-            if first_token_s:
-                self._usage.versions.record_first_token(version, first_token_s)
-
     def overflow(self, *, has_own_rows: bool) -> OverflowedError:
         """Records that a run overflowed, and returns the refusal.
 
@@ -134,11 +117,7 @@ class Lease:
             remedy = "send smaller values as soft_prompt or prompt_embeds"
         who = quote(str(self)) if self.versions else "the base model"
         error = OverflowedError(f"{who} overflowed on this input, so it has no answer; {remedy}")
-        if not self._has_overflowed:
-            self._has_overflowed = True
-            logger.warning("A request failed: %s", error)
-            for version in () if has_own_rows else self.versions:
-                self._usage.record_overflow(version.name, version.adapter.digest)
+        self.account.overflow = self.account.overflow or Overflow(str(error), not has_own_rows)
         return error
 
     @contextmanager
@@ -163,7 +142,7 @@ class Lease:
         demand = self._residency.demand
         with demand.waiting(self._model), ExitStack() as waits:
             for version in () if self._was_admitted else self.versions:
-                waits.enter_context(self._usage.waiting(version.name))
+                waits.enter_context(self._stats.waiting(version.name))
             places = await self._take_places()
         if self._model:
             demand.note(self._model, self.versions)
@@ -173,7 +152,7 @@ class Lease:
         for adapter in self.selection.adapters:
             if not self._residency.is_here(adapter):
                 with self.loading(adapter):
-                    await self._residency.download(adapter)
+                    await self._residency.verifier.download(adapter)
         # A request that has started is never turned away.
         if not self._was_admitted:
             self._residency.check_queue(self.selection, self.tenant)
@@ -186,7 +165,7 @@ class Lease:
                     use = await self._residency.use(adapter, self.tenant)
                 stack.enter_context(use.place)
                 if name and use.load_seconds is not None:
-                    self._usage.record_load(name, use.load_seconds)
+                    self._stats.record_load(name, use.load_seconds)
             return stack.pop_all()
 
     def _name_of(self, adapter: Adapter) -> str | None:

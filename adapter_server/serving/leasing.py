@@ -1,6 +1,7 @@
 """Turns a request's `model` into a lease on the versions that it stands for."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import NotFoundError, RefusalError, RequestError, naming_adapter, quote
@@ -9,47 +10,73 @@ from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_commons.store.files import Store
 from adapter_server.catalog_copy.follower import Follower
+from adapter_server.serving.accounts import Accounts
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.lease import Lease
+from adapter_server.serving.records import Account
 from adapter_server.serving.residency import Residency
-from adapter_server.serving.usage import Usage
+from adapter_server.serving.stats import Stats
 from prompt_adapter.soft.inline import inline_prompt
 
 
 class Leasing:
     def __init__(
-        self, store: Store, checker: Checker, residency: Residency, follower: Follower, usage: Usage
+        self,
+        store: Store,
+        checker: Checker,
+        residency: Residency,
+        follower: Follower,
+        stats: Stats,
+        accounts: Accounts,
     ) -> None:
-        self._checker = checker
-        self._base, self._limits, self._store = checker.base, checker.limits, store
-        self._residency, self._follower, self._usage = residency, follower, usage
+        self.base, self.limits, self.accounts = checker.base, checker.limits, accounts
+        self._store, self._checker, self._stats = store, checker, stats
+        self._residency, self._follower = residency, follower
 
     def lease(
         self,
         model: str | None,
         inline: InlinePrompt | None = None,
         *,
-        counted: bool = True,
         caller: Caller = ANONYMOUS,
         user: str | None = None,
-        counts_refusal: bool = False,
+        account: Account | None = None,
     ) -> AbstractContextManager[Lease]:
-        """In a split, requests with the same `user` get the same version."""
+        """In a split, requests with the same `user` get the same version.
+
+        The lease counts as a request only within `counting`. A refusal counts if it has `account`.
+        """
         try:
             versions = self._resolve(model, caller, user)
         except NotFoundError:
             self._follower.check_in_touch()
             raise
+        shared = (self._residency, self._stats, account or Account())
         try:
             self._check(model, versions)
-            lease = Lease(
-                versions, inline, self._residency, self._usage, caller.prefix, model or ""
-            )
+            return Lease(versions, inline, *shared, caller.prefix, model or "").held(self._store)
         except RefusalError:
-            for version in set(versions) if counts_refusal else ():
-                self._usage.versions.record_refusal(version)
+            if account:
+                with self._counting(account, tuple(dict.fromkeys(versions))):
+                    account.has_failed = True
             raise
-        return lease.held(self._store, counted)
+
+    def counting(self, lease: Lease) -> AbstractContextManager[None]:
+        """Counts the lease as one request of each of its names, active until the block is left."""
+        self.note_arrival(lease)
+        return self._counting(lease.account, lease.versions)
+
+    def note_arrival(self, lease: Lease) -> None:
+        """From now on, other tenants leave a share of the server to the lease's tenant."""
+        self._residency.company.note(lease.tenant)
+
+    @contextmanager
+    def _counting(self, account: Account, versions: tuple[Version, ...]) -> Iterator[None]:
+        account.versions = versions
+        with self.accounts.kept_open(account), ExitStack() as stack:
+            for version in versions:
+                stack.enter_context(self._stats.active(version.name))
+            yield
 
     async def catch_up(self, model: str | None, caller: Caller = ANONYMOUS) -> None:
         """Before a `lease`: another replica may just have added what is unknown here."""
@@ -64,10 +91,10 @@ class Leasing:
             )
 
     def is_base(self, model: str | None) -> bool:
-        return not model or model in self._base.served_names
+        return not model or model in self.base.served_names
 
     def inline_prompt(self, rows: object) -> InlinePrompt:
-        return inline_prompt(rows, self._base, self._limits.soft_prompt_tokens)
+        return inline_prompt(rows, self.base, self.limits.soft_prompt_tokens)
 
     def _check(self, model: str | None, versions: tuple[Version, ...]) -> None:
         if Selection.of(version.adapter for version in versions) is None:

@@ -1,4 +1,4 @@
-"""What the lifecycle asks of the engine's workers. The bridge has the real ones."""
+"""What the server asks of the engine's workers. The bridge has the real ones."""
 
 import asyncio
 from typing import Protocol

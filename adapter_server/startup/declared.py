@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, History, Origin
 from adapter_commons.errors import StorageError
-from adapter_server.manager import AdapterManager
 from adapter_server.releases.changes import Adding, Changes
 from adapter_server.releases.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
@@ -42,18 +41,18 @@ def to_serve(
 
 @asynccontextmanager
 async def declared_adapters(
-    manager: AdapterManager, given: Sequence[Measured], args: Namespace
+    changes: Changes, source_errors: dict[str, str], given: Sequence[Measured], args: Namespace
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
-        await _add(manager.changes, adapter)
+        await _add(changes, adapter)
     flag_names = _flag_names(args)
     for name in flag_names - {adapter.name for adapter in given}:
-        await manager.changes.unhide(name)
+        await changes.unhide(name)
     if not args.watch:
         yield
         return
-    watcher = Watcher(args.watch, manager, flag_names)
+    watcher = Watcher(args.watch, changes, source_errors, flag_names)
     await watcher.scan(time.monotonic())
     await asyncio.sleep(QUIET_SECONDS + 0.1)
     await watcher.scan(time.monotonic())

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 
@@ -44,13 +44,7 @@ class Ledger:
         self._sheets: dict[str, _Sheet] = {}
         self._unwritten: dict[_Group, tuple[int, int, int]] = {}
         self._thread = ThreadPoolExecutor(1, "adapter-usage")
-        self._unsettled: set[Callable[[], None]] = set()
         self._incidents = Incidents(logger)
-
-    @property
-    def is_billing(self) -> bool:
-        """Whether the engine is at work for some request."""
-        return bool(self._unsettled)
 
     def add(self, caller: Caller, model: str, requests: int, prompt: int, completion: int) -> None:
         tenant, today = caller.prefix, datetime.now(UTC).date()
@@ -87,37 +81,10 @@ class Ledger:
             except Exception as error:
                 self._incidents.report(f"Usage stays in memory until it can be written: {error}")
 
-    @contextmanager
-    def settling(self, settle: Callable[[], None]) -> Iterator[None]:
-        """Calls `settle` once: when the block is left, or when the server stops."""
-        self._unsettled.add(settle)
-        try:
-            yield
-        finally:
-            if settle in self._unsettled:
-                self._unsettled.remove(settle)
-                settle()
-
     async def close(self) -> None:
-        while self._unsettled:
-            self._unsettled.pop()()
         with suppress(StorageError, TimeoutError):
             await asyncio.wait_for(self.write(), _CLOSING_SECONDS)
         for group, counts in self._unwritten.items():
             row = dict(zip(_COLUMNS, (*map(str, group), *counts), strict=True))
             logger.error("This usage could not be written: %s", row)
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-@dataclass
-class Bill:
-    """Of one HTTP request, which counts once however often it runs the engine."""
-
-    ledger: Ledger
-    caller: Caller
-    model: str
-    _is_counted: bool = False
-
-    def add(self, prompt_tokens: int, completion_tokens: int) -> None:
-        requests, self._is_counted = not self._is_counted, True
-        self.ledger.add(self.caller, self.model, requests, prompt_tokens, completion_tokens)

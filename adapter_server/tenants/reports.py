@@ -1,21 +1,17 @@
 """Reads events, usage and hidden names. A long report holds up no change, load or other tenant."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import partial
-from typing import TypeVar
 
+from adapter_commons.admission.threads import FairThreads
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import Event, UsageRow
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
 from adapter_server.tenants.ledger import Ledger
-from adapter_server.tenants.turns import Turns
 
-ResultT = TypeVar("ResultT")
 _PARALLEL_READS = 4
 # Counts that are written first make a cheaper query, but a reader does not wait long for that.
 _WRITE_SECONDS = 0.2
@@ -24,18 +20,17 @@ _WRITE_SECONDS = 0.2
 class Reports:
     def __init__(self, catalog: Catalog, ledger: Ledger) -> None:
         self._catalog, self._ledger = catalog, ledger
-        self._turns = Turns(each=1, total=_PARALLEL_READS)
-        self._threads = ThreadPoolExecutor(_PARALLEL_READS, "adapter-report")
+        self._threads = FairThreads(_PARALLEL_READS, "adapter-report")
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     async def events(
         self, caller: Caller, name: str, after: int, limit: int, *, newest_first: bool
     ) -> list[Event]:
         query = (name, caller.prefix, after, limit)
         read = partial(self._catalog.events.read, *query, newest_first=newest_first)
-        return await self._read(caller, read)
+        return await self._threads.run(caller.prefix, read)
 
     async def usage(
         self, caller: Caller, since: date, until: date, offset: int, limit: int
@@ -46,11 +41,7 @@ class Reports:
             await asyncio.wait_for(self._ledger.write(), _WRITE_SECONDS)
         except (StorageError, TimeoutError):
             read = partial(read, unwritten=self._ledger.unwritten())
-        return await self._read(caller, read)
+        return await self._threads.run(caller.prefix, read)
 
     async def hidden(self, caller: Caller) -> dict[str, Entry]:
-        return await self._read(caller, partial(self._catalog.hidden, caller.prefix))
-
-    async def _read(self, caller: Caller, read: Callable[[], ResultT]) -> ResultT:
-        with await self._turns.take(caller.prefix):
-            return await asyncio.get_running_loop().run_in_executor(self._threads, read)
+        return await self._threads.run(caller.prefix, partial(self._catalog.hidden, caller.prefix))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from adapter_server.serving.residency import _TRUSTED_SECONDS
+from adapter_server.serving.verifier import _TRUSTED_SECONDS
 from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, wait_until
 

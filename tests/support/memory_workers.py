@@ -13,7 +13,7 @@ from adapter_commons.store.folder import open_store
 from adapter_server.kinds import KINDS
 from adapter_server.manager import AdapterManager
 from adapter_server.serving.checker import Checker
-from adapter_server.serving.usage import Usage
+from adapter_server.serving.stats import Stats
 from adapter_server.startup.base_weights import WeightsAtStart
 from tests.support.models import TINY_BASE
 
@@ -50,6 +50,6 @@ async def manager_in_memory(path, base=TINY_BASE, keep=2, may_defer=False, rooms
     with nullcontext(folder) if folder else open_store(path, "m", keep) as folder:
         weights = await WeightsAtStart(base.checkpoint, None).loaded(folder.catalog.starts)
         checker = Checker(base, weights, limits, workers)
-        manager = AdapterManager(folder, checker, workers, Usage(CollectorRegistry()))
+        manager = AdapterManager(folder, checker, workers, Stats(CollectorRegistry()))
         async with manager.running(may_defer=may_defer):
             yield manager, workers

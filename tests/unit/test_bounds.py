@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from adapter_commons.errors import AdapterError, RequestError, TooLargeError
 from adapter_commons.templates import template_sandbox
 from adapter_commons.templates.sandbox import JobError
+from adapter_server.http.bodies import lenient_fields, model_in, strict_fields, user_in
 from adapter_server.http.body_shape import MAX_DEPTH, check_shape
 from adapter_server.http.long_lists import check_long_lists
 from adapter_server.log import Incidents, log_events
@@ -45,12 +46,12 @@ def test_values_and_containers_are_bounded():
 def test_a_list_far_over_its_limit_is_refused_before_a_route_parses_it():
     body = json.dumps({"stop": ["a"] * 100_000}).encode()
     with pytest.raises(RequestError, match="stop has 100000 entries"):
-        check_long_lists("/v1/completions", body, None, 16384)
+        check_long_lists("/v1/completions", strict_fields(body) or lenient_fields(body), 16384)
 
 
 def test_a_long_list_is_refused_at_its_first_wrong_entry():
     def check_lists(route="/v1/completions", **fields):
-        return check_long_lists(route, json.dumps(fields).encode(), None, 16384)
+        return check_long_lists(route, lenient_fields(json.dumps(fields).encode()), 16384)
 
     message = {"role": "user", "content": [{"type": "text", "text": "a"}]}
     assert check_lists(prompt=[[1, 2]] * 999, messages=[message] * 2000, stop="," * 2000) is None
@@ -125,3 +126,20 @@ def test_a_repeated_fault_is_one_line_in_which_a_users_text_stays_text(capsys, m
         incidents.report("a\nb\x1b[31m %s")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.endswith(r"Z WARNING a\nb\x1b[31m %s")
+
+
+@pytest.mark.parametrize(
+    ("body", "model", "user"),
+    [
+        ({"model": "a", "user": "u", "metadata": {"user_id": "v"}}, "a", "u"),
+        ({"model": "a", "user": None, "metadata": {"user_id": "v"}}, "a", "v"),
+        ({"model": 'NaN\\"Infinity', "logit_bias": {"5": -float("inf")}}, 'NaN\\"Infinity', ""),
+        ({"prompt": "\\", "top_p": float("nan"), "model": "a-NaN", "user": "NaN"}, "a-NaN", "NaN"),
+        ({"model": 5, "user": [], "metadata": "x"}, "", ""),
+        (["model"], "", ""),
+    ],
+)
+def test_the_model_and_the_user_are_those_that_a_route_would_read(body, model, user):
+    sent = json.dumps(body).encode()
+    fields = strict_fields(sent) or lenient_fields(sent)
+    assert (model_in(fields), user_in(fields)) == (model, user)

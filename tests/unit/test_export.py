@@ -15,7 +15,6 @@ from adapter_commons.identity.callers import ADMIN, Caller, Key
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import digest_of
 from adapter_server.kinds import read_adapter
-from adapter_server.releases.export import export
 from tests.support.classifiers import Classifiers
 from tests.support.experts import add_expert_loras
 from tests.support.memory_workers import manager_in_memory
@@ -39,11 +38,11 @@ def exported(model, folders, scratch, options=None, model_type="llama", caller=A
             for name, folder in folders.items():
                 given = Options(**(options or {}).get(name, {}))
                 canonical = read_adapter(folder, base, options=given)
-                basis = manager.weights.basis(is_derived=True)
+                basis = manager.checker.weights.basis(is_derived=True)
                 adapter, holds = await manager.changes.intake.put(canonical, basis)
                 with holds:
                     await manager.changes.add_stored(name, adapter)
-                await export(manager, name, scratch / name, None, caller)
+                await manager.exporter.export(name, scratch / name, None, caller)
 
     asyncio.run(run())
     return {name: scratch / name for name in folders}

@@ -17,8 +17,8 @@ from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy import follower
 from adapter_server.releases import collector
-from adapter_server.releases.description import listed_names
 from adapter_server.serving import preload
+from adapter_server.serving.records import Account
 from lora_bridge.factors import Factors, as_lora
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE
@@ -84,7 +84,7 @@ def test_files_stay_while_a_packed_name_has_them(tmp_path, monkeypatch):
         await manager.changes.remove("a")
         await manager.collector.collect()
         assert await use(manager, "twin") == digests["a"]
-        assert await listed_names(manager, loaded=True) == ["twin"]
+        assert await manager.descriptions.names(loaded=True) == ["twin"]
         await manager.changes.remove("twin")
         await manager.collector.collect()
         assert (manager.store.digests(), workers.held) == ({digests["b"], digests["c"]}, set())
@@ -95,8 +95,8 @@ def test_files_stay_while_a_packed_name_has_them(tmp_path, monkeypatch):
 
 def test_the_most_used_are_loaded_once_the_server_is_idle(tmp_path, monkeypatch):
     async def steps(manager, workers, digests):
-        with manager.ledger.settling(lambda: None):
-            loading = asyncio.create_task(preload.preload(manager))
+        with manager.accounts.kept_open(Account()):
+            loading = asyncio.create_task(manager.preload())
             await asyncio.sleep(0.1)
             assert not workers.held
         await loading
@@ -122,7 +122,7 @@ def test_loras_of_one_shape_are_checked_once_unless_they_could_overflow(tmp_path
                 made = as_lora({"model.layers.0.self_attn.q_proj": factors}, "LORA", TINY_BASE)
                 with manager.store.put(made) as stored:
                     names[stored.digest] = name
-                    await manager.residency.verify(stored)
+                    await manager.residency.verifier.verify(stored)
 
     seen, names = [], {}
     asyncio.run(run())
@@ -143,7 +143,7 @@ def test_names_are_fetched_on_demand_until_a_large_catalog_has_been_read(tmp_pat
         monkeypatch.setattr(Catalog, "entries", read_slowly)
 
     async def steps(manager, workers, digests):
-        listing = asyncio.create_task(listed_names(manager))
+        listing = asyncio.create_task(manager.descriptions.names())
         await asyncio.to_thread(was_read.wait, 20)
         for model in ("a@1", "nobody\0"):
             await manager.leasing.catch_up(model)

@@ -16,7 +16,6 @@ from adapter_commons.errors import StorageError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, NewKey
 from adapter_commons.store.folder import open_store
-from adapter_server.releases.export import export
 from adapter_server.startup.declared import declared_adapters
 from adapter_server.startup.flags import NamedSource
 from adapter_server.startup.preflight import measure
@@ -103,7 +102,7 @@ def test_an_export_that_does_not_fit_is_refused_for_the_disk(disk):
             disk.fill()
             spare.unlink()
             with pytest.raises(StorageError, match="make room"):
-                await export(manager, "a", disk.path / "export", None, ADMIN)
+                await manager.exporter.export("a", disk.path / "export", None, ADMIN)
 
     asyncio.run(run())
 

@@ -147,11 +147,11 @@ def test_an_unexpected_error_in_one_watched_subfolder_spares_the_later_ones(tmp_
 
     for name in "ab":
         (tmp_path / name).mkdir()
-    manager = SimpleNamespace(source_errors={}, changes=SimpleNamespace(add=add_unless_first))
-    watcher = Watcher(tmp_path, manager, ())
+    errors = {}
+    watcher = Watcher(tmp_path, SimpleNamespace(add=add_unless_first), errors, ())
     for now in (0, 5):
         asyncio.run(watcher.scan(now))
-    assert (added, list(manager.source_errors)) == (["b"], ["a"])
+    assert (added, list(errors)) == (["b"], ["a"])
 
 
 def test_an_older_replica_can_parse_newer_parts_and_keeps_their_files(folder):

@@ -168,7 +168,10 @@ def test_a_watched_adapter_follows_the_files_above_it(tiny_llama, tiny_base, tmp
 
     async def has_template_after_each_change():
         async with manager_in_memory(tmp_path / "store", tiny_base) as (manager, _):
-            watcher, found = Watcher(watched, manager, ()), []
+            watcher, found = (
+                Watcher(watched, manager.changes, manager.descriptions.source_errors, ()),
+                [],
+            )
             for now in (0, 100):
                 await watcher.scan(now)
                 await watcher.scan(now + 50)

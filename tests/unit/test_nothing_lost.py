@@ -17,7 +17,6 @@ from adapter_commons.store.folder import open_store
 from adapter_server.client import tables
 from adapter_server.releases import collector
 from adapter_server.releases.changes import Adding
-from adapter_server.releases.description import describe_added
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_releases import Name
 from tests.unit.test_store import canonical
@@ -104,7 +103,9 @@ def test_replies_and_the_log_name_what_was_dropped(tmp_path, caplog, capsys):
 
     async def run():
         async with manager_in_memory(tmp_path / "store") as (manager, _):
-            added = [describe_added(manager, await add(manager, n), AT_ONCE) for n in (1, 2, 3, 3)]
+            added = [
+                manager.descriptions.added(await add(manager, n), AT_ONCE) for n in (1, 2, 3, 3)
+            ]
             assert [info.dropped_versions for info in added] == [[], [], [1], []]
             tables.show_current(added[2])
             await manager.changes.add("a", source, Origin.FLAG)
@@ -193,7 +194,7 @@ def test_a_rejected_version_that_is_staged_again_is_a_candidate_like_any_other(t
         async with manager_in_memory(tmp_path, keep=3) as (manager, _):
             await add(manager, 1), await add(manager, 2)
             await manager.changes.rollback("a", None)
-            staged = describe_added(manager, await add(manager, 2, STAGED), STAGED).added_version
+            staged = manager.descriptions.added(await add(manager, 2, STAGED), STAGED).added_version
             for value in range(3, 8):
                 entry = await add(manager, value)
             assert entry.version(staged).is_staged

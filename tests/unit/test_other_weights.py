@@ -16,9 +16,7 @@ from adapter_commons.store.files import digest_of
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import KINDS, read_adapter
 from adapter_server.releases import collector
-from adapter_server.releases.combine import add_merge, add_pair
 from adapter_server.releases.description import describe as show
-from adapter_server.releases.export import export
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import describe, retrain, save_tiny_model
 from tests.support.saved import SHRUNK, give_biases, lora
@@ -90,9 +88,9 @@ def test_all_that_was_derived_is_refused_until_the_old_weights_return(world, tmp
         async with server(tmp_path / "store", old) as first:
             for name, source in sources.items():
                 await first.changes.add(name, source)
-            await add_pair(first, "pair", ["dora", "soft"])
-            await add_merge(first, "merge", {"pissa": 1, "plain": 1})
-            await add_merge(first, "free-merge", {"plain": 2})
+            await first.combiner.compose("pair", ["dora", "soft"])
+            await first.combiner.merge("merge", {"pissa": 1, "plain": 1})
+            await first.combiner.merge("free-merge", {"plain": 2})
             before = {name: served(first, name) for name in first.registry.names}
         assert "has changed" not in caplog.text
         async with server(tmp_path / "store", new) as second:
@@ -104,9 +102,9 @@ def test_all_that_was_derived_is_refused_until_the_old_weights_return(world, tmp
                 warnings = show(second, name, second.registry.entry(name)).warnings
                 assert "had other weights" in warnings[-1]
             for use in (
-                add_merge(second, "other", {"pissa": 1}),
-                add_pair(second, "other", ["dora", "soft"]),
-                export(second, "dora", tmp_path / "export", None, ADMIN),
+                second.combiner.merge("other", {"pissa": 1}),
+                second.combiner.compose("other", ["dora", "soft"]),
+                second.exporter.export("dora", tmp_path / "export", None, ADMIN),
                 second.changes.update("dora", Update(current=1)),
             ):
                 with pytest.raises(AdapterError, match="base weights"):
@@ -150,7 +148,7 @@ async def assert_each_server_converts_its_flags(world, path, folders=(None, None
             info = show(second, "dora", await second.changes.update("dora", Update()))
             assert (info.version, info.error) == (1, None) and "other weights" in info.warnings[-1]
             await second.changes.rollback("pissa", None)
-            await add_merge(second, "merge", {"pissa": 1})
+            await second.combiner.merge("merge", {"pissa": 1})
             await first.follower.sync()
             assert_refused(first, "merge")
 
@@ -172,7 +170,7 @@ def test_an_earlier_release_s_versions_are_for_the_first_weights(world, tmp_path
             for name in ("dora", "flagged", "pair"):
                 assert_refused(second, name)
             # An export that needs no base weights is the way to keep a plain LoRA.
-            await export(second, "flagged", tmp_path / "export", None, ADMIN)
+            await second.exporter.export("flagged", tmp_path / "export", None, ADMIN)
             await second.changes.add("flagged", tmp_path / "export")
             assert served(second, "flagged") == before["flagged"]
         async with server(path, old) as third:
@@ -227,7 +225,7 @@ def test_nothing_is_derived_from_files_that_changed_under_a_running_engine(world
             for use in (
                 manager.changes.add("pissa", sources["pissa"]),
                 manager.transients.load("pissa", sources["pissa"]),
-                export(manager, "dora", tmp_path / "export", None, ADMIN),
+                manager.exporter.export("dora", tmp_path / "export", None, ADMIN),
             ):
                 with pytest.raises(AdapterError, match="changed since the server loaded them"):
                     await use

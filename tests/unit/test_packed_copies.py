@@ -93,16 +93,16 @@ def test_a_copy_that_vanishes_before_the_load_gives_way_to_verified_files(tmp_pa
                 loads.append(copy and copy.file.read_bytes())
 
             residency, workers.load = manager.residency, load
-            residency.packed = PackedCopies(manager.store, "form")
+            residency.verifier.packed = PackedCopies(manager.store, "form")
             with manager.store.put(LORA) as stored:
-                residency.passed_checks(stored.digest)
+                residency.verifier.passed_checks(stored.digest)
                 for is_damaged in (False, True):
-                    copy = made(residency.packed, stored.digest)
+                    copy = made(residency.verifier.packed, stored.digest)
                     if is_damaged:
                         (copy.file.parent / "adapter_model.safetensors").write_bytes(b"rot")
-                    await residency.verify(stored)
+                    await residency.verifier.verify(stored)
                     copy.file.unlink()
-                    await residency.load(stored)
+                    await residency.verifier.load(stored)
 
     loads = []
     with pytest.raises(UnavailableError, match="damaged"):
@@ -123,13 +123,13 @@ def test_what_changed_while_a_worker_read_it_is_not_served(tmp_path, victim):
 
             residency, workers.load, loads = manager.residency, load, []
             with manager.store.put(LORA) as stored:
-                residency.passed_checks(stored.digest)
+                residency.verifier.passed_checks(stored.digest)
                 if victim == "packed-*":
-                    residency.packed = PackedCopies(manager.store, "form")
-                    made(residency.packed, stored.digest)
-                await residency.verify(stored)
+                    residency.verifier.packed = PackedCopies(manager.store, "form")
+                    made(residency.verifier.packed, stored.digest)
+                await residency.verifier.verify(stored)
                 try:
-                    await residency.load(stored)
+                    await residency.verifier.load(stored)
                 except UnavailableError as error:
                     loads.append("damaged" in str(error) and "refused")
                 return loads, len(workers.held)

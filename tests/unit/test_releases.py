@@ -20,7 +20,8 @@ from adapter_commons.identity.callers import ADMIN
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.releases.changes import Adding
-from adapter_server.serving import version_usage
+from adapter_server.serving import version_stats
+from adapter_server.serving.records import Account
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_store import add, canonical
 
@@ -231,8 +232,8 @@ def test_a_refusal_counts_against_the_version_that_was_drawn(tmp_path):
         async with manager_in_memory(tmp_path) as (manager, _):
             entry = await manager.changes.add_made("a", lambda: canonical(0))
             with pytest.raises(RequestError, match="one kind"):
-                manager.leasing.lease("a+a", counts_refusal=True)
-            assert manager.usage.versions.of(entry.current).errors == 1
+                manager.leasing.lease("a+a", account=Account())
+            assert manager.stats.versions.of(entry.current).errors == 1
 
     asyncio.run(run())
 
@@ -255,16 +256,16 @@ def test_a_kept_adapter_is_loaded_unasked_and_outlasts_others(tmp_path):
 
 
 def test_only_versions_in_a_split_get_series_and_those_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(version_usage, "MAX_SERIES", 3)
+    monkeypatch.setattr(version_stats, "MAX_SERIES", 3)
 
     async def run():
         async with manager_in_memory(tmp_path) as (manager, _):
 
             def series_after_requests():
                 for model in ("a@1", "a@2", "b@1", "b@2"):
-                    with manager.leasing.lease(model):
+                    with manager.leasing.lease(model) as lease, manager.leasing.counting(lease):
                         pass
-                (family,) = manager.usage.versions._requests.collect()
+                (family,) = manager.stats.versions._requests.collect()
                 return {"@".join(sample.labels.values()) for sample in family.samples}
 
             for name, value in zip("aabb", range(4), strict=True):

@@ -182,16 +182,6 @@ def test_a_write_that_fails_or_is_repeated_neither_loses_nor_doubles(folder, mon
     assert sums == [200, 2000, 600]
 
 
-def test_a_stop_bills_the_runs_that_it_cuts_off_once(folder):
-    book = ledger.Ledger(folder.catalog.totals)
-    bill = ledger.Bill(book, ADMIN, "m")
-    with book.settling(lambda: bill.add(5, 7)):
-        asyncio.run(book.close())
-        (row,) = folder.catalog.totals.read(ADMIN, date.min, date.max, 0, 9)
-    assert (row.requests, row.prompt_tokens, row.completion_tokens) == (1, 5, 7)
-    assert not book._unwritten
-
-
 def test_the_client_imports_neither_torch_nor_vllm():
     code = "import sys; from adapter_server import Client; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -11,7 +11,7 @@ import sqlalchemy
 from adapter_commons.catalog import events, quota, removals, schema
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival, Author, Update
-from adapter_commons.errors import BusyError
+from adapter_commons.errors import BusyError, RequestError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
 from adapter_commons.store.folder import open_store
@@ -20,9 +20,8 @@ from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.releases import archives, collector
 from adapter_server.releases.changes import Adding
-from adapter_server.releases.description import describe, listed_names
 from adapter_server.releases.replicas import Replicas
-from adapter_server.serving.slot_listing import describe_slots
+from adapter_server.serving.records import Account
 from adapter_server.tenants import ledger
 from tests.support.memory_workers import manager_in_memory
 from tests.unit.test_nothing_lost import add
@@ -55,7 +54,8 @@ def test_a_tenant_sees_the_same_whether_or_not_another_has_its_weights(tmp_path,
 
     async def seen_by_b(a_weights):
         async with manager_in_memory(tmp_path / str(a_weights)) as (manager, _):
-            replicas, seen = Replicas(manager, lambda: "running"), []
+            parts = (manager.follower, manager.residency, manager.transients)
+            replicas, seen = Replicas(manager.catalog.roster, *parts, lambda: "running"), []
 
             async def use(name):
                 with manager.leasing.lease(name, caller=A if A.sees(name) else B) as lease:
@@ -64,10 +64,10 @@ def test_a_tenant_sees_the_same_whether_or_not_another_has_its_weights(tmp_path,
                         manager.residency.slots[Kind.SOFT_PROMPT] = SlotReport(digests)
 
             async def look():
-                info = describe(manager, "b/x", manager.registry.entry("b/x"), B)
-                loaded = await listed_names(manager, loaded=True, caller=B)
+                info = manager.descriptions.of(manager.registry.entry("b/x"), B)
+                loaded = await manager.descriptions.names(loaded=True, caller=B)
                 resident = (await replicas.listed(0, B)).data[0].resident
-                seen.append((info.residency, loaded, resident, describe_slots(manager, B)))
+                seen.append((info.residency, loaded, resident, await manager.descriptions.slots(B)))
 
             await add(manager, a_weights, name="a/x"), await add(manager, 3, name="a/y")
             await use("a/x"), await add(manager, 1, name="b/x"), await look()
@@ -91,10 +91,11 @@ def test_a_tenant_does_not_hear_that_anothers_load_failed(tmp_path):
             for file in manager.store.path(entry.digests[0]).iterdir():
                 file.write_text("damaged")
             await asyncio.gather(manager.changes.rollback("a/x", 1), return_exceptions=True)
-            assert "damaged" in describe(manager, "b/x", entry, ADMIN).error
-            assert describe(manager, "b/x", entry, B).error is None
-            manager.usage.versions.record_refusal(entry.current)
-            assert "damaged" in describe(manager, "b/x", entry, B).error
+            assert "damaged" in manager.descriptions.of(entry, ADMIN).error
+            assert manager.descriptions.of(entry, B).error is None
+            with pytest.raises(RequestError):
+                manager.leasing.lease("b/x+b/x", caller=B, account=Account(B))
+            assert "damaged" in manager.descriptions.of(entry, B).error
 
     asyncio.run(run())
 
@@ -270,7 +271,7 @@ def test_unread_exports_are_bounded_and_hold_up_no_others(tmp_path):
     async def run():
         async with manager_in_memory(tmp_path) as (manager, _), asyncio.timeout(20):
             await add(manager, 1, name="a/x"), await add(manager, 1, name="b/x")
-            zips, unread = archives.Archives(manager), asyncio.Event()
+            zips, unread = archives.Archives(manager.exporter), asyncio.Event()
             made = asyncio.Semaphore(0)
 
             async def export(model, caller):

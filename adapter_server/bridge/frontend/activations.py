@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import asdict
+from functools import partial
 
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.text.bounds import most_characters
 from adapter_server.bridge.messages import stamps_for
 from adapter_server.serving.lease import Lease
+from adapter_server.serving.records import Run
 
 # What a decoder layer returns differs between vLLM's models. These are tested.
 MODEL_TYPES = ("bloom", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -43,7 +45,8 @@ class ActivationService:
                 raise UnavailableError(
                     "a worker could not compute them; try fewer tokens, and see the server's log"
                 ) from error
-        lease.record(len(token_ids), 0, None)
+        lease.account.runs.append(partial(Run, len(token_ids)))
+        lease.account.billed_to = None
         ranks = await asyncio.to_thread(lambda: [safetensors.torch.load(r) for r in replies])
 
         if not await asyncio.to_thread(_are_finite, ranks):

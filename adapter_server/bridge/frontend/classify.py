@@ -36,7 +36,7 @@ class Classifier:
 
     async def classify(self, query: ClassifyQuery) -> tuple[list[Classification], int]:
         """Also returns how many tokens it has read."""
-        classes, most = self._classes, self.running.manager.limits.max_request_sequences
+        classes, most = self._classes, self.running.limits.max_request_sequences
         if len(query.prompts) > most:
             raise RequestError(
                 f"it has over {most} inputs; split the request, or raise --max-request-sequences"
@@ -81,7 +81,7 @@ class Classifier:
         if query.messages:
             prompts = [await self._as_text(query, chat) for chat in prompts]
         # One position is for the token that carries the logits.
-        room = self.running.manager.base.max_model_len - self.lease.selection.virtual_tokens - 1
+        room = self.running.base.max_model_len - self.lease.selection.virtual_tokens - 1
         # More than fit is no reason to cut more: that would score another token.
         kept = min(query.truncate_prompt_tokens or 0, room + 1)
         kept, is_left = room if kept < 0 else kept, query.truncation_side == "left"

@@ -1,21 +1,20 @@
 """The one place that every generating route passes on its way to the engine."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Coroutine
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from copy import copy
-from functools import partial
 from typing import Any
 
 from vllm.outputs import RequestOutput
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import OverflowedError, RequestError
+from adapter_commons.identity.adapter import InlinePrompt
 from adapter_commons.identity.callers import PYTHON
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
-from adapter_server.bridge.frontend.generation.meter import meter_sequences, metered
+from adapter_server.bridge.frontend.generation.meter import meter_for, meter_sequences
 from adapter_server.bridge.frontend.generation.outcomes import Outcomes
 from adapter_server.bridge.frontend.generation.params import ParamsCheck
 from adapter_server.bridge.frontend.generation.reply_size import reply_size
@@ -36,11 +35,9 @@ from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.http.context import Context, current_context
-from adapter_server.manager import AdapterManager
 from adapter_server.serving.lease import Lease
+from adapter_server.serving.leasing import Leasing
 from adapter_server.tenants.sequences import Window
-
-Emit = Callable[[RequestOutput], None]
 
 
 class AdapterEngineClient:
@@ -49,7 +46,7 @@ class AdapterEngineClient:
     def __init__(
         self,
         workers: EngineWorkers,
-        manager: AdapterManager,
+        leasing: Leasing,
         vocabularies: Vocabularies,
         pauses: Pauses,
     ) -> None:
@@ -57,9 +54,9 @@ class AdapterEngineClient:
         # The routes of vLLM's dev mode call these.
         self.pause_generation, self.sleep = pauses.pause_generation, pauses.sleep
         self.resume_generation, self.wake_up = pauses.resume_generation, pauses.wake_up
-        self._engine, self._workers, self._manager = workers.engine, workers, manager
-        self._base, self._params = manager.base, ParamsCheck(workers.engine)
-        # Then each request has a context, and one that has lost it must fail.
+        self._engine, self._workers, self._leasing = workers.engine, workers, leasing
+        self._base, self._params = leasing.base, ParamsCheck(workers.engine)
+        # Over HTTP each request has a context, and one that has lost it must fail.
         self.serves_http = False
         meter_sequences(workers.engine)
 
@@ -91,15 +88,26 @@ class AdapterEngineClient:
             prompt, params = self.prepare(prompt, sampling_params, lease)
             window.announce(params.n)
         outputs = self._outputs(prompt, params, request_id, lease, window, is_checked, **options)
-        if lora_request is None:
-            return _of_base(outputs, lease, prompt["type"])
-        deltas = params.output_kind == RequestOutputKind.DELTA
-        return _detached(partial(self._run, lease, outputs, prompt["type"], deltas))
+        return _detached(outputs, lease.vocabulary) if lora_request else outputs
+
+    @asynccontextmanager
+    async def lease(
+        self, model: str | None, inline: InlinePrompt | None = None, *, counts: bool = True
+    ) -> AsyncIterator[Lease]:
+        """For a call from Python, which gets from this what the middleware gives a request."""
+        await self._leasing.catch_up(model)
+        with self._leasing.lease(model, inline) as lease, ExitStack() as stack:
+            if counts:
+                stack.enter_context(self._leasing.counting(lease))
+            await self.vocabularies.attach(lease)
+            yield lease
 
     def _base_lease(self, context: Context | None) -> Lease:
         """It holds nothing, so it needs no end."""
-        with self._manager.leasing.lease(None, caller=context.caller if context else PYTHON) as own:
-            return own
+        caller, account = (context.caller, context.account) if context else (PYTHON, None)
+        with self._leasing.lease(None, caller=caller, account=account) as lease:
+            self._leasing.note_arrival(lease)
+            return lease
 
     def check(self, params: SamplingParams, own: Vocabulary, **options: Any) -> None:
         if MAX_TEMPERATURE < params.temperature != own.sampling_defaults.get("temperature"):
@@ -114,7 +122,7 @@ class AdapterEngineClient:
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
         _check_ids(prompt, size := own.model_config.get_vocab_size())
-        if size < self._base.vocabulary + self._manager.limits.extra_tokens:
+        if size < self._base.vocabulary + self._leasing.limits.extra_tokens:
             params = _with_logprobs_within(params, size)
         if own.rules and not selection.classes:
             length = len(prompt["prompt_token_ids"]) + selection.virtual_tokens
@@ -137,7 +145,7 @@ class AdapterEngineClient:
 
     def new_window(self) -> Window:
         """One request may fill the engine's batch, but not its queue."""
-        return Window(self.batch_size, self._manager.limits.max_request_sequences)
+        return Window(self.batch_size, self._leasing.limits.max_request_sequences)
 
     async def _outputs(
         self,
@@ -175,63 +183,50 @@ class AdapterEngineClient:
                         async for output in outputs:
                             yield output
 
-        params, outcomes = await self._params.with_checked_grammar(params, own), Outcomes(params)
-        with metered(length) as meter:
+        account, meter = lease.account, meter_for(lease.account, length)
+        if selection.classes:
+            meter.reply_tokens = 0  # Its one token only carries the logits.
+        with self._leasing.accounts.kept_open(account), _noting_failures(lease, prompt):
+            params = await self._params.with_checked_grammar(params, own)
+            outcomes = Outcomes(params)
             async with aclosing(fan_out(submit, params, window)) as outputs:
                 async for output in outputs:
                     outcomes.check(output)
+                    if output.metrics and not meter.first_token_s:
+                        meter.first_token_s = output.metrics.first_token_latency
+                    if selection.virtual_tokens:
+                        output = without_placeholders(output, selection.virtual_tokens)
                     yield output
 
-    async def _run(
-        self, lease: Lease, outputs: Outputs, input_type: str, deltas: bool, emit: Emit
-    ) -> None:
-        virtual_tokens = lease.selection.virtual_tokens
-        new_tokens: Counter[int] = Counter()
-        prompt_tokens, first_token_s = 0, None
-        choose_vocabulary(lease.vocabulary)
-        try:
-            async with aclosing(outputs):
-                async for output in outputs:
-                    if virtual_tokens:
-                        output = without_placeholders(output, virtual_tokens)
-                    emit(output)
-                    prompt_tokens = len(output.prompt_token_ids or ())
-                    if not first_token_s and output.metrics:
-                        first_token_s = output.metrics.first_token_latency
-                    for choice in output.outputs:
-                        earlier = new_tokens[choice.index] if deltas else 0
-                        new_tokens[choice.index] = earlier + len(choice.token_ids)
-        except Exception as error:
-            lease.failed = True
-            if isinstance(error, OverflowedError):
-                raise lease.overflow(has_own_rows=input_type == "embeds") from None
-            raise
-        finally:
-            lease.record(prompt_tokens, new_tokens.total(), first_token_s)
 
-
-async def _of_base(outputs: Outputs, lease: Lease, input_type: str) -> Outputs:
+@contextmanager
+def _noting_failures(lease: Lease, prompt: EngineInput) -> Iterator[None]:
     with as_vllm_errors():
         try:
-            async with aclosing(outputs):
-                async for output in outputs:
-                    yield output
-        except OverflowedError:
-            raise lease.overflow(has_own_rows=input_type == "embeds") from None
+            yield
+        except Exception as error:
+            lease.account.has_failed = True
+            if isinstance(error, OverflowedError):
+                raise lease.overflow(has_own_rows=prompt["type"] == "embeds") from None
+            raise
 
 
-async def _detached(
-    run: Callable[[Emit], Coroutine[Any, Any, None]],
-) -> Outputs:
-    """What `run` emits. It is a task of its own, so a client that stops reading holds no slot."""
-    outputs: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
-    task = asyncio.create_task(run(outputs.put_nowait))
-    task.add_done_callback(lambda _: outputs.put_nowait(None))
+async def _detached(outputs: Outputs, vocabulary: Vocabulary | None) -> Outputs:
+    """A task of its own reads the outputs, so that a client that stops reading holds no slot."""
+    unread: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
+
+    async def read() -> None:
+        choose_vocabulary(vocabulary)
+        async with aclosing(outputs):
+            async for output in outputs:
+                unread.put_nowait(output)
+
+    task = asyncio.create_task(read())
+    task.add_done_callback(lambda _: unread.put_nowait(None))
     try:
-        while output := await outputs.get():
+        while output := await unread.get():
             yield output
-        with as_vllm_errors():
-            task.result()
+        task.result()
     finally:
         task.cancel()
 

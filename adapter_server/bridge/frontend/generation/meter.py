@@ -1,4 +1,4 @@
-"""Counts the tokens that the engine has made for a prompt, and bills them however it ends."""
+"""Counts the tokens that the engine has made for a prompt, however its run ends."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from adapter_server.bridge.contract import frontend as patches
-from adapter_server.http.context import current_context
+from adapter_server.serving.records import Account, Run
 
 # vLLM's record of each sequence's tokens.
 _sequences: ContextVar[list[Any]] = ContextVar("sequences")
@@ -15,11 +15,14 @@ _sequences: ContextVar[list[Any]] = ContextVar("sequences")
 class Meter:
     """Of one prompt, or of one beam search."""
 
-    def __init__(self) -> None:
-        # A search discards the outputs of its steps.
-        self.has_run = self.is_search = False
-        self._ended_tokens = 0
+    def __init__(self, account: Account, prompt_tokens: int, *, is_search: bool = False) -> None:
+        self.is_search = is_search
+        self.first_token_s: float | None = None
+        # How many tokens the reply has, if that is not how many the engine has made.
+        self.reply_tokens: int | None = None
+        self._prompt_tokens, self._ended_tokens, self._has_run = prompt_tokens, 0, False
         self._counts: set[Callable[[], int]] = set()
+        account.runs.append(self._run)
 
     @contextmanager
     def piece(self) -> Iterator[Callable[[], int]]:
@@ -29,7 +32,7 @@ class Meter:
         _sequences.set(sequences)
 
         def count() -> int:
-            self.has_run |= bool(sequences)
+            self._has_run |= bool(sequences)
             return sum(each.num_output_tokens() for each in sequences)
 
         self._counts.add(count)
@@ -39,8 +42,10 @@ class Meter:
             self._counts.remove(count)
             self._ended_tokens += count()
 
-    def tokens(self) -> int:
-        return self._ended_tokens + sum(count() for count in self._counts)
+    def _run(self) -> Run | None:
+        made = self._ended_tokens + sum(count() for count in self._counts)
+        tokens = made if self.reply_tokens is None else self.reply_tokens
+        return Run(self._prompt_tokens, tokens, self.first_token_s) if self._has_run else None
 
 
 _search: ContextVar[Meter | None] = ContextVar("search", default=None)
@@ -55,38 +60,17 @@ def meter_sequences(engine: Any) -> None:
         _sequences.get([]).append(outputs.request_states[request.request_id].detokenizer)
 
 
-@contextmanager
-def metered(prompt_tokens: int) -> Iterator[Meter]:
-    """Around the run of one prompt. A prompt that never reaches the engine costs nothing."""
-    context = current_context.get(None)
-    if context is None or _search.get():
-        yield _search.get() or Meter()
-        return
-    is_classifier = context.lease and context.lease.selection.classes
-    with _billed(prompt_tokens, lambda made: 0 if is_classifier else made) as meter:
-        yield meter
+def meter_for(account: Account, prompt_tokens: int) -> Meter:
+    """The steps of a beam search all get the meter of that search."""
+    return _search.get() or Meter(account, prompt_tokens)
 
 
-async def metered_search(outputs: Any, prompt_tokens: int) -> AsyncGenerator[Any, None]:
+async def metered_search(
+    outputs: Any, account: Account, prompt_tokens: int
+) -> AsyncGenerator[Any, None]:
     """A beam search runs the engine once for each step and beam, and counts as its reply does."""
-    answered = None
-    with _billed(prompt_tokens, lambda made: made if answered is None else answered) as meter:
-        meter.is_search = True
-        _search.set(meter)
-        async with aclosing(outputs):
-            async for output in outputs:
-                answered = sum(len(choice.token_ids) for choice in output.outputs)
-                yield output
-
-
-@contextmanager
-def _billed(prompt_tokens: int, count: Callable[[int], int]) -> Iterator[Meter]:
-    bill, meter = current_context.get().bill, Meter()
-
-    def settle() -> None:
-        made = meter.tokens()
-        if meter.has_run:
-            bill.add(prompt_tokens, count(made))
-
-    with bill.ledger.settling(settle):
-        yield meter
+    _search.set(meter := Meter(account, prompt_tokens, is_search=True))
+    async with aclosing(outputs):
+        async for output in outputs:
+            meter.reply_tokens = sum(len(choice.token_ids) for choice in output.outputs)
+            yield output

@@ -28,7 +28,7 @@ from adapter_commons.templates.template_sandbox import FULL, SANDBOX, render
 from adapter_commons.templates.turns import in_turn
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
-from adapter_server.http.context import tenant_for_turns
+from adapter_server.http.context import current_tenant
 from adapter_server.serving.templates import Templates
 
 _STUDY = "adapter_server.bridge.frontend.generation.template_job:study"
@@ -102,7 +102,7 @@ class SandboxedTemplates:
         if (study := self._studies.get(key)) is None:
             with _naming(model):
                 takes_parts, variables = await in_turn(
-                    tenant_for_turns(),
+                    current_tenant(),
                     lambda budget: SANDBOX.run(_STUDY, text, **budget),
                     FULL,
                 )
@@ -137,7 +137,7 @@ class SandboxedTemplates:
             variables = given.args[0]
         with _naming(template.model):
             job = partial(render, template.text, variables)
-            text = await in_turn(tenant_for_turns(), job, FULL)
+            text = await in_turn(current_tenant(), job, FULL)
         return await run_stand_in(text)
 
 

@@ -19,7 +19,7 @@ from adapter_commons.errors import RequestError
 from adapter_commons.templates.sandbox import JobError, LimitError
 from adapter_commons.templates.turns import QUICK, Budget, in_turn
 from adapter_server.bridge.frontend.grammars import trial
-from adapter_server.http.context import tenant_for_turns
+from adapter_server.http.context import current_tenant
 
 ResultT = TypeVar("ResultT")
 # The grammar in EBNF, or else xgrammar's error.
@@ -38,7 +38,7 @@ class _Call:
     def __init__(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._given = method, arguments, options
         self._text = repr(self._given)
-        self.key = tenant_for_turns(), sha256(self._text.encode()).digest()
+        self.key = current_tenant(), sha256(self._text.encode()).digest()
 
     def run(self, budget: Budget) -> _Answer:
         trial.check_length(self._text)
@@ -74,7 +74,7 @@ async def with_parsed_grammars(render: Callable[[], Awaitable[ResultT]]) -> Resu
                 return await render()
             except _Unknown as unknown:
                 call = unknown.args[0]
-            answer = await in_turn(tenant_for_turns(), call.run, trial.FULL)
+            answer = await in_turn(current_tenant(), call.run, trial.FULL)
             awaited[call.key] = _answers[call.key] = answer
             if sum(len(text or "") for text, _ in awaited.values()) > _answers.maxsize:
                 break

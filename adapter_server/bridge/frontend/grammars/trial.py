@@ -32,7 +32,7 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabulary
 from adapter_server.bridge.frontend.grammars.tokens import Tokens
 from adapter_server.bridge.grammar_limits import GRAMMAR_BYTES, MASK_SECONDS, GrammarCost
-from adapter_server.http.context import tenant_for_turns
+from adapter_server.http.context import current_tenant
 
 GRAMMAR = "the grammar (structured_outputs, response_format or a tool's schema)"
 MAX_GRAMMAR_BYTES = 2**19
@@ -95,7 +95,7 @@ async def with_checked_grammar(params: SamplingParams, own: Vocabulary) -> Sampl
 
 async def check_grammar(grammar: Any, own: Vocabulary) -> _Passed:
     """Of a request's `StructuredOutputsParams`."""
-    processor, tenant = own.input_processor, tenant_for_turns()
+    processor, tenant = own.input_processor, current_tenant()
     if processor.tokenizer is None:
         raise RequestError(f"{GRAMMAR} needs a tokenizer; restart without --skip-tokenizer-init")
     given = {each.name: getattr(grammar, each.name) for each in fields(grammar) if each.init}

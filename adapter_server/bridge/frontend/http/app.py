@@ -1,9 +1,9 @@
-"""Builds vLLM's application around the manager."""
+"""Builds vLLM's application with our routes and middleware."""
 
 import logging
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY
 from starlette.routing import Mount
 from vllm import envs
@@ -27,7 +27,7 @@ from adapter_server.bridge.frontend.http.tenants import separate_tenants
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
 from adapter_server.http.activation_routes import activation_router
-from adapter_server.http.add_routes import add_router
+from adapter_server.http.add_routes import Uploads, add_router
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
@@ -44,6 +44,7 @@ from adapter_server.http.replica_routes import replica_router
 from adapter_server.http.report_routes import report_router
 from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
+from adapter_server.releases.archives import Archives
 from adapter_server.tenants.allowances import Allowances
 
 logger = logging.getLogger(__name__)
@@ -63,43 +64,63 @@ async def create_app(
         await init_app_state(client, app.state, args, tasks)
     for handler in handlers(app.state):
         vary_with_request(handler)
-    patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(manager.base.served_names[0]))
-    prepare_while_rendering(app.state, manager.base, running.templates)
+    patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(running.base.served_names[0]))
+    prepare_while_rendering(app.state, running.base, running.templates)
     decide_with_own_templates(app.state)
-    describe_models_with(manager, running.proof, app)
+    describe_models_with(manager.leasing, manager.follower, running.proof, app)
     mend_other_apis(app.state)
     keys, host = inference_keys(args), None if args.uds else args.host or ""
     guard = Guard(admin_key, keys, host, manager.follower, args.public_metrics)
     separate_tenants(app.state)
-    for router in (admin_router, export_router, report_router):
-        app.include_router(router(manager))
-    sources = Sources(args.adapter_roots, args.hub_sources)
-    app.include_router(add_router(manager, sources))
-    app.include_router(load_router(manager, sources, is_transient=args.transient_loads))
+    for router in _own_routers(running, guard):
+        app.include_router(router)
     # Dev mode has these routes already, and its users rely on them as they are.
     if has_own_address and not envs.VLLM_SERVER_DEV_MODE:
         app.include_router(engine_router(client))
-    app.include_router(replica_router(running.replicas))
-    app.include_router(key_router(manager, guard))
-    app.include_router(caller_router(manager, guard, lambda: client.pauses.state))
-    app.include_router(activation_router(running.activations.compute))
-    app.include_router(classify_router(running))
-    app.include_router(console_router())
     close_unlisted_routes(app)
-    router_stack = app.router.middleware_stack
-    app.router.middleware_stack = Door(router_stack, manager, guard, client.vocabularies.attach)
-    stack, metrics = app.build_middleware_stack(), ResidencyMetrics(manager)
     mend_stats(client, lambda: manager.residency.demand.waiting_requests)
-    picker = PickerMetrics(manager, lambda: client.pauses.state)
-    allowances = Allowances(manager.limits, client.batch_size, manager.residency.company)
-    scrapes = Scrapes(picker, metrics.refresh)
-    stack = Entrance(stack, manager, guard, allowances, client.new_window, scrapes)
-    sizes = BodySizes(manager.limits.max_request_bytes, manager.limits.max_adapter_bytes)
-    app.middleware_stack = BodyLimit(stack, sizes)
-    REGISTRY.register(metrics)
-    REGISTRY.register(picker)
+    _add_middleware(app, running, guard)
     await running.hide_abandoned()
     return app
+
+
+def _own_routers(running: Running, guard: Guard) -> list[APIRouter]:
+    args, manager = running.flags, running.manager
+    sources = Sources(args.adapter_roots, args.hub_sources)
+    most_bytes = running.limits.max_adapter_bytes
+    uploads = Uploads(manager.changes, manager.follower, manager.quotas, manager.store, most_bytes)
+    return [
+        admin_router(manager.changes, manager.transients, manager.descriptions, manager.reports),
+        export_router(Archives(manager.exporter)),
+        report_router(manager.reports),
+        add_router(manager.changes, manager.combiner, uploads, manager.descriptions, sources),
+        load_router(
+            manager.changes, manager.transients, sources, is_transient=args.transient_loads
+        ),
+        replica_router(running.replicas),
+        key_router(manager.catalog.keys, manager.changes, guard),
+        caller_router(running.base.served_names[0], guard, lambda: running.client.pauses.state),
+        activation_router(running.activations.compute),
+        classify_router(running),
+        console_router(),
+    ]
+
+
+def _add_middleware(app: FastAPI, running: Running, guard: Guard) -> None:
+    """A request passes the limit on its body, the context, vLLM's middleware and the lease."""
+    client, manager, limits = running.client, running.manager, running.limits
+    metrics = ResidencyMetrics(manager.residency, manager.registry, manager.stats)
+    picker = PickerMetrics(manager.residency, lambda: client.pauses.state)
+    REGISTRY.register(metrics)
+    REGISTRY.register(picker)
+    scrapes = Scrapes(picker, metrics.refresh)
+    allowances = Allowances(limits, client.batch_size, manager.residency.company)
+    routes = app.router.middleware_stack
+    app.router.middleware_stack = Door(routes, manager.leasing, guard, client.vocabularies.attach)
+    stack = app.build_middleware_stack()
+    stack = Entrance(stack, manager.leasing, guard, allowances, client.new_window, scrapes)
+    sizes = BodySizes(limits.max_request_bytes, limits.max_adapter_bytes)
+    app.middleware_stack = BodyLimit(stack, sizes)
 
 
 def _without_key_check(app: FastAPI) -> FastAPI:

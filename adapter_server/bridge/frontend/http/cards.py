@@ -11,16 +11,19 @@ from starlette.routing import Route
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.http.context import current_caller
-from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Outcome, Verdict
+from adapter_server.serving.leasing import Leasing
 
 _CARDS_AT_ONCE = 250
 
 
-def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) -> None:
+def describe_models_with(
+    leasing: Leasing, follower: Follower, proof: Verdict, app: FastAPI
+) -> None:
     """The base model's cards come from the handler that `init_app_state` left in the state."""
-    models, base = app.state.openai_serving_models, manager.base
+    models, base = app.state.openai_serving_models, leasing.base
     plain_listing, permission = models.show_available_models, [ModelPermission()]
 
     async def base_listing() -> Any:
@@ -46,7 +49,7 @@ def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) 
         )
 
     async def list_models(_: Request | None = None) -> Response:
-        await manager.follower.try_sync()
+        await follower.try_sync()
         cards = (await base_listing()).data
         return StreamingResponse(listing_in_parts(cards), media_type="application/json")
 
@@ -54,8 +57,8 @@ def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) 
         """A large catalog would hold the event loop for seconds."""
         opening = {"object": "list", "data": [card.model_dump() for card in base_cards]}
         yield msgspec.json.encode(opening).removesuffix(b"]}")
-        names = manager.registry.names_under(current_caller().prefix)
-        entries = manager.registry.entries
+        names = follower.registry.names_under(current_caller().prefix)
+        entries = follower.registry.entries
         shared = adapter_card("", 0, base_cards[0].created).model_dump()
 
         def card(name: str) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) 
 
     def pin(part: str) -> str:
         """A name in a split is described by its current version."""
-        entry = manager.registry.entries.get(part)
+        entry = follower.registry.entries.get(part)
         return str(entry.current) if entry and entry.release.traffic else part
 
     @app.get("/v1/models/{model:path}")
@@ -79,12 +82,12 @@ def describe_models_with(manager: AdapterManager, proof: Verdict, app: FastAPI) 
         """Describe anything that a request's `model` may be."""
         if not model:  # `/v1/models/`
             return await list_models()
-        await manager.leasing.catch_up(model, caller := current_caller())
+        await leasing.catch_up(model, caller := current_caller())
         cards = (await base_listing()).data
-        if manager.leasing.is_base(model):
+        if leasing.is_base(model):
             return next(card for card in cards if card.id == model)
         pinned = "+".join(map(pin, model.split("+", 2)))
-        with as_vllm_errors(), manager.leasing.lease(pinned, counted=False, caller=caller) as lease:
+        with as_vllm_errors(), leasing.lease(pinned, caller=caller) as lease:
             card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
             # For `adapter-server verify`. A merge has no source whose digest could match.
             parts = lease.selection.adapters

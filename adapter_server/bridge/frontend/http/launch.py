@@ -23,7 +23,6 @@ from adapter_server.bridge.frontend.startup.flags import (
     parse_settings,
 )
 from adapter_server.log import log_events
-from adapter_server.serving.preload import preload
 from adapter_server.startup.allocator import return_large_buffers
 from adapter_server.startup.open_server import check_may_be_open
 from adapter_server.startup.progress import show_ready, step
@@ -63,9 +62,10 @@ async def _serve(args: Namespace, on_ready: OnReady | None) -> None:
             problems = {
                 name: problem
                 for name in manager.registry.names[:_NAMES_CHECKED]
-                if (problem := manager.residency.problem(entries[name].shown.adapter))
+                if (problem := manager.residency.verifier.problem(entries[name].shown.adapter))
             }
-            show_ready(url, manager.base.served_names[0], entries, manager.source_errors | problems)
+            notes = manager.descriptions.source_errors | problems
+            show_ready(url, running.base.served_names[0], entries, notes)
             return on_ready is None or await on_ready(url)
 
         assert sock
@@ -106,7 +106,7 @@ def _check_keys(args: Namespace) -> None:
 
 async def _start_serving_jobs(running: Running, stack: AsyncExitStack) -> None:
     return_large_buffers()
-    stack.callback(asyncio.create_task(preload(running.manager)).cancel)
+    stack.callback(asyncio.create_task(running.manager.preload()).cancel)
     # The default store is never shared.
     if running.flags.store:
         await stack.enter_async_context(running.replicas.reporting())

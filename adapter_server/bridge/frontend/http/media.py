@@ -3,15 +3,14 @@
 A caller from Python is the operator, and keeps vLLM's behaviour.
 """
 
-import asyncio
 import os
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 from urllib.parse import urljoin
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from PIL import Image, UnidentifiedImageError
 from urllib3.util import parse_url
@@ -23,15 +22,16 @@ from vllm.multimodal.media import connector, image
 from adapter_commons.errors import quote
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.threads import TenantThreads
-from adapter_server.http.context import Context, current_context, tenant_for_turns
+from adapter_server.http.context import Context, current_context, current_tenant
+from adapter_server.tenants.turns import Turns
 
 # For all images of one request. Each takes four bytes.
 _MAX_PIXELS, _PIXELS_VARIABLE = 2**25, "VLLM_MAX_IMAGE_PIXELS"
 # Their headers give their true size. An icon, for one, can hold an image of any size.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _MEDIA_KEYS = ("image_url", "audio_url", "input_audio", "video_url")
-# Of one tenant, between their decoding and the end of their processing.
-_REQUESTS_AT_ONCE = 2
+# Held by a request from the decoding of its media until they are processed.
+_decoding = Turns(each=2)
 _THREADS = 4
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -40,18 +40,12 @@ _domains: ContextVar[list[str]] = ContextVar("domains")
 _pixels: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
 
 
-class MediaTurns:
+async def turn_to_decode(messages: Any) -> ExitStack:
     """Decoded media are far larger than a body, so a tenant's requests wait before they decode."""
-
-    def __init__(self) -> None:
-        self._turns: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
-
-    def turn(self, messages: Any) -> AbstractAsyncContextManager[None]:
-        contents = (message.get("content") for message in messages if isinstance(message, dict))
-        parts = (part for content in contents if isinstance(content, list) for part in content)
-        if not any(isinstance(part, dict) and part.keys() & _MEDIA_KEYS for part in parts):
-            return nullcontext()
-        return self._turns.setdefault(tenant_for_turns(), asyncio.Semaphore(_REQUESTS_AT_ONCE))
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    has_media = any(isinstance(part, dict) and part.keys() & _MEDIA_KEYS for part in parts)
+    return await _decoding.take(current_tenant()) if has_media else ExitStack()
 
 
 @cache

@@ -24,7 +24,7 @@ from adapter_server.bridge.frontend.generation.request import room_to_generate
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.bridge.frontend.grammars.early_parsing import with_parsed_grammars
 from adapter_server.bridge.frontend.grammars.trial import check_grammar
-from adapter_server.bridge.frontend.http.media import MediaTurns, bound_media
+from adapter_server.bridge.frontend.http.media import bound_media, turn_to_decode
 from adapter_server.bridge.frontend.http.scoring import score_in_turn
 from adapter_server.bridge.frontend.http.tenants import with_own_media_ids
 from adapter_server.bridge.frontend.text.bounds import truncating
@@ -39,7 +39,6 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
     plain, counting, of_base = copy(renderer), copy(renderer), renderer.renderer
     by_argument = patches.DEFAULT_TEMPLATE.applies
     trusted = (plain if by_argument else plain.chat_template_config).chat_template
-    media = MediaTurns()
     bound_media()
     score_in_turn(state.serving_generative_scoring, state.engine_client.vocabularies)
 
@@ -70,9 +69,8 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             inner.chat_template_config = copy(inner.chat_template_config)
             inner.chat_template_config.chat_template = own
         render = partial(type(online).preprocess_chat, online, request, messages, **options)
-        async with media.turn(messages):
-            with as_vllm_errors():
-                return await with_parsed_grammars(render)
+        with await turn_to_decode(messages), as_vllm_errors():
+            return await with_parsed_grammars(render)
 
     async def preprocess(render: Any, request: Any, *args: Any, **options: Any) -> Any:
         model, lease = _named_by(request)
@@ -135,7 +133,7 @@ def _beam_search(config: Any, search: Any, *, prompt: Any, params: Any, **option
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)
         params.max_tokens = min(params.max_tokens, room)
     outputs = search(prompt=prompt, params=params, **options)
-    return metered_search(outputs, len(prompt["prompt_token_ids"]))
+    return metered_search(outputs, current_context.get().account, len(prompt["prompt_token_ids"]))
 
 
 @contextmanager

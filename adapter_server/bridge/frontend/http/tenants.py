@@ -12,8 +12,8 @@ from adapter_server.http.context import current_caller, current_context
 class _Tasks(dict[str, "asyncio.Task[Any]"]):
     def __setitem__(self, response_id: str, task: "asyncio.Task[Any]") -> None:
         """A background response counts as running until it ends."""
-        turn = current_context.get().turn.pop_all()
-        task.add_done_callback(lambda _: turn.close())
+        running = current_context.get().running.pop_all()
+        task.add_done_callback(lambda _: running.close())
         super().__setitem__(response_id, task)
 
 

@@ -36,10 +36,9 @@ async def run_batch(
 ) -> list[RequestOutput]:
     """The outputs in the order of `items`. One refusal ends them all."""
     for item in items:
-        with running.manager.leasing.lease(item.model, item.inline, counted=False) as lease:
-            own = await running.client.vocabularies.attach(lease)
+        async with running.client.lease(item.model, item.inline, counts=False) as lease:
             lease.check_generates()
-            running.client.check(item.params, own)
+            running.client.check(item.params, running.client.vocabularies.of(lease))
             running.client.prepare(item.prompt, item.params, lease)
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
 
@@ -49,7 +48,7 @@ async def run_batch(
         return output
 
     # Few enough that none is turned away for the length of a queue.
-    count = min(running.manager.limits.max_waiting, _MAX_RUNNING)
+    count = min(running.limits.max_waiting, _MAX_RUNNING)
     with make_bar(total=len(items), desc="Processed prompts", disable=not use_tqdm) as bar:
         return await work_through(items, generate, count)
 
@@ -57,8 +56,7 @@ async def run_batch(
 async def _generate(running: Running, item: Item) -> RequestOutput:
     params = copy(item.params)
     params.output_kind = RequestOutputKind.FINAL_ONLY
-    with running.manager.leasing.lease(item.model, item.inline) as lease:
-        await running.client.vocabularies.attach(lease)
+    async with running.client.lease(item.model, item.inline) as lease:
         ticket = Ticket(item.model or "", lease) if lease.selection.adapters else None
         outputs = running.client.generate(
             item.prompt, params, uuid.uuid4().hex, lora_request=ticket

@@ -34,7 +34,7 @@ async def completion(
     if isinstance(prompt, dict) and PROMPT_EMBEDS in prompt:
         if not config.enable_prompt_embeds:
             raise RequestError(f"{PROMPT_EMBEDS} is closed; pass enable_prompt_embeds=True to LLM")
-        rows = checked_rows(PROMPT_EMBEDS, prompt[PROMPT_EMBEDS], running.manager.base)
+        rows = checked_rows(PROMPT_EMBEDS, prompt[PROMPT_EMBEDS], running.base)
         prompt = {**prompt, PROMPT_EMBEDS: rows}
     params = renderer.default_cmpl_tok_params.with_kwargs(**tokenization)
     rendered: list[EngineInput] = await renderer.render_cmpl_async(

@@ -156,7 +156,7 @@ def _quietly() -> Iterator[None]:
         transformers_log.is_progress_bar_enabled(),
         transformers_log.get_verbosity(),
     )
-    changes = logging.getLogger("adapter_server.lifecycle")
+    changes = logging.getLogger("adapter_server.releases")
     level = changes.level
     transformers_log.disable_progress_bar()
     transformers_log.set_verbosity_error()

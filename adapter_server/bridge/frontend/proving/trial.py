@@ -45,7 +45,7 @@ class Trial:
     def __init__(self, running: Running, setting: Setting, miniature: Miniature) -> None:
         self._running, self._setting, self._miniature = running, setting, miniature
         self._refused = dict(setting.off)
-        if not running.manager.base.checkpoint.experts:
+        if not running.base.checkpoint.experts:
             self._refused.pop(What.EXPERTS, None)
         self._bypassed: set[str] = set()
         dtype = miniature.design.dtype
@@ -92,7 +92,7 @@ class Trial:
         return verdict
 
     async def _subjects(self, scratch: Path) -> list[Subject]:
-        miniature, base = self._miniature, self._running.manager.base
+        miniature, base = self._miniature, self._running.base
         rank = min(_RANK, self._setting.limits.rooms[Kind.LORA].slot_size)
         maker = Maker(miniature.model, scratch, rank, _VIRTUAL_TOKENS)
         experts = base.checkpoint.experts
@@ -140,7 +140,7 @@ class Trial:
     @property
     def _tokens(self) -> range:
         """Special tokens, such as an image's, lie outside."""
-        return range(16, min(self._running.manager.base.vocabulary, TEXT_TOKENS))
+        return range(16, min(self._running.base.vocabulary, TEXT_TOKENS))
 
     async def _ask(
         self, questions: Sequence[tuple[_Entrant, list[int]]], *, is_alone: bool

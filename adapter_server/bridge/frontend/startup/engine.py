@@ -17,6 +17,7 @@ from adapter_commons.catalog.records import Entry, Origin
 from adapter_commons.catalog.verdicts import Verdicts
 from adapter_commons.errors import RefusalError, StartupError, naming_adapter
 from adapter_commons.identity.adapter import Adapter
+from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
 from adapter_commons.store.packed import PackedCopies
@@ -42,7 +43,7 @@ from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Verdict
 from adapter_server.releases.replicas import Replicas
 from adapter_server.serving.checker import Checker
-from adapter_server.serving.usage import Usage
+from adapter_server.serving.stats import Stats
 from adapter_server.startup import preflight
 from adapter_server.startup.base_weights import WeightsAtStart
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
@@ -68,6 +69,14 @@ class Running:
     replicas: Replicas
     # The stored names whose flag or watched subfolder is gone, and which of the two it was.
     abandoned: Mapping[str, Origin]
+
+    @property
+    def base(self) -> BaseModel:
+        return self.manager.checker.base
+
+    @property
+    def limits(self) -> Limits:
+        return self.manager.checker.limits
 
     async def hide_abandoned(self) -> None:
         """The last step of a start, so that one which fails hides nothing."""
@@ -117,18 +126,20 @@ async def start(
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
         checker = Checker(base, await weights.loaded(folder.catalog.starts), limits, workers)
-        manager = AdapterManager(folder, checker, workers, Usage(metrics))
+        manager = AdapterManager(folder, checker, workers, Stats(metrics))
         if args.keep_packed_loras and (form := await workers.packed_form()):
-            manager.residency.packed = PackedCopies(folder.store, form)
+            manager.residency.verifier.packed = PackedCopies(folder.store, form)
         await stack.enter_async_context(manager.running(may_defer=is_server))
-        await stack.enter_async_context(declared_adapters(manager, given, args))
+        errors = manager.descriptions.source_errors
+        await stack.enter_async_context(declared_adapters(manager.changes, errors, given, args))
         downloads.close()
     client = AdapterEngineClient(
-        workers, manager, vocabularies, Pauses(workers, args.max_pause_seconds)
+        workers, manager.leasing, vocabularies, Pauses(workers, args.max_pause_seconds)
     )
     activations = ActivationService(workers, limits, vocabularies)
-    templates = SandboxedTemplates(manager.residency.templates)
-    replicas = Replicas(manager, lambda: client.pauses.state)
+    templates = SandboxedTemplates(manager.residency.verifier.templates)
+    parts = (manager.follower, manager.residency, manager.transients)
+    replicas = Replicas(folder.catalog.roster, *parts, lambda: client.pauses.state)
     style = ChatStyle.of(args)
     return Running(
         flags, proof, workers, client, manager, activations, templates, style, replicas, gone

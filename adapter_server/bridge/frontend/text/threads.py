@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from adapter_commons.admission.threads import FairThreads
-from adapter_server.http.context import tenant_for_turns
+from adapter_server.http.context import current_tenant
 
 ResultT = TypeVar("ResultT")
 # In characters. Such a job takes a few milliseconds.
@@ -29,7 +29,7 @@ class TenantThreads(Executor):
 
     def submit(self, fn: Callable[..., ResultT], /, *args: Any, **kwargs: Any) -> Future[ResultT]:
         job = partial(copy_context().run, fn, *args, **kwargs)
-        return self._threads.submit(tenant_for_turns(), job)
+        return self._threads.submit(current_tenant(), job)
 
 
 class TextThreads:

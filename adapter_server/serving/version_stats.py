@@ -1,7 +1,5 @@
-"""Counts each version's traffic, so that those of a split can be compared."""
+"""Counts each version's requests, so that those of a split can be compared."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
 
@@ -9,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_server.replies import VersionUse
+from adapter_server.serving.records import FinishedRequest
 
 MAX_SERIES = 200
 _RECENT = 100
@@ -21,7 +20,7 @@ class _Counts:
     first_token_s: tuple[float, ...] = ()
 
 
-class VersionUsage:
+class VersionStats:
     """Prometheus hears only of the versions that are in a split, and of `MAX_SERIES` at most."""
 
     def __init__(self, registry: CollectorRegistry, buckets: tuple[float, ...]) -> None:
@@ -49,32 +48,20 @@ class VersionUsage:
         latency = round(1000 * median(counts.first_token_s), 1) if counts.first_token_s else None
         return VersionUse(requests=counts.requests, errors=counts.errors, first_token_ms=latency)
 
-    @contextmanager
-    def request(self, version: Version, has_failed: Callable[[], bool]) -> Iterator[None]:
-        key = (version.name, version.number)
+    def count(self, version: Version, request: FinishedRequest) -> None:
+        key, latencies = (version.name, version.number), request.first_token_seconds
         counts = self._counts.setdefault(version.name, {}).setdefault(version.number, _Counts())
         counts.requests += 1
-        if version.number in self._in_split.get(version.name, ()):
-            if len(self._series) < MAX_SERIES:
-                self._series.add(key)
-            if key in self._series:
-                self._requests.labels(*key).inc()
-        try:
-            yield
-        finally:
-            counts.errors += has_failed()
-            if key in self._series:
-                self._errors.labels(*key).inc(has_failed())
-
-    def record_refusal(self, version: Version) -> None:
-        with self.request(version, lambda: True):
-            pass
-
-    def record_first_token(self, version: Version, seconds: float) -> None:
-        if counts := self._counts.get(version.name, {}).get(version.number):
-            counts.first_token_s = (*counts.first_token_s[1 - _RECENT :], seconds)
-        if (version.name, version.number) in self._series:
-            self._first_token.labels(version.name, version.number).observe(seconds)
+        counts.errors += request.has_failed
+        counts.first_token_s = (*counts.first_token_s, *latencies)[-_RECENT:]
+        is_in_split = version.number in self._in_split.get(version.name, ())
+        if is_in_split and len(self._series) < MAX_SERIES:
+            self._series.add(key)
+        if key in self._series:
+            self._requests.labels(*key).inc()
+            self._errors.labels(*key).inc(request.has_failed)
+            for seconds in latencies:
+                self._first_token.labels(*key).observe(seconds)
 
     def follow(self, name: str, entry: Entry | None) -> None:
         """After a change of that name."""

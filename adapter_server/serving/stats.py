@@ -1,13 +1,15 @@
-"""Counts each name's traffic, for listings and for Prometheus."""
+"""Counts each name's requests, for listings and for Prometheus."""
 
 import time
-from collections.abc import Callable, Iterator, KeysView
+from collections.abc import Iterator, KeysView
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from adapter_server.serving.version_usage import VersionUsage
+from adapter_commons.catalog.records import Entry
+from adapter_server.serving.records import FinishedRequest
+from adapter_server.serving.version_stats import VersionStats
 
 MAX_LABELS = 200
 # Shared by the names beyond `MAX_LABELS`. No adapter can be called this.
@@ -27,7 +29,7 @@ class Use:
     overflows: dict[str, int] = field(default_factory=dict)
 
 
-class Usage:
+class Stats:
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, meaning: str) -> Counter:
             return Counter(f"adapter_server_{name}", meaning, ["adapter"], registry=registry)
@@ -44,7 +46,7 @@ class Usage:
         self._load = histogram("load", "From the store into the workers' memory.")
         self._uses: dict[str, Use] = {}
         self.labelled: set[str] = set()
-        self.versions = VersionUsage(registry, _SECONDS)
+        self.versions = VersionStats(registry, _SECONDS)
 
     @property
     def names(self) -> KeysView[str]:
@@ -55,19 +57,18 @@ class Usage:
         return self._uses.get(name) or Use()
 
     @contextmanager
-    def request(self, name: str, has_failed: Callable[[], bool]) -> Iterator[None]:
+    def active(self, name: str) -> Iterator[None]:
+        """Around a request for the name, from its arrival on."""
         use = self._uses.setdefault(name, Use())
         if len(self.labelled) < MAX_LABELS:
             self.labelled.add(name)
         use.requests += 1
         use.active += 1
         use.last_used_at = int(time.time())
-        self._requests.labels(self._label(name)).inc()
         try:
             yield
         finally:
             use.active -= 1
-            self._errors.labels(self._label(name)).inc(has_failed())
 
     @contextmanager
     def waiting(self, name: str) -> Iterator[None]:
@@ -78,24 +79,30 @@ class Usage:
         finally:
             use.waiting -= 1
 
-    def record_run(
-        self, name: str, prompt_tokens: int, new_tokens: int, first_token_s: float | None
-    ) -> None:
-        label = self._label(name)
-        self._prompt_tokens.labels(label).inc(prompt_tokens)
-        self._new_tokens.labels(label).inc(new_tokens)
-        if first_token_s:
-            self._first_token.labels(label).observe(first_token_s)
-
-    def record_overflow(self, name: str, digest: str) -> None:
-        overflows = self.of(name).overflows
-        overflows[digest] = overflows.get(digest, 0) + 1
+    def count(self, request: FinishedRequest) -> None:
+        for version in request.versions:
+            label = self._label(version.name)
+            self._requests.labels(label).inc()
+            self._errors.labels(label).inc(request.has_failed)
+            self._prompt_tokens.labels(label).inc(request.prompt_tokens)
+            self._new_tokens.labels(label).inc(request.completion_tokens)
+            for seconds in request.first_token_seconds:
+                self._first_token.labels(label).observe(seconds)
+            if request.overflow and request.overflow.blames_adapters:
+                overflows, digest = self.of(version.name).overflows, version.adapter.digest
+                overflows[digest] = overflows.get(digest, 0) + 1
+            # The name may have been removed while the request ran.
+            if version.name in self._uses:
+                self.versions.count(version, request)
 
     def record_load(self, name: str, seconds: float) -> None:
         self._load.labels(self._label(name)).observe(seconds)
 
-    def forget(self, name: str) -> None:
-        """A removed name gives up its label."""
+    def follow(self, name: str, entry: Entry | None) -> None:
+        """After a change of that name. A name that was removed gives up its label."""
+        self.versions.follow(name, entry)
+        if entry:
+            return
         self._uses.pop(name, None)
         if name in self.labelled:
             self.labelled.remove(name)
