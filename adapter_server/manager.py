@@ -17,7 +17,7 @@ from adapter_server.releases.collector import Collector
 from adapter_server.releases.combine import Combiner
 from adapter_server.releases.description import Descriptions
 from adapter_server.releases.export import Exporter
-from adapter_server.releases.remakes import Remakes
+from adapter_server.releases.reconversions import Reconversions
 from adapter_server.releases.transients import Transients
 from adapter_server.serving.accounts import Accounts
 from adapter_server.serving.checker import Checker
@@ -52,14 +52,16 @@ class AdapterManager:
         self.leasing = Leasing(store, checker, residency, follower, stats, self.accounts)
 
         self.collector = Collector(folder, self.registry, residency)
-        self.remakes = Remakes(checker.weights, store)
-        self.changes = Changes(folder, checker, residency, follower, self.collector, self.remakes)
+        self.reconversions = Reconversions(checker.weights, store)
+        self.changes = Changes(
+            folder, checker, residency, follower, self.collector, self.reconversions
+        )
         self.transients = Transients(self.changes, follower, residency, self.collector, self._apply)
         self.combiner = Combiner(
             self.changes, follower, self.quotas, store, checker, residency.verifier
         )
         self.exporter = Exporter(follower, store, checker)
-        self.descriptions = Descriptions(follower, residency, checker, stats, self.remakes)
+        self.descriptions = Descriptions(follower, residency, checker, stats, self.reconversions)
 
     @asynccontextmanager
     async def running(self, *, may_defer: bool = False) -> AsyncIterator[None]:
@@ -76,7 +78,13 @@ class AdapterManager:
         finally:
             for task in tasks:
                 task.cancel()
-            for part in (self.changes, self.transients, self.remakes, self.reports, self.accounts):
+            for part in (
+                self.changes,
+                self.transients,
+                self.reconversions,
+                self.reports,
+                self.accounts,
+            ):
                 part.close()
             await self.ledger.close()
 
@@ -96,7 +104,7 @@ class AdapterManager:
 
     def _follow(self, changes: Mapping[str, Entry | None]) -> None:
         if changes:
-            self.transients.follow(self.remakes.follow(changes))
+            self.transients.follow(self.reconversions.follow(changes))
 
     def _apply(self, changes: Mapping[str, Entry | None]) -> None:
         self.residency.demand.follow(changes)

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
-from adapter_commons.admission.gate import Gate
-from adapter_commons.admission.pace import Company, Pace
+from adapter_commons.admission.queue import AdmissionQueue
+from adapter_commons.admission.throttle import ActiveTenants, LoadThrottle
 from adapter_commons.identity.adapter import Adapter
 
 
@@ -36,11 +36,15 @@ class HostCache:
     """An LRU of `capacity` adapters, of which at most `max_in_use` are in use at a time."""
 
     def __init__(
-        self, capacity: int, max_in_use: int, loader: Loader, company: Company | None = None
+        self,
+        capacity: int,
+        max_in_use: int,
+        loader: Loader,
+        active_tenants: ActiveTenants | None = None,
     ) -> None:
         assert max_in_use <= capacity, "or a load might find nothing to evict"
-        self.gate = Gate(max_in_use, spare=capacity - max_in_use)
-        self._pace, self._company = Pace(), company or Company()
+        self.queue = AdmissionQueue(max_in_use, spare=capacity - max_in_use)
+        self._throttle, self._active_tenants = LoadThrottle(), active_tenants or ActiveTenants()
         self._capacity = capacity
         self._loader = loader
         self._loaded: OrderedDict[str, Adapter] = OrderedDict()
@@ -67,32 +71,32 @@ class HostCache:
         return not self.is_full or (idle is not None and idle not in self.kept)
 
     def waiting(self, tenant: str | None = None) -> int:
-        at_gate = self.gate.waiting if tenant is None else self.gate.waiting_of(tenant)
-        return at_gate + self._pace.waiting(tenant)
+        queued = self.queue.waiting if tenant is None else self.queue.waiting_of(tenant)
+        return queued + self._throttle.waiting(tenant)
 
     def is_open(self, digest: str, tenant: str = "") -> bool:
         """Whether a request would join no queue."""
-        is_held_up = digest not in self._loaded and self._pace.waiting(tenant)
-        return not is_held_up and self.gate.is_open(digest, tenant)
+        is_held_up = digest not in self._loaded and self._throttle.waiting(tenant)
+        return not is_held_up and self.queue.is_open(digest, tenant)
 
     async def use(self, adapter: Adapter, tenant: str = "") -> Admission:
         """Wait for the adapter's turn, and load it."""
-        if adapter.digest in self._loaded or not self._company.has_others(tenant):
+        if adapter.digest in self._loaded or not self._active_tenants.has_others(tenant):
             return await self._use(adapter, tenant)
-        await self._pace.enter(adapter.digest, tenant)
+        await self._throttle.enter(adapter.digest, tenant)
         load_seconds = 0.0
         try:
             admission = await self._use(adapter, tenant)
             load_seconds = admission.load_seconds or 0
             return admission
         finally:
-            self._pace.leave(adapter.digest, tenant, load_seconds)
+            self._throttle.leave(adapter.digest, tenant, load_seconds)
 
     async def _use(self, adapter: Adapter, tenant: str) -> Admission:
         digest, load_seconds = adapter.digest, None
-        await self.gate.enter(digest, tenant)
+        await self.queue.enter(digest, tenant)
         with ExitStack() as place:
-            place.callback(self.gate.leave, digest, tenant)
+            place.callback(self.queue.leave, digest, tenant)
             # A load is shared, and ends even if all who wait for it give up.
             if digest in self._loading:
                 await asyncio.shield(self._loading[digest])
@@ -105,16 +109,16 @@ class HostCache:
 
     async def drop(self, digest: str) -> bool:
         """Unload the adapter if it is loaded. False if it is in use: try again later."""
-        if self.gate.in_use(digest):
+        if self.queue.in_use(digest):
             return False
         if digest in self._loaded:
             await asyncio.shield(self._start_unloading(digest))
         return True
 
     def check_integrity(self) -> None:
-        self.gate.check_integrity()
+        self.queue.check_integrity()
         assert len(self._loaded) + self._arriving <= self._capacity
-        assert all(map(self.gate.in_use, self._loading))
+        assert all(map(self.queue.in_use, self._loading))
 
     @property
     def is_full(self) -> bool:
@@ -122,11 +126,11 @@ class HostCache:
 
     def _idle(self) -> str | None:
         """The one to evict."""
-        idle = (digest for digest in self._loaded if not self.gate.in_use(digest))
+        idle = (digest for digest in self._loaded if not self.queue.in_use(digest))
         return min(idle, key=self.kept.__contains__, default=None)
 
     def _start_loading(self, adapter: Adapter, tenant: str) -> asyncio.Task[None]:
-        self.gate.join(adapter.digest, tenant)
+        self.queue.join(adapter.digest, tenant)
         self._loading[adapter.digest] = asyncio.create_task(self._load(adapter, tenant))
         return self._loading[adapter.digest]
 
@@ -138,7 +142,7 @@ class HostCache:
             await self._make_room_and_load(adapter)
         finally:
             del self._loading[adapter.digest]
-            self.gate.leave(adapter.digest, tenant)
+            self.queue.leave(adapter.digest, tenant)
 
     async def _make_room_and_load(self, adapter: Adapter) -> None:
         if self.is_full and (idle := self._idle()):

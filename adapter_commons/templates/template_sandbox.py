@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.templates.sandbox import JobError, LimitError, Sandbox
-from adapter_commons.templates.turns import Budget, adding_tenant, wait_for_turn
+from adapter_commons.templates.sandbox_queues import Budget, adding_tenant, wait_for_turn
 
 ResultT = TypeVar("ResultT")
 

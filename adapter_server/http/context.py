@@ -12,7 +12,7 @@ from adapter_server.serving.lease import Lease
 from adapter_server.serving.leasing import Leasing
 from adapter_server.serving.records import Account
 from adapter_server.tenants.allowances import Allowance
-from adapter_server.tenants.sequences import Window
+from adapter_server.tenants.sequences import SequenceBudget
 
 
 class Context:
@@ -22,12 +22,12 @@ class Context:
         stack: ExitStack,
         caller: Caller,
         rule: Rule,
-        window: Window,
+        budget: SequenceBudget,
         allowance: Allowance | None,
     ) -> None:
         self.caller, self.rule, self.account = caller, rule, Account(caller)
         # What the request's prompts share, and what its tenant's requests share.
-        self.window, self.allowance = window, allowance
+        self.budget, self.allowance = budget, allowance
         # The first stack closes when the route has returned. The second closes just before the
         # reply's end is sent, since the client may then send its next request at once.
         self.stack, self.running = stack, stack.enter_context(ExitStack())

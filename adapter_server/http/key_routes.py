@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from adapter_commons.catalog.keys import Keys
 from adapter_commons.errors import ForbiddenError, RefusalError, quote
 from adapter_commons.identity.callers import Key, NewKey
+from adapter_server.http.access import AccessControl
 from adapter_server.http.admin_bodies import Page
 from adapter_server.http.context import current_caller
-from adapter_server.http.guard import Guard
 from adapter_server.http.routers import documented, own_router, parsed
 from adapter_server.releases.changes import Changes
 from adapter_server.replies import CallerInfo, CreatedKey, EngineState
@@ -18,13 +18,13 @@ from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 logger = logging.getLogger(__name__)
 
 
-def key_router(keys: Keys, changes: Changes, guard: Guard) -> APIRouter:
-    router, follower = own_router("Keys"), guard.follower
+def key_router(keys: Keys, changes: Changes, access: AccessControl) -> APIRouter:
+    router, follower = own_router("Keys"), access.follower
 
     @router.post("/keys", openapi_extra=documented(NewKey))
     async def create_key(request: Request, response: Response) -> CreatedKey:
         """Create a scoped key."""
-        if not guard.admin_key:
+        if not access.admin_key:
             raise ForbiddenError(
                 "with a scoped key every route needs a key, and you would be locked out; restart "
                 "the server with --admin-key"
@@ -53,7 +53,9 @@ def key_router(keys: Keys, changes: Changes, guard: Guard) -> APIRouter:
     return router
 
 
-def caller_router(base_name: str, guard: Guard, engine: Callable[[], EngineState]) -> APIRouter:
+def caller_router(
+    base_name: str, access: AccessControl, engine: Callable[[], EngineState]
+) -> APIRouter:
     router = own_router("Keys")
 
     @router.get("/caller")
@@ -66,10 +68,10 @@ def caller_router(base_name: str, guard: Guard, engine: Callable[[], EngineState
             prefix=caller.prefix,
             base_model=base_name,
             engine=engine(),
-            needs_key=guard.is_locked,
+            needs_key=access.is_locked,
         )
         try:
-            guard.check_admin(caller, request.scope)
+            access.check_admin(caller, request.scope)
         except RefusalError as error:
             info.role, info.admin_refusal = "inference", str(error)
         return info

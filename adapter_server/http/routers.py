@@ -22,7 +22,7 @@ BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
 def own_router(tag: str, prefix: str = "/v1") -> APIRouter:
-    """`Guard` has checked the key by now. The dependency only puts it into the schema."""
+    """`AccessControl` has checked the key by now. The dependency only puts it into the schema."""
     return APIRouter(
         prefix=prefix,
         tags=[tag],

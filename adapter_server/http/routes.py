@@ -21,7 +21,7 @@ class Unscoped(Enum):
     NOTHING = auto()
     # An `--api-key` or the admin key, if the server has any key.
     ANY_KEY = auto()
-    # What `Guard.check_admin` asks for.
+    # What `AccessControl.check_admin` asks for.
     ADMIN = auto()
 
 

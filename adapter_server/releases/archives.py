@@ -12,7 +12,7 @@ from adapter_commons.identity.callers import Caller
 from adapter_commons.sources.archives import write_zip
 from adapter_server.releases.export import Exporter
 from adapter_server.replies import Part
-from adapter_server.tenants.turns import Turns
+from adapter_server.tenants.semaphore import TenantSemaphore
 
 # For each tenant: the zips that may lie on disk, and the exports that may run or wait.
 MAX_ON_DISK, MAX_ASKED = 2, 16
@@ -22,9 +22,9 @@ class Archives:
     def __init__(self, exporter: Exporter) -> None:
         self._exporter = exporter
         self._asked: Counter[str] = Counter()
-        self._on_disk = Turns(each=MAX_ON_DISK)
+        self._on_disk = TenantSemaphore(each=MAX_ON_DISK)
         # Making one may hold whole embedding tables in memory.
-        self._making = Turns(each=1, total=2)
+        self._making = TenantSemaphore(each=1, total=2)
 
     async def make(
         self, model: str, part: Part | None, caller: Caller, stack: ExitStack

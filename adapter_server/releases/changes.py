@@ -22,7 +22,7 @@ from adapter_commons.store.folder import StoreFolder
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.releases.collector import Collector
 from adapter_server.releases.intake import Intake
-from adapter_server.releases.remakes import Remakes
+from adapter_server.releases.reconversions import Reconversions
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.residency import Residency
 
@@ -55,10 +55,10 @@ class Changes:
         residency: Residency,
         follower: Follower,
         collector: Collector,
-        remakes: Remakes,
+        reconversions: Reconversions,
     ) -> None:
         self._store, self._catalog, self._checker = folder.store, folder.catalog, checker
-        self._residency, self._collector, self._remakes = residency, collector, remakes
+        self._residency, self._collector, self._reconversions = residency, collector, reconversions
         self._follower, self._registry = follower, follower.registry
         self.intake = Intake(folder.store, checker, residency, collector)
         # Changes have their own thread, so that a catalog that hangs holds up no load.
@@ -109,8 +109,8 @@ class Changes:
             given = fingerprint if is_declared else None
             terms = {"origin": origin, "fingerprint": given, "replace": replace}
             entry = await self._commit(name, adapter, holds, adding, place, before_commit, **terms)
-            is_unchanged = is_declared and self._remakes.served(entry) == before
-            if is_declared and self._remakes.offer(entry, adapter):
+            is_unchanged = is_declared and self._reconversions.served(entry) == before
+            if is_declared and self._reconversions.offer(entry, adapter):
                 await self._follower.take_in_again(name, entry)
         if is_unchanged:
             return entry

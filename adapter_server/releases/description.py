@@ -9,7 +9,7 @@ from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.catalog_copy.follower import Follower
-from adapter_server.releases.remakes import Remakes
+from adapter_server.releases.reconversions import Reconversions
 from adapter_server.replies import AdapterInfo, Removal, SlotList, UseInfo, VersionInfo
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.lease import OVERFLOW_REMEDY
@@ -29,7 +29,7 @@ class Descriptions:
     residency: Residency
     checker: Checker
     stats: Stats
-    remakes: Remakes
+    reconversions: Reconversions
     # Why a name in the watched folder is not served as it stands there.
     source_errors: dict[str, str] = field(default_factory=dict)
 
@@ -103,7 +103,7 @@ class Descriptions:
         error = self.source_errors.get(name)
         if entry is None:
             return AdapterInfo(name=name, use=use, error=error)
-        entry = self.remakes.served(entry)
+        entry = self.reconversions.served(entry)
         adapter, release = entry.shown.adapter, entry.release
         return AdapterInfo(
             name=name,

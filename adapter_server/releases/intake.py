@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from adapter_commons.admission.pace import Pace
+from adapter_commons.admission.throttle import LoadThrottle
 from adapter_commons.catalog.records import TRANSIENT, Entry, Origin, Version
 from adapter_commons.errors import reading_source
 from adapter_commons.identity.adapter import Adapter, Basis, as_one
@@ -21,13 +21,13 @@ from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import Source
 from adapter_commons.store.files import Store
-from adapter_commons.templates.turns import adding_tenant
+from adapter_commons.templates.sandbox_queues import adding_tenant
 from adapter_server.kinds import read_adapter
 from adapter_server.releases.collector import Collector
 from adapter_server.releases.fingerprint import fingerprint_of
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.residency import Residency
-from adapter_server.tenants.turns import Turns
+from adapter_server.tenants.semaphore import TenantSemaphore
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_ADDS = 4
@@ -41,18 +41,20 @@ class Intake:
         self._residency, self._collector = residency, collector
         # Slow sources get threads of their own, so that they never hold up a request's load.
         self.threads = ThreadPoolExecutor(_PARALLEL_ADDS, "adapter-source")
-        self._turns = Turns(each=_PARALLEL_ADDS - 1, total=_PARALLEL_ADDS)
-        self._pace = Pace()
+        self._turns = TenantSemaphore(each=_PARALLEL_ADDS - 1, total=_PARALLEL_ADDS)
+        self._throttle = LoadThrottle()
 
     @asynccontextmanager
     async def turn(self, tenant: str = "") -> AsyncIterator[None]:
         """Held while an adapter's tensors are in memory. No tenant gets all the turns."""
         with ExitStack() as place:
             # Reading an adapter takes cores from the engine, as a load does.
-            if tenant and self._residency.company.has_others(tenant):
-                await self._pace.enter(ticket := uuid.uuid4().hex, tenant)
+            if tenant and self._residency.active_tenants.has_others(tenant):
+                await self._throttle.enter(ticket := uuid.uuid4().hex, tenant)
                 started = time.monotonic()
-                place.callback(lambda: self._pace.leave(ticket, tenant, time.monotonic() - started))
+                place.callback(
+                    lambda: self._throttle.leave(ticket, tenant, time.monotonic() - started)
+                )
             place.enter_context(await self._turns.take(tenant))
             place.callback(adding_tenant.reset, adding_tenant.set(tenant))
             yield

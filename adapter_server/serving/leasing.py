@@ -68,7 +68,7 @@ class Leasing:
 
     def note_arrival(self, lease: Lease) -> None:
         """From now on, other tenants leave a share of the server to the lease's tenant."""
-        self._residency.company.note(lease.tenant)
+        self._residency.active_tenants.note(lease.tenant)
 
     @contextmanager
     def _counting(self, account: Account, versions: tuple[Version, ...]) -> Iterator[None]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from enum import IntEnum
 
 from adapter_commons.admission.host_cache import Admission, HostCache
-from adapter_commons.admission.pace import Company
+from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
 from adapter_commons.store.files import Store
@@ -33,9 +33,9 @@ class Residency:
         self._checker, self._store, self._workers = checker, store, workers
         self._max_waiting, self.rooms = checker.limits.max_waiting, checker.limits.rooms
         self.verifier, self.incidents = Verifier(checker, store, workers), Incidents(logger)
-        self.company, self.demand = Company(), Demand(self.rooms)
+        self.active_tenants, self.demand = ActiveTenants(), Demand(self.rooms)
         self.caches = {
-            kind: HostCache(r.loaded, r.in_use, self.verifier, self.company)
+            kind: HostCache(r.loaded, r.in_use, self.verifier, self.active_tenants)
             for kind, r in self.rooms.items()
         }
         # Requests' own soft prompts have a cache apart, so that they evict no stored adapter.

@@ -33,9 +33,9 @@ class VisibleResidency:
         loaded = {d for cache in residency.caches.values() for d in cache if self._highest_tier(d)}
         versions = _versions_by_digest(entries, loaded)
         for kind, room in residency.rooms.items():
-            cache, gate = residency.caches[kind], residency.caches[kind].gate
+            cache, queue = residency.caches[kind], residency.caches[kind].queue
             held = [
-                HeldSlot(digest=d, versions=versions.get(d, []), running=gate.in_use(d, tenant))
+                HeldSlot(digest=d, versions=versions.get(d, []), running=queue.in_use(d, tenant))
                 for d in residency.slots[kind].digests
                 if not tenant or (d in versions and self._highest_tier(d) is Tier.DEVICE)
             ]

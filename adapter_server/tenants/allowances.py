@@ -12,10 +12,10 @@ from typing import Protocol
 
 from adapter_commons.admission.capacity import Capacity
 from adapter_commons.admission.limits import Limits
-from adapter_commons.admission.pace import Company
+from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError, RefusalError, RequestError
 from adapter_commons.identity.callers import Caller, Key
-from adapter_server.tenants.sequences import Announced, Window
+from adapter_server.tenants.sequences import SequenceBudget, SequenceCount
 
 _MIN_REQUESTS = 1024
 _UPLOADS = 4
@@ -45,13 +45,20 @@ class Reply(Protocol):
 class Allowance:
     """Of one tenant."""
 
-    def __init__(self, tenant: str, limits: Limits, batch: int, company: Company) -> None:
-        self._tenant, self._limits, self._batch, self._company = tenant, limits, batch, company
+    def __init__(
+        self, tenant: str, limits: Limits, batch: int, active_tenants: ActiveTenants
+    ) -> None:
+        self._tenant, self._limits, self._batch, self._active_tenants = (
+            tenant,
+            limits,
+            batch,
+            active_tenants,
+        )
         # Twice the engine's batch keeps it full.
-        self._sequences, self._announced = Capacity(2 * batch), Announced()
+        self._sequences, self._announced = Capacity(2 * batch), SequenceCount()
         self._bodies, self._uploads = Capacity(limits.max_request_bytes), Capacity(_UPLOADS)
         self._unsized = Capacity(1)
-        self._replies: dict[Window, Reply] = {}
+        self._replies: dict[SequenceBudget, Reply] = {}
         self._watch: asyncio.TimerHandle | None = None
         self._entering, self._rested_at = asyncio.Lock(), 0.0
         self._running: Counter[str] = Counter()
@@ -59,25 +66,27 @@ class Allowance:
         self._requests = 0
 
     @asynccontextmanager
-    async def request(self, key: Key, reply: Reply) -> AsyncIterator[Window]:
+    async def request(self, key: Key, reply: Reply) -> AsyncIterator[SequenceBudget]:
         """Around each request of the tenant."""
         if self._requests >= (most := max(self._limits.max_waiting, _MIN_REQUESTS)):
             raise BusyError(f"this tenant has {most} requests under way; try again shortly")
         shared = [self._sequences]
         if key.max_running:
             shared.insert(0, self._of_keys.setdefault(key, Capacity(key.max_running)))
-        window = Window(self._batch, self._limits.max_request_sequences, shared, self._announced)
+        budget = SequenceBudget(
+            self._batch, self._limits.max_request_sequences, shared, self._announced
+        )
         self._requests += 1
         try:
             await self._rest()
-            self._replies[window] = reply
+            self._replies[budget] = reply
             self._watch_soon()
-            yield window
+            yield budget
         finally:
             self._requests -= 1
             # A reply that was stopped for its size was never built.
-            if self._replies.pop(window, None):
-                self._charge(window.reply_bytes * _REST_PER_BYTE)
+            if self._replies.pop(budget, None):
+                self._charge(budget.reply_bytes * _REST_PER_BYTE)
 
     @contextmanager
     def running(self, key: Key) -> Iterator[None]:
@@ -115,7 +124,7 @@ class Allowance:
         self._charge(prompts * _REST_PER_PROMPT)
 
     def _charge(self, rest: float) -> None:
-        if rest > _LEAST_REST and self._company.has_others(self._tenant):
+        if rest > _LEAST_REST and self._active_tenants.has_others(self._tenant):
             self._rested_at = max(self._rested_at, time.monotonic()) + rest
 
     async def _hold(self, room: Capacity, units: int, stack: ExitStack) -> None:
@@ -128,7 +137,7 @@ class Allowance:
 
     async def _rest(self) -> None:
         """One request goes on at a time, so that a burst does not fill the event loop's queue."""
-        if self._company.has_others(self._tenant):
+        if self._active_tenants.has_others(self._tenant):
             async with self._entering:
                 await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
 
@@ -141,19 +150,19 @@ class Allowance:
         self._watch, most = None, self._limits.max_reply_bytes
         sizes = {w: w.reply_bytes * (8 if r.is_unread else 1) for w, r in self._replies.items()}
         total = sum(sizes.values())
-        growing = (window for window, reply in self._replies.items() if not reply.is_built)
-        for window in sorted(growing, key=sizes.__getitem__, reverse=True):
-            if total <= most or not sizes[window]:
+        growing = (budget for budget, reply in self._replies.items() if not reply.is_built)
+        for budget in sorted(growing, key=sizes.__getitem__, reverse=True):
+            if total <= most or not sizes[budget]:
                 break
-            total -= sizes[window]
-            self._replies.pop(window).stop(_too_large(most, is_alone=sizes[window] > most))
+            total -= sizes[budget]
+            self._replies.pop(budget).stop(_too_large(most, is_alone=sizes[budget] > most))
         self._watch_soon()
 
 
 class Allowances:
-    def __init__(self, limits: Limits, batch: int, company: Company) -> None:
+    def __init__(self, limits: Limits, batch: int, active_tenants: ActiveTenants) -> None:
         """`batch` is how many sequences the engines run at once."""
-        self._limits, self._batch, self._company = limits, batch, company
+        self._limits, self._batch, self._active_tenants = limits, batch, active_tenants
         self._by_tenant: dict[str, Allowance] = {}
 
     def of(self, caller: Caller) -> Allowance | None:
@@ -161,7 +170,9 @@ class Allowances:
         if not (tenant := caller.prefix):
             return None
         if tenant not in self._by_tenant:
-            self._by_tenant[tenant] = Allowance(tenant, self._limits, self._batch, self._company)
+            self._by_tenant[tenant] = Allowance(
+                tenant, self._limits, self._batch, self._active_tenants
+            )
         return self._by_tenant[tenant]
 
 

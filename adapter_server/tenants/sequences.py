@@ -10,19 +10,19 @@ from adapter_commons.errors import BusyError, RequestError
 _PIECE = 32
 
 
-class Announced:
-    """How many sequences some requests have asked for that have not ended."""
+class SequenceCount:
+    """The sequences that a tenant's requests have asked for, and that have not ended."""
 
     sequences = 0
 
 
-class Window:
+class SequenceBudget:
     def __init__(
         self,
         size: int,
         max_sequences: int,
         shared: Sequence[Capacity] = (),
-        together: Announced | None = None,
+        together: SequenceCount | None = None,
     ) -> None:
         """Its key's or tenant's other requests have the same `shared` and `together`."""
         self._rooms = (Capacity(size), *shared)
@@ -30,7 +30,7 @@ class Window:
         # The most sequences that go to the engine in one call.
         self.piece = min(_PIECE, self.size)
         self._max_sequences, self._unfinished = max_sequences, 0
-        self._together = together or Announced()
+        self._together = together or SequenceCount()
         self._turn = asyncio.Lock()
         self._ended_bytes = 0
         self._growing: set[Callable[[], int]] = set()
@@ -61,7 +61,7 @@ class Window:
     def close(self) -> None:
         """A request that ends early has announced sequences that never ran."""
         self._together.sequences -= self._unfinished
-        self._together = Announced()
+        self._together = SequenceCount()
 
     @asynccontextmanager
     async def room_for(self, sequences: int) -> AsyncIterator[None]:

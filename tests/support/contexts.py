@@ -9,7 +9,7 @@ from adapter_server.http.context import Context, current_context
 @contextmanager
 def as_request(prefix="acme/"):
     caller = SimpleNamespace(prefix=prefix)
-    context = Context(None, ExitStack(), caller, rule=None, window=None, allowance=None)
+    context = Context(None, ExitStack(), caller, rule=None, budget=None, allowance=None)
     token = current_context.set(context)
     try:
         yield

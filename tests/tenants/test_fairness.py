@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from adapter_commons.admission.gate import PRESENT_SECONDS
+from adapter_commons.admission.queue import PRESENT_SECONDS
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import wait_until
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from adapter_commons.admission.limits import Limits
-from adapter_commons.admission.pace import Company
+from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError
 from adapter_commons.identity.callers import ADMIN, Caller, Key
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
@@ -19,13 +19,13 @@ ACME, RIVAL = (Caller(t, Key(name=t, prefix=f"{t}/", created_at=0)) for t in ("a
 
 def run(case):
     async def main():
-        allowances, stopped = Allowances(LIMITS, 8, Company()), {}
+        allowances, stopped = Allowances(LIMITS, 8, ActiveTenants()), {}
 
         async def window_of(caller, is_built=False):
             reply = SimpleNamespace(is_unread=False, is_built=is_built)
-            reply.stop = lambda why: stopped.update({window: why})
+            reply.stop = lambda why: stopped.update({budget: why})
             request = allowances.of(caller).request(caller.key, reply)
-            return (window := await stack.enter_async_context(request))
+            return (budget := await stack.enter_async_context(request))
 
         async with AsyncExitStack() as stack:
             await case(SimpleNamespace(of=allowances.of, window_of=window_of, stopped=stopped))
@@ -66,8 +66,8 @@ def test_only_a_tenants_largest_reply_gives_way():
         windows = [await server.window_of(each) for each in (ACME, ACME, RIVAL)]
         # One that is only being sent would break off behind its 200.
         windows.append(await server.window_of(RIVAL, is_built=True))
-        for window, size in zip(windows, (400, 700, 0, 1100), strict=True):
-            with window.growing_by(lambda size=size: size):
+        for budget, size in zip(windows, (400, 700, 0, 1100), strict=True):
+            with budget.growing_by(lambda size=size: size):
                 pass
         while not server.stopped:
             await asyncio.sleep(0.01)

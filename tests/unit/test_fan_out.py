@@ -6,7 +6,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from adapter_server.bridge.frontend.generation.fan_out import fan_out
-from adapter_server.tenants.sequences import Window
+from adapter_server.tenants.sequences import SequenceBudget
 
 
 def test_each_streamed_sample_starts_with_the_prompts_logprobs():
@@ -24,6 +24,6 @@ def test_each_streamed_sample_starts_with_the_prompts_logprobs():
 
     async def read():
         params = SamplingParams(n=2, prompt_logprobs=0, output_kind=RequestOutputKind.DELTA)
-        return [out.prompt_logprobs async for out in fan_out(submit, params, Window(8, 8))]
+        return [out.prompt_logprobs async for out in fan_out(submit, params, SequenceBudget(8, 8))]
 
     assert asyncio.run(read()) == [[None], [None], []]

@@ -10,9 +10,9 @@ from datetime import date
 import pytest
 from pydantic import ValidationError
 
-from adapter_commons.admission.gate import Gate
 from adapter_commons.admission.host_cache import HostCache
-from adapter_commons.admission.pace import Company
+from adapter_commons.admission.queue import AdmissionQueue
+from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Author
 from adapter_commons.errors import ForbiddenError, StorageError, UnauthorizedError
@@ -84,7 +84,7 @@ def test_a_secret_is_stored_nowhere_and_ends_when_revoked_or_expired(folder):
 
 def test_a_flood_leaves_another_tenant_a_place_and_takes_all_when_alone():
     async def run():
-        gate = Gate(4)
+        gate = AdmissionQueue(4)
         flood = [asyncio.create_task(gate.enter(f"d{at}", "loud/")) for at in range(50)]
         await asyncio.sleep(0)
         assert sum(task.done() for task in flood) == 4
@@ -112,9 +112,9 @@ def test_loads_go_one_by_one_only_while_another_tenant_is_there(others, at_once)
             loading.remove(adapter.digest)
 
     async def run():
-        cache = HostCache(8, 8, Loader(), company := Company())
+        cache = HostCache(8, 8, Loader(), active_tenants := ActiveTenants())
         for tenant in ("loud/", *others):
-            company.note(tenant)
+            active_tenants.note(tenant)
         adapters = [Adapter(str(at % 4), Kind.LORA, "LORA", 1) for at in range(12)]
         await asyncio.gather(*(cache.use(adapter, "loud/") for adapter in adapters))
         assert (len(most), max(most), cache.waiting()) == (4, at_once, 0)
@@ -125,7 +125,7 @@ def test_loads_go_one_by_one_only_while_another_tenant_is_there(others, at_once)
 @pytest.mark.parametrize("seed", range(5))
 def test_every_tenant_gets_through_the_gate(seed):
     async def run():
-        gate, dice = Gate(dice_capacity := 1 + seed % 3), random.Random(seed)
+        gate, dice = AdmissionQueue(dice_capacity := 1 + seed % 3), random.Random(seed)
 
         async def request(digest, tenant, steps):
             await gate.enter(digest, tenant)

@@ -10,9 +10,9 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, SchedulingPolicy
 from vllm.v1.request import RequestStatus
 
-from adapter_commons.admission.pace import Company
 from adapter_commons.admission.shares import Load, Plan, Sequence, Shares, StepRoom
 from adapter_commons.admission.steps import StepTimes
+from adapter_commons.admission.throttle import ActiveTenants
 from adapter_server.bridge.messages import tenant_in
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class FairScheduler(_Base):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._shares, self._company, self._has_tenants = Shares(), Company(), False
+        self._shares, self._active_tenants, self._has_tenants = Shares(), ActiveTenants(), False
         # When each step that is under way was planned, and whether it reads prompts.
         self._times, self._planned = StepTimes(), dict[int, tuple[float, bool]]()
         alignment = getattr(self, "prefill_chunk_alignment", None) or 0
@@ -89,8 +89,8 @@ class FairScheduler(_Base):
             return {}
         tenants = {tenant_in(request.sampling_params) for request in self.requests.values()}
         for tenant in tenants:
-            self._company.note(tenant)
-        if not self._company.has_others(tenants.pop()):
+            self._active_tenants.note(tenant)
+        if not self._active_tenants.has_others(tenants.pop()):
             return {}
         loads: dict[str, Load] = defaultdict(Load)
         overdue = time.time() - _OVERDUE_SECONDS

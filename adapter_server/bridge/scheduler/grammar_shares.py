@@ -53,7 +53,7 @@ class _Share:
         self.seconds = sum(hold.seconds for hold in holds)
 
 
-class Shares:
+class GrammarShares:
     def __init__(self) -> None:
         self._lock, self._counted_at = threading.Lock(), 0.0
         self._shares: dict[str, _Share] = {}

@@ -20,7 +20,7 @@ from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import scheduler as patches
 from adapter_server.bridge.grammar_limits import GRAMMAR_BYTES, GrammarCost
 from adapter_server.bridge.messages import GRAMMAR_KEY, TOKENIZER_KEY
-from adapter_server.bridge.scheduler.grammar_shares import Hold, Shares
+from adapter_server.bridge.scheduler.grammar_shares import GrammarShares, Hold
 from adapter_server.bridge.scheduler.masks import Masks, Metered
 
 _COMPILERS = 8
@@ -71,7 +71,7 @@ class _Grammars:
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._lock = manager, threading.Lock()
-        self._threads, self._shares = FairThreads(_COMPILERS, "grammar"), Shares()
+        self._threads, self._shares = FairThreads(_COMPILERS, "grammar"), GrammarShares()
         self._masks = Masks(manager)
         self._base = self._copy(manager.tokenizer)
         self._of_base: dict[str, Any] = {}

@@ -11,4 +11,4 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 with suppress(Exception), uncollected():
     # vLLM's own `LLM` forks after these imports too, so they leave CUDA untouched.
     import_module("vllm.v1.engine.core")
-    import_module("adapter_server.bridge.scheduler.guard")
+    import_module("adapter_server.bridge.scheduler.containment")

@@ -37,7 +37,7 @@ from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.http.context import Context, current_context
 from adapter_server.serving.lease import Lease
 from adapter_server.serving.leasing import Leasing
-from adapter_server.tenants.sequences import Window
+from adapter_server.tenants.sequences import SequenceBudget
 
 
 class AdapterEngineClient:
@@ -80,14 +80,14 @@ class AdapterEngineClient:
         with as_vllm_errors():
             if not classifies:
                 lease.check_generates()
-            # From Python, each prompt has a window of its own.
-            window = context.window if context else self.new_window()
+            # From Python, each prompt has a budget of its own.
+            budget = context.budget if context else self.new_budget()
             # A route calls this for all its prompts in one go, so later ones are checked in turn.
-            if is_checked := window.is_empty:
+            if is_checked := budget.is_empty:
                 self.check(sampling_params, own, **options)
             prompt, params = self.prepare(prompt, sampling_params, lease)
-            window.announce(params.n)
-        outputs = self._outputs(prompt, params, request_id, lease, window, is_checked, **options)
+            budget.announce(params.n)
+        outputs = self._outputs(prompt, params, request_id, lease, budget, is_checked, **options)
         return _detached(outputs, lease.vocabulary) if lora_request else outputs
 
     @asynccontextmanager
@@ -143,9 +143,9 @@ class AdapterEngineClient:
         config = self._engine.vllm_config
         return int(config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size)
 
-    def new_window(self) -> Window:
+    def new_budget(self) -> SequenceBudget:
         """One request may fill the engine's batch, but not its queue."""
-        return Window(self.batch_size, self._leasing.limits.max_request_sequences)
+        return SequenceBudget(self.batch_size, self._leasing.limits.max_request_sequences)
 
     async def _outputs(
         self,
@@ -153,7 +153,7 @@ class AdapterEngineClient:
         params: SamplingParams,
         request_id: str,
         lease: Lease,
-        window: Window,
+        budget: SequenceBudget,
         is_checked: bool,
         **options: Any,
     ) -> Outputs:
@@ -169,7 +169,7 @@ class AdapterEngineClient:
                 self.check(piece, own, **options)
             with (
                 meter.piece() as made,
-                window.growing_by(
+                budget.growing_by(
                     lambda: reply_size(piece, length, made(), self._base.vocabulary),
                     is_kept=not meter.is_search,
                 ),
@@ -189,7 +189,7 @@ class AdapterEngineClient:
         with self._leasing.accounts.kept_open(account), _noting_failures(lease, prompt):
             params = await self._params.with_checked_grammar(params, own)
             outcomes = Outcomes(params)
-            async with aclosing(fan_out(submit, params, window)) as outputs:
+            async with aclosing(fan_out(submit, params, budget)) as outputs:
                 async for output in outputs:
                     outcomes.check(output)
                     if output.metrics and not meter.first_token_s:

@@ -11,7 +11,7 @@ from copy import copy
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from adapter_server.tenants.sequences import Window
+from adapter_server.tenants.sequences import SequenceBudget
 
 Outputs = AsyncGenerator[RequestOutput, None]
 # Each sample takes the next seed, and the engine takes this one to mean none.
@@ -19,14 +19,14 @@ _NO_SEED, _INSTEAD = -1, 2**63 - 1
 
 
 def fan_out(
-    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, window: Window
+    submit: Callable[[SamplingParams], Outputs], params: SamplingParams, budget: SequenceBudget
 ) -> Outputs:
     """The outputs that `submit(params)` would give."""
 
     async def piece(params: SamplingParams) -> Outputs:
         started: set[int] = set()
         scores = None
-        async with window.room_for(params.n), aclosing(submit(params)) as outputs:
+        async with budget.room_for(params.n), aclosing(submit(params)) as outputs:
             async for output in outputs:
                 if len(started) < params.n:
                     # A sample's first output has the prompt's logprobs, unless vLLM merged it into
@@ -38,10 +38,10 @@ def fan_out(
                 yield output
 
     passes_no_seed = params.seed is not None and 0 < _NO_SEED - params.seed < params.n
-    size = 1 if passes_no_seed else window.piece
+    size = 1 if passes_no_seed else budget.piece
     if params.n <= size:
         return piece(params)
-    return _in_pieces(piece, params, size, at_once=window.size // size + 1)
+    return _in_pieces(piece, params, size, at_once=budget.size // size + 1)
 
 
 async def _in_pieces(

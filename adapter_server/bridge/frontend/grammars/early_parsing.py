@@ -17,7 +17,7 @@ from xgrammar import Grammar
 
 from adapter_commons.errors import RequestError
 from adapter_commons.templates.sandbox import JobError, LimitError
-from adapter_commons.templates.turns import QUICK, Budget, in_turn
+from adapter_commons.templates.sandbox_queues import QUICK, Budget, in_turn
 from adapter_server.bridge.frontend.grammars import trial
 from adapter_server.http.context import current_tenant
 

@@ -26,17 +26,17 @@ from adapter_server.bridge.frontend.http.stats import mend_stats
 from adapter_server.bridge.frontend.http.tenants import separate_tenants
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
+from adapter_server.http.access import AccessControl
 from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.add_routes import Uploads, add_router
 from adapter_server.http.admin_routes import admin_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
-from adapter_server.http.door import Door
-from adapter_server.http.entrance import Entrance
+from adapter_server.http.context_middleware import ContextMiddleware
 from adapter_server.http.errors import error_response
 from adapter_server.http.export_routes import export_router
-from adapter_server.http.guard import Guard
 from adapter_server.http.key_routes import caller_router, key_router
+from adapter_server.http.lease_middleware import LeaseMiddleware
 from adapter_server.http.load_routes import load_router
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.picker import PickerMetrics, Scrapes
@@ -70,21 +70,21 @@ async def create_app(
     describe_models_with(manager.leasing, manager.follower, running.proof, app)
     mend_other_apis(app.state)
     keys, host = inference_keys(args), None if args.uds else args.host or ""
-    guard = Guard(admin_key, keys, host, manager.follower, args.public_metrics)
+    access = AccessControl(admin_key, keys, host, manager.follower, args.public_metrics)
     separate_tenants(app.state)
-    for router in _own_routers(running, guard):
+    for router in _own_routers(running, access):
         app.include_router(router)
     # Dev mode has these routes already, and its users rely on them as they are.
     if has_own_address and not envs.VLLM_SERVER_DEV_MODE:
         app.include_router(engine_router(client))
     close_unlisted_routes(app)
     mend_stats(client, lambda: manager.residency.demand.waiting_requests)
-    _add_middleware(app, running, guard)
+    _add_middleware(app, running, access)
     await running.hide_abandoned()
     return app
 
 
-def _own_routers(running: Running, guard: Guard) -> list[APIRouter]:
+def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
     args, manager = running.flags, running.manager
     sources = Sources(args.adapter_roots, args.hub_sources)
     most_bytes = running.limits.max_adapter_bytes
@@ -98,15 +98,15 @@ def _own_routers(running: Running, guard: Guard) -> list[APIRouter]:
             manager.changes, manager.transients, sources, is_transient=args.transient_loads
         ),
         replica_router(running.replicas),
-        key_router(manager.catalog.keys, manager.changes, guard),
-        caller_router(running.base.served_names[0], guard, lambda: running.client.pauses.state),
+        key_router(manager.catalog.keys, manager.changes, access),
+        caller_router(running.base.served_names[0], access, lambda: running.client.pauses.state),
         activation_router(running.activations.compute),
         classify_router(running),
         console_router(),
     ]
 
 
-def _add_middleware(app: FastAPI, running: Running, guard: Guard) -> None:
+def _add_middleware(app: FastAPI, running: Running, access: AccessControl) -> None:
     """A request passes the limit on its body, the context, vLLM's middleware and the lease."""
     client, manager, limits = running.client, running.manager, running.limits
     metrics = ResidencyMetrics(manager.residency, manager.registry, manager.stats)
@@ -114,11 +114,15 @@ def _add_middleware(app: FastAPI, running: Running, guard: Guard) -> None:
     REGISTRY.register(metrics)
     REGISTRY.register(picker)
     scrapes = Scrapes(picker, metrics.refresh)
-    allowances = Allowances(limits, client.batch_size, manager.residency.company)
+    allowances = Allowances(limits, client.batch_size, manager.residency.active_tenants)
     routes = app.router.middleware_stack
-    app.router.middleware_stack = Door(routes, manager.leasing, guard, client.vocabularies.attach)
+    app.router.middleware_stack = LeaseMiddleware(
+        routes, manager.leasing, access, client.vocabularies.attach
+    )
     stack = app.build_middleware_stack()
-    stack = Entrance(stack, manager.leasing, guard, allowances, client.new_window, scrapes)
+    stack = ContextMiddleware(
+        stack, manager.leasing, access, allowances, client.new_budget, scrapes
+    )
     sizes = BodySizes(limits.max_request_bytes, limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)
 
@@ -130,7 +134,7 @@ def _without_key_check(app: FastAPI) -> FastAPI:
 
 
 def close_unlisted_routes(app: Any) -> None:
-    """The guard goes by a request's path, which may fit both a listed route and a new one."""
+    """Access control goes by a request's path, which may fit both a listed route and a new one."""
     for route in app.router.routes:
         if route.path not in PATHS and not isinstance(route, Mount):
             reason = f"{route.path} is unknown to this release, and closed: it may ignore adapters"

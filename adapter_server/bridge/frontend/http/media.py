@@ -23,7 +23,7 @@ from adapter_commons.errors import quote
 from adapter_server.bridge.contract import text as patches
 from adapter_server.bridge.frontend.text.threads import TenantThreads
 from adapter_server.http.context import Context, current_context, current_tenant
-from adapter_server.tenants.turns import Turns
+from adapter_server.tenants.semaphore import TenantSemaphore
 
 # For all images of one request. Each takes four bytes.
 _MAX_PIXELS, _PIXELS_VARIABLE = 2**25, "VLLM_MAX_IMAGE_PIXELS"
@@ -31,7 +31,7 @@ _MAX_PIXELS, _PIXELS_VARIABLE = 2**25, "VLLM_MAX_IMAGE_PIXELS"
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _MEDIA_KEYS = ("image_url", "audio_url", "input_audio", "video_url")
 # Held by a request from the decoding of its media until they are processed.
-_decoding = Turns(each=2)
+_decoding = TenantSemaphore(each=2)
 _THREADS = 4
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)

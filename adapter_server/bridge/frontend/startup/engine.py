@@ -49,7 +49,7 @@ from adapter_server.startup.base_weights import WeightsAtStart
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
 
 _EXIT_SECONDS = 30
-_SCHEDULER = "adapter_server.bridge.scheduler.guard.make_scheduler"
+_SCHEDULER = "adapter_server.bridge.scheduler.containment.make_scheduler"
 Step = Callable[[str], AbstractContextManager[None]]
 # Gets the flags, the `ModelConfig`, the limits and the store's verdicts. It may stop the start.
 Prove = Callable[[Namespace, Any, Limits, Verdicts, Step], Awaitable[Verdict]]

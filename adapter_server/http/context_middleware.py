@@ -10,15 +10,15 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from adapter_commons.errors import RefusalError, UnavailableError
+from adapter_server.http.access import AccessControl
 from adapter_server.http.context import Context, current_context
-from adapter_server.http.guard import Guard
 from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.picker import Scrapes
 from adapter_server.http.reply import Reply
 from adapter_server.http.routes import Body
 from adapter_server.serving.leasing import Leasing
 from adapter_server.tenants.allowances import Allowances
-from adapter_server.tenants.sequences import Window
+from adapter_server.tenants.sequences import SequenceBudget
 
 _RETRY_AFTER_SECONDS = "1"
 _WORTH_RETRYING = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -26,14 +26,14 @@ _STOPPED = "the server stopped before this request ended; send it again"
 
 
 @dataclass(frozen=True)
-class Entrance:
-    """`Door` gives the context its lease."""
+class ContextMiddleware:
+    """`LeaseMiddleware` later gives the context its lease."""
 
     app: ASGIApp
     leasing: Leasing
-    guard: Guard
+    access: AccessControl
     allowances: Allowances
-    new_window: Callable[[], Window]
+    new_budget: Callable[[], SequenceBudget]
     scrapes: Scrapes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -60,16 +60,16 @@ class Entrance:
             await reply.finish(scope)
 
     async def _open(self, scope: Scope, reply: Reply, stack: AsyncExitStack) -> Context:
-        caller, rule = await self.guard.admit(scope)
+        caller, rule = await self.access.admit(scope)
         if (allowance := self.allowances.of(caller)) and caller.key:
-            window = await stack.enter_async_context(allowance.request(caller.key, reply))
+            budget = await stack.enter_async_context(allowance.request(caller.key, reply))
         else:
-            window = self.new_window()
+            budget = self.new_budget()
         context = Context(
-            self.leasing, stack.enter_context(ExitStack()), caller, rule, window, allowance
+            self.leasing, stack.enter_context(ExitStack()), caller, rule, budget, allowance
         )
         context.account.model = self.leasing.base.served_names[0]
-        context.running.callback(window.close)
+        context.running.callback(budget.close)
         if rule.body is Body.PROMPTS:
             context.running.enter_context(self.leasing.accounts.kept_open(context.account))
             if allowance and caller.key:

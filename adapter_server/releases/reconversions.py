@@ -20,17 +20,17 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Remake:
+class _Reconversion:
     adapter: Adapter
     # No version in the catalog has its files, so only this keeps them from collection.
     holds: ExitStack
 
 
-class Remakes:
+class Reconversions:
     def __init__(self, weights: BaseWeights, store: Store) -> None:
         self._weights, self._store = weights, store
         # By name, and then by the version's number.
-        self._made: dict[str, dict[int, _Remake]] = {}
+        self._made: dict[str, dict[int, _Reconversion]] = {}
 
     def offer(self, entry: Entry, fresh: Adapter) -> bool:
         """`fresh` has just come from the name's flag or subfolder, and the caller holds its files.
@@ -48,7 +48,7 @@ class Remakes:
                 adapter = replace(fresh, warnings=(*fresh.warnings, OTHER_WEIGHTS))
                 line = "Adapter %s was converted again, for the base model's present weights"
                 logger.warning(line, quote(str(version)))
-            self._made.setdefault(entry.name, {})[version.number] = _Remake(adapter, holds)
+            self._made.setdefault(entry.name, {})[version.number] = _Reconversion(adapter, holds)
         return bool(chosen)
 
     def served(self, entry: Entry) -> Entry:

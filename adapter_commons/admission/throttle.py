@@ -11,14 +11,14 @@ from functools import partial
 
 from cachetools import TTLCache
 
-from adapter_commons.admission.gate import PRESENT_SECONDS, Gate
+from adapter_commons.admission.queue import PRESENT_SECONDS, AdmissionQueue
 
 # A load that has waited long, as for a sleeping engine, has not cost that much.
 _LONGEST_REST_SECONDS = 1
 
 
-class Company:
-    """The tenants that have sent a request lately."""
+class ActiveTenants:
+    """The tenants that have sent a request in the last `PRESENT_SECONDS`."""
 
     def __init__(self) -> None:
         self._present: TTLCache[str, None] = TTLCache(math.inf, PRESENT_SECONDS)
@@ -30,19 +30,19 @@ class Company:
         return len(self._present) > (tenant in self._present)
 
 
-class Pace:
+class LoadThrottle:
     """Each tenant loads one adapter at a time, and then rests for as long as that took."""
 
     def __init__(self) -> None:
-        self._gates: dict[str, Gate] = defaultdict(partial(Gate, 1))
+        self._queues: dict[str, AdmissionQueue] = defaultdict(partial(AdmissionQueue, 1))
 
     def waiting(self, tenant: str | None = None) -> int:
-        return sum(gate.waiting for own, gate in self._gates.items() if tenant in (None, own))
+        return sum(queue.waiting for own, queue in self._queues.items() if tenant in (None, own))
 
     async def enter(self, digest: str, tenant: str) -> None:
         """All requests for one adapter go in together. Unless this raises, `leave` must follow."""
-        await self._gates[tenant].enter(digest)
+        await self._queues[tenant].enter(digest)
 
     def leave(self, digest: str, tenant: str, load_seconds: float) -> None:
         rest = min(load_seconds, _LONGEST_REST_SECONDS)
-        asyncio.get_running_loop().call_later(rest, self._gates[tenant].leave, digest)
+        asyncio.get_running_loop().call_later(rest, self._queues[tenant].leave, digest)

@@ -15,12 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import RefusalError, RequestError
 from adapter_commons.identity.adapter import InlinePrompt
+from adapter_server.http.access import AccessControl
 from adapter_server.http.bodies import lenient_fields, model_in, replay, strict_fields, user_in
 from adapter_server.http.body_limit import is_upload
 from adapter_server.http.body_shape import check_settings_shape, check_shape
 from adapter_server.http.context import Context, current_context
 from adapter_server.http.errors import error_response
-from adapter_server.http.guard import Guard
 from adapter_server.http.headers import ADAPTER_HEADER
 from adapter_server.http.long_lists import check_long_lists
 from adapter_server.http.routes import Adapters, Body
@@ -34,12 +34,12 @@ _TOO_DEEP = "JSON within a string, such as a schema or a tool's arguments, is to
 
 
 @dataclass(frozen=True)
-class Door:
+class LeaseMiddleware:
     """Checks the body, reads `model` and `soft_prompt` from it, and takes the lease."""
 
     app: ASGIApp
     leasing: Leasing
-    guard: Guard
+    access: AccessControl
     # Loads the tokenizer of a lease, which routes read before they look `model` up.
     prepare: Callable[[Lease], Awaitable[object]]
 
@@ -69,7 +69,7 @@ class Door:
         if context.allowance:
             context.allowance.charge_for_parsing(body)
         if context.caller.key:
-            self.guard.check_again(scope)
+            self.access.check_again(scope)
         if rule.body is Body.PROMPTS:
             return await self._take_lease(scope, body, context)
         check_settings_shape(body)

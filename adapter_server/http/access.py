@@ -25,7 +25,7 @@ from adapter_server.http.routes import PUBLIC, Rule, Unscoped, methods_of, rule_
 
 
 @dataclass(frozen=True)
-class Guard:
+class AccessControl:
     admin_key: str | None
     inference_keys: Sequence[str]
     # None for a Unix socket.

@@ -8,7 +8,7 @@ from adapter_commons.errors import ForbiddenError, StartupError, UnauthorizedErr
 from adapter_commons.identity.callers import ANONYMOUS, NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.keyring import Keyring
-from adapter_server.http.guard import Guard
+from adapter_server.http.access import AccessControl
 from adapter_server.startup.open_server import check_may_be_open
 
 FOLLOWER = SimpleNamespace(keyring=Keyring())
@@ -45,7 +45,7 @@ def scope_of(route, **headers):
     ],
 )
 def test_without_a_key_only_local_tools_and_own_pages_get_in(bound, keys, headers, allowed):
-    guard, scope = Guard(None, keys, bound, FOLLOWER), scope_of("GET /v1/keys", **headers)
+    guard, scope = AccessControl(None, keys, bound, FOLLOWER), scope_of("GET /v1/keys", **headers)
     if allowed:
         assert asyncio.run(guard.admit(scope))[0] is ANONYMOUS
     else:
@@ -66,7 +66,7 @@ _ROUTES = {"GET /health", "GET /metrics", "POST /invocations", "POST /generative
     ],
 )
 def test_any_key_closes_all_but_the_probes(admin_key, api_keys, is_public, open_routes):
-    guard = Guard(admin_key, api_keys, "127.0.0.1", FOLLOWER, is_public)
+    guard = AccessControl(admin_key, api_keys, "127.0.0.1", FOLLOWER, is_public)
 
     def passes(route):
         with suppress(UnauthorizedError):

@@ -10,7 +10,7 @@ from cachetools import TTLCache
 PRESENT_SECONDS = 30
 
 
-class Gate:
+class AdmissionQueue:
     """Once a request waits, its tenant's later ones wait behind it, even for an adapter in use.
 
     When an adapter's turn comes, all of a tenant's requests for it go in together. The tenant with

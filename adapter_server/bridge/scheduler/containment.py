@@ -42,7 +42,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
-    return type(base.__name__, (_Guard, FairScheduler, base), {})(
+    return type(base.__name__, (_ContainingScheduler, FairScheduler, base), {})(
         vllm_config=vllm_config, **options
     )
 
@@ -55,7 +55,7 @@ def _exit_after(parent: Any) -> None:
     os._exit(1)
 
 
-class _Guard(_Base):
+class _ContainingScheduler(_Base):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         separate_grammars(self.structured_output_manager)

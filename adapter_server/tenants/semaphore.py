@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 
-class Turns:
+class TenantSemaphore:
     """A tenant's work waits behind its own. Only `each` of it competes with that of the others."""
 
     def __init__(self, *, each: int, total: int | None = None) -> None:
