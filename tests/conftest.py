@@ -6,6 +6,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.hostile import hostile_adapters  # noqa: E402
 from tests.support.models import describe, save_tiny_model  # noqa: E402
 from tests.support.saved import saved_zoo  # noqa: E402
+from tests.support.server import starting_warm  # noqa: E402
 from tests.support.types import zoo_of_every_type  # noqa: E402
 from tests.support.zoo import standard_zoo  # noqa: E402
 
@@ -13,6 +14,12 @@ from tests.support.zoo import standard_zoo  # noqa: E402
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_starts():
+    with starting_warm():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -112,7 +112,7 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
 
         assert f"--store {store} to share" in run_cli("serve", *base, env=env).stderr
         flags = [*base, "--store", store, "--max-loras", 1]
-        with Server(flags, CAN_PAUSE | ONE_PROCESS) as replica:
+        with Server(flags, CAN_PAUSE | ONE_PROCESS, cold=True) as replica:
             assert versions(replica) == versions(second)
             assert_answers(replica, long="long")
             assert replica.add("removed", folders["patterned"])["version"] == 2
@@ -153,7 +153,7 @@ def assert_drains(server, zoo):
 
 def test_requests_that_outlast_the_drain_are_told_so(llama_zoo):
     flags = [*llama_zoo.flags(), "--dtype", "float32", "--shutdown-timeout", 1, *SMALL_CACHE]
-    with Server(flags, CAN_PAUSE | ONE_PROCESS) as server, ThreadPoolExecutor() as pool:
+    with Server(flags, CAN_PAUSE | ONE_PROCESS, cold=True) as server, ThreadPoolExecutor() as pool:
         engine = psutil.Process(server.process.pid).children(recursive=True)
         server.post("/pause?mode=keep&clear_cache=false")
         plain = pool.submit(server.http.post, "/v1/completions", json={"prompt": PROMPT})

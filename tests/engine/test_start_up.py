@@ -28,8 +28,8 @@ pytestmark = pytest.mark.slow
 BROKEN = "tests.support.workers.BrokenWorker"
 
 
-def refusal(*flags, env=None):
-    result = run_cli("serve", *flags, *SMALL_CACHE, env=ONE_PROCESS | (env or {}))
+def refusal(*flags, env=None, cold=False):
+    result = run_cli("serve", *flags, *SMALL_CACHE, env=ONE_PROCESS | (env or {}), cold=cold)
     assert result.returncode == 1
     assert "Serving at" not in result.stdout
     assert "Traceback" not in result.stderr
@@ -39,7 +39,7 @@ def refusal(*flags, env=None):
 def test_the_self_check_stops_a_broken_server(tiny_llama):
     flags = [tiny_llama, "--port", 0, "--dtype", "bfloat16", "--worker-cls", BROKEN]
     assert "self-check failed: a soft prompt" in refusal(
-        *flags, env={"FAULT": "soft_prompt", **ASSUMED_PROOF}
+        *flags, env={"FAULT": "soft_prompt", **ASSUMED_PROOF}, cold=True
     )
 
 

@@ -19,8 +19,10 @@ import httpx
 import psutil
 import torch
 
+from tests.support.warm_starts import WarmStarts
+
 ROOT = Path(__file__).parents[2]
-# The worker runs inside the engine's process, as on one GPU. That saves an import of vLLM.
+# The worker runs inside the engine's process, as on one GPU, and the start can be a warm one.
 # The engine gets its head start only if vLLM has no library left to preload for that worker.
 _OPENMP = ":".join(map(str, Path(torch.__file__).parent.glob("lib/libgomp*.so*")))
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
@@ -44,27 +46,45 @@ _GREEDY = {
     "logprobs": 1,
     "return_token_ids": True,
 }
+_warm_starts = None
+
+
+@contextlib.contextmanager
+def starting_warm():
+    """For a run of pytest. The benchmarks use `Server` too, and all their starts are cold."""
+    global _warm_starts
+    with contextlib.closing(WarmStarts()) as _warm_starts:
+        yield
+    _warm_starts = None
+
+
+def _start(command, env, stdout, stderr, *, cold=False):
+    """In a process group of its own."""
+    options = {"stdout": stdout, "stderr": stderr, "cwd": ROOT, "env": env}
+    if not _warm_starts:
+        return subprocess.Popen(command, start_new_session=True, **options)
+    # A worker in a process of its own needs variables that count only at a program's start.
+    if command[3:4] == ["serve"] and ONE_PROCESS.items() <= env.items() and not cold:
+        return _warm_starts.start(command, **options)
+    # Linux shares the cores evenly between sessions, so in a new one the server would not go
+    # before the tests that run beside it under `nice`.
+    return subprocess.Popen(command, process_group=0, stdin=subprocess.DEVNULL, **options)
 
 
 class Server:
     # The test's own process needs a core too.
     _ENV = MappingProxyType({"VLLM_CPU_NUM_OF_RESERVED_CPU": "1"})
 
-    def __init__(self, flags, env=None, key=None, show_log=True):
+    def __init__(self, flags, env=None, key=None, show_log=True, cold=False):
+        """With `cold`, even a server with `ONE_PROCESS` starts as a program of its own."""
         self._show_log = show_log
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name) / "log"
         self._program = _program(env or {})
         ours = {"XDG_DATA_HOME": self._scratch.name, **_PATIENT, **self._ENV}
+        env = {**environment(), **ours, **(env or {})}
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                self._command(flags),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                cwd=ROOT,
-                env={**environment(), **ours, **(env or {})},
-                start_new_session=True,
-            )
+            self.process = _start(self._command(flags), env, log, log, cold=cold)
         headers = {"Authorization": f"Bearer {key}"} if key else None
         # httpx may close a surplus idle connection just as another thread takes it.
         limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
@@ -212,16 +232,24 @@ def read_choice(lines):
     return {"token_ids": tokens, "logprobs": {"token_logprobs": scores}}
 
 
-def run_cli(*arguments, env=None, timeout=_START_TIMEOUT):
-    with tempfile.TemporaryDirectory() as data_home:
-        return subprocess.run(
-            [*_program(env or {}), *map(str, arguments)],
-            capture_output=True,
-            text=True,
-            cwd=ROOT,
-            env={**environment(), "XDG_DATA_HOME": data_home, **(env or {})},
-            timeout=timeout,
-        )
+def run_cli(*arguments, env=None, timeout=_START_TIMEOUT, cold=False):
+    command = [*_program(env or {}), *map(str, arguments)]
+    with (
+        tempfile.TemporaryDirectory() as data_home,
+        tempfile.TemporaryFile("w+") as stdout,
+        tempfile.TemporaryFile("w+") as stderr,
+    ):
+        # With a server's variables, it can share that server's warm start.
+        shared = _PATIENT | Server._ENV if ONE_PROCESS.items() <= (env or {}).items() else {}
+        env = {**environment(), "XDG_DATA_HOME": data_home, **shared, **(env or {})}
+        process = _start(command, env, stdout, stderr, cold=cold)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
 
 
 def still_running(processes):
