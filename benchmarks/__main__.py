@@ -1,4 +1,4 @@
-"""Runs benchmarks, and writes their results into the docs.
+"""Runs benchmarks, prints their results, and rewrites those that the docs show.
 
     python -m benchmarks [--seconds N] [SECTION ...]
 
@@ -10,8 +10,8 @@ import signal
 
 from benchmarks import (
     activations,
-    budgets,
     catalog,
+    change,
     classify,
     defaults,
     duels,
@@ -41,7 +41,7 @@ SECTIONS = {
     "scale": scale.run,
     "tenants": tenants.run,
     "floods": floods.run,
-    "budgets": budgets.run,
+    "change": change.run,
     "pushes": pushes.run,
     "scrapes": scrapes.run,
     "activations": activations.run,
@@ -57,8 +57,11 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.jo
 parser.add_argument(
     "--seconds", type=float, default=duels.SECONDS, help="when to give up deciding one ratio"
 )
+parser.add_argument(
+    "--before", default=change.BEFORE, help="the commit that `change` compares with"
+)
 args = parser.parse_args()
-chosen, duels.SECONDS = args.sections, args.seconds
+chosen, duels.SECONDS, change.BEFORE = args.sections, args.seconds, args.before
 if unknown := set(chosen) - SECTIONS.keys():
     parser.error(f"there is no section {min(unknown)!r}")
 # Unwind, or frozen servers would stay behind.

@@ -1,4 +1,4 @@
-"""Writes results into the docs, each between the two comments that bear its name."""
+"""Prints results, and writes each into the docs if they have two comments that bear its name."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,8 +14,6 @@ from adapter_cpu.native.tiles import MULTIPLIES_BFLOAT16
 from tests.support.server import ROOT
 
 _DOCS = ROOT / "docs"
-# These keep a table for each kind of device.
-_FOR_EACH_KIND = ("shares", "peers", "embeds", "llama-cpp", "evicted", "scale")
 plt.switch_backend("svg")
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
 
@@ -48,15 +46,10 @@ def bars(name: str, panels: Mapping[str, Mapping[str, float]], axis: str) -> str
 def write(name: str, parts: Sequence[str]) -> None:
     text = "\n\n".join([*parts, f"Measured on {_machine()}."])
     print(text, flush=True)
-    (page,) = (page for page in _DOCS.glob("*.md") if f"<!-- {name} -->" in page.read_text())
-    between = re.compile(rf"(<!-- {name} -->\n)(.*?)(<!-- /{name} -->)", re.DOTALL)
-    (found,) = between.finditer(old := page.read_text())
-    earlier = re.findall(r"\S.*?^Measured on [^\n]*", found[2], re.DOTALL | re.MULTILINE)
-    others = [each for each in earlier if name in _FOR_EACH_KIND and f"({_kind()})" not in each]
-    # A plot is always the latest run's.
-    others = [re.sub(r"!\[.*\n\n", "", each) for each in others]
-    both = "\n\n".join([text, *others])
-    page.write_text(f"{old[: found.start(2)]}{both}\n{old[found.end(2) :]}")
+    between = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
+    for page in _DOCS.glob("*.md"):
+        if between.search(old := page.read_text()):
+            page.write_text(between.sub(lambda _: f"{text}\n", old))
 
 
 def _kind() -> str:

@@ -16,7 +16,6 @@ from adapter_commons.store.files import digest_of
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import KINDS, read_adapter
 from adapter_server.releases import collector
-from adapter_server.releases.description import describe as show
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import describe, retrain, save_tiny_model
 from tests.support.saved import SHRUNK, give_biases, lora
@@ -78,7 +77,7 @@ def converted(source, model):
 def assert_refused(manager, name):
     with pytest.raises(AdapterError, match=f"'{name}' is refused.*base weights.*add it again"):
         served(manager, name)
-    assert "not this server's" in show(manager, name, manager.registry.entry(name)).error
+    assert "not this server's" in manager.descriptions.of(manager.registry.entry(name)).error
 
 
 def test_all_that_was_derived_is_refused_until_the_old_weights_return(world, tmp_path, caplog):
@@ -99,7 +98,7 @@ def test_all_that_was_derived_is_refused_until_the_old_weights_return(world, tmp
                 assert_refused(second, name)
             for name in (*FREE, "free-merge"):
                 assert served(second, name) == before[name]
-                warnings = show(second, name, second.registry.entry(name)).warnings
+                warnings = second.descriptions.of(second.registry.entry(name)).warnings
                 assert "had other weights" in warnings[-1]
             for use in (
                 second.combiner.merge("other", {"pissa": 1}),
@@ -145,7 +144,7 @@ async def assert_each_server_converts_its_flags(world, path, folders=(None, None
             # The conversions above held the event loop, and a poll that long counts as an outage.
             await second.follower.sync()
             assert_refused(second, "pissa")
-            info = show(second, "dora", await second.changes.update("dora", Update()))
+            info = second.descriptions.of(await second.changes.update("dora", Update()))
             assert (info.version, info.error) == (1, None) and "other weights" in info.warnings[-1]
             await second.changes.rollback("pissa", None)
             await second.combiner.merge("merge", {"pissa": 1})
