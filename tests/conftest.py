@@ -1,7 +1,13 @@
+import os
+
 import pytest
-import torch
 
 pytest.register_assert_rewrite("tests.support")
+# Tests, servers and clients share the cores. By default, each of torch's threads would spin for
+# milliseconds while it waits for one that has lost its core. OpenMP reads this as torch loads it.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+import torch  # noqa: E402
 
 from tests.support.hostile import hostile_adapters  # noqa: E402
 from tests.support.models import describe, save_tiny_model  # noqa: E402
