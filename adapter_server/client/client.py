@@ -17,7 +17,6 @@ from adapter_commons.errors import (
     RequestError,
     UnavailableError,
     naming_adapter,
-    quote,
     quote_some,
     reading_source,
 )
@@ -244,12 +243,7 @@ class Client:
         return CallerInfo(**self._server.call("GET", "/v1/caller"))
 
     def _change(self, method: str, name: str, if_match: str | None, **body: Any) -> AdapterInfo:
-        info = AdapterInfo(**self._server.call(method, _route("adapters", name), if_match, **body))
-        if "activate" in body.get("data", ()) and info.added_version is None:
-            raise RequestError(
-                f"the server is too old to stage, so {quote(name)} has gone live; roll it back"
-            )
-        return info
+        return AdapterInfo(**self._server.call(method, _route("adapters", name), if_match, **body))
 
     def _upload(self, name: str, folder: Path, fields: Json, if_match: str | None) -> AdapterInfo:
         form = {k: v if isinstance(v, str) else json.dumps(v) for k, v in fields.items()}
@@ -289,9 +283,4 @@ def _given(**fields: Any) -> Json:
 
 
 def _arrival(activate: bool, labels: Labels, warm: bool) -> Json:
-    """Without the defaults, which an older server would not know."""
-    return _given(
-        activate=None if activate else False,
-        labels=dict(labels) if labels else None,
-        warm=warm or None,
-    )
+    return {"activate": activate, "labels": dict(labels or {}), "warm": warm}
