@@ -2,15 +2,13 @@
 
 import fcntl
 import hashlib
-import os
-import socket
 import sqlite3
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from math import ceil
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
 from sqlalchemy.engine import ExceptionContext
@@ -30,7 +28,6 @@ _SQLITE_SETTINGS = (
 )
 # What SQLite says on a full disk, depending on which of its files it could not extend or create.
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-_READ_ONLY_TRANSACTION = "25006"
 # libpq's settings, unless the URL has its own. By default it waits minutes for a lost host.
 _POSTGRES_DEFAULTS = {
     "application_name": "adapter-server",
@@ -62,7 +59,7 @@ class Database(Protocol):
     ) -> AbstractContextManager[Connection]:
         """A reader sees one moment. A writer sees all earlier writers, and commits durably.
 
-        Unless it is `long`, one that takes more than a few seconds may count as an outage. Without
+        Unless it is `long`, a statement that takes ten seconds may count as an outage. Without
         `in_turn`, a writer that touches only its own rows need not wait for the others.
         """
 
@@ -185,7 +182,7 @@ class Postgres:
                 "--catalog is no valid URL; write postgresql://USER@HOST:PORT/DATABASE, and put "
                 "the password in PGPASSWORD"
             ) from None
-        event.listen(self.engine, "handle_error", _drop_if_demoted)
+        event.listen(self.engine, "handle_error", _drop_if_useless)
 
     def urgently(self, work: Callable[[Connection], ResultT], *, long: bool = False) -> ResultT:
         with self.transaction(long=long) as db:
@@ -223,9 +220,13 @@ class Postgres:
             yield bool(is_ours)
 
 
-def _drop_if_demoted(failure: ExceptionContext) -> None:
-    """After a failover, the pool's connections may lead to a server that has become a standby."""
-    if getattr(failure.original_exception, "sqlstate", None) == _READ_ONLY_TRANSACTION:
+def _drop_if_useless(failure: ExceptionContext) -> None:
+    """After a failover, the pool's connections may lead to a server that has become a standby.
+    After a timeout, a connection still waits for its answer.
+    """
+    from psycopg import OperationalError, errors
+
+    if isinstance(failure.original_exception, OperationalError | errors.ReadOnlySqlTransaction):
         failure.is_disconnect = True
 
 
@@ -237,16 +238,12 @@ def _close_quietly(db: Connection) -> None:
 
 @contextmanager
 def _deadline(db: Connection) -> Iterator[None]:
-    """libpq would wait for ever for a server that has frozen, and Python's exit for that thread."""
-    with socket.socket(fileno=os.dup(db.connection.fileno())) as line:
-
-        def hang_up() -> None:
-            with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
-
-        timer = threading.Timer(_DEADLINE_SECONDS, hang_up)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+    """Bounds the wait for each answer. libpq would wait for ever for a server that has frozen, and
+    Python's exit would wait for that thread.
+    """
+    driver: Any = db.connection.driver_connection
+    driver.wait = partial(driver.wait, timeout=_DEADLINE_SECONDS)
+    try:
+        yield
+    finally:
+        del driver.wait

@@ -6,6 +6,7 @@ import psycopg
 import pytest
 import sqlalchemy
 
+from adapter_commons.catalog import connections
 from adapter_commons.catalog.connections import Postgres
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Origin
@@ -45,6 +46,18 @@ def test_connections_to_a_demoted_primary_are_dropped(database):
         database.catalog.keys.create(NewKey(name="k", prefix="a/"), "admin")
     for name in "klm":
         database.catalog.keys.create(NewKey(name=name, prefix="a/"), "admin")
+
+
+def test_a_database_that_hangs_is_an_outage_and_its_connection_is_dropped(
+    database, postgres, monkeypatch
+):
+    monkeypatch.setattr(connections, "_DEADLINE_SECONDS", 0.5)
+    assert database.catalog.changes() == (0, {})
+    with postgres.frozen(), pytest.raises(OutageError, match="unavailable"):
+        database.catalog.changes()
+    assert database.catalog.changes() == (0, {})
+    with database.catalog._database.transaction(long=True) as db:
+        db.exec_driver_sql("SELECT pg_sleep(0.7)")
 
 
 def test_no_connection_is_made_to_a_server_that_cannot_write(database):
