@@ -44,6 +44,8 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
     ensure_weight_tying: bool = False
     use_dora: bool | None = False
     lora_bias: bool | None = False
+    # Only a stored LoRA has this key; see `lora/towers.py`.
+    adapter_server_text_only: bool = False
 
     def check_supported(self, reasons: Reasons) -> list[str]:
         """Returns warnings."""

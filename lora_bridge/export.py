@@ -18,7 +18,7 @@ from lora_bridge.factors import (
     last_name,
     unit_scale_config,
 )
-from lora_bridge.lora.vectors import ModuleVectors, Role, keyed, vectors_in
+from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 from lora_bridge.table.table import Rows, Table
 
 _START = "base_model.model."
@@ -26,8 +26,6 @@ _START = "base_model.model."
 
 def export_lora(stored: PeftFiles, into: PeftFiles, base: Checkpoint) -> None:
     factors, vectors = canonical_factors(stored.tensors), vectors_in(stored.tensors)
-    known = {key for module in factors for key in factor_keys(module)} | keyed(vectors).keys()
-    into.tensors |= {key: tensor for key, tensor in stored.tensors.items() if key not in known}
     _put_norms(vectors, into, base)
     roles = {role for _, role in vectors}
     if (stored.trained_as == "IA3" and roles) or Role.INPUT_SCALE in roles:

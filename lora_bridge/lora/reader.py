@@ -48,7 +48,7 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
     warnings += tuple(config.check_supported(reasons))
     with reasons.gathering():
         tensors = folder.tensors()
-        has_tower = take_tower(tensors, base.checkpoint)
+        has_tower = take_tower(tensors, base.checkpoint) or config.adapter_server_text_only
         saved = SavedTensors(tensors, base.checkpoint)
         check_saved_modules(saved, config, base)
     reasons.raise_any()

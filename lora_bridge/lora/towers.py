@@ -14,8 +14,9 @@ from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import Checkpoint, bare
 from lora_bridge.saved import is_copy
 
-# A tensor and no key of the config, so that an older release refuses the stored files.
-_MARK = "base_model.model.served_text_only"
+# Files that were stored before catalog revision 011 have this tensor in place of the config's key.
+# Their digest is their name, so no migration can rewrite them.
+_FORMER_MARK = "base_model.model.served_text_only"
 _WARNING = (
     "it has trained the vision tower or its projector, which cannot be applied here, so it is "
     "served for text alone"
@@ -24,7 +25,7 @@ _WARNING = (
 
 def take_tower(tensors: dict[str, torch.Tensor], base: Checkpoint) -> bool:
     """Removes the tower's tensors, and says whether they would change it."""
-    keys = [key for key in tensors if key == _MARK or base.is_in_tower(key)]
+    keys = [key for key in tensors if key == _FORMER_MARK or base.is_in_tower(key)]
     tower = {key: tensors.pop(key) for key in keys}
 
     def is_idle(key: str) -> bool:
@@ -51,5 +52,6 @@ def _has_own_lengths(magnitude: torch.Tensor, module: str, base: Checkpoint) -> 
 
 
 def for_text_only(lora: CanonicalAdapter) -> CanonicalAdapter:
-    marked = replace(lora, tensors=lora.tensors | {_MARK: torch.ones(1)}, is_text_only=True)
-    return marked.with_warnings(_WARNING)
+    """The key in its config gives it another digest than the same LoRA without a tower has."""
+    config = {**lora.config, "adapter_server_text_only": True}
+    return replace(lora, config=config, is_text_only=True).with_warnings(_WARNING)
