@@ -19,11 +19,11 @@ _MANY = 1_000_000
 _FILL = """
 INSERT INTO names (name, current_version, last_version, owner, revision)
     SELECT 'team/adapter-' || n, 1, 1, 'api', n FROM generate_series(1, {count}) n;
-INSERT INTO versions (
+INSERT INTO adapter_versions (
     name, number, digest, kind, peft_type, size_bytes, virtual_tokens, rank, warnings, origin,
-    created_at, has_chat_template, parts
+    created_at, has_chat_template, parts, replaced
 ) SELECT name, 1, encode(sha256(name::bytea), 'hex'), 'lora', 'LORA', 20000000, 0, 16, '[]', 'api',
-    revision, false, '[]' FROM names;
+    revision, false, '[]', 0 FROM names;
 ANALYZE
 """
 _FIRST_NAME, _FIRST_PAGE = "Finding a name right after the start", "The first page after that"

@@ -9,11 +9,11 @@ import secrets
 from collections.abc import Collection, Iterable
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, Connection, String, cast, func, select
+from sqlalchemy import BigInteger, Connection, String, and_, cast, func, select
 
+from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
-from adapter_commons.catalog.rows import KINDS_WITH_PARTS
-from adapter_commons.catalog.schema import copies, versions
+from adapter_commons.catalog.schema import HAS_PARTS, copies, versions
 from adapter_commons.errors import OutageError
 
 # How long a copy outlives its last version, and the last word from a replica that uses it.
@@ -37,7 +37,7 @@ class Copies:
 
     def claim(self, digest: str) -> str:
         """The key to upload to. It is safe for the grace time, and for as long as it is swept."""
-        with self._database.transaction() as db:
+        with upgrades.changing(self._database) as db:
             key: str | None = db.scalar(select(copies.c.key).filter_by(digest=digest).where(_LIVE))
             if key is None:
                 key = f"{digest}-{secrets.token_hex(4)}"
@@ -56,13 +56,16 @@ class Copies:
             return _stored_key(db, digest)
 
     def sweep(self, in_use: Collection[str], *, may_doom: bool) -> list[str]:
-        """Keep what this replica uses, and return keys to delete and then `forget`."""
+        """Keep what this replica uses, and return keys to delete and then `forget`.
+
+        Only a replica that knows the catalog's revision can tell which copies have no version.
+        """
         later, doomed = {"keep_until": _NOW + GRACE_SECONDS}, []
         with self._database.transaction() as db:
             ending = copies.c.keep_until.is_not(None) & _LIVE
             db.execute(copies.update().where(ending, copies.c.digest.in_(in_use)).values(later))
             due = select(copies).where(copies.c.keep_until < _NOW).limit(_SWEPT_AT_ONCE)
-            for copy in db.execute(due).all() if may_doom else ():
+            for copy in db.execute(due).all() if may_doom and upgrades.is_known(db) else ():
                 change = copies.update().where(copies.c.key == copy.key)
                 if copy.state != State.DOOMED and is_referenced(db, copy.digest):
                     db.execute(change.values(keep_until=None))
@@ -78,8 +81,7 @@ class Copies:
 
 
 def is_referenced(db: Connection, digest: str) -> bool:
-    has_parts = versions.c.kind.in_(KINDS_WITH_PARTS)
-    as_a_part = has_parts & cast(versions.c.parts, String).contains(digest)
+    as_a_part = and_(HAS_PARTS, cast(versions.c.parts, String).contains(digest))
     return any(
         db.scalar(select(func.count()).select_from(versions).where(found))
         for found in (versions.c.digest == digest, as_a_part)

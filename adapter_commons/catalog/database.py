@@ -75,21 +75,21 @@ class Catalog:
 
     def changes(self, since: int = 0) -> tuple[int, dict[str, Entry | None]]:
         """The newest revision, and the names changed after `since`: None for a removed one."""
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             if (revision := histories.newest_revision(db)) <= since:
                 return revision, {}
-        with self._database.transaction(writes=False, long=True) as db:
+        with upgrades.reading(self._database, long=True) as db:
             revision = histories.newest_revision(db)
             changed = histories.read_all(db, names.c.revision > since)
         return revision, {name: history.entry for name, history in changed.items()}
 
     def has_forgotten(self, since: int) -> bool:
         """Whether `changes` may lack a name that was removed after the revision `since`."""
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             return removals.newest_forgotten(db) > since
 
     def floors(self) -> list[removals.Floor]:
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             return removals.floors(db)
 
     def adopt_floors(self, others: Collection[removals.Floor]) -> None:
@@ -99,32 +99,32 @@ class Catalog:
     def glance(self, most: int) -> tuple[int, int]:
         """The newest revision, and the number of versions, counted up to `most`."""
         some = select(versions.c.number).limit(most).subquery()
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             count = db.scalar(select(func.count()).select_from(some))
             return histories.newest_revision(db), count or 0
 
     def entries(self) -> entries.Entries:
         """All names that are served."""
-        with self._database.transaction(writes=False, long=True) as db:
+        with upgrades.reading(self._database, long=True) as db:
             return entries.read(db)
 
     def survey(self) -> survey.Survey:
-        with self._database.transaction(writes=False, long=True) as db:
+        with upgrades.reading(self._database, long=True) as db:
             return survey.read(db)
 
     def histories(self, only: Collection[str] | None = None) -> dict[str, History]:
         chosen = true() if only is None else names.c.name.in_(list(filter(is_name, only)))
-        with self._database.transaction(writes=False, long=only is None) as db:
+        with upgrades.reading(self._database, long=only is None) as db:
             return histories.read_all(db, chosen)
 
     def hidden(self, prefix: str = "") -> dict[str, Entry]:
-        with self._database.transaction(writes=False, long=True) as db:
+        with upgrades.reading(self._database, long=True) as db:
             is_own = is_under(db, names.c.name, prefix)
             found = histories.read_all(db, names.c.hidden_version.is_not(None) & is_own)
         return {name: history.hidden for name, history in found.items() if history.hidden}
 
     def is_referenced(self, digest: str) -> bool:
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             return copies.is_referenced(db, digest)
 
     def add(
@@ -230,7 +230,7 @@ class Catalog:
         def change(db: Connection) -> _Outcome:
             check_is_valid(db, caller)
             stored = histories.read(db, name)
-            before = stored or History(None, removals.last_version(db, name), None)
+            before = stored or removals.history_without_row(db, name)
             author.check_match(name, before.kept)
             if (after := make(before)) is None:
                 return _Outcome(before, is_made=False)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from sqlalchemy import Connection, func, select
 
+from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.prefixes import own_rows
 from adapter_commons.catalog.records import Entry
@@ -34,7 +35,7 @@ class Events:
     ) -> list[Event]:
         """Those that follow the event `after` in the chosen order."""
         some = select(events.c.id).filter_by(name=name) if name else select(events.c.id)
-        with self._database.transaction(writes=False) as db:
+        with upgrades.reading(self._database) as db:
             # A key's name has no slash, so no prefix shows a key's events.
             own = own_rows(db, some, events.c.name, prefix).c.id
             page = select(own).order_by(own.desc() if newest_first else own).limit(limit)
@@ -46,7 +47,7 @@ class Events:
 
     def adopt(self, others: Iterable[Event]) -> None:
         """From another catalog. Names that have events here keep only those."""
-        with self._database.transaction(long=True) as db:
+        with upgrades.changing(self._database, long=True) as db:
             known = set(db.scalars(select(events.c.name).distinct()))
             new = (event.model_dump() for event in others if event.name not in known)
             if rows := [row | {"id": at} for at, row in enumerate(new, _next_id(db))]:

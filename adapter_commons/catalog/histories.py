@@ -97,25 +97,18 @@ def as_history(row: Mapping[Any, Any], kept: dict[int, Version]) -> History:
     entry, edition, counts = None, row["edition"] or 0, (row["last_version"], row["fingerprint"])
     if kept:
         current = kept.get(row["current_version"] or row["hidden_version"])
-        release = _release(row["release"], kept, current)
+        release = _release(row["release"])
         entry = Entry(current, tuple(kept.values()), Origin(row["owner"]), release, edition)
     if row["current_version"] is None and row["hidden_version"]:
         return History(None, *counts, entry, edition)
     return History(entry, *counts, None, edition)
 
 
-def _release(
-    stored: dict[str, Any] | None, kept: dict[int, Version], current: Version | None
-) -> Release:
-    """A replica of revision 004 may have dropped versions that it names."""
+def _release(stored: dict[str, Any] | None) -> Release:
     if not stored:
         return NO_RELEASE
-    aliases = {alias: number for alias, number in stored["aliases"].items() if number in kept}
     traffic = {int(number): share for number, share in stored["traffic"].items()}
-    # Earlier releases stored a split that gave the current version all the traffic.
-    if not traffic.keys() <= kept.keys() or (current and traffic.keys() == {current.number}):
-        traffic = {}
-    return Release(aliases, traffic, stored["keep_loaded"], stored.get("is_rolled_back", False))
+    return Release(**stored | {"traffic": traffic})
 
 
 def as_version(row: Mapping[Any, Any]) -> Version:

@@ -29,10 +29,10 @@ class Version:
     origin: Origin
     created_at: int
     # The version that a rollback from this one leads to: the one that was current before it. It
-    # is 0 if there is none, and None if an older release did not record it.
-    replaced: int | None = None
+    # is 0 if there is none.
+    replaced: int = 0
     labels: Mapping[str, str] = field(default_factory=lambda: NO_LABELS, hash=False)
-    # Where its files came from, and who added it. Older releases recorded neither.
+    # Where its files came from, and who added it. Versions from before revision 007 have neither.
     source: str | None = None
     added_by: str | None = None
 
@@ -70,7 +70,7 @@ class Entry:
     # that name.
     owner: Origin
     release: Release = NO_RELEASE
-    # How many events the name has had.
+    # It grows with each event of the name, also across a removal.
     edition: int = field(default=0, compare=False)
     # Only in the entry that an add returns: the versions that it pushed out.
     dropped: tuple[Version, ...] = field(default=(), compare=False)
@@ -90,8 +90,7 @@ class Entry:
 
     @property
     def etag(self) -> str:
-        """The numbers also tell the changes of an older release, which counts no editions."""
-        return f'"{self.edition}-{self.shown.number}-{self.versions[-1].number}"'
+        return f'"{self.edition}"'
 
     @property
     def in_service(self) -> set[int]:
@@ -148,11 +147,7 @@ class Entry:
 
     def before(self, version: Version) -> Version | None:
         """The kept version that it replaced."""
-        for other in reversed(self.versions):
-            is_likely = version.replaced is None and other.number < version.number
-            if other.number == version.replaced or (is_likely and not other.is_staged):
-                return other
-        return None
+        return next((other for other in self.versions if other.number == version.replaced), None)
 
     @property
     def _kept(self) -> list[int]:

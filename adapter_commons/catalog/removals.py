@@ -6,9 +6,10 @@ is gone. When a tenant's oldest rows go, one row of `forgotten` takes over both 
 
 from collections.abc import Iterable
 
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection, func, select
 
-from adapter_commons.catalog.schema import forgotten, names, versions
+from adapter_commons.catalog.records import History
+from adapter_commons.catalog.schema import forgotten, names
 from adapter_commons.identity.names import is_name
 
 KEPT_REMOVALS = 10_000
@@ -22,19 +23,22 @@ def record(db: Connection, name: str, tenant: str) -> None:
     own = select(names.c.revision).filter_by(removed_by=tenant).order_by(names.c.revision.desc())
     if not (revision := db.scalar(own.offset(KEPT_REMOVALS).limit(1))):
         return
-    # An older release leaves `removed_by` as it is when it adds the name again.
-    is_empty = ~exists().where(versions.c.name == names.c.name)
-    too_old = (names.c.removed_by == tenant) & (names.c.revision <= revision) & is_empty
+    too_old = (names.c.removed_by == tenant) & (names.c.revision <= revision)
     if last_version := db.scalar(select(func.max(names.c.last_version)).where(too_old)):
         db.execute(names.delete().where(too_old))
         _raise_floor(db, tenant, last_version, revision)
 
 
-def last_version(db: Connection, name: str) -> int:
-    """The highest number that a name without a row may have had."""
+def history_without_row(db: Connection, name: str) -> History:
+    """The name may have been forgotten, so its numbers and its ETags start above any that it had.
+
+    An edition is never higher than the revision that wrote it.
+    """
     ends = (at + 1 for at, letter in enumerate(name) if letter == "/") if is_name(name) else ()
     is_its_own = forgotten.c.prefix.in_([name[:end] for end in ends])
-    return db.scalar(select(func.max(forgotten.c.last_version)).where(is_its_own)) or 0
+    highest = select(func.max(forgotten.c.last_version), func.max(forgotten.c.revision))
+    number, revision = db.execute(highest.where(is_its_own)).one()
+    return History(None, number or 0, None, edition=revision or 0)
 
 
 def newest_forgotten(db: Connection) -> int:

@@ -59,13 +59,16 @@ forgotten = Table(
     Column("revision", BigInteger, nullable=False),
 )
 
+# The index of the versions that have parts serves only a query with these very words.
+HAS_PARTS = text("CAST(parts AS VARCHAR) != '[]'")
+
 versions = Table(
-    "versions",
+    "adapter_versions",
     metadata,
     Column("name", String, ForeignKey("names.name"), primary_key=True),
     Column("number", Integer, primary_key=True),
-    Column("digest", String, nullable=False, index=True),
-    Column("kind", String, nullable=False, index=True),
+    Column("digest", String, nullable=False),
+    Column("kind", String, nullable=False),
     Column("peft_type", String, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
     Column("virtual_tokens", Integer, nullable=False),
@@ -84,6 +87,8 @@ versions = Table(
     Column("labels", JSON),
     Column("source", String),
     Column("added_by", String),
+    _index("ix_versions_digest", "digest"),
+    Index("ix_versions_with_parts", "number", sqlite_where=HAS_PARTS, postgresql_where=HAS_PARTS),
     _index("ix_versions_sizes", "name", "size_bytes", by_prefix=True),
 )
 

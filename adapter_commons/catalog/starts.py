@@ -2,6 +2,7 @@
 
 from sqlalchemy import Connection, select
 
+from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.schema import base_weights
 
@@ -21,7 +22,7 @@ class Starts:
                 db.execute(base_weights.insert().values(number=number + 1, fingerprint=weights))
             return last
 
-        return self._database.urgently(record)
+        return upgrades.change(self._database, record, is_urgent=True)
 
     def first(self) -> str | None:
         """A version whose release recorded no weights is taken to be made for these."""

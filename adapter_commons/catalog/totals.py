@@ -25,7 +25,7 @@ class Totals:
         self._database = database
 
     def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Each row has its writer's whole counts so far. An older release may write them too."""
+        """Each row has its writer's whole counts so far."""
         if rows:
             with self._database.transaction() as db:
                 new = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(usage)

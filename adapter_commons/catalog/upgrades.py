@@ -1,7 +1,9 @@
-"""Brings a catalog to this release's schema, and keeps this release from changing a newer one.
+"""Brings a catalog to this release's schema, and keeps this release out of a newer one.
 
-PostgreSQL is upgraded while older replicas run. So a revision may only add tables, and columns that
-can stay empty, and what an older replica reads from the old columns must still be true.
+PostgreSQL is upgraded while replicas of the last release run. A replica that finds a newer catalog
+serves what it knew and takes no change: it neither reads nor writes names, versions and events.
+So a revision may rewrite those freely. Such a replica still reads `keys`, and uses `usage`,
+`replicas` and `copies`, so a revision may only add to those tables.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +18,14 @@ from sqlalchemy import Connection, text
 
 from adapter_commons.catalog.connections import Database, ResultT
 from adapter_commons.errors import OutageError, StartupError
+
+
+class NewerCatalogError(OutageError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a newer release has upgraded the catalog, so this replica serves only what it knew, "
+            "and nothing was changed; ask a replica of that release, and replace this one"
+        )
 
 
 def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
@@ -37,8 +47,15 @@ def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
 
 
 @contextmanager
-def changing(database: Database) -> Iterator[Connection]:
-    with database.transaction() as db:
+def reading(database: Database, *, long: bool = False) -> Iterator[Connection]:
+    with database.transaction(writes=False, long=long) as db:
+        _check_is_known(db)
+        yield db
+
+
+@contextmanager
+def changing(database: Database, *, long: bool = False) -> Iterator[Connection]:
+    with database.transaction(long=long) as db:
         _check_is_known(db)
         yield db
 
@@ -58,13 +75,13 @@ def change(
         return work(db)
 
 
+def is_known(db: Connection) -> bool:
+    return db.scalar(text("SELECT version_num FROM alembic_version")) in _revisions()
+
+
 def _check_is_known(db: Connection) -> None:
-    """A change by this release could break rules that only a newer one knows."""
-    if db.scalar(text("SELECT version_num FROM alembic_version")) not in _revisions():
-        raise OutageError(
-            "a newer release has upgraded the catalog, and nothing was changed; send changes to a "
-            "replica of that release"
-        )
+    if not is_known(db):
+        raise NewerCatalogError
 
 
 @cache

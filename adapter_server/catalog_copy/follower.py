@@ -10,6 +10,7 @@ from functools import partial
 
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
+from adapter_commons.catalog.upgrades import NewerCatalogError
 from adapter_commons.errors import OutageError, StorageError
 from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.catalog_copy.registry import Registry
@@ -39,7 +40,8 @@ class Follower:
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
         self._reading_since: float | None = None
-        self._failed = False
+        # Why the last poll failed.
+        self._failure: Exception | None = None
         # Until the registry is complete: the names that it has heard of, and those to fetch.
         self._early: set[str] | None = None
         self._wanted: set[str] = set()
@@ -103,7 +105,7 @@ class Follower:
         """After a change of ours. It has been made, even if the catalog cannot be read now."""
         with suppress(StorageError):
             await self.poll()
-        if self._failed:
+        if self._failure:
             self._take({name: entry})
 
     async def take_in_again(self, name: str, entry: Entry) -> None:
@@ -113,8 +115,15 @@ class Follower:
             self._take({name: entry if known.is_transient else known})
 
     def check_in_touch(self) -> None:
-        if self._failed or self._hangs:
+        """Raises unless the keys are up to date, and files can be found in the bucket."""
+        if self._hangs or (self._failure and not isinstance(self._failure, NewerCatalogError)):
             raise OutageError.of("the catalog's database")
+
+    def check_is_current(self) -> None:
+        """Raises unless a name that is unknown here is unknown to the catalog too."""
+        self.check_in_touch()
+        if self._failure:
+            raise NewerCatalogError
 
     @property
     def _hangs(self) -> bool:
@@ -134,15 +143,15 @@ class Follower:
                     changes = dict.fromkeys(self.registry.entries) | changes
                 changes |= await self._fetch(wanted)
             except Exception as error:
-                if not self._failed:
+                if type(error) is not type(self._failure):
                     logger.error("The catalog cannot be read: %r", error.__cause__ or error)
-                self._failed = True
+                self._failure = error
                 raise
             finally:
                 self._reading_since = None
-            if self._failed:
+            if self._failure:
                 logger.warning("The catalog can be read again")
-            self._revision, self._failed = revision, False
+            self._revision, self._failure = revision, None
             self._take(changes)
 
     async def _why_incomplete(self, revision: int) -> str | None:

@@ -54,7 +54,7 @@ class Descriptions:
         await self.follower.try_sync()
         await self.residency.refresh_slots()
         if name not in self.follower.registry.entries:
-            self.follower.check_in_touch()
+            self.follower.check_is_current()
         if name in self.source_errors:
             return self.listed([name], caller)[0]
         return self.of(self.follower.registry.entry(name, caller), caller)

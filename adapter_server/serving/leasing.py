@@ -49,7 +49,7 @@ class Leasing:
         try:
             versions = self._resolve(model, caller, user)
         except NotFoundError:
-            self._follower.check_in_touch()
+            self._follower.check_is_current()
             raise
         shared = (self._residency, self._stats, account or Account())
         try:

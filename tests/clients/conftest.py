@@ -19,10 +19,11 @@ CREATE TEMP TABLE more AS WITH RECURSIVE numbers(n) AS
     (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {MANY - 1})
     SELECT printf('zoo/%04d', n) AS name FROM numbers;
 INSERT INTO names SELECT name, 1, 1, 'api', NULL, 1, NULL, NULL, 1, NULL FROM more;
-INSERT INTO versions SELECT more.name, number, digest, kind, peft_type, size_bytes, virtual_tokens,
+INSERT INTO adapter_versions
+    SELECT more.name, number, digest, kind, peft_type, size_bytes, virtual_tokens,
     rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0, traits,
     labels, source, added_by
-       FROM more, versions;
+       FROM more, adapter_versions;
 """
 
 

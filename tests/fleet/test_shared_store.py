@@ -16,6 +16,7 @@ from alembic.migration import MigrationContext
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Author
 from adapter_commons.catalog.schema import metadata
+from adapter_commons.catalog.upgrades import NewerCatalogError
 from adapter_commons.errors import (
     AdapterError,
     NotFoundError,
@@ -23,6 +24,7 @@ from adapter_commons.errors import (
     StaleError,
     StartupError,
     TooLargeError,
+    UnauthorizedError,
     UnavailableError,
 )
 from adapter_commons.identity.adapter import Basis, Selection
@@ -36,15 +38,14 @@ from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.tenants.ledger import Ledger
+from tests.support.memory_workers import manager_in_memory
 from tests.support.server import ROOT, run_cli, wait_until
-from tests.unit.test_history import (
-    assert_holds_what_revision_004_stored,
-    assert_holds_what_revision_008_stored,
-)
+from tests.unit.test_manager import use
 from tests.unit.test_other_weights import assert_each_server_converts_its_flags, trained
 from tests.unit.test_releases import Name
 from tests.unit.test_store import add, canonical
 from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
+from tests.unit.test_upgrades import REVISIONS, assert_opens_whole
 from tests.unit.test_verdicts import assert_one_proves_and_none_is_stuck
 
 pytestmark = pytest.mark.slow
@@ -139,6 +140,68 @@ def test_the_cache_is_bounded_and_checked_by_digest(fleet, s3):
     store.verify(digests[1])
 
 
+def test_an_entry_that_is_wanted_while_it_is_evicted_stays_or_is_downloaded_again(
+    fleet, monkeypatch
+):
+    digest = digest_of(add(fleet.replica(), "a", canonical(1)))
+    store = fleet.replica(cache_bytes=0).store
+
+    def trim_with_a_request_before(owner, step):
+        """The request arrives once the entry has been chosen, right before that step."""
+
+        def interrupted(*arguments, **options):
+            patch.undo()
+            request.enter_context(store.hold(digest))
+            was_here.append(store.is_here(digest))
+            store.verify(digest)
+            return getattr(owner, step)(*arguments, **options)
+
+        store.verify(digest)
+        with ExitStack() as request, monkeypatch.context() as patch:
+            patch.setattr(owner, step, interrupted)
+            store.trim()
+            assert hash_files(store.path(digest)) == digest
+        store.trim()
+        assert (store.digests(), store.is_here(digest)) == (set(), False)
+
+    was_here = []
+    trim_with_a_request_before(store, "_evict")
+    trim_with_a_request_before(shutil, "rmtree")
+    assert was_here == [True, False]
+
+
+def test_a_load_gets_whole_files_however_the_cache_evicts(fleet, monkeypatch):
+    writer, replica = fleet.replica(), fleet.replica(cache_bytes=0)
+    digests = {f"a{at}": digest_of(add(writer, f"a{at}", canonical(at))) for at in range(4)}
+    store, read = replica.store, []
+
+    async def run():
+        async with manager_in_memory(None, folder=replica) as (manager, workers):
+            check, load = manager.residency.verifier.verify, workers.load
+
+            async def check_and_evict(adapter):
+                await check(adapter)
+                store.trim()
+
+            async def evict_and_load(adapter, packed):
+                store.trim()
+                read.append(hash_files(store.path(adapter.digest)))
+                await load(adapter, packed)
+
+            monkeypatch.setattr(manager.residency.verifier, "verify", check_and_evict)
+            monkeypatch.setattr(workers, "load", evict_and_load)
+            # A request holds its files throughout. A load without one holds them step by step.
+            for name in ("a0", "a1"):
+                assert await use(manager, name) == digests[name]
+            for name in ("a2", "a3"):
+                await manager.residency.warm(manager.registry.version(name).adapter)
+
+    asyncio.run(run())
+    assert read == list(digests.values())
+    store.trim()
+    assert store.digests() == set()
+
+
 def test_collection_spares_what_has_a_version_or_is_held_at_any_replica(fleet):
     ours, theirs = fleet.replica(keep=1), fleet.replica()
 
@@ -200,7 +263,8 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
         add(replica, "old", canonical(1))
         add(replica, "lost", canonical(2))
         await follower.sync()
-        fleet.sql("DELETE FROM versions WHERE name = 'lost'; DELETE FROM names WHERE name = 'lost'")
+        fleet.sql("DELETE FROM adapter_versions WHERE name = 'lost'")
+        fleet.sql("DELETE FROM names WHERE name = 'lost'")
         await follower.sync()
         add(replica, "new", canonical(3))
         await follower.sync()
@@ -209,40 +273,81 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
     assert registry.names == ["new", "old"]
 
 
-def test_a_catalog_of_revision_004_is_upgraded_beside_its_replicas(fleet):
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_the_store_of_a_release_opens_whole(fleet, revision):
+    fleet.restore(f"shared-format-1-catalog-{revision}")
+    files, replica = fleet.weights(), fleet.replica()
+    fleet.sql("UPDATE copies SET keep_until = 0")
+    replica.remote.sweep(())
+    assert fleet.weights() == files
+    assert_opens_whole(replica, revision)
+
+
+def test_an_upgrade_waits_for_a_reader_and_then_fences_off_the_releases_before_011(fleet):
     fleet.restore("shared-format-1-catalog-004")
     with pytest.raises(StartupError, match="not 'other'"):
         fleet.replica(model="other")
     with psycopg.connect(fleet.catalog) as older, ThreadPoolExecutor() as pool:
         assert older.execute("SELECT * FROM alembic_version").fetchall() == [("004",)]
-        columns = [column.name for column in older.execute("SELECT * FROM versions").description]
         older.commit()
-        # The older replica is in the middle of a read, which the upgrade waits for.
         older.execute("SELECT max(revision) FROM names")
         opening = pool.submit(fleet.replica)
         waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
         wait_until(lambda: older.execute(waiting).fetchone()[0])
-        assert older.execute("SELECT count(*) FROM versions").fetchone() == (5,)
+        assert older.execute("SELECT count(*) FROM versions").fetchone() == (7,)
         older.commit()
-        replica = opening.result()
-        assert_holds_what_revision_004_stored(replica)
-
-        # It adds a version, with the columns that it knows.
-        values = ", ".join("4" if name == "number" else name for name in columns)
-        older.execute(
-            f"INSERT INTO versions ({', '.join(columns)}) SELECT {values} FROM versions "
-            "WHERE name = 'a' AND number = 2"
-        )
-        older.execute("UPDATE names SET current_version = 4, last_version = 4 WHERE name = 'a'")
-        older.commit()
-    assert replica.catalog.rollback("a", None).current.number == 3
-    with replica.catalog._database.engine.connect() as db:
-        assert compare_metadata(MigrationContext.configure(db), metadata) == []
+        opening.result()
+        # Those releases read this table before each change, and before they doom a copy.
+        with pytest.raises(psycopg.errors.UndefinedTable):
+            older.execute("SELECT count(*) FROM versions")
 
 
-def test_a_catalog_of_revision_008_opens_whole(fleet):
-    fleet.restore("shared-format-1-catalog-008")
-    assert_holds_what_revision_008_stored(fleet.replica())
+def test_a_replica_that_finds_a_newer_catalog_serves_what_it_knew_and_takes_no_change(fleet):
+    writer, replica = fleet.replica(), fleet.replica()
+    known = {name: digest_of(add(writer, name, canonical(at))) for at, name in enumerate("ab")}
+    secret, _ = writer.catalog.keys.create(NewKey(name="k", prefix="k/"), "admin")
+    catalog = replica.catalog
+
+    async def run():
+        async with manager_in_memory(None, folder=replica) as (manager, _):
+            # The next release keeps versions elsewhere, and it revokes the key.
+            with writer.catalog._database.transaction() as db:
+                db.exec_driver_sql("""
+                    UPDATE alembic_version SET version_num = '999';
+                    DELETE FROM adapter_versions; UPDATE names SET revision = revision + 2;
+                    UPDATE keys SET revision = 2, terms = terms::jsonb || '{"revoked_at": 1}'
+                """)
+            await manager.leasing.catch_up("new")
+            with pytest.raises(NewerCatalogError, match="replace this one"):
+                manager.leasing.lease("new")
+            with pytest.raises(UnauthorizedError):
+                manager.follower.keyring.caller(secret)
+            fleet.let_the_grace_time_pass()
+            replica.remote.sweep(())
+            assert replica.store.digests() == set()
+            assert {name: await use(manager, name) for name in known} == known
+            for change in (
+                manager.changes.remove("a"),
+                manager.changes.add_made("c", lambda: canonical(9)),
+            ):
+                with pytest.raises(NewerCatalogError):
+                    await change
+            manager.ledger.add(ADMIN, "a", 1, 2, 3)
+
+    asyncio.run(run())
+    for refused in (
+        lambda: catalog.keys.create(NewKey(name="l", prefix="l/"), "admin"),
+        lambda: catalog.histories(["a"]),
+        lambda: catalog.is_referenced(known["a"]),
+        catalog.entries,
+        catalog.events.read,
+    ):
+        with pytest.raises(NewerCatalogError):
+            refused()
+    assert len(fleet.weights()) == 2
+    assert [row["requests"] for row in catalog.totals.rows()] == [1]
+    catalog.roster.write("old", {"position": [2, 2]})
+    assert list(catalog.roster.read()) == ["old"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -11,7 +11,7 @@ import yaml
 
 from adapter_commons.catalog.rows import as_row, from_row
 from adapter_commons.errors import AdapterError
-from adapter_commons.identity.adapter import Kind, as_one
+from adapter_commons.identity.adapter import as_one
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import Store, digest_of
 from adapter_server.kinds import read_adapter
@@ -76,11 +76,7 @@ def test_what_is_stored_reads_again_as_itself(mixture, gemma, tmp_path):
                 parts.append(stored)
             row = json.loads(json.dumps(as_row(as_one(parts))))
             assert from_row(row) == as_one(parts)
-            # What a replica of the last release parses.
-            kinds = [
-                kind for r in (row, *row["parts"]) for kind in (r["kind"], r["traits"]["kind"])
-            ]
-            assert Kind.CLASSIFIER not in kinds
+            assert row["kind"] == as_one(parts).kind
 
 
 def test_a_stored_lora_with_many_modules_of_a_lower_rank_reads_again(tmp_path):

@@ -163,7 +163,7 @@ def test_an_earlier_release_s_versions_are_for_the_first_weights(world, tmp_path
 
     async def run():
         async with server(path, old) as first:
-            before = {name: served(first, f"{name}@1") for name in first.registry.names}
+            before = {name: served(first, f"{name}@1") for name in ("a", "dora", "flagged", "pair")}
         async with server(path, new) as second:
             assert served(second, "a@1") == before["a"]
             for name in ("dora", "flagged", "pair"):

@@ -105,7 +105,7 @@ def assert_a_tenants_records_are_bounded(folder, monkeypatch):
     monkeypatch.setattr(removals, "KEPT_REMOVALS", 4)
     catalog, registry = folder.catalog, Registry([])
     add_as(folder, B, "b/x"), catalog.remove("b/x", Origin.API, Author(B))
-    add_as(folder, A, "a/0")
+    first_etag = add_as(folder, A, "a/0").etag
 
     async def run():
         await (lagging := Follower(catalog, registry, registry.apply)).start(may_defer=False)
@@ -125,8 +125,9 @@ def assert_a_tenants_records_are_bounded(folder, monkeypatch):
     assert [event.action for event in catalog.events.read(prefix="b/")] == ["add", "remove"]
     assert len(rows_in(folder, schema.names)) == 4 + 1
     assert registry.names == []
-    # No number is used twice, and other tenants' names still start at 1.
-    assert add_as(folder, ADMIN, "a/0").current.number > 1
+    # No number and no ETag is used twice, and other tenants' names still start at 1.
+    again = add_as(folder, ADMIN, "a/0")
+    assert again.current.number > 1 and again.etag != first_etag
     assert add_as(folder, ADMIN, "b/new").current.number == 1
 
 

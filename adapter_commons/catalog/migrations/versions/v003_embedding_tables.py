@@ -1,4 +1,4 @@
-"""Adds the kind `embedding`. The schema stays, but older releases must refuse the store."""
+"""Adds the kind `embedding`. The schema stays as it is."""
 
 revision = "003"
 down_revision = "002"

@@ -1,8 +1,4 @@
-"""Records what each version replaced, and where a hidden name stood.
-
-Replicas of revision 004 keep running beside it. They leave both columns empty, they do not serve a
-hidden name, and they keep its files, since it still has its versions.
-"""
+"""Records what each version replaced, and where a hidden name stood."""
 
 from alembic import op
 from sqlalchemy import Column, Integer

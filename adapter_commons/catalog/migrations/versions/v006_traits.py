@@ -1,7 +1,4 @@
-"""Adds the kinds `token_rows` and `tokenizer`, vocabularies, heads and scaled LoRAs.
-
-Replicas of revision 005 keep running beside it; `rows.py` says how they read the new versions.
-"""
+"""Adds the kinds `token_rows` and `tokenizer`, vocabularies, heads and scaled LoRAs."""
 
 from alembic import op
 from sqlalchemy import JSON, Column

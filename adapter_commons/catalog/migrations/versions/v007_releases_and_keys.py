@@ -1,8 +1,4 @@
-"""Adds releases, events, keys and usage.
-
-Replicas of earlier revisions keep serving beside it. They answer a split name with its current
-version, they do not serve a name that has no current one, and they know no scoped keys.
-"""
+"""Adds releases, events, keys and usage."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Column, Date, String

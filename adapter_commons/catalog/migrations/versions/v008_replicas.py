@@ -1,4 +1,4 @@
-"""Adds the table in which replicas say how far they are. Those of earlier revisions do not."""
+"""Adds the table in which replicas say how far they are."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Column, String

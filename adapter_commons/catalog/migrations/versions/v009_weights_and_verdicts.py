@@ -1,7 +1,4 @@
-"""Adds the base weights that servers have started with, and the verdicts of start-up proofs.
-
-Replicas of earlier revisions read and write neither.
-"""
+"""Adds the base weights that servers have started with, and the verdicts of start-up proofs."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, String

@@ -1,7 +1,4 @@
-"""Adds the indexes that find a tenant's rows, and the columns that bound them.
-
-Replicas of earlier revisions keep serving beside it, and leave the new columns empty.
-"""
+"""Adds the indexes that find a tenant's rows, and the columns that bound them."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Column, String, text
