@@ -10,6 +10,8 @@ from adapter_commons.worker.step import Stamp, Stamps
 SLOTS_KEY, SCHEDULER_KEY = "adapter_server", "adapter_server_scheduler"
 # There too, an `EngineRoom`. vLLM keys its compiled models by all of these.
 ROOM_KEY = "adapter_server_room"
+# And the value of `--cpu-kernels`.
+CPU_KERNELS_KEY = "adapter_server_cpu_kernels"
 # In GPT-2's config: the place of `scale_attn_by_inverse_layer_idx`, which vLLM refuses.
 SCALES_BY_LAYER = "adapter_server_scales_by_layer"
 # In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.

@@ -121,6 +121,9 @@ def as_flags(
             yield f"{flag}={value if type(value) is str else _json(value)}"
         elif action.nargs == 0 or (action.nargs == "?" and value is True):
             yield from _switch(action, flag, value, what)
+        elif value is False and "off" in (action.choices or ()):
+            # YAML reads the word `off` as false.
+            yield f"{flag}=off"
         elif action.type is json.loads and isinstance(value, list | tuple):
             yield f"{flag}={_json(value)}"
         elif not (adds_up(action) and value in (None, [], (), {})):

@@ -104,6 +104,13 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="on a CPU, store a LoRA's packed form at its first use, so that it loads sooner later",
     )
+    group.add_argument(
+        "--cpu-kernels",
+        choices=("all", "lora", "off"),
+        default="all",
+        help="which of this server's kernels a CPU runs: all that fit the model, only the one for "
+        "LoRAs, or none, so that plain torch applies LoRAs (all)",
+    )
     for flag, default, meaning in _LIMITS:
         group.add_argument(
             flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})"

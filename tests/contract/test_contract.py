@@ -11,7 +11,7 @@ import vllm
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge import importing
-from adapter_server.bridge.contract import frontend, scheduler, worker
+from adapter_server.bridge.contract import cpu, frontend, scheduler, worker
 from adapter_server.bridge.contract.check import NEWEST, OLDEST
 from adapter_server.bridge.contract.source import Source
 from adapter_server.bridge.contract.terms import Patch
@@ -77,7 +77,7 @@ def test_a_patch_whose_target_is_missing_stops_the_start():
 
 def test_each_declared_patch_is_applied():
     code = "".join(file.read_text() for file in (ROOT / "adapter_server/bridge").rglob("*.py"))
-    declared = {**vars(frontend), **vars(scheduler), **vars(worker)}
+    declared = {**vars(cpu), **vars(frontend), **vars(scheduler), **vars(worker)}
     names = [name for name, term in declared.items() if isinstance(term, Patch)]
     assert names
     assert [name for name in names if f"patches.{name}" not in code] == []

@@ -51,6 +51,7 @@ def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo,
             assert_parity(server, llama_zoo, [name, f"{name}+short", "base"], dtype=dtype)
 
     with serve("float32") as server:
+        assert server.log.count("INFO CPU kernels: LoRA kernel on; packed weights") == 1
         time.sleep(_TRUSTED_SECONDS)
         use_all()
         first, entry = copies(), tmp_path / "adapters" / server.show("qv")["digest"]

@@ -41,7 +41,7 @@ class BrokenWorker(AdapterWorker):
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
         self.fault = os.environ.get("FAULT")
-        writer, kernel = self._holders.get(Kind.PREFIX), self._loras.kernel._kernel
+        writer, kernel = self._holders.get(Kind.PREFIX), self._loras.wrapper.kernel
         step, plan = self._steps.step, kernel.plan
 
         def misplaced(segment):
@@ -132,9 +132,9 @@ class UnmendedWorker(AdapterWorker):
     """Has the faults of vLLM's layers that `tests/support/old_faults.py` puts back."""
 
     def load_model(self, *args, **kwargs):
-        worker = import_module("adapter_server.bridge.worker.worker")
+        mends = import_module("adapter_server.bridge.worker.cpu.mends")
         layout = import_module("adapter_server.bridge.worker.lora.layout")
-        worker.flatten_rotary_inputs, layout._keys_that_are_values = lambda: None, lambda *_: []
+        mends.flatten_rotary_inputs, layout._keys_that_are_values = lambda: None, lambda *_: []
         super().load_model(*args, **kwargs)
 
     def unread_weights(self):

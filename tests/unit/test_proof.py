@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -172,8 +173,10 @@ def test_a_verdict_holds_only_for_the_flags_that_change_the_arithmetic(tiny_llam
         ["--compilation-config", '{"custom_ops": ["none"]}'],
         ["--hf-overrides", '{"rms_norm_eps": 0.1}'],
         ["--no-enable-lora"],
+        ["--cpu-kernels", "lora"],
     ):
         assert key_of(setting(*flags)) != usual, flags
+    assert setting("--cpu-kernels", "off").for_miniature(Path(), Path()).cpu_kernels == "off"
 
 
 def test_what_a_quantised_models_miniature_lacks_is_named(tiny_llama):

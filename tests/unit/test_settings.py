@@ -233,6 +233,17 @@ def test_cpu_defaults_yield_to_flags(settle):
     assert (flags.block_size, flags.kv_cache_memory_bytes) == (64, None)
 
 
+def test_cpu_kernels_are_chosen_in_yaml_and_python_and_only_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(current_platform), "is_cpu", lambda _: True)
+    assert parse_yaml(tmp_path, "model: m\ncpu-kernels: off").cpu_kernels == "off"
+    assert parse_settings("m", {"cpu_kernels": "lora"}).cpu_kernels == "lora"
+    monkeypatch.setattr(type(current_platform), "is_cpu", lambda _: False)
+    monkeypatch.setattr(type(current_platform), "is_cuda_alike", lambda _: True)
+    assert parse_serve_flags(["m"]).cpu_kernels == "all"
+    with pytest.raises(StartupError, match="--cpu-kernels is only for a CPU"):
+        parse_serve_flags(["m", "--cpu-kernels", "off"])
+
+
 def test_a_worker_that_would_ignore_adapters_is_refused(settle):
     with pytest.raises(StartupError, match="would not apply adapters"):
         settle("--worker-cls", "vllm.v1.worker.gpu_worker.Worker")

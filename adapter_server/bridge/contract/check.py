@@ -4,14 +4,14 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from adapter_server.bridge.contract import frontend, scheduler, text, worker
+from adapter_server.bridge.contract import cpu, frontend, scheduler, text, worker
 from adapter_server.bridge.contract.source import Source
 from adapter_server.bridge.contract.terms import Use
 
 OLDEST, NEWEST = "0.32", "0.36"
 TERMS = [
     term
-    for module in (frontend, scheduler, text, worker)
+    for module in (cpu, frontend, scheduler, text, worker)
     for term in (*vars(module).values(), *module.USES)
     if isinstance(term, Use)
 ]

@@ -1,4 +1,4 @@
-"""What the workers patch and use in vLLM."""
+"""What the workers patch and use in vLLM. `cpu.py` has what only a CPU needs."""
 
 from adapter_server.bridge.contract.terms import Patch, Use
 
@@ -19,11 +19,7 @@ _LOCKSTEP = "A rank that has failed must not leave the others waiting."
 _SCALE = "DoRA, IA3, and saved biases and norms scale and shift each token's row here."
 _MOE = "model_executor.layers.fused_moe"
 _NO_EXPERTS = "With any LoRA, experts get slow kernels and large slots, and a CPU has neither."
-_CPU_EXPERTS = "A CPU's kernel for experts takes no LoRA, and packs their weights."
-_SCHEDULE_ATTENTION = "cpu_attn_get_scheduler_metadata(num_reqs, ..., causal, kv_cache_dtype)"
 _MAMBA = "model_executor.layers.mamba.mamba_mixer"
-_NO_SCAN = "A CPU has no kernel for the recurrence of the first Mamba."
-_OUR_KERNEL = "The CPU kernel copies weights per token, and gives base requests the last slot."
 
 V2_EMBED = Patch(
     "v1.worker.gpu.model_states.default:DefaultModelState.prepare_inputs_embeds"
@@ -83,9 +79,6 @@ EMBED = Patch(
     "An added token has no row in the base model's table.",
 )
 SCALE_LINEAR = Patch(f"{_LORA_LAYER}.apply(x, bias)", _SCALE)
-ROUND_ONCE = Patch(
-    f"{_LORA_LAYER}.apply(x, bias)", "It rounds both before and after it adds a LoRA."
-)
 SCALE_NORM = Patch("model_executor.layers.layernorm:RMSNorm.forward", _SCALE)
 WRAP_MODEL = Patch(
     f"{_V2}.load_lora_model(model, ...)",
@@ -102,63 +95,15 @@ READ_LORA = Patch(
 )
 EXPERTS_CONFIG = Patch(f"{_MOE}.layer:FusedMoEConfig", _NO_EXPERTS)
 FIND_KERNELS = Patch(f"{_LORAS}._get_punica_wrapper(module_name)", _NO_EXPERTS)
-PACK_EXPERTS = Patch(
-    f"{_MOE}.experts.cpu_moe:CPUUnquantizedExperts.process_weights_after_loading(layer)",
-    _CPU_EXPERTS,
-)
-RUN_EXPERTS = Patch(
-    f"{_MOE}.routed_experts:RoutedExperts.forward_modular(x, topk_weights, topk_ids, ...)",
-    _CPU_EXPERTS,
-)
 IMAGE_POSITIONS = Patch(
     "model_executor.models.interfaces:SupportsMRoPE.get_mrope_input_positions"
     "(input_tokens, mm_features)",
     "Behind a soft prompt, PEFT counts an image's positions as those of a text.",
 )
-WRAP_LAYER = Patch("lora.model_manager:from_layer(layer, max_loras, ...)", _OUR_KERNEL)
-LORA_DEVICE = Patch(
-    "lora.layers.base_linear:_get_lora_device(base_layer)",
-    "It reads a weight that the CPU's kernel for 8-bit integers has taken away.",
-)
-KERNELS = Patch(f"{_LORAS}.punica_wrapper_mapping", _OUR_KERNEL)
-FILL_SLOT = Patch(f"{_LORA_LAYER}.set_lora(index, lora_a, lora_b)", _OUR_KERNEL)
-CLEAR_SLOT = Patch(f"{_LORA_LAYER}.reset_lora(index)", _OUR_KERNEL)
-CPU_NORM = Patch(
-    "model_executor.layers.layernorm:RMSNorm.forward",
-    "A CPU leaves the fused kernel to a compiler that LoRA turns off.",
-)
-CPU_LINEAR = Patch(
-    "model_executor.layers.utils:dispatch_cpu_unquantized_gemm.cpu_linear",
-    "Without 16-bit instructions, torch multiplies a batch one dot product at a time.",
-)
-CHOOSE_PRODUCT = Patch(
-    "model_executor.layers.utils:dispatch_cpu_unquantized_gemm(layer, remove_weight)",
-    "With AVX2 alone, 16-bit weights are read at a third of the speed of memory.",
-)
-DECODE = Patch(
-    "model_executor.models.llama:LlamaModel.forward"
-    "(input_ids, positions, intermediate_tensors, inputs_embeds, ...)",
-    "Python's dispatch takes most of a step with few tokens. We repeat this release's layers.",
-    until="0.32",
-)
-GEMMA_3_WEIGHTS = Patch(
-    "model_executor.models.gemma3_mm:Gemma3ForConditionalGeneration.load_weights(weights)",
-    "Transformers now saves the vision tower without `vision_model` in its names.",
-)
 LOAD_WEIGHTS = Patch(
     "model_executor.models.llama:LlamaForCausalLM.load_weights(weights)",
-    "Any model's loader may pass over a tensor, such as a bias that its layer lacks, in silence.",
-)
-CPU_ROTARY = Patch(
-    "model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu"
-    "(positions, query, key)",
-    "Its kernel misreads inputs that have a dimension for the head.",
-)
-SCAN_PROMPTS = Patch(f"{_MAMBA}:selective_scan_fn", _NO_SCAN, until="0.34")
-SCAN_TOKEN = Patch(f"{_MAMBA}:selective_state_update", _NO_SCAN, until="0.34")
-GROUP_EXPERTS = Patch(
-    f"{_MOE}.router.cpu_router:CPURouter.use_grouped_topk",
-    "Only its routing by groups applies a correction bias, or takes sigmoid scores.",
+    "Any model's loader may pass over a tensor, such as a bias that its layer lacks, in silence. "
+    "Gemma 3's does not know the names under which Transformers now saves its vision tower.",
 )
 BUILD_MAMBA_2 = Patch(
     "model_executor.models.mamba2:Mamba2Model.__init__",
@@ -167,11 +112,6 @@ BUILD_MAMBA_2 = Patch(
 RUN_MAMBA_2 = Patch(
     f"{_MAMBA}2:MambaMixer2.conv_ssm_forward(projected_states, output)",
     "It ignores the limits of the time step.",
-)
-STATE_CACHE = Patch(
-    f"{_MAMBA}2:MambaMixer2.get_kv_cache_spec(vllm_config)",
-    "A CPU cannot save a state within a step, so a prompt that fills a block kills the engine.",
-    until="0.34",
 )
 NORM_GROUPS = Patch(f"{_MAMBA}2:Mixer2RMSNormGated.n_groups", "Transformers may have no groups.")
 SCALE_ATTENTION = Patch(
@@ -182,11 +122,6 @@ BLOOM_GELU = Patch(
     "model_executor.models.bloom:BloomMLP.gelu_impl", "Bloom was trained with the tanh form."
 )
 ATTEND = Patch(f"{_ATTENTION}.forward(query, key, value, ...)", "Activations use no KV cache.")
-CALL_DIRECTLY = Patch(
-    f"{_ATTENTION}.use_direct_call",
-    "Only a compiler needs attention to be an operator, and its dispatch is slow.",
-    until="0.32",
-)
 RECORD = Patch(
     "v1.attention.backend:AttentionImpl.forward(layer, query, key, value, ...)",
     "The self-check makes a prefix of real keys and values. On a CPU, images cannot look ahead.",
@@ -208,12 +143,6 @@ USES = (
     Use("v1.core.sched.output:NewRequestData", "mm_features"),
     Use("multimodal.inputs:PlaceholderRange", "offset length is_embed extract_embeds_range()"),
     Use("config:ModelConfig", "is_mm_prefix_lm uses_mrope"),
-    Use("_custom_ops", _SCHEDULE_ATTENTION, until="0.33"),
-    Use("_cpu_ops", _SCHEDULE_ATTENTION, since="0.34"),
-    Use(
-        "v1.attention.backends.cpu_attn:CPUAttentionMetadata",
-        "num_actual_tokens query_start_loc seq_lens block_table scheduler_metadata causal",
-    ),
     Use(
         f"{_MOE}.config:FusedMoEConfig",
         "is_lora_enabled hidden_dim_unpadded intermediate_size_per_partition_unpadded num_experts "
@@ -231,10 +160,6 @@ USES = (
     Use("model_executor.models.falcon:FalconAttention", "query_key_value total_num_kv_heads"),
     Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
     Use("config:ModelConfig", "enable_prompt_embeds model_arch_config"),
-    Use(
-        f"{_MOE}.router.cpu_router:CPURouter",
-        "num_expert_group topk_group scoring_func e_score_correction_bias custom_routing_function",
-    ),
     Use("model_executor.models.llama4:Llama4ForCausalLM", "permute_qk_weight_for_rotary"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
     Use(
@@ -250,17 +175,11 @@ USES = (
     Use(_LORAS, "lora_index_to_id lora_slots modules packed_modules get_adapter"),
     Use(_LORA_LAYER, "set_mapping slice_lora_a slice_lora_b lora_a_stacked output_slices"),
     Use("lora.lora_model:LoRAModel", "from_lora_tensors(lora_model_id, tensors, peft_helper, ...)"),
-    Use(
-        "lora.punica_wrapper.punica_cpu:PunicaWrapperCPU",
-        "update_metadata(mapping, lora_index_to_id, ...) "
-        "add_lora_linear(y, x, lora_a_stacked, ...)",
-    ),
     Use(_ATTENTION, "impl sliding_window kv_cache kv_sharing_target_layer_name head_size_v"),
     Use(
         "v1.attention.backends.flash_attn:FlashAttentionImpl",
         "do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)",
     ),
     Use("distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector", "_connectors"),
-    Use("forward_context:ForwardContext", "attn_metadata slot_mapping", until="0.32"),
     Use("forward_context", "set_forward_context(attn_metadata, vllm_config, ..., skip_compiled)"),
 )

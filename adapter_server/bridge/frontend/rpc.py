@@ -61,6 +61,10 @@ class EngineWorkers:
     async def model_problem(self) -> str | None:
         return next(filter(None, await self._call("model_problem")), None)
 
+    async def backend_summary(self) -> str | None:
+        summary: str | None = (await self._call("backend_summary"))[0]
+        return summary
+
     async def packed_form(self) -> str | None:
         """None if LoRAs get no packed copies. Of several engines, only one would tell its form."""
         parallel = self.engine.vllm_config.parallel_config

@@ -1,7 +1,6 @@
 """Has vLLM's layers of Mamba 2 compute what those of Transformers do."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,15 +18,6 @@ def match_mamba_2(mixer: Any, config: Any) -> None:
         least, most = config.time_step_min, math.inf
     if least or most < math.inf:
         _limit_time_step(mixer, least, most)
-    if mixer.dt_bias.is_cpu and patches.STATE_CACHE.applies:
-        patches.STATE_CACHE.around(mixer)(_without_checkpoints)
-
-
-def _without_checkpoints(describe: Any, config: Any) -> Any:
-    """The scheduler then ends a step at each block whose state the prefix cache is to keep."""
-    return replace(
-        describe(config), num_prefill_checkpoint_blocks=0, prefill_checkpoint_alignment=None
-    )
 
 
 def _limit_time_step(mixer: Any, *limits: float) -> None:

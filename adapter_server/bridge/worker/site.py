@@ -11,10 +11,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from adapter_commons.worker.holder import Site
-from adapter_cpu.linear.widened import needs_widening, widened_linear
 from adapter_server.bridge import messages
 from adapter_server.bridge.cache_shape import cache_shape
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.worker.backend import Backend
 from adapter_server.bridge.worker.head import head_of
 from adapter_server.bridge.worker.lora.layers import one_of_each
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
@@ -31,13 +31,12 @@ def embed_added_tokens_as_the_last(model: Any, vocabulary: int) -> None:
 def describe_site(
     model: Any,
     config: Any,
-    device: torch.device,
+    backend: Backend,
     loras: LoadedLoras | None,
 ) -> Site:
     """`config` is the `VllmConfig`."""
     facts, group, room = config.model_config, get_tp_group(), messages.engine_room(config)
-    scales = loras.scales if loras else None
-    widens = device.type == "cpu" and needs_widening(facts.dtype)
+    device, scales = backend.runner.device, loras.scales if loras else None
     shape = cache_shape(facts)
     first = group.rank_in_group * shape.heads // group.world_size
 
@@ -59,7 +58,7 @@ def describe_site(
         room.extra_tokens,
         scales is not None,
         {name: len(each.norm.weight) for name, each in scales.norms.items()} if scales else {},
-        widened_linear if widens else torch.nn.functional.linear,
+        backend.linear,
         dict(islice(loras.experts.shapes.items(), 2)) if loras else {},
     )
 

@@ -1,5 +1,6 @@
-"""Notes the tensors of the base checkpoint that vLLM's model passes over as it loads."""
+"""Has vLLM's model read the tensors of the base checkpoint, and notes those it passes over."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,12 +27,20 @@ def noting_unread_weights(config: Any) -> Iterator[set[str]]:
         # A draft model of the same class loads second.
         watches.append(watch := _Watch(set() if watches else unread))
         with watch:
-            loaded = load(model, watch.tagged(weights), *args, **kwargs)
+            loaded = load(model, _renamed(model, watch.tagged(weights)), *args, **kwargs)
             adopted = set(_adopt_routing_biases(model, watch.routing_biases))
         return loaded and loaded | adopted
 
     with patches.LOAD_WEIGHTS.during(get_model_cls(config), load_watched):
         yield unread
+
+
+def _renamed(model: Any, weights: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Transformers now saves Gemma 3's vision tower without `vision_model` in its names."""
+    if type(model).__name__ != "Gemma3ForConditionalGeneration":
+        return weights
+    tower = re.compile(r"vision_tower\.(?!vision_model\.)")
+    return ((tower.sub("vision_tower.vision_model.", name), weight) for name, weight in weights)
 
 
 def _adopt_routing_biases(model: Any, biases: dict[str, torch.Tensor]) -> Iterator[str]:

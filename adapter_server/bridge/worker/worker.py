@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load, load_file, save
 from vllm.config import set_current_vllm_config
 from vllm.lora.request import LoRARequest
-from vllm.platforms import current_platform
 
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
@@ -26,18 +25,12 @@ from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
-from adapter_server.bridge.worker.base_layers import (
-    flatten_rotary_inputs,
-    match_transformers,
-    reading_new_names,
-    too_few_positions,
-)
-from adapter_server.bridge.worker.cpu.image_attention import ImageAttention
-from adapter_server.bridge.worker.cpu.layers import speed_up_layers
+from adapter_server.bridge.worker.backend import PlatformWorker, backend_for
+from adapter_server.bridge.worker.base_layers import match_transformers, too_few_positions
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.images import count_positions_like_peft
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
-from adapter_server.bridge.worker.lora.setup import LoraSetup
+from adapter_server.bridge.worker.lora.setup import attach_loras, loading_with_lora
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
@@ -53,23 +46,12 @@ from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
 from prompt_adapter.soft.overlay import Overlay
 
-if current_platform.is_cpu():
-    from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
-
-    from adapter_server.bridge.worker.cpu.direct_pass import DirectPass, direct_pass
-    from adapter_server.bridge.worker.cpu.packed_files import packed_form, read_packed, write_packed
-    from adapter_server.bridge.worker.cpu.packing import packing_weights
-else:
-    from vllm.v1.worker.gpu_worker import Worker as PlatformWorker
-
 
 class AdapterWorker(PlatformWorker):
     # Only with LoRA, and only with prefixes.
     _loras: LoadedLoras
     _prefix_layers: PrefixLayers
     _head: Head | None = None
-    _images: ImageAttention | None = None
-    _direct: "DirectPass | None" = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # With this, a runner embeds each step's tokens into a buffer before it calls the model.
@@ -93,14 +75,11 @@ class AdapterWorker(PlatformWorker):
                 f"vLLM's {type(runner).__name__} has no prompt embeds, which soft prompts need; "
                 "use an engine that docs/install.md lists"
             )
-        if current_platform.is_cpu():
-            flatten_rotary_inputs()
-        setup = LoraSetup(runner, self.device)
+        self._backend = backend = backend_for(runner)
         with (
-            reading_new_names(self.model_config),
             noting_unread_weights(self.model_config) as self._unread,
-            packing_weights(config) if current_platform.is_cpu() else nullcontext(),
-            setup.loading() if self.lora_config else nullcontext(),
+            backend.loading(),
+            loading_with_lora(runner) if self.lora_config else nullcontext(),
         ):
             super().load_model(*args, **kwargs)
         model, room = self.get_model(), messages.engine_room(config)
@@ -109,16 +88,11 @@ class AdapterWorker(PlatformWorker):
             embed_added_tokens_as_the_last(model, room.vocabulary)
         if self.model_config.uses_mrope:
             count_positions_like_peft(model)
-        if current_platform.is_cpu():
-            speed_up_layers(model, config)
-            if self.model_config.is_mm_prefix_lm:
-                self._images = ImageAttention(model)
+        backend.loaded(model)
         with set_current_vllm_config(config):
-            if loras := setup.slots() if self.lora_config else None:
+            if loras := attach_loras(runner, backend) if self.lora_config else None:
                 self._loras = loras
-            if current_platform.is_cpu():
-                self._direct = direct_pass(model, config, loras)
-            self._site = describe_site(model, config, self.device, loras)
+            self._site = describe_site(model, config, backend, loras)
             holders = {
                 Kind(kind): KINDS[Kind(kind)].hold(self._site, *slots)
                 for kind, slots in config.additional_config[messages.SLOTS_KEY].items()
@@ -131,12 +105,13 @@ class AdapterWorker(PlatformWorker):
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         """Only vLLM's dev mode calls it."""
-        if any(hasattr(layer, "panels") for layer in self.get_model().modules()):
+        if self._backend.has_packed_weights:
             raise RuntimeError("this CPU holds the weights packed; restart on the new ones")
         super().reload_weights(*args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
+        self._backend.warmed_up(self._loras if self.lora_config else None)
         # Only now, since the warm-up's made-up rows would look broken.
         self._hooks.report_overflows(self.model_runner, self._overflow)
         # The kernels for experts and for latent attention read each token's mapping even so.
@@ -146,8 +121,7 @@ class AdapterWorker(PlatformWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._steps.track(scheduler_output)
-        if self._images:
-            self._images.track(scheduler_output)
+        self._backend.track(scheduler_output)
         if self.lora_config:
             self._loras.track(scheduler_output)
         return super().execute_model(scheduler_output)
@@ -158,23 +132,21 @@ class AdapterWorker(PlatformWorker):
         return True
 
     def packed_form(self) -> str | None:
-        is_possible = self.lora_config and current_platform.is_cpu()
-        return packed_form(self._loras, self.vllm_config) if is_possible else None
+        return files.form() if (files := self._backend.packed_files) else None
 
     @last_rank_raises
     def add_packed_lora(self, file: str, *fields: Any) -> None:
-        read_packed(self._loras, LoRARequest(*fields), Path(file))
+        self._backend.packed_files.read(LoRARequest(*fields), Path(file))
 
     @last_rank_raises
     def add_and_pack_lora(self, file: str, *fields: Any) -> None:
         if is_linear_only(self._read_lora(request := LoRARequest(*fields))):
-            write_packed(self._loras, request, Path(file))
+            self._backend.packed_files.write(request, Path(file))
 
     @last_rank_raises
     def remove_lora(self, lora_id: int) -> bool:
         self._vocabulary.drop(digest := self._loras.drop(lora_id))
-        if self._direct:
-            self._direct.soft_rows.drop(digest)
+        self._backend.forget(digest)
         return True
 
     @last_rank_raises
@@ -191,11 +163,13 @@ class AdapterWorker(PlatformWorker):
     def drop_adapter(self, digest: str) -> None:
         for holder in self._holders.values():
             holder.drop(digest)
-        if self._direct:
-            self._direct.soft_rows.drop(digest)
+        self._backend.forget(digest)
 
     def unread_weights(self) -> list[str]:
         return sorted(self._unread)
+
+    def backend_summary(self) -> str | None:
+        return self._backend.summary()
 
     def model_problem(self) -> str | None:
         return too_few_positions(self.get_model(), self.model_config.max_model_len)
@@ -205,7 +179,7 @@ class AdapterWorker(PlatformWorker):
         model, self._recording = self.get_model(), ExitStack()
         for module in (each for each in model.modules() if hasattr(each, "do_not_compile")):
             self._recording.enter_context(patch.object(module, "do_not_compile", True))
-        self._recording.enter_context(patch.object(self, "_direct", None))
+        self._recording.enter_context(self._backend.through_modules())
         self._recorded = self._recording.enter_context(recording(model))
 
     def recorded_layers(self) -> bytes:
@@ -275,13 +249,9 @@ class AdapterWorker(PlatformWorker):
 
     def _edit_batch(self, *batch: Any) -> None:
         step = self._steps.step(*batch)
-        if self._images:
-            self._images.plan(*batch[:3])
+        self._backend.plan(step, batch)
         if self._head:
             self._head.step = step
-        if self._direct:
-            self._direct.step = step
-            self._direct.read = v1.read_rows(self.model_runner) if self._hooks is v1 else None
         self._edit(step)
         self._overflow.note(step.embeds)
 

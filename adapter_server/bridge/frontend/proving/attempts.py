@@ -156,16 +156,16 @@ def _quietly() -> Iterator[None]:
         transformers_log.is_progress_bar_enabled(),
         transformers_log.get_verbosity(),
     )
-    changes = logging.getLogger("adapter_server.releases")
-    level = changes.level
+    events = logging.getLogger("adapter_server")
+    level = events.level
     transformers_log.disable_progress_bar()
     transformers_log.set_verbosity_error()
-    changes.setLevel(logging.ERROR)
+    events.setLevel(logging.ERROR)
     try:
         with without_warnings(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        changes.setLevel(level)
+        events.setLevel(level)
         transformers_log.set_verbosity(verbosity)
         if had_bars:
             transformers_log.enable_progress_bar()

@@ -161,6 +161,7 @@ class Setting:
     def _kept(self) -> dict[str, Any]:
         names = {field.name for field in fields(AsyncEngineArgs)} & vars(default_flags()).keys()
         kept = {name: getattr(self.args, name) for name in names if not _DROPPED.fullmatch(name)}
+        kept["cpu_kernels"] = self.args.cpu_kernels
         # A draft model would not fit the miniature.
         if (kept["speculative_config"] or {}).get("method") != "ngram":
             kept |= {name: None for name in kept if name.startswith("spec_")}

@@ -25,7 +25,7 @@ from adapter_server.bridge.frontend.startup.obstacles import (
     why_model_takes_no_prefix,
     why_tokenizers_are_off,
 )
-from adapter_server.bridge.messages import ROOM_KEY, SLOTS_KEY, EngineRoom
+from adapter_server.bridge.messages import CPU_KERNELS_KEY, ROOM_KEY, SLOTS_KEY, EngineRoom
 from adapter_server.kinds import KINDS, extra_tokens_for
 from adapter_server.startup.memory import free_memory
 
@@ -124,6 +124,7 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     if not limits.rooms[Kind.PREFIX].off:
         flags.kv_transfer_config = _with_prefix_connector(args.kv_transfer_config)
     if current_platform.is_cpu():
+        flags.additional_config[CPU_KERNELS_KEY] = args.cpu_kernels
         # LoRA turns compilation off there anyway, but only this turns vLLM's own kernels on.
         flags.enforce_eager = args.enforce_eager or flags.enable_lora
         flags.disable_chunked_mm_input = args.disable_chunked_mm_input or config.is_mm_prefix_lm

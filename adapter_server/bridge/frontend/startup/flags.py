@@ -122,6 +122,8 @@ def _without_effect(args: Namespace) -> Iterator[str]:
     for name in () if args.catalog else ("cache_dir", "max_cache_mib"):
         if getattr(args, name) != getattr(default_flags(), name):
             yield f"--{name.replace('_', '-')} is only for an s3:// store; leave it out"
+    if args.cpu_kernels != "all" and not current_platform.is_cpu():
+        yield "--cpu-kernels is only for a CPU, and this vLLM runs on a GPU; leave it out"
     for key in args.override_generation_config or ():
         alone = SimpleNamespace(generation_config="vllm", override_generation_config={key: 1})
         # Llama 4 reads the second by itself.

@@ -3,6 +3,7 @@
 Each kind makes up adapters whose effect is known, and they must score a text as they claim.
 """
 
+import logging
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -21,6 +22,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, u
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.kinds import KINDS
 
+logger = logging.getLogger(__name__)
 FAILED = "the start-up self-check failed"
 _PROBE_TOKENS = 8
 _NEIGHBOUR_TOKENS = 128
@@ -36,6 +38,8 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
     """Raises `StartupError` unless every probe passes."""
     if problem := await workers.model_problem():
         raise StartupError(problem)
+    if summary := await workers.backend_summary():
+        logger.info("%s", summary)
     one_more = vocabularies.build(limits.vocabulary + 1)
     for name, room in limits.rooms.items():
         kind, trial = KINDS[name], _Trial(workers, room.slot_size or _PROBE_TOKENS)

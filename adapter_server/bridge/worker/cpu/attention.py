@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backends import cpu_attn
 
 from adapter_cpu.decoder.attention_loops import STEP
 from adapter_cpu.decoder.stages import address
@@ -29,9 +30,7 @@ class OwnAttention:
     def fits(self, tokens: int) -> bool:
         """Whether it can stand in for vLLM's attention in the step that is about to run."""
         first, steps = self._layers[0], get_forward_context().attn_metadata
-        # vLLM can share one query's keys among the threads.
-        is_short = tokens * first.num_kv_heads < torch.get_num_threads()
-        if is_short or not self._is_plain or patches.RECORD.is_on(first.impl):
+        if not self._is_plain or patches.RECORD.is_on(first.impl):
             return False
         step, cache = steps[first.layer_name], first.kv_cache
         return (
@@ -70,6 +69,31 @@ class OwnAttention:
             *(size * layout[0], size * layout[1], kv_heads, impl.num_heads // kv_heads),
             *(block, impl.head_size, impl.scale),
         )
+
+
+def scheduled(
+    layer: Any, dtype: torch.dtype, starts: Sequence[int], lengths: Sequence[int], *, causal: bool
+) -> dict[str, Any]:
+    """The fields of a `CPUAttentionMetadata` for requests that vLLM's runner has not planned."""
+    shared = {
+        "query_start_loc": torch.tensor(starts, dtype=torch.int32),
+        "seq_lens": torch.tensor(lengths, dtype=torch.int32),
+        "causal": causal,
+    }
+    impl = layer.impl
+    schedule = cpu_attn.ops.cpu_attn_get_scheduler_metadata(
+        num_reqs=len(lengths),
+        num_heads=impl.num_heads,
+        num_kv_heads=impl.num_kv_heads,
+        head_dim=impl.head_size,
+        dtype=dtype,
+        sliding_window_size=impl.sliding_window,
+        isa=layer.isa,
+        enable_kv_split=False,
+        kv_cache_dtype=impl.kv_cache_dtype,
+        **shared,
+    )
+    return {"num_actual_tokens": starts[-1], "scheduler_metadata": schedule, **shared}
 
 
 def _is_plain(layer: Any) -> bool:

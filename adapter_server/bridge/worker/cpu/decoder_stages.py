@@ -7,37 +7,47 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from adapter_cpu.decoder.stages import Stage, attending, product
 from adapter_cpu.native.primitives import row_dtype
 from adapter_cpu.native.records import Op
 from adapter_cpu.native.tiles import PANEL
+from adapter_server.bridge.contract.cpu import DIRECT_MODULES
+from adapter_server.bridge.worker.cpu.norm import FusedRMSNorm
 from adapter_server.bridge.worker.cpu.packing import is_packed
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 
-# vLLM's classes whose layers are those below.
-_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+def why_no_stages(model: Any) -> str | None:
+    """The stages repeat the `forward` methods of a few of vLLM's modules, whoever inherits them."""
+    if not (_is_repeated(model) and _is_repeated(model.model)):
+        return f"it does not know the layers of vLLM's {type(model).__name__}"
+    return next(filter(None, map(_why_not_plain, model.model.layers)), None)
 
 
-def has_stages(model: Any) -> bool:
-    return type(model).__name__ in _MODELS and all(map(_is_plain, model.model.layers))
+def _is_repeated(module: Any) -> bool:
+    return type(module).forward.__module__ in DIRECT_MODULES
 
 
-def _is_plain(layer: Any) -> bool:
+def _why_not_plain(layer: Any) -> str | None:
+    if not (_is_repeated(layer) and _is_repeated(layer.self_attn) and _is_repeated(layer.mlp)):
+        return f"it does not know the layers of vLLM's {type(layer).__name__}"
     attention, mlp, rotary = layer.self_attn, layer.mlp, layer.self_attn.rotary_emb
-    linears = map(_base, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj))
-    return (
-        all(map(_has_whole_panels, linears))
-        and attention.attn.attn_type == "decoder"
-        and getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
-        and rotary.is_neox_style
-        and rotary.rotary_dim == rotary.head_size
-    )
-
-
-def _has_whole_panels(linear: Any) -> bool:
-    return is_packed(linear) and all(width % PANEL == 0 for width in linear.output_partition_sizes)
+    norms = (each for name, each in layer.named_modules() if name.endswith("norm"))
+    is_usual = all(type(norm) is FusedRMSNorm and norm.is_plain for norm in norms)
+    if not (is_usual and type(mlp.act_fn) is SiluAndMul and attention.attn.attn_type == "decoder"):
+        return "it lacks this model's kind of norm, activation or attention"
+    linears = [*map(_base, (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj))]
+    if not all(map(is_packed, linears)):
+        return "it takes no quantised layers"
+    if any(width % PANEL for linear in linears for width in linear.output_partition_sizes):
+        return f"a layer's width is no multiple of {PANEL}"
+    is_usual = getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
+    if not (is_usual and rotary.is_neox_style and rotary.rotary_dim == rotary.head_size):
+        return "it lacks this model's kind of rotary embedding"
+    return None
 
 
 def _base(linear: Any) -> Any:
@@ -111,5 +121,5 @@ class DecoderStages:
 
     def _linear(self, op: Op, linear: Any, x: torch.Tensor, y: torch.Tensor) -> list[Stage]:
         base, loras = _base(linear), self._loras
-        parts = loras.kernel.parts_of(linear) if loras and linear is not base else range(0)
+        parts = loras.wrapper.parts_of(linear) if loras and linear is not base else range(0)
         return product(op, x, y, base.panels, base.bias, parts)

@@ -10,10 +10,10 @@ from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from adapter_commons.identity.checkpoint import LinearShape
-from adapter_cpu.linear.widened import needs_widening, widened_linear
-from adapter_cpu.lora.experts import ACTIVATIONS, ExpertFactors, PlainExperts
+from adapter_cpu.lora.experts import ACTIVATIONS, ExpertFactors, Linear, PlainExperts
 from adapter_cpu.lora.factors import FactorPair
-from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.contract import cpu as patches
+from adapter_server.bridge.contract import worker as worker_patches
 from adapter_server.bridge.worker.lora.experts import expert_shapes
 from lora_bridge.factors import Factors
 
@@ -21,9 +21,9 @@ from lora_bridge.factors import Factors
 class CpuExperts:
     """Stands where `Experts` does. It keeps a second copy of all experts' weights."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, linear: Linear) -> None:
         self.shapes: dict[str, LinearShape] = {}
-        self._dtype = dtype
+        self._dtype, self._linear = dtype, linear
         self._plain: dict[Any, PlainExperts] = {}
         # By layer, the names of its two matrices and its `FusedMoEConfig`.
         self._layers: dict[str, tuple[list[str], Any]] = {}
@@ -42,7 +42,7 @@ class CpuExperts:
                     [layer.w13_weight.data.clone(), layer.w2_weight.data.clone()],
                     [b if b is None else b.clone() for b in (kernel.w1_bias, kernel.w2_bias)],
                     ACTIVATIONS[layer.activation.value],
-                    widened_linear if needs_widening(self._dtype) else torch.nn.functional.linear,
+                    self._linear,
                 )
             pack(kernel, layer)
 
@@ -56,7 +56,7 @@ class CpuExperts:
                 self._layers[name] = list(shapes), runner.moe_config
                 patches.RUN_EXPERTS.around(runner.routed_experts)(partial(self._run, name, plain))
 
-        @patches.MAP_TOKENS.around(manager)
+        @worker_patches.MAP_TOKENS.around(manager)
         def map_and_plan(map_tokens: Any, mapping: Any) -> None:
             map_tokens(mapping)
             self._active = self._loras.keys() & mapping.index_mapping if self._loras else set()

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention
-from vllm.v1.attention.backends import cpu_attn
 
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.worker.cpu.attention import scheduled
 
 
 class ImageAttention:
@@ -59,35 +59,7 @@ class ImageAttention:
     ) -> torch.Tensor:
         attend(layer, query, key, value, cache, batch, output=output, **options)
         for at, rows, length in self._planned if batch else ():
-            alone = _looking_ahead(layer, batch, at, query[rows], length)
+            ahead = scheduled(layer, query.dtype, [0, len(query[rows])], [length], causal=False)
+            alone = replace(batch, block_table=batch.block_table[at : at + 1], **ahead)
             attend(layer, query[rows], key[rows], value[rows], cache, alone, output=output[rows])
         return output
-
-
-def _looking_ahead(layer: Any, batch: Any, at: int, query: torch.Tensor, length: int) -> Any:
-    """A `CPUAttentionMetadata` for `query`, the last rows of request `at` of `batch`."""
-    shared = {
-        "query_start_loc": torch.tensor([0, len(query)], dtype=torch.int32),
-        "seq_lens": torch.tensor([length], dtype=torch.int32),
-        "causal": False,
-    }
-    impl = layer.impl
-    schedule = cpu_attn.ops.cpu_attn_get_scheduler_metadata(
-        num_reqs=1,
-        num_heads=impl.num_heads,
-        num_kv_heads=impl.num_kv_heads,
-        head_dim=impl.head_size,
-        dtype=query.dtype,
-        sliding_window_size=impl.sliding_window,
-        isa=layer.isa,
-        enable_kv_split=False,
-        kv_cache_dtype=impl.kv_cache_dtype,
-        **shared,
-    )
-    return replace(
-        batch,
-        num_actual_tokens=len(query),
-        block_table=batch.block_table[at : at + 1],
-        scheduler_metadata=schedule,
-        **shared,
-    )

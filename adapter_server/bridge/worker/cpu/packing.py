@@ -1,4 +1,4 @@
-"""Gives linear layers our own matrix product on an x86 CPU, unless it has AMX."""
+"""Gives linear layers our own matrix product, or else a quicker form of torch's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +11,10 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
 from adapter_cpu.decoder.stages import packed_linear
+from adapter_cpu.linear.widened import opaque_widened_linear, widened_linear
 from adapter_cpu.native.panels import Memory, pack
 from adapter_cpu.native.primitives import RAW_TYPES
-from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.contract import cpu as patches
 
 # Small layers share blocks, which are large enough for huge pages.
 _BLOCK_BYTES = 2**26
@@ -48,9 +49,6 @@ def packing_weights(config: Any) -> Iterator[None]:
         if remove_weight:
             layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
 
-    if not _has_own_loops():
-        yield
-        return
     with patches.CHOOSE_PRODUCT.during(utils, pack_layer):
         yield
 
@@ -60,7 +58,19 @@ def is_packed(linear: Any) -> bool:
     return type(linear.quant_method) is UnquantizedLinearMethod and hasattr(linear, "panels")
 
 
-def _has_own_loops() -> bool:
-    """With Intel's matrix units or AMD's zentorch, vLLM has products made for them."""
-    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return has_vectors and not (torch.cpu._is_amx_tile_supported() or current_platform.is_zen_cpu())
+def why_no_packing() -> str | None:
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return "this CPU has no AVX2"
+    if torch.cpu._is_amx_tile_supported():
+        return "vLLM has products made for this CPU's AMX"
+    return "vLLM has zentorch's products" if current_platform.is_zen_cpu() else None
+
+
+def widen_products(model: torch.nn.Module, config: Any) -> None:
+    """For the layers that are left to torch. `config` is the `VllmConfig`."""
+    linear = opaque_widened_linear if config.compilation_config.mode else widened_linear
+    for layer in model.modules():
+        # Where vLLM has a kernel of its own, it has taken the weight away.
+        is_torchs = hasattr(layer, "cpu_linear") and not hasattr(layer, "panels")
+        if is_torchs and layer.get_parameter("weight").numel():
+            patches.CPU_LINEAR.set(layer, linear)

@@ -16,9 +16,8 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 
 from adapter_commons.errors import StartupError
-from adapter_cpu.lora.factors import FactorPair, Layer
-from adapter_cpu.lora.kernel import Kernel, PackedLora
-from adapter_server.bridge.contract import worker as patches
+from adapter_cpu.lora.factors import FactorPair, Layer, LayerFactors
+from adapter_server.bridge.contract import cpu as patches
 from adapter_server.bridge.worker.cpu.packing import is_packed
 
 # The modules whose classes lay a LoRA out as `_parts` does.
@@ -39,14 +38,17 @@ def empty_slots() -> Iterator[None]:
         yield
 
 
-class FusedPunicaWrapper(PunicaWrapperCPU):
-    def __init__(self, manager: Any) -> None:
-        """Takes over the layers of a `LoRAModelManager` that was made within `empty_slots`."""
+class OwnPunicaWrapper(PunicaWrapperCPU):
+    def __init__(self, manager: Any, kernel: Any) -> None:
+        """Takes over the layers of a `LoRAModelManager` that was made within `empty_slots`.
+
+        `kernel` is a `Kernel` or a `PlainKernel`.
+        """
         super().__init__(manager.max_num_batched_tokens, manager.max_num_seqs, "cpu")
         self._manager, self._dtype = manager, manager.lora_config.lora_dtype
-        self._kernel = Kernel(self._dtype)
-        self.planned = self._kernel.planned
-        self._loras: dict[int, PackedLora] = {}
+        self.kernel = kernel
+        # Each in the form that the kernel takes.
+        self._loras: dict[int, Any] = {}
         # By the identity of the wrapper's `lora_a_stacked`, which is all that a call tells of it.
         self._layers: dict[int, Layer] = {}
         self._parts = 0
@@ -55,7 +57,10 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
             wrapper.set_mapping(self)
             if isinstance(wrapper, BaseLinearLayerWithLoRA):
                 self._take_over(wrapper)
-        self._dummy = PackedLora({}, self._parts, self._dtype)
+        self._dummy = self.hold({})
+
+    def hold(self, factors: LayerFactors) -> Any:
+        return self.kernel.hold(factors, self._parts)
 
     def pack(self, lora_id: int) -> None:
         """Call it once vLLM has read the LoRA. vLLM's copy of the weights is freed."""
@@ -65,14 +70,14 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
             for name, wrapper in self._manager.modules.items()
             if name in weights
         }
-        self._loras[lora_id] = PackedLora(factors, self._parts, self._dtype)
+        self._loras[lora_id] = self.hold(factors)
         weights.clear()
 
     @property
     def layers(self) -> list[Layer]:
         return list(self._layers.values())
 
-    def packed(self, lora_id: int) -> PackedLora:
+    def packed(self, lora_id: int) -> Any:
         return self._loras[lora_id]
 
     def drop(self, lora_id: int) -> None:
@@ -82,12 +87,12 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
         super().update_metadata(mapping, slot_ids, *args)
         # Only vLLM's warm-up makes LoRAs that were never packed.
         loras = {lora_id: self._loras.get(lora_id, self._dummy) for lora_id in slot_ids if lora_id}
-        self._kernel.plan(mapping.index_mapping, loras)
+        self.kernel.plan(mapping.index_mapping, loras)
 
     def add_lora_linear(
         self, y: torch.Tensor, x: torch.Tensor, lora_a_stacked: object, *_: Any, **__: Any
     ) -> None:
-        self._kernel.add(y, x, self._layers[id(lora_a_stacked)])
+        self.kernel.add(y, x, self._layers[id(lora_a_stacked)])
 
     def parts_of(self, wrapper: Any) -> range:
         layer = self._layers[id(wrapper.lora_a_stacked)]
@@ -109,7 +114,7 @@ class FusedPunicaWrapper(PunicaWrapperCPU):
 
     def _round_once(self, layer: Layer, apply: Any, x: torch.Tensor, bias: Any = None) -> Any:
         """The product, the LoRA and DoRA's scale all stay in float32."""
-        if not self._kernel.changes(layer):
+        if not self.kernel.changes(layer):
             return apply(x, bias)
         return apply(x.float(), bias).to(x.dtype)
 

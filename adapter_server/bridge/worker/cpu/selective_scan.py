@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import silu, softplus
 
-from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.contract import cpu as patches
 
 
 def supply_selective_scan(mixer: Any) -> None:

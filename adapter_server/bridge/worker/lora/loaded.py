@@ -1,4 +1,4 @@
-"""vLLM's own LoRA slots: what goes into them, and what they hold."""
+"""The LoRAs that a worker has loaded, and which of them have one of vLLM's slots."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,13 +20,13 @@ from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 
 
 class LoadedLoras:
-    def __init__(self, runner: Any, kernel: Any, scales: Scales | None, experts: Any) -> None:
-        """`kernel` is our `FusedPunicaWrapper`, or None if vLLM's kernels run.
+    def __init__(self, runner: Any, wrapper: Any, scales: Scales | None, experts: Any) -> None:
+        """`wrapper` is our `OwnPunicaWrapper`, or None if vLLM's kernels run.
 
         `experts` is an `Experts` or a `CpuExperts`.
         """
         self.scales, self.experts = scales, experts
-        self._loader, self.kernel, self._config = runner.lora_manager, kernel, runner.vllm_config
+        self._loader, self.wrapper, self._config = runner.lora_manager, wrapper, runner.vllm_config
         self.manager = manager = self._loader._adapter_manager
         self._digests: dict[int, str] = {}
         # Loaded, and so given a slot, but not yet used by a request.
@@ -62,8 +62,8 @@ class LoadedLoras:
         self._unused.discard(lora_id)
         self._loader.remove_adapter(lora_id)
         self.experts.drop(lora_id)
-        if self.kernel:
-            self.kernel.drop(lora_id)
+        if self.wrapper:
+            self.wrapper.drop(lora_id)
         if self.scales:
             self.scales.scaling.drop(lora_id)
         return self._digests.pop(lora_id, "")
@@ -113,7 +113,7 @@ class LoadedLoras:
     ) -> None:
         """Both have vLLM's names."""
         # Our kernel rounds the factors as it packs them.
-        dtype = torch.float32 if self.kernel else self._config.lora_config.lora_dtype
+        dtype = torch.float32 if self.wrapper else self._config.lora_config.lora_dtype
         lora_id = request.lora_int_id
         if vectors:
             assert self.scales
@@ -132,8 +132,8 @@ class LoadedLoras:
         lora.loras |= self.experts.load(lora_id, factors)
         with patches.READ_LORA.during(self._loader, lambda *_: lora):
             self._loader.add_adapter(request)
-        if self.kernel:
-            self.kernel.pack(lora_id)
+        if self.wrapper:
+            self.wrapper.pack(lora_id)
 
     def _adds(self, request: LoRARequest, layer: Any, added: list[float]) -> bool:
         """Whether, of two rows of ones, only the one with the LoRA gets `added` on its parts."""

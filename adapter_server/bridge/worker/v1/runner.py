@@ -15,7 +15,7 @@ from adapter_server.bridge.messages import stamps_in
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.steps import Edit
-from adapter_server.bridge.worker.v1.sampler import mend_sampler
+from adapter_server.bridge.worker.v1.sampler import mend_cpu_sampler, mend_sampler
 
 
 def attach(runner: Any, edit: Edit, head: Head | None) -> None:
@@ -45,8 +45,11 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
         return scores
 
     mend_sampler(runner)
-    if runner.device.type == "cpu":
-        patches.V1_CLEAR.set(runner, lambda blocks: _clear_every_layer(runner, blocks))
+
+
+def mend_for_cpu(runner: Any) -> None:
+    mend_cpu_sampler()
+    patches.V1_CLEAR.set(runner, lambda blocks: _clear_every_layer(runner, blocks))
 
 
 def read_rows(runner: Any) -> NDArray[np.int64] | None:

@@ -12,7 +12,7 @@ from adapter_server.bridge.contract import worker as patches
 
 
 def mend_sampler(runner: Any) -> None:
-    from vllm.v1.sample import rejection_sampler, sampler
+    from vllm.v1.sample import rejection_sampler
 
     patches.V1_SAMPLE.around(runner)(partial(_sample_and_gather, runner))
 
@@ -20,9 +20,12 @@ def mend_sampler(runner: Any) -> None:
     def constrain_any(constrain: Any, logits: torch.Tensor, *args: Any) -> Any:
         return constrain(logits, *args) if len(logits) else logits
 
-    if runner.device.type == "cpu":
-        patches.V1_EXPAND.set(rejection_sampler, _for_each_draft)
-        patches.V1_RANK.set(sampler, lambda x, values: (x >= values).sum(-1, dtype=torch.int32))
+
+def mend_cpu_sampler() -> None:
+    from vllm.v1.sample import rejection_sampler, sampler
+
+    patches.V1_EXPAND.set(rejection_sampler, _for_each_draft)
+    patches.V1_RANK.set(sampler, lambda x, values: (x >= values).sum(-1, dtype=torch.int32))
 
 
 def _for_each_draft(
