@@ -1,1 +1,1 @@
-"""Chat templates, and the sandbox that they run in."""
+"""The chat templates that come with adapters."""

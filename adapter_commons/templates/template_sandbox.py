@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from adapter_commons.errors import AdapterError
-from adapter_commons.templates.sandbox import JobError, LimitError, Sandbox
-from adapter_commons.templates.sandbox_queues import Budget, adding_tenant, wait_for_turn
+from adapter_commons.sandbox.pool import JobError, LimitError, Sandbox
+from adapter_commons.sandbox.queues import Budget, adding_tenant, wait_for_turn
 
 ResultT = TypeVar("ResultT")
 

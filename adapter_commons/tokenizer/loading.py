@@ -14,8 +14,8 @@ from cachetools import LRUCache, cached
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.sandbox.pool import JobError, Sandbox
 from adapter_commons.sources.peft_layout import check_text_size, hash_files
-from adapter_commons.templates.sandbox import JobError, Sandbox
 from adapter_commons.tokenizer import files
 from adapter_commons.tokenizer.costs import Profile
 from adapter_commons.tokenizer.description import Description

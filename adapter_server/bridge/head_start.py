@@ -16,7 +16,7 @@ from multiprocessing.context import ForkServerProcess, SpawnContext, SpawnProces
 from typing import Any
 from unittest.mock import patch
 
-from adapter_commons.templates.sandbox import import_path
+from adapter_commons.sandbox.pool import import_path
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.cpu_launch import foreseen, read_early
 from adapter_server.bridge.engine_log import note_failure, watch_failures

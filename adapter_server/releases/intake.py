@@ -18,10 +18,10 @@ from adapter_commons.errors import reading_source
 from adapter_commons.identity.adapter import Adapter, Basis, as_one
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.sandbox.queues import adding_tenant
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import Source
 from adapter_commons.store.files import Store
-from adapter_commons.templates.sandbox_queues import adding_tenant
 from adapter_server.kinds import read_adapter
 from adapter_server.releases.collector import Collector
 from adapter_server.releases.fingerprint import fingerprint_of

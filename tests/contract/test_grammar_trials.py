@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from adapter_commons.templates.sandbox import Sandbox
-from adapter_commons.templates.sandbox_process import Prepared
+from adapter_commons.sandbox.pool import Sandbox
+from adapter_commons.sandbox.process import Prepared
 from adapter_server.bridge.frontend.grammars.tokens import Tokens
 from tests.contract.test_contract import KNOWN
 from tests.support.releases import release

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapter_commons.errors import AdapterError, RequestError, TooLargeError
+from adapter_commons.sandbox.pool import JobError
 from adapter_commons.templates import template_sandbox
-from adapter_commons.templates.sandbox import JobError
 from adapter_server.http.bodies import lenient_fields, model_in, strict_fields, user_in
 from adapter_server.http.body_shape import MAX_DEPTH, check_shape
 from adapter_server.http.long_lists import check_long_lists

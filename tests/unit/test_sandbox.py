@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from adapter_commons.admission.threads import FairThreads
-from adapter_commons.templates.sandbox import JobError, LimitError, Sandbox, TimeLimitError
-from adapter_commons.templates.sandbox_process import Prepared
+from adapter_commons.sandbox.pool import JobError, LimitError, Sandbox, TimeLimitError
+from adapter_commons.sandbox.process import Prepared
 
 
 @pytest.fixture

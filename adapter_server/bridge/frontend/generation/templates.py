@@ -22,9 +22,9 @@ from vllm.renderers.hf import HfRenderer
 
 from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Selection
+from adapter_commons.sandbox.pool import JobError, LimitError
+from adapter_commons.sandbox.queues import in_turn
 from adapter_commons.templates.chat_template import choose
-from adapter_commons.templates.sandbox import JobError, LimitError
-from adapter_commons.templates.sandbox_queues import in_turn
 from adapter_commons.templates.template_sandbox import FULL, SANDBOX, render
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors

@@ -16,8 +16,8 @@ from cachetools import LRUCache
 from xgrammar import Grammar
 
 from adapter_commons.errors import RequestError
-from adapter_commons.templates.sandbox import JobError, LimitError
-from adapter_commons.templates.sandbox_queues import QUICK, Budget, in_turn
+from adapter_commons.sandbox.pool import JobError, LimitError
+from adapter_commons.sandbox.queues import QUICK, Budget, in_turn
 from adapter_server.bridge.frontend.grammars import trial
 from adapter_server.http.context import current_tenant
 

@@ -25,9 +25,9 @@ from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
 from adapter_commons.errors import RequestError
-from adapter_commons.templates.sandbox import JobError, LimitError, Sandbox, TimeLimitError
-from adapter_commons.templates.sandbox_process import Prepared
-from adapter_commons.templates.sandbox_queues import QUICK, Budget, in_turn
+from adapter_commons.sandbox.pool import JobError, LimitError, Sandbox, TimeLimitError
+from adapter_commons.sandbox.process import Prepared
+from adapter_commons.sandbox.queues import QUICK, Budget, in_turn
 from adapter_server.bridge import messages
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabulary
 from adapter_server.bridge.frontend.grammars.tokens import Tokens

@@ -26,7 +26,7 @@ from typing import Any
 import psutil
 
 from adapter_commons.errors import OutageError, quote
-from adapter_commons.templates.sandbox_process import Order, Prepared
+from adapter_commons.sandbox.process import Order, Prepared
 
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 256 * 2**20
@@ -146,7 +146,7 @@ class _Origin:
     """Not from `multiprocessing`, which would import the user's script, or fork all of torch."""
 
     def __init__(self) -> None:
-        module = "adapter_commons.templates.sandbox_origin"
+        module = "adapter_commons.sandbox.origin"
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -179,7 +179,7 @@ class _Process:
         self._pipe, self._process = pipe, process
 
     def ask(self, order: bytes) -> Any:
-        """The reply that `sandbox_process` describes."""
+        """The reply that `process.py` describes."""
         status = None
         with suppress(EOFError, OSError):
             self._pipe.send_bytes(order)

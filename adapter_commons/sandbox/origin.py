@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pkgutil import resolve_name
 
-from adapter_commons.templates import sandbox_process
+from adapter_commons.sandbox.process import order_comes, serve
 
 _pipes: dict[int, Connection] = {}
 
 
 def _serve(control: Connection, parent: int) -> None:
-    while sandbox_process.order_comes(control, parent):
+    while order_comes(control, parent):
         job, shared = control.recv()
         pipe = Connection(recv_handle(control))
         resolve_name(job)
@@ -49,7 +49,7 @@ def _become_process(pipe: Connection, others: list[Connection]) -> None:
         for other in others:
             other.close()
         with suppress(EOFError, ConnectionError):
-            sandbox_process.serve(pipe, os.getppid())
+            serve(pipe, os.getppid())
     except BaseException:
         traceback.print_exc()
     finally:

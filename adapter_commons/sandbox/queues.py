@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TypedDict, TypeVar
 
 from adapter_commons.admission.threads import FairThreads
-from adapter_commons.templates.sandbox import LimitError
+from adapter_commons.sandbox.pool import LimitError
 
 ResultT = TypeVar("ResultT")
 

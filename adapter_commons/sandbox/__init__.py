@@ -1,0 +1,1 @@
+"""Processes with limited time and memory, for chat templates, grammars and tokenizers."""
