@@ -101,9 +101,9 @@ class LeaseMiddleware:
             rows, body = bytes(fields.pop(SOFT_PROMPT)), msgspec.json.encode(fields)
         check_shape(body, self.leasing.limits.max_request_bytes)
         if fields is None:
-            if f'"{SOFT_PROMPT}"'.encode() in body:
-                raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
             fields = lenient_fields(body)
+            if SOFT_PROMPT in fields or f'"{SOFT_PROMPT}"'.encode() in body:
+                raise RequestError("the body is not valid JSON; send UTF-8, and no NaN")
         check_long_lists(path, fields, self.leasing.limits.max_request_sequences)
         return body, (model_in(fields), user_in(fields)), self._soft_prompt(adapters, rows)
 
