@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from adapter_commons.identity.adapter import Kind
+from adapter_server.http.headers import METRICS_TYPE
 from adapter_server.replies import EngineState
 from adapter_server.serving.demand import MAX_MODELS
 from adapter_server.serving.residency import Residency
@@ -28,8 +29,6 @@ _ALWAYS_FRESH = (
 # server a whole one takes several times its interval.
 _RAPID_SCRAPES, _RAPID_SECONDS = 20, 12
 _KEPT_SECONDS = 10
-# prometheus-client has a name for it only from 0.23.1.
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PickerMetrics(Collector):
@@ -41,7 +40,7 @@ class PickerMetrics(Collector):
         self.refresh()
 
     def refresh(self) -> None:
-        """Before each scrape, since that may run in a thread."""
+        """Takes a snapshot before each scrape, since a scrape may run in a thread."""
         demand = self._residency.demand
         labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
         loras = GaugeMetricFamily(_LORAS, "Resident and awaited values of `model`.", labels=labels)
@@ -75,7 +74,7 @@ class Scrapes:
             if time.monotonic() < self._rest_until + 1:
                 self._picker.refresh()
                 page = generate_latest(self._fresh) + self._rest
-                return Response(page, media_type=_TEXT_FORMAT)
+                return Response(page, media_type=METRICS_TYPE)
         await self._refresh()
         self._picker.refresh()
         return None

@@ -1,20 +1,18 @@
 """One `/metrics` page for all replicas, since a scrape cannot choose among them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from types import SimpleNamespace
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import Response
 
-
-class _Families(dict[str, Metric]):
-    def collect(self) -> Iterable[Metric]:
-        return self.values()
+from adapter_server.http.headers import METRICS_TYPE
 
 
 def merged_metrics(pages: Mapping[str, str]) -> Response:
     """`pages` has each replica's own. Its series get the label `replica`."""
-    families = _Families()
+    families: dict[str, Metric] = {}
     for replica, page in pages.items():
         for found in text_string_to_metric_families(page):
             family = Metric(found.name, found.documentation, found.type)
@@ -22,4 +20,5 @@ def merged_metrics(pages: Mapping[str, str]) -> Response:
                 sample._replace(labels={**sample.labels, "replica": replica})
                 for sample in found.samples
             )
-    return Response(generate_latest(families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    merged = generate_latest(SimpleNamespace(collect=families.values))
+    return Response(merged, media_type=METRICS_TYPE)
