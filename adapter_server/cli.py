@@ -80,7 +80,7 @@ def _run(arguments: list[str]) -> None:
 
 @contextmanager
 def _vllm_loaded() -> Iterator[None]:
-    # It needs Linux, and the commands for a running server do not.
+    # This module needs Linux, and the commands for a running server do not.
     from adapter_server.bridge.head_start import engine_head_start
 
     with engine_head_start():

@@ -78,14 +78,9 @@ class AdapterManager:
         finally:
             for task in tasks:
                 task.cancel()
-            for part in (
-                self.changes,
-                self.transients,
-                self.reconversions,
-                self.reports,
-                self.accounts,
-            ):
+            for part in (self.changes, self.transients, self.reconversions, self.reports):
                 part.close()
+            self.accounts.close()
             await self.ledger.close()
 
     async def preload(self) -> None:

@@ -15,7 +15,7 @@ class Capacity:
 
     async def take(self, units: int) -> None:
         """Unless this raises, `give` must follow."""
-        assert units <= self.size, "or it would wait for ever"
+        assert units <= self.size, "a larger wish would wait for ever"
         if not self._queue and units <= self._free:
             self._free -= units
             return

@@ -107,15 +107,12 @@ def costly_parts(own: Profile, base: Profile) -> Iterator[str]:
     for part, steps in own.steps.items():
         if steps != base.steps[part]:
             yield from (f"has a {part} {fault}" for fault in _of_steps(part, steps, trusted))
+    largest = 2 * base.vocabulary_length + _MAX_VOCABULARY_LENGTH
     for what, length, most in (
         ("a token", own.longest_token, max(base.longest_token, _MAX_TOKEN_LENGTH)),
         ("a subword mark", own.longest_affix, max(base.longest_affix, _MAX_AFFIX_LENGTH)),
         ("a limit for words", own.longest_word, max(base.longest_word, _MAX_WORD_LENGTH)),
-        (
-            "a vocabulary",
-            own.vocabulary_length,
-            2 * base.vocabulary_length + _MAX_VOCABULARY_LENGTH,
-        ),
+        ("a vocabulary", own.vocabulary_length, largest),
     ):
         if length > most:
             yield f"has {what} of {length} characters, where {most} are allowed"

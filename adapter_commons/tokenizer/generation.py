@@ -30,13 +30,12 @@ _HARMLESS = (
     *("max_matching_ngram_size", "target_lookbehind", "speculation_type", "use_mtp"),
 )
 _Share = Annotated[float, Field(ge=0, le=1)]
+_Ends = Annotated[list[NonNegativeInt], Field(max_length=256)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class _Settings(BaseModel):
-    eos_token_id: NonNegativeInt | Annotated[list[NonNegativeInt], Field(max_length=256)] | None = (
-        None
-    )
+    eos_token_id: NonNegativeInt | _Ends | None = None
     do_sample: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=1e9)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None

@@ -64,7 +64,8 @@ def _key(folder: Path, base: Checkpoint) -> tuple[str, Checkpoint]:
 
 
 @cached(LRUCache(_KEPT_LOADS), key=_key, lock=threading.Lock())
-def _load(folder: Path, base: Checkpoint) -> Loaded:
+def load(folder: Path, base: Checkpoint) -> Loaded:
+    """Refuses a tokenizer that fails, or that could be costly on some text."""
     usual = describe_base(base)
     base_hash = hashlib.sha256(usual.backend).hexdigest() if usual else ""
     with TemporaryDirectory() as scratch:
@@ -76,28 +77,16 @@ def _load(folder: Path, base: Checkpoint) -> Loaded:
     return Loaded(own, **found)
 
 
-def load(folder: Path, base: Checkpoint) -> Loaded:
-    """Refuses a tokenizer that fails, or that could be costly on some text."""
-    loaded: Loaded = _load(folder, base)
-    return loaded
-
-
 @cached(LRUCache(_KEPT_PASSES), key=lambda own, base: (own.content, base), lock=threading.Lock())
-def _judge(own: Description, base: Checkpoint) -> None:
-    _run("judge", base, own, _profile(base))
-
-
 def check_cost(own: Description, base: Checkpoint) -> None:
     """For a stored tokenizer, which was added under other rules or beside another base model's."""
-    _judge(own, base)
+    _run("judge", base, own, _profile(base))
 
 
 def _run(job: str, base: Checkpoint, *arguments: object) -> dict[str, Any]:
     tokens = _profile(base).tokens or _USUAL_TOKENS
-    seconds, memory = (
-        _SECONDS + int(tokens * _SECONDS_PER_TOKEN),
-        _BYTES + tokens * _BYTES_PER_TOKEN,
-    )
+    seconds = _SECONDS + int(tokens * _SECONDS_PER_TOKEN)
+    memory = _BYTES + tokens * _BYTES_PER_TOKEN
     try:
         found: dict[str, Any] = _SANDBOX.run(
             f"{_JOBS}:{job}", *arguments, seconds=seconds, memory=memory

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,6 @@ _ROWS_REMEDY = (
     "save a LoRA again from the resized model with save_embedding_layers=True. Add a soft prompt "
     "or a prefix without tokenizer files, since a pair takes the LoRA's"
 )
-
-
-@dataclass(frozen=True)
-class _Reading:
-    description: Description
-    warnings: tuple[str, ...] = ()
 
 
 def own_tokenizer(
@@ -49,11 +42,10 @@ def own_tokenizer(
         has_files = any((folder / name).is_file() for name in files.FILES)
         if has_files and _is_beyond_reading(folder, base.checkpoint):
             warnings.append("its tokenizer cannot be read here, and is taken for the base model's")
-        elif has_files and (reading := _read(folder, base.checkpoint, size)):
-            warnings += reading.warnings
+        elif has_files and (found := _read(folder, base.checkpoint, size, warnings)):
             templates = weights.chat_templates.values() if weights else ()
-            if not _acts_as_base(reading.description, base.checkpoint, templates):
-                own = reading.description
+            if not _acts_as_base(found, base.checkpoint, templates):
+                own = found
     reasons.raise_any()
     if generation:
         described = (
@@ -108,8 +100,8 @@ def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) 
     )
 
 
-def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
-    """`size` is how many token ids have rows. None for a copy of a tokenizer in Python alone."""
+def _read(folder: Path, base: Checkpoint, size: int, warnings: list[str]) -> Description | None:
+    """`size` token ids have rows. None for a copy of a tokenizer that exists in Python alone."""
     tokenizer, usual, bases = load(folder, base), base.plain_tokenizer, describe_base(base)
     if (own := tokenizer.description) is None:
         traits = (tokenizer.class_name, tokenizer.eos_token, tokenizer.vocabulary)
@@ -125,7 +117,7 @@ def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
             f"{_ROWS_REMEDY}"
         )
     if bases and own.backend == bases.backend:
-        return _Reading(own)
+        return own
     vocabulary, known = tokenizer.vocabulary, usual.get_vocab() if bases else {}
     config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     has_ids = "added_tokens_decoder" in config or (folder / "added_tokens.json").is_file()
@@ -134,14 +126,14 @@ def _read(folder: Path, base: Checkpoint, size: int) -> _Reading | None:
     # Some base models have tokens without rows too.
     rowless = [token for token, at in vocabulary.items() if size <= at != known.get(token)]
     if rowless == [tokenizer.pad_token] != [tokenizer.eos_token]:
-        warning = f"its padding token {quote(rowless[0])} has no saved row, and is left out"
-        return _Reading(_without_token(own, rowless[0]), (warning,))
+        warnings.append(f"its padding token {quote(rowless[0])} has no saved row, and is left out")
+        return _without_token(own, rowless[0])
     if rowless:
         raise AdapterError(
             f"its tokenizer has {quote_some(rowless)} beyond the {size} rows of its model, and "
             f"rows that were not saved are random; {_ROWS_REMEDY}"
         )
-    return _Reading(own)
+    return own
 
 
 def _without_token(own: Description, token: str) -> Description:

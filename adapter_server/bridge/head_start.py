@@ -109,7 +109,7 @@ class _Engine(_Forked):
             torch.set_num_threads(int(threads or 1))
         os.sched_setaffinity(0, self._cpus)
         if "GOMP_CPU_AFFINITY" in (had := read_early(os.environ)):
-            # Or this process would start a fork server of its own.
+            # This process must use its parent's fork server, and not start one of its own.
             vars(forkserver)["_forkserver"].ensure_running = lambda: None
             patches.WORKER_PROCESS.set(
                 multiproc_executor,

@@ -10,30 +10,14 @@ from starlette.requests import ClientDisconnect
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import Arrival, Author
-from adapter_commons.errors import (
-    ForbiddenError,
-    RequestError,
-    naming_adapter,
-)
+from adapter_commons.errors import ForbiddenError, RequestError, naming_adapter
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import Store
 from adapter_server.catalog_copy.follower import Follower
-from adapter_server.http.admin_bodies import (
-    ComposeBody,
-    MergeBody,
-    SourceBody,
-    UploadFields,
-)
+from adapter_server.http.admin_bodies import ComposeBody, MergeBody, SourceBody, UploadFields
 from adapter_server.http.body_limit import is_upload
 from adapter_server.http.context import current_context
-from adapter_server.http.routers import (
-    author_of,
-    documented,
-    inlined,
-    own_router,
-    parsed,
-    tagged,
-)
+from adapter_server.http.routers import author_of, documented, inlined, own_router, parsed, tagged
 from adapter_server.http.sources import Sources
 from adapter_server.http.uploads import receive_upload
 from adapter_server.releases.changes import Adding, Changes
@@ -84,10 +68,8 @@ class Uploads:
         ):
             with naming_adapter(name):
                 fields = await receive_upload(request, folder, self.max_adapter_bytes)
-            options, adding = (
-                Options.model_validate(fields.model_dump()),
-                Adding(author, fields, "upload"),
-            )
+            options = Options.model_validate(fields.model_dump())
+            adding = Adding(author, fields, "upload")
             leaving = asyncio.ensure_future(request.receive())
             try:
                 entry = await self.changes.add(

@@ -1,22 +1,22 @@
-"""The routes that list, show, release and remove adapters."""
+"""The routes that list, show, release, remove and export adapters."""
 
 from bisect import bisect
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
 
 from adapter_commons.catalog.requests import Update
 from adapter_commons.errors import ForbiddenError, RequestError
 from adapter_server.http.admin_bodies import MAX_PAGE, AdapterPage, RollbackBody
-from adapter_server.http.context import current_caller
+from adapter_server.http.context import current_caller, current_context
+from adapter_server.http.headers import VERSIONS_HEADER
 from adapter_server.http.routers import author_of, documented, own_router, parsed, tagged
+from adapter_server.releases.archives import Archives
 from adapter_server.releases.changes import Changes
-from adapter_server.releases.description import (
-    Descriptions,
-    describe_removal,
-)
+from adapter_server.releases.description import Descriptions, describe_removal
 from adapter_server.releases.transients import Transients
-from adapter_server.replies import AdapterInfo, Removal, SlotList
+from adapter_server.replies import AdapterInfo, Part, Removal, SlotList
 from adapter_server.tenants.reports import Reports
 
 
@@ -27,7 +27,6 @@ def admin_router(
 
     @router.get("/adapters")
     async def list_adapters(
-        request: Request,
         limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
         after: Annotated[str, Query(description="The last name of the previous page.")] = "",
         search: Annotated[str, Query(description="A part of the name, in any case.")] = "",
@@ -52,12 +51,12 @@ def admin_router(
         return AdapterPage(data=page, total=len(names), offset=first, has_more=has_more)
 
     @router.get("/slots")
-    async def list_slots(request: Request) -> SlotList:
+    async def list_slots() -> SlotList:
         """Say which adapters hold the device slots of each kind."""
         return await descriptions.slots(current_caller())
 
     @router.get("/adapters/{name:path}")
-    async def show_adapter(name: str, request: Request, response: Response) -> AdapterInfo:
+    async def show_adapter(name: str, response: Response) -> AdapterInfo:
         """Describe an adapter and its kept versions."""
         (caller := current_caller()).check_sees(name)
         if "@" in name and name not in descriptions.source_errors:
@@ -89,5 +88,22 @@ def admin_router(
             transients.unload(name)
             return Removal(name=name)
         return describe_removal(name, await changes.remove(name, author=author))
+
+    return router
+
+
+def export_router(archives: Archives) -> APIRouter:
+    router = own_router("Adapters")
+
+    @router.get("/exports/{name:path}", response_class=FileResponse)
+    async def export_adapter(
+        name: str, part: Annotated[Part | None, Query(description="Which half of a pair.")] = None
+    ) -> FileResponse:
+        """Download a version as a zip of the folder that PEFT would have saved."""
+        stack = current_context.get().stack
+        version, archive = await archives.make(name, part, current_caller(), stack)
+        filename = f"{version.name.replace('/', '_').replace(':', '_')}-{version.number}.zip"
+        headers = {VERSIONS_HEADER: str(version), "Cache-Control": "no-store"}
+        return FileResponse(archive, headers=headers, filename=filename)
 
     return router

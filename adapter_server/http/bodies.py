@@ -5,22 +5,13 @@ from typing import Any
 
 import msgspec
 import regex
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import Message, Receive, Scope
+from starlette.types import Message, Receive
 
 # The body's fields, each still as JSON. No Python objects are built for their values.
 Fields = dict[str, msgspec.Raw]
 _FIELDS = msgspec.json.Decoder(Fields)
 # Python writes these words for numbers, and the routes' parser reads them, though JSON has none.
 _NOT_FINITE = regex.compile(rb'"(?:[^"\\]++|\\.)*+"?(*SKIP)(*FAIL)|Infinity|NaN', regex.DOTALL)
-
-
-async def read_body(scope: Scope, receive: Receive) -> bytes | None:
-    """None if the client left."""
-    try:
-        return await Request(scope, receive).body()
-    except ClientDisconnect:
-        return None
 
 
 def replay(body: bytes, receive: Receive) -> Receive:

@@ -31,7 +31,7 @@ class Context:
         # The first stack closes when the route has returned. The second closes just before the
         # reply's end is sent, since the client may then send its next request at once.
         self.stack, self.running = stack, stack.enter_context(ExitStack())
-        # On the adapters that its body names. None on a route that applies none.
+        # The lease on the adapters that the body names. None on a route that applies none.
         self.lease: Lease | None = None
         self.model = ""
         # Whether a route has asked for the lease. Only then does the request count as a use.
@@ -59,7 +59,7 @@ class Context:
             self._refusal = error
 
     def lease_on(self, model: str | None) -> Lease:
-        """For a route that has read `model` from the request. Never the wrong adapters."""
+        """The lease for the `model` that a route has read. A wrong one is never returned."""
         leasing = self._leasing
         if self._refusal:
             raise self._refusal

@@ -18,7 +18,13 @@ from adapter_server.replies import CallerInfo, CreatedKey, EngineState
 logger = logging.getLogger(__name__)
 
 
-def key_router(keys: Keys, changes: Changes, access: AccessControl) -> APIRouter:
+def key_router(
+    keys: Keys,
+    changes: Changes,
+    access: AccessControl,
+    base_name: str,
+    engine: Callable[[], EngineState],
+) -> APIRouter:
     router, follower = own_router("Keys"), access.follower
 
     @router.post("/keys", openapi_extra=documented(NewKey))
@@ -49,14 +55,6 @@ def key_router(keys: Keys, changes: Changes, access: AccessControl) -> APIRouter
         logger.info("Key %s was revoked", quote(name))
         await follower.try_poll()
         return key
-
-    return router
-
-
-def caller_router(
-    base_name: str, access: AccessControl, engine: Callable[[], EngineState]
-) -> APIRouter:
-    router = own_router("Keys")
 
     @router.get("/caller")
     async def show_caller(request: Request) -> CallerInfo:

@@ -16,7 +16,7 @@ class ResidencyMetrics(Collector):
         self._snapshot: list[Metric] = []
 
     async def refresh(self) -> None:
-        """Before each scrape, since that runs in a thread."""
+        """Takes a snapshot before each scrape, since a scrape runs in a thread."""
         await self._residency.refresh_slots()
         self._snapshot = [self._tiers(), *self._by_kind()]
 

@@ -61,7 +61,7 @@ class Reply:
             await self._pass_on({**message, "body": b""} if len(body) > _PIECE_BYTES else message)
 
     async def finish(self, scope: Scope) -> None:
-        """Once the route has returned. Any other reply that has begun can only break off."""
+        """Sends the refusal, if any. A reply that has begun and is no stream just breaks off."""
         if not self._refusal or self._has_ended:
             return
         if not self._start:

@@ -1,9 +1,9 @@
-"""`GET /v1/events` and `GET /v1/usage`."""
+"""The routes that report events, usage and replicas."""
 
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query
 
 from adapter_commons.catalog.reports import Event, UsageRow
 from adapter_commons.errors import RequestError
@@ -11,10 +11,13 @@ from adapter_commons.identity.names import is_name
 from adapter_server.http.admin_bodies import MAX_PAGE, Page
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import own_router
+from adapter_server.releases.replicas import Replicas
+from adapter_server.replies import ReplicaList
 from adapter_server.tenants.reports import Reports
 
 _Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 _MAX_ID = 2**62
+_MAX_WAIT_SECONDS = 120
 
 
 def report_router(reports: Reports) -> APIRouter:
@@ -22,7 +25,6 @@ def report_router(reports: Reports) -> APIRouter:
 
     @router.get("/events")
     async def list_events(
-        request: Request,
         name: Annotated[str, Query(description="Of one adapter or key.")] = "",
         after: Annotated[
             int, Query(ge=0, le=_MAX_ID, description="The last id that you have.")
@@ -41,7 +43,6 @@ def report_router(reports: Reports) -> APIRouter:
 
     @router.get("/usage")
     async def list_usage(
-        request: Request,
         since: Annotated[date, Query(description="The first day, in UTC.")] = date.min,
         until: Annotated[date | None, Query(description="The last day. Default: today.")] = None,
         offset: Annotated[int, Query(ge=0, le=_MAX_ID)] = 0,
@@ -51,5 +52,20 @@ def report_router(reports: Reports) -> APIRouter:
         query = (current_caller(), since, until or datetime.now(UTC).date(), offset, limit + 1)
         found = await reports.usage(*query)
         return Page(data=found[:limit], has_more=len(found) > limit)
+
+    return router
+
+
+def replica_router(replicas: Replicas) -> APIRouter:
+    router = own_router("Replicas")
+
+    @router.get("/replicas")
+    async def list_replicas(
+        wait: Annotated[
+            float, Query(ge=0, le=_MAX_WAIT_SECONDS, description="For `in_sync`, in seconds.")
+        ] = 0,
+    ) -> ReplicaList:
+        """List the live replicas, and wait until they have all changes made so far."""
+        return await replicas.listed(wait, current_caller())
 
     return router

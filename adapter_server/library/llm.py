@@ -33,6 +33,9 @@ from adapter_server.terminal import error_console
 __all__ = ["LLM", "LoRARequest", "SamplingParams"]
 Names = str | Sequence[str | None] | None
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+LoraRequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
+PromptRequests = PromptAdapterRequest | Sequence[PromptAdapterRequest | None] | None
+_ADAPTER_ARGUMENTS = ("adapter", "lora_request", "prompt_adapter_request", "soft_prompt")
 
 
 class LLM(Managing):
@@ -81,10 +84,8 @@ class LLM(Managing):
         adapter: Names = None,
         soft_prompt: Any = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
-        prompt_adapter_request: PromptAdapterRequest
-        | Sequence[PromptAdapterRequest | None]
-        | None = None,
+        lora_request: LoraRequests = None,
+        prompt_adapter_request: PromptRequests = None,
         tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As vLLM's. Give each of the adapter arguments once for all prompts, or in a list."""
@@ -99,14 +100,12 @@ class LLM(Managing):
         messages: Any,
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        lora_request: LoraRequests = None,
         chat_template: str | None = None,
         *,
         adapter: Names = None,
         soft_prompt: Any = None,
-        prompt_adapter_request: PromptAdapterRequest
-        | Sequence[PromptAdapterRequest | None]
-        | None = None,
+        prompt_adapter_request: PromptRequests = None,
         chat_template_content_format: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -173,7 +172,7 @@ class LLM(Managing):
         self._call(self._running.client.pauses.wake_up(tags))
 
     def _check_awake(self) -> None:
-        """Or the call would wait for ever."""
+        """A call to a sleeping engine would wait for ever."""
         if self._running.client.pauses.state != "running":
             raise RequestError("this LLM is asleep; call wake_up first")
 
@@ -198,8 +197,9 @@ class LLM(Managing):
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
         self._check_awake()
-        given = (params or None, *adapters)
-        columns = [_one_each(*pair, len(prompts)) for pair in zip(_PER_PROMPT, given, strict=True)]
+        columns = [_one_each("sampling_params", params or None, len(prompts))]
+        for argument, given in zip(_ADAPTER_ARGUMENTS, adapters, strict=True):
+            columns.append(_one_each(argument, given, len(prompts)))
         manager, items = self._manager, []
         # By identity, so that what all prompts share is read once.
         names: dict[int, str] = {}
@@ -221,15 +221,6 @@ class LLM(Managing):
             params = params or SamplingParams.from_optional(**own.sampling_defaults)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
         return await run_batch(self._running, items, use_tqdm)
-
-
-_PER_PROMPT = (
-    "sampling_params",
-    "adapter",
-    "lora_request",
-    "prompt_adapter_request",
-    "soft_prompt",
-)
 
 
 def _one_each(argument: str, given: Any, count: int) -> Sequence[Any]:

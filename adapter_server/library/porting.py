@@ -9,7 +9,7 @@ from adapter_commons.sources.source import parse_source
 from adapter_server.library.requests import PromptAdapterRequest
 from adapter_server.releases.transients import Transients
 
-# So that no stored adapter can have such a name.
+# This goes into the made-up names, so that no stored adapter can have one of them.
 _RUN = uuid.uuid4().hex
 
 

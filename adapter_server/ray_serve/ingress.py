@@ -9,14 +9,14 @@ from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
 from adapter_commons.identity.names import MAX_NAME_LENGTH
-from adapter_server.http.bodies import model_in, read_body, strict_fields
+from adapter_server.http.bodies import model_in, strict_fields
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.errors import error_response
 from adapter_server.ray_serve.metrics import merged_metrics
@@ -56,11 +56,13 @@ class Ingress:
         return await asyncio.to_thread(merged_metrics, pages)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (body := await read_body(scope, receive)) is None:
+        if scope["type"] != "http":
             return
-        model = (
-            self._model_id(model_in(strict_fields(body) or {})) if scope["method"] == "POST" else ""
-        )
+        try:
+            body = await Request(scope, receive).body()
+        except ClientDisconnect:
+            return
+        model = self._model_id(body) if scope["method"] == "POST" else ""
         sent_scope, started = {key: scope[key] for key in _SCOPE_KEYS if key in scope}, False
         try:
             # First where the adapter is warm. Without an id, Ray picks the less busy of two.
@@ -88,8 +90,9 @@ class Ingress:
             )
             await error_response(refusal)(scope, receive, send)
 
-    def _model_id(self, model: str) -> str:
+    def _model_id(self, body: bytes) -> str:
         """Empty for what any replica serves, or refuses, equally well."""
+        model = model_in(strict_fields(body) or {})
         if model in self._base_names or not model.isascii() or len(model) > 3 * MAX_NAME_LENGTH:
             return ""
         return "+".join(sorted(model.split("+")))

@@ -217,7 +217,7 @@ class Changes:
             await self._follower.take_in(name, None)
 
     async def unhide(self, name: str) -> None:
-        """For a flag whose source cannot be reached."""
+        """Serves a hidden name again, for a flag whose source cannot be reached."""
         entry = await self._hidden(name)
         if entry and entry.current:
             back = await self.in_catalog(self._catalog.add, name, entry.shown.adapter, entry.owner)
@@ -226,7 +226,7 @@ class Changes:
     async def in_catalog(
         self, work: Callable[..., ResultT], *args: Any, tenant: str = ""
     ) -> ResultT:
-        """It waits for at most one change of each other tenant."""
+        """`work` waits for at most one change of each other tenant."""
         return await self._catalog_thread.run(tenant, lambda: work(*args))
 
     async def _change(
@@ -277,7 +277,7 @@ class Changes:
         before_commit: Callable[[], None] = lambda: None,
         **terms: Any,
     ) -> Entry:
-        """It warms first, so that no request meets a cold load. That may wait long for a slot."""
+        """Warming comes first, so that no request meets a cold load. It may wait for a slot."""
         terms = {"origin": Origin.API, "author": adding.author, "arrival": adding.arrival, **terms}
 
         def record(holds: ExitStack) -> Entry:

@@ -25,7 +25,7 @@ class Collector:
         self._orphans = dict.fromkeys(self._store.digests(), 0.0)
 
     def note(self, digest: str) -> None:
-        """It may have lost its last version, or never get one."""
+        """These files may have lost their last version, or may never get one."""
         self._orphans[digest] = time.monotonic() + _GRACE_SECONDS
 
     async def run(self) -> None:

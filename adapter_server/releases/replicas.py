@@ -41,7 +41,7 @@ class Replicas:
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
-        """It is on the roster before it serves, so that nobody who waits can miss it."""
+        """The replica is on the roster before it serves, so that nobody who waits can miss it."""
         await self._write(self._report())
         await self._follower.try_poll()
         task = asyncio.create_task(self._keep_reporting())
@@ -54,7 +54,7 @@ class Replicas:
             self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def listed(self, wait_seconds: float = 0, caller: Caller = ADMIN) -> ReplicaList:
-        """As soon as all have the changes from before this call, or else once the time is up."""
+        """Returns once all replicas have the changes from before this call, or the time is up."""
         await self._follower.sync()
         wanted, deadline = self._follower.position, time.monotonic() + wait_seconds
         while True:

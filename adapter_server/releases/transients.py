@@ -78,7 +78,7 @@ class Transients:
         logger.info("Adapter %s was unloaded", quote(name))
 
     def follow(self, changes: Changed) -> None:
-        """Of the catalog. Those of a hidden name show once it is unloaded."""
+        """Takes the catalog's changes. One that a transient load hides shows after its unload."""
         changes = dict(changes)
         for name in changes.keys() & self._loads.keys():
             load = self._loads[name]

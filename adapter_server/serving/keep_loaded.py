@@ -11,7 +11,7 @@ _TICK_SECONDS, _RETRY_SECONDS = 0.5, 10
 
 
 async def keep_loaded(registry: Registry, residency: Residency) -> None:
-    """Until it is cancelled. It never makes a request wait for room."""
+    """Runs until it is cancelled, and never makes a request wait for room."""
     while True:
         kept, pause = _kept(registry, residency), _TICK_SECONDS
         for cache in residency.caches.values():

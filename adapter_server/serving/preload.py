@@ -20,7 +20,7 @@ _QUIET_SECONDS = 0.5
 async def preload(
     totals: Totals, follower: Follower, residency: Residency, is_busy: Callable[[], bool]
 ) -> None:
-    """It unloads nothing and downloads nothing. The most used come last, and so stay longest."""
+    """Nothing is unloaded or downloaded. The most used come last, and so stay longest."""
     since, models = datetime.now(UTC).date() - timedelta(_DAYS_BACK), []
     with suppress(RefusalError):
         await follower.complete()

@@ -21,7 +21,7 @@ class Recency:
         self._in_slots: dict[Kind, _Order] = {kind: {} for kind in rooms}
 
     def note(self, versions: Iterable[Version], *, has_run: bool) -> None:
-        """They have just been loaded. Only a request that runs puts them into slots."""
+        """`versions` have just been loaded. Only a request that runs puts them into slots."""
         for version in versions:
             for part in version.adapter.stored:
                 if room := self._rooms.get(part.kind):

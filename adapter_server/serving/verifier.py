@@ -45,7 +45,7 @@ class _Verified:
 
 
 class Verifier:
-    """It is the `Loader` of the host caches."""
+    """The host caches use this as their `Loader`."""
 
     def __init__(self, checker: Checker, store: Store, workers: Workers) -> None:
         self._checker, self._store, self._workers = checker, store, workers

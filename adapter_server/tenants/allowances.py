@@ -43,17 +43,13 @@ class Reply(Protocol):
 
 
 class Allowance:
-    """Of one tenant."""
+    """What the requests of one tenant share."""
 
     def __init__(
         self, tenant: str, limits: Limits, batch: int, active_tenants: ActiveTenants
     ) -> None:
-        self._tenant, self._limits, self._batch, self._active_tenants = (
-            tenant,
-            limits,
-            batch,
-            active_tenants,
-        )
+        self._tenant, self._active_tenants = tenant, active_tenants
+        self._limits, self._batch = limits, batch
         # Twice the engine's batch keeps it full.
         self._sequences, self._announced = Capacity(2 * batch), SequenceCount()
         self._bodies, self._uploads = Capacity(limits.max_request_bytes), Capacity(_UPLOADS)

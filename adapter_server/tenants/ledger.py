@@ -37,7 +37,7 @@ class _Sheet:
 
 
 class Ledger:
-    """It writes whole counts into rows of its own, so a write that is repeated adds nothing."""
+    """Whole counts go into rows of this ledger's own, so a repeated write adds nothing."""
 
     def __init__(self, totals: Totals, names_under: Callable[[str], int] = lambda _: 0) -> None:
         self._totals, self._names_under = totals, names_under

@@ -105,13 +105,10 @@ def _show(verdict: Verdict) -> None:
         label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")
     lines += [f"Warning: {warning}" for warning in verdict.warnings]
-    if verdict.fits:
-        flags = " ".join(verdict.flags)
-        lines.append(
-            f"It fits. Start the server with: {flags}"
-            if flags
-            else "It fits, with no further flag."
-        )
-    else:
+    if not verdict.fits:
         lines.append(f"It is refused: {verdict.error}")
+    elif verdict.flags:
+        lines.append(f"It fits. Start the server with: {' '.join(verdict.flags)}")
+    else:
+        lines.append("It fits, with no further flag.")
     console.print("\n".join(lines), soft_wrap=True)

@@ -15,11 +15,7 @@ from adapter_commons.sources.companions import gathered
 from adapter_commons.sources.source import parse_source
 from adapter_server.bridge.importing import import_vllm
 from adapter_server.client.commands import add_inference_key_flags, add_url_flag
-from adapter_server.startup.flags import (
-    DEFAULT_ADAPTER_MIB,
-    add_source_flags,
-    source_options,
-)
+from adapter_server.startup.flags import DEFAULT_ADAPTER_MIB, add_source_flags, source_options
 
 
 def add_trust_commands(commands: Any) -> None:
@@ -63,7 +59,7 @@ def add_trust_commands(commands: Any) -> None:
 
 
 def _check(args: Namespace) -> None:
-    # It needs Linux, and the other commands do not.
+    # This module needs Linux, and the other commands do not.
     from adapter_server.bridge.head_start import engine_head_start
 
     # Standard output is for the result.

@@ -46,9 +46,8 @@ class Reference:
         try:
             configs = {folder: read_config(folder) for folder in folders}
             usual = len(self._model.get_input_embeddings().weight)
-            for size in {_vocabulary(folder, configs[folder], usual) for folder in folders} - {
-                usual
-            }:
+            sizes = {_vocabulary(folder, configs[folder], usual) for folder in folders}
+            for size in sizes - {usual}:
                 self._model.resize_token_embeddings(size, mean_resizing=False)
             for folder in sorted(folders, key=lambda folder: configs[folder].is_prompt_learning):
                 if isinstance(self._model, peft.PeftModel):
@@ -156,7 +155,7 @@ def read_config(folder: Path) -> Any:
             "folder that it saved"
         ) from error
     if config.peft_type == "MULTITASK_PROMPT_TUNING":
-        # Or PEFT would open the file that training started from.
+        # With the saved setting, PEFT would open the file that training started from.
         config.prompt_tuning_init = "RANDOM"
     config.inference_mode = True
     return config

@@ -3,11 +3,11 @@
 from adapter_server.bridge.contract.terms import Patch, Use
 
 _MODELS = "entrypoints.openai.models.serving:OpenAIServingModels"
+_CHAT = "entrypoints.openai.chat_completion.serving:OpenAIServingChat"
+_RESPONSES = "entrypoints.openai.responses.serving:OpenAIServingResponses"
 _ONLINE, _HF = "renderers.online_renderer:OnlineRenderer", "renderers.hf:HfRenderer"
-_SYSTEM_ONE, _DECISIONS = (
-    "entrypoints.generate.structured_decisions",
-    "entrypoints.openai.decisions",
-)
+_SYSTEM_ONE = "entrypoints.generate.structured_decisions"
+_DECISIONS = "entrypoints.openai.decisions"
 _OWN_TEMPLATE = "The labels' tokens depend on the template, and vLLM finds them only for its own."
 _STRATEGY = "context read _generation_prompt() _render(read_request, messages) _read_request"
 
@@ -33,7 +33,7 @@ RENDER_TIMEOUT = Patch(
     f"{_HF}._render_with_timeout(coro)", "vLLM's limit would count the wait for the sandbox."
 )
 BEAM_SEARCH = Patch(
-    "entrypoints.openai.chat_completion.serving:OpenAIServingChat.beam_search(..., prompt, params)",
+    f"{_CHAT}.beam_search(..., prompt, params)",
     "It ignores virtual tokens when it counts its steps, and draws a token without the seed.",
 )
 SYSTEM_ONE = Patch(
@@ -43,8 +43,7 @@ DECISIONS = Patch(
     f"{_DECISIONS}.serving:OpenAIServingDecisions.create_decisions", _OWN_TEMPLATE, since="0.33"
 )
 RESPONSES_STREAM = Patch(
-    "entrypoints.openai.responses.serving:OpenAIServingResponses.responses_stream_generator"
-    "(request, sampling_params, result_generator, ...)",
+    f"{_RESPONSES}.responses_stream_generator(request, sampling_params, result_generator, ...)",
     "After a refusal it drops the connection. It also drops the logprobs of tokens without text.",
 )
 MESSAGES_STREAM = Patch(
@@ -67,7 +66,6 @@ NEW_SEQUENCE = Patch(
     "v1.engine.output_processor:OutputProcessor.add_request(request, ...)",
     "An aborted request gives no output, so its tokens are counted where they arrive.",
 )
-_RESPONSES = "entrypoints.openai.responses.serving:OpenAIServingResponses"
 _SHARED = "Any caller who knows a response's id could read or cancel it."
 STORED_RESPONSES = Patch(f"{_RESPONSES}.response_store", _SHARED)
 STORED_MESSAGES = Patch(f"{_RESPONSES}.msg_store", _SHARED)
@@ -78,7 +76,6 @@ GRAMMAR_CHECK = Patch(
     "With this setting, vLLM parses each grammar on the event loop.",
 )
 
-_CHAT = "entrypoints.openai.chat_completion.serving:OpenAIServingChat"
 _OWN = "An adapter may have its own tokenizer, vocabulary and generation settings."
 _NO_TOKENS = "A parser stops the start if only an adapter's tokenizer has its tokens."
 RENDERER = Patch(f"{_CHAT}.renderer", _OWN)

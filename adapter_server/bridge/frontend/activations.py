@@ -98,18 +98,13 @@ class ActivationService:
     def _check_size(
         self, tokens: int, layers: int, outputs: list[Output], value_bytes: int
     ) -> None:
-        heads, width = (
-            self._config.hf_text_config.num_attention_heads,
-            self._config.get_hidden_size(),
-        )
+        heads = self._config.hf_text_config.num_attention_heads
+        width = self._config.get_hidden_size()
         per_token = (
             heads * tokens if name is Output.ATTENTION_WEIGHTS else width for name in outputs
         )
-        size, limit = (
-            sum(per_token) * tokens * layers * value_bytes,
-            self._limits.max_activation_bytes,
-        )
-        if size > limit:
+        size = sum(per_token) * tokens * layers * value_bytes
+        if size > (limit := self._limits.max_activation_bytes):
             smaller = ", take safetensors" if value_bytes > 4 else ""
             raise RequestError(
                 f"the reply would take {size} bytes, over the limit of {limit}; ask for fewer "

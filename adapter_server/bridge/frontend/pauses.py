@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 class Pauses:
     """Its methods are those of vLLM's `EngineClient`.
 
-    They take turns: a wake-up that overtook a sleep would leave an engine without its memory.
+    Calls take turns: a wake-up that overtook a sleep would leave an engine without its memory.
     """
 
     def __init__(self, workers: EngineWorkers, max_seconds: int) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.sampling_params import SamplingType
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
@@ -21,11 +21,6 @@ from adapter_server.bridge.scheduler.fairness import FairScheduler
 from adapter_server.bridge.scheduler.grammars import separate_grammars
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.log import log_events
-
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler as _Base
-else:
-    _Base = object
 
 _EXIT_SECONDS = 10
 
@@ -42,9 +37,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
-    return type(base.__name__, (_ContainingScheduler, FairScheduler, base), {})(
-        vllm_config=vllm_config, **options
-    )
+    return type(base.__name__, (_ContainingScheduler, base), {})(vllm_config=vllm_config, **options)
 
 
 def _exit_after(parent: Any) -> None:
@@ -55,7 +48,7 @@ def _exit_after(parent: Any) -> None:
     os._exit(1)
 
 
-class _ContainingScheduler(_Base):
+class _ContainingScheduler(FairScheduler):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         separate_grammars(self.structured_output_manager)
@@ -111,7 +104,7 @@ class _ContainingScheduler(_Base):
             start, length = feature.mm_position.offset, feature.mm_position.length
             if start <= computed and computed + count < start + length:
                 count = 0
-            # Or no step would ever have room for it beside another request.
+            # With a lower threshold, the image would never fit a step beside another request.
             if 0 < config.long_prefill_token_threshold < length:
                 config.long_prefill_token_threshold = length
         return super()._try_schedule_encoder_inputs(request, computed, count, *args, **kwargs)

@@ -65,9 +65,8 @@ class GrammarShares:
         with self._lock:
             self._recount()
             share = self._shares.setdefault(cost.tenant, _Share())
-            compiled = (self._cached.get(cost.content) if is_cached else None) or _Compiled(
-                cost.size
-            )
+            known = self._cached.get(cost.content) if is_cached else None
+            compiled = known or _Compiled(cost.size)
             size = share.size + (0 if compiled in share.copies else cost.size)
             if share.holds and (
                 size > GRAMMAR_BYTES or share.seconds + cost.seconds > MASK_SECONDS

@@ -112,11 +112,8 @@ class _Grammars:
         return Metered(compiled, hold, self._masks)
 
     def _manager_for(self, params: Any) -> Any:
-        backend, folder = (
-            params.structured_outputs._backend,
-            (params.extra_args or {}).get(TOKENIZER_KEY),
-        )
-        if not folder:
+        backend = params.structured_outputs._backend
+        if not (folder := (params.extra_args or {}).get(TOKENIZER_KEY)):
             return self._of_base.setdefault(backend, _without_backend(self._base))
         stored = StoredTokenizer.open(Path(folder))
         with self._lock:

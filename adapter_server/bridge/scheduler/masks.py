@@ -42,7 +42,7 @@ class _Call:
 
 
 class Masks:
-    """Of one engine."""
+    """Computes one engine's masks in a thread that a step can leave behind."""
 
     def __init__(self, manager: Any) -> None:
         """`manager` is vLLM's `StructuredOutputManager`."""
@@ -107,7 +107,7 @@ class Masks:
             patches.MASK_THREADS.set(self._manager, ThreadPoolExecutor(pool._max_workers))
 
     def _leave_threads(self) -> None:
-        """They will still write into the old tensor."""
+        """The threads that were given up will still write into the old tensor."""
         self._orders = None
         patches.MASK_TENSOR.set(self._manager, self._manager._grammar_bitmask.clone())
 

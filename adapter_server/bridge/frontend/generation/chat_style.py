@@ -18,11 +18,9 @@ class ChatStyle:
 
     @classmethod
     def of(cls, flags: Namespace) -> "ChatStyle":
-        template, variables = (
-            load_chat_template(flags.chat_template),
-            flags.default_chat_template_kwargs,
-        )
-        return cls(template, flags.chat_template_content_format, variables or {})
+        template = load_chat_template(flags.chat_template)
+        variables = flags.default_chat_template_kwargs or {}
+        return cls(template, flags.chat_template_content_format, variables)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatStyle":
         return replace(self, variables={**self.variables, **variables})

@@ -15,7 +15,7 @@ from adapter_commons.identity.callers import PYTHON
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
 from adapter_server.bridge.frontend.generation.meter import meter_for, meter_sequences
-from adapter_server.bridge.frontend.generation.outcomes import Outcomes
+from adapter_server.bridge.frontend.generation.outcomes import check_output
 from adapter_server.bridge.frontend.generation.params import ParamsCheck
 from adapter_server.bridge.frontend.generation.reply_size import reply_size
 from adapter_server.bridge.frontend.generation.request import (
@@ -26,11 +26,7 @@ from adapter_server.bridge.frontend.generation.request import (
     without_placeholders,
 )
 from adapter_server.bridge.frontend.generation.ticket import Ticket
-from adapter_server.bridge.frontend.generation.vocabulary import (
-    Vocabularies,
-    Vocabulary,
-    choose_vocabulary,
-)
+from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, Vocabulary, using
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
@@ -44,11 +40,7 @@ class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
     def __init__(
-        self,
-        workers: EngineWorkers,
-        leasing: Leasing,
-        vocabularies: Vocabularies,
-        pauses: Pauses,
+        self, workers: EngineWorkers, leasing: Leasing, vocabularies: Vocabularies, pauses: Pauses
     ) -> None:
         self.vocabularies, self.pauses = vocabularies, pauses
         # The routes of vLLM's dev mode call these.
@@ -103,7 +95,7 @@ class AdapterEngineClient:
             yield lease
 
     def _base_lease(self, context: Context | None) -> Lease:
-        """It holds nothing, so it needs no end."""
+        """A lease on the base model holds no files, so it may outlive its block."""
         caller, account = (context.caller, context.account) if context else (PYTHON, None)
         with self._leasing.lease(None, caller=caller, account=account) as lease:
             self._leasing.note_arrival(lease)
@@ -188,10 +180,10 @@ class AdapterEngineClient:
             meter.reply_tokens = 0  # Its one token only carries the logits.
         with self._leasing.accounts.kept_open(account), _noting_failures(lease, prompt):
             params = await self._params.with_checked_grammar(params, own)
-            outcomes = Outcomes(params)
+            allowed = frozenset(params.allowed_token_ids or ())
             async with aclosing(fan_out(submit, params, budget)) as outputs:
                 async for output in outputs:
-                    outcomes.check(output)
+                    check_output(output, allowed)
                     if output.metrics and not meter.first_token_s:
                         meter.first_token_s = output.metrics.first_token_latency
                     if selection.virtual_tokens:
@@ -216,10 +208,10 @@ async def _detached(outputs: Outputs, vocabulary: Vocabulary | None) -> Outputs:
     unread: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
 
     async def read() -> None:
-        choose_vocabulary(vocabulary)
-        async with aclosing(outputs):
-            async for output in outputs:
-                unread.put_nowait(output)
+        with using(vocabulary):
+            async with aclosing(outputs):
+                async for output in outputs:
+                    unread.put_nowait(output)
 
     task = asyncio.create_task(read())
     task.add_done_callback(lambda _: unread.put_nowait(None))

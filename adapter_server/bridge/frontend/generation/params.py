@@ -14,7 +14,7 @@ from adapter_commons.tokenizer.generation import MAX_BANNED_SEQUENCES, MAX_BANNE
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabulary
 from adapter_server.bridge.frontend.grammars.early_parsing import keep_parsers_off_the_loop
-from adapter_server.bridge.frontend.grammars.trial import GRAMMAR, with_checked_grammar
+from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 
 # The most entries of each list. Each is gone through in every step, or for every prompt. And the
 # sampler of vLLM's V2 runner has no room for more ids: the engine dies on a request that has them.
@@ -131,23 +131,3 @@ def _check_ends(params: SamplingParams, processor: Any) -> None:
                 f"with min_tokens, stop_token_ids and the model's end tokens may be "
                 f"{_MOST_SUPPRESSED_ENDS} in all; shorten stop_token_ids"
             )
-
-
-def slow_grammar() -> RequestError:
-    return RequestError(
-        f"{GRAMMAR} has come to take too long for each token; make it less ambiguous, or give "
-        "its strings and lists smaller bounds"
-    )
-
-
-def bad_grammar() -> RequestError:
-    return RequestError(
-        f"{GRAMMAR} cannot be compiled, for example because a rule leads only to itself; correct it"
-    )
-
-
-def dead_end() -> RequestError:
-    return RequestError(
-        f"no token is left that {GRAMMAR}, allowed_token_ids, bad_words and min_tokens all allow; "
-        "loosen one of them"
-    )

@@ -9,11 +9,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import RequestError
-from adapter_commons.tokenizer.generation import (
-    MAX_BANNED_SEQUENCES,
-    MAX_BANNED_TOKENS,
-    RULE_KEYS,
-)
+from adapter_commons.tokenizer.generation import MAX_BANNED_SEQUENCES, MAX_BANNED_TOKENS, RULE_KEYS
 from adapter_server.bridge.contract import frontend as patches
 
 

@@ -6,7 +6,7 @@ special tokens, cut the text for `continue_final_message`, and tokenize. The sta
 First it hands us the variables that it was given, and then it writes what the sandbox made of them.
 """
 
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -102,9 +102,7 @@ class SandboxedTemplates:
         if (study := self._studies.get(key)) is None:
             with _naming(model):
                 takes_parts, variables = await in_turn(
-                    current_tenant(),
-                    lambda budget: SANDBOX.run(_STUDY, text, **budget),
-                    FULL,
+                    current_tenant(), lambda budget: SANDBOX.run(_STUDY, text, **budget), FULL
                 )
             study = self._studies[key] = takes_parts, frozenset(variables)
         return _Template(text, model, *study)
@@ -124,11 +122,8 @@ class SandboxedTemplates:
         """Takes the place of vLLM's `safe_apply_chat_template`."""
         options["chat_template"] = _stand_in(template, options)
 
-        def run_stand_in(text: str | bool) -> Awaitable[Any]:
-            running: Awaitable[Any] = plain._apply_chat_template_async(
-                *args, **options | {_HOOK: text}
-            )
-            return running
+        def run_stand_in(text: str | bool) -> Any:
+            return plain._apply_chat_template_async(*args, **options | {_HOOK: text})
 
         try:
             # This returns only if the tokenizer makes no use of templates.

@@ -64,11 +64,6 @@ def current_vocabulary() -> Vocabulary | None:
     return _chosen.get(context.lease.vocabulary if context and context.lease else None)
 
 
-def choose_vocabulary(vocabulary: Vocabulary | None) -> None:
-    """For the rest of this task."""
-    _chosen.set(vocabulary)
-
-
 @contextmanager
 def using(vocabulary: Vocabulary | None) -> Iterator[None]:
     token = _chosen.set(vocabulary)
@@ -79,7 +74,7 @@ def using(vocabulary: Vocabulary | None) -> Iterator[None]:
 
 
 def vary_with_request(owner: object) -> None:
-    """For those of its attributes that it has."""
+    """Makes those of these attributes that `owner` has follow the request's vocabulary."""
     for patch, name in (
         (patches.RENDERER, "renderer"),
         (patches.MODEL_CONFIG, "model_config"),
@@ -108,10 +103,8 @@ class Vocabularies:
         self._refused: LRUCache[_Key, str] = LRUCache(_KEPT_REFUSALS)
         self._renderers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         # One is built at a time, since a large tokenizer takes hundreds of megabytes.
-        self._builder, self._checkpoint = (
-            TenantThreads("tokenizer-build", threads=1, each=1),
-            checkpoint,
-        )
+        self._builder = TenantThreads("tokenizer-build", threads=1, each=1)
+        self._checkpoint = checkpoint
         self._building: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
         self.threads = TextThreads(config.renderer_num_workers)
         self.bounds = TextBounds(config.max_model_len, limits.max_request_bytes)
@@ -160,10 +153,8 @@ class Vocabularies:
         if stored and stored.generation is not None:
             # As in a trainer, the tokenizer's end token counts too. vLLM adds it.
             ends = processor.generation_config_fields.get("eos_token_id")
-            fields = processor.generation_config_fields = {
-                "eos_token_id": ends,
-                **stored.generation,
-            }
+            fields = {"eos_token_id": ends, **stored.generation}
+            processor.generation_config_fields = fields
             patches.GENERATION_CONFIG.set(config, fields.copy)
         original = self.base.renderer
         if stored and stored.content:

@@ -78,7 +78,7 @@ class _Finder(MetaPathFinder, Loader):
 
 
 def install() -> None:
-    """For good, so only a sandbox may call this."""
+    """Nothing undoes this, so only a sandbox may call it."""
     package = find_spec("vllm")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("vLLM is not installed")

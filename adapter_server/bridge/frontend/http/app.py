@@ -14,12 +14,12 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 from adapter_commons.errors import NotFoundError
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.parsers import handlers, parsers_by_tokenizer
+from adapter_server.bridge.frontend.generation.ticket import Tickets
 from adapter_server.bridge.frontend.generation.vocabulary import vary_with_request
 from adapter_server.bridge.frontend.http.cards import describe_models_with
 from adapter_server.bridge.frontend.http.classify_route import classify_router
 from adapter_server.bridge.frontend.http.decisions import decide_with_own_templates
 from adapter_server.bridge.frontend.http.engine_routes import engine_router
-from adapter_server.bridge.frontend.http.models import Tickets
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
 from adapter_server.bridge.frontend.http.stats import mend_stats
@@ -29,19 +29,17 @@ from adapter_server.bridge.frontend.startup.flags import inference_keys
 from adapter_server.http.access import AccessControl
 from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.add_routes import Uploads, add_router
-from adapter_server.http.admin_routes import admin_router
+from adapter_server.http.admin_routes import admin_router, export_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
 from adapter_server.http.context_middleware import ContextMiddleware
 from adapter_server.http.errors import error_response
-from adapter_server.http.export_routes import export_router
-from adapter_server.http.key_routes import caller_router, key_router
+from adapter_server.http.key_routes import key_router
 from adapter_server.http.lease_middleware import LeaseMiddleware
 from adapter_server.http.load_routes import load_router
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.picker import PickerMetrics, Scrapes
-from adapter_server.http.replica_routes import replica_router
-from adapter_server.http.report_routes import report_router
+from adapter_server.http.report_routes import replica_router, report_router
 from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
 from adapter_server.releases.archives import Archives
@@ -58,7 +56,9 @@ async def create_app(
     tasks = await client.get_supported_tasks()
     # Speech routes feed the engine in ways that carry no adapter and no salt.
     tasks = tuple(task for task in tasks if task == "generate")
-    app: FastAPI = _without_key_check(build_app(args, tasks, client.model_config))
+    app: FastAPI = build_app(args, tasks, client.model_config)
+    # vLLM's own check of keys knows only `--api-key`, and covers only some routes.
+    app.user_middleware = [m for m in app.user_middleware if m.cls is not AuthenticationMiddleware]
     client.serves_http = True
     with parsers_by_tokenizer(app.state):
         await init_app_state(client, app.state, args, tasks)
@@ -87,6 +87,7 @@ async def create_app(
 def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
     args, manager = running.flags, running.manager
     sources = Sources(args.adapter_roots, args.hub_sources)
+    base_name, pauses = running.base.served_names[0], running.client.pauses
     most_bytes = running.limits.max_adapter_bytes
     uploads = Uploads(manager.changes, manager.follower, manager.quotas, manager.store, most_bytes)
     return [
@@ -98,8 +99,7 @@ def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
             manager.changes, manager.transients, sources, is_transient=args.transient_loads
         ),
         replica_router(running.replicas),
-        key_router(manager.catalog.keys, manager.changes, access),
-        caller_router(running.base.served_names[0], access, lambda: running.client.pauses.state),
+        key_router(manager.catalog.keys, manager.changes, access, base_name, lambda: pauses.state),
         activation_router(running.activations.compute),
         classify_router(running),
         console_router(),
@@ -125,12 +125,6 @@ def _add_middleware(app: FastAPI, running: Running, access: AccessControl) -> No
     )
     sizes = BodySizes(limits.max_request_bytes, limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)
-
-
-def _without_key_check(app: FastAPI) -> FastAPI:
-    """vLLM's own check knows only `--api-key`, and covers only some routes."""
-    app.user_middleware = [m for m in app.user_middleware if m.cls is not AuthenticationMiddleware]
-    return app
 
 
 def close_unlisted_routes(app: Any) -> None:

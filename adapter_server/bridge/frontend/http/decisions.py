@@ -11,7 +11,7 @@ from adapter_server.http.context import current_context
 
 
 def decide_with_own_templates(state: Any) -> None:
-    """Change the handlers that `init_app_state` left in `state`. Few models have any."""
+    """Changes the handlers that `init_app_state` left in `state`. Few models have any."""
     if handler := getattr(state, "serving_structured_decisions", None):
         patches.SYSTEM_ONE.around(handler)(partial(_decide, handler))
     if handler := getattr(state, "openai_serving_decisions", None):

@@ -123,7 +123,7 @@ def _too_many_redirects() -> Exception:
 
 
 def _open_image(_: Any, file: Any) -> Image.Image:
-    """It reads only the header."""
+    """Only the image's header is read here."""
     most = envs.VLLM_MAX_IMAGE_PIXELS if _PIXELS_VARIABLE in os.environ else _MAX_PIXELS
     too_large = VLLMValidationError(
         f"the request's images have more than {most} pixels in all; scale them down, or have the "
