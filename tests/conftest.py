@@ -10,6 +10,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 import torch  # noqa: E402
 
 from tests.support.hostile import hostile_adapters  # noqa: E402
+from tests.support.inspection import inspect_models_in_process  # noqa: E402
 from tests.support.models import describe, save_tiny_model  # noqa: E402
 from tests.support.saved import saved_zoo  # noqa: E402
 from tests.support.server import starting_warm  # noqa: E402
@@ -18,6 +19,7 @@ from tests.support.zoo import standard_zoo  # noqa: E402
 
 
 def pytest_runtest_setup(item):
+    inspect_models_in_process()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 

@@ -85,5 +85,6 @@ def test_adapters_own_templates_on_the_newest_release(rig, tmp_path):
 
 def test_a_checkpointed_start_is_refused(tiny_llama):
     flags = ["--enable-sleep-mode", "--checkpoint-prepare-on-startup"]
-    result = run_cli("serve", tiny_llama, *flags, env=rig_environment(VERSIONS[-1]))
+    env = rig_environment(VERSIONS[-1]) | ONE_PROCESS | CAN_PAUSE
+    result = run_cli("serve", tiny_llama, *flags, env=env)
     assert "--checkpoint-prepare-on-startup is not supported" in result.stderr

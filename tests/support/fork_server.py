@@ -15,6 +15,8 @@ from importlib import import_module
 from multiprocessing import forkserver, util
 from unittest.mock import patch
 
+from tests.support.inspection import inspect_models_in_process
+
 # Servers that differ only in these variables share a fork server, so no import may read them.
 READ_LATE = (
     "FAULT",
@@ -51,6 +53,7 @@ def import_libraries():
     assert read.isdisjoint(READ_LATE), f"an import reads {read.intersection(READ_LATE)}"
     # The server would take this default of its own for the user's choice, and spawn its engine.
     del os.environ["VLLM_WORKER_MULTIPROC_METHOD"]
+    inspect_models_in_process()
     gc.freeze()
 
 
@@ -89,7 +92,8 @@ def _fork_and_report(report, stdout, stderr):
 
 def _spawn(path, command, kept_files, spawn=util.spawnv_passfds):
     """The server's own fork server is forked too, since it would import the same libraries."""
-    if "multiprocessing.forkserver" not in str(command[-1]):
+    code = command[command.index("-c") + 1] if "-c" in command else ""
+    if "multiprocessing.forkserver" not in code:
         return spawn(path, command, kept_files)
     before = {file for file in map(int, os.listdir("/proc/self/fd")) if file > 2}  # noqa: PTH208
     if pid := os.fork():
@@ -99,7 +103,7 @@ def _spawn(path, command, kept_files, spawn=util.spawnv_passfds):
             os.closerange(file, file + 1)
         vars(forkserver)["_forkserver"].__init__()
         warnings._processoptions(os.environ["PYTHONWARNINGS"].split(","))
-        exec(command[-1], {})
+        exec(code, {})
     finally:
         os._exit(0)
 

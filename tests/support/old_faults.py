@@ -16,6 +16,7 @@ from adapter_commons.errors import StartupError
 from adapter_server.bridge.head_start import engine_head_start
 from adapter_server.bridge.importing import import_vllm
 from adapter_server.startup.spawning import main_module_hidden
+from tests.support.inspection import inspect_models_in_process
 
 _LONG_ROPE = {
     "rope_type": "longrope",
@@ -89,4 +90,5 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     with engine_head_start(["sweep.imports"]), main_module_hidden():
         import_vllm()
+        inspect_models_in_process()
         main(*sys.argv[1:])

@@ -3,6 +3,8 @@
 A rig is a scratch copy of vLLM under `.rigs/`, put in front of the installed one. It joins a
 release's Python files with the CPU binaries of the installed build. The newest one runs on the
 Python and the packages of the Docker image, which `make tools` installs.
+
+A rig is built when a test first needs it. `python -m tests.support.rigs` prepares the newest now.
 """
 
 import os
@@ -36,6 +38,8 @@ def rig_environment(version, *, gpu_lora=False, proves=False):
     return {
         **({PYTHON: str(IMAGE_PYTHON)} if version == VERSIONS[-1] else {}),
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        # In one cache, the releases would replace each other's notes on a model's class.
+        "VLLM_CACHE_ROOT": str(folders[0] / "cache"),
         "TRITON_INTERPRET": "1",
         "VLLM_USE_V2_MODEL_RUNNER": "1",
         "RIG_GPU_LORA": "1" * gpu_lora,
@@ -74,3 +78,10 @@ def _build_vllm(folder):
     # The interpreter cannot run the kernel for `top_k` and `top_p`, so torch stands in for it.
     with (package / "v1" / "sample" / "ops" / "topk_topp_sampler.py").open("a") as sampler:
         sampler.write("\nHAS_TRITON = False\n")
+
+
+if __name__ == "__main__":
+    # Neither the rig nor the image's packages come compiled, and the first import compiles them.
+    code = "import vllm.entrypoints.launchers.api_server.entry, vllm.v1.worker.cpu_worker, numba"
+    env = os.environ | rig_environment(VERSIONS[-1]) | {"VLLM_LOGGING_LEVEL": "ERROR"}
+    subprocess.run([IMAGE_PYTHON, "-c", code], env=env, check=True)
