@@ -1,7 +1,14 @@
 BIN := .venv/bin
-UNITS := tests/unit tests/contract
+# The tests that start no engine. They run beside the others, unless ARGS picks some.
+UNITS := tests/unit tests/contract tests/cluster/test_chart.py \
+	tests/fleet/test_postgres.py tests/fleet/test_shared_store.py
+ENGINES := $(addprefix --ignore ,$(UNITS))
+SIDE_BY_SIDE := --no-print-directory --jobs 2 --output-sync=target
+# The tests start about a hundred processes, and each would compile the same sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools demo test test-engines test-units test-slow test-all contract lint bench sweep
+.PHONY: setup tools demo test test-engines test-units test-slow test-slow-engines test-slow-units \
+	test-all contract lint bench sweep
 
 setup:
 	@scripts/setup.sh
@@ -9,16 +16,15 @@ setup:
 demo: setup
 	$(BIN)/adapter-server demo $(ARGS)
 
-# The tests without an engine run beside the others, unless ARGS picks some.
 test: setup
 ifdef ARGS
 	$(BIN)/pytest -m "not slow" $(ARGS)
 else
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target test-engines test-units
+	@$(MAKE) $(SIDE_BY_SIDE) test-engines test-units
 endif
 
 test-engines:
-	$(BIN)/pytest -m "not slow" $(addprefix --ignore ,$(UNITS))
+	$(BIN)/pytest -m "not slow" $(ENGINES)
 
 test-units:
 	nice $(BIN)/pytest -m "not slow" $(UNITS)
@@ -27,7 +33,17 @@ tools: setup
 	@scripts/tools.sh
 
 test-slow: tools
+ifdef ARGS
 	$(BIN)/pytest -m "slow and not wide" $(ARGS)
+else
+	@$(MAKE) $(SIDE_BY_SIDE) test-slow-engines test-slow-units
+endif
+
+test-slow-engines:
+	$(BIN)/pytest -m "slow and not wide" $(ENGINES)
+
+test-slow-units:
+	nice $(BIN)/pytest -m "slow and not wide" $(UNITS)
 
 test-all: test test-slow
 	$(BIN)/pytest -m wide $(ARGS)

@@ -7,6 +7,8 @@ import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from filelock import FileLock
+
 RIGS = Path(__file__).parents[2] / ".rigs"
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 # Renamed with each change to how a folder is built, so that older ones are built again.
@@ -15,10 +17,12 @@ _COMPLETE = ".complete-3"
 
 def built(name, build):
     folder = RIGS / name
-    if not (folder / _COMPLETE).exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        build(folder)
-        (folder / _COMPLETE).touch()
+    # The tests with and without an engine run side by side, and may need the same folder.
+    with FileLock(f"{folder}.lock"):
+        if not (folder / _COMPLETE).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            build(folder)
+            (folder / _COMPLETE).touch()
     return folder
 
 
