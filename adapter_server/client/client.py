@@ -1,7 +1,7 @@
 """`Client`: the admin routes from Python."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import date, datetime
 from os import PathLike
@@ -14,7 +14,6 @@ from zipfile import ZipFile
 
 from adapter_commons.catalog.reports import Event, UsageRow
 from adapter_commons.errors import (
-    RequestError,
     UnavailableError,
     naming_adapter,
     quote_some,
@@ -24,8 +23,9 @@ from adapter_commons.identity.callers import Key
 from adapter_commons.identity.names import check_name
 from adapter_commons.sources.archives import new_path
 from adapter_commons.sources.source import parse_source
-from adapter_server.client import live, uploading
+from adapter_server.client import uploading
 from adapter_server.client.api import Connection, Json
+from adapter_server.client.changing import Changing, given
 from adapter_server.replies import (
     AdapterInfo,
     CallerInfo,
@@ -38,10 +38,9 @@ from adapter_server.replies import (
 )
 
 _PAGE = 1000
-Labels = Mapping[str, str] | None
 
 
-class Client:
+class Client(Changing):
     """A refusal raises a `RefusalError`, whose `status` is the reply's.
 
     Each change takes `if_match`, the `etag` of an earlier reply. If the adapter has changed since,
@@ -65,98 +64,6 @@ class Client:
     def get_adapter(self, name: str) -> AdapterInfo:
         return AdapterInfo(**self._server.call("GET", _route("adapters", name)))
 
-    def add_adapter(
-        self,
-        name: str,
-        source: str | PathLike[str] | Any,
-        *,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-        config: Any = None,
-        tokenizer: Any = None,
-        subfolder: str | None = None,
-        revision: str | None = None,
-        task: int | None = None,
-        scale: float | None = None,
-        label_names: Sequence[str] | None = None,
-        problem_type: str | None = None,
-        value_head: str | None = None,
-    ) -> AdapterInfo:
-        """Adds a version. The reply has its `added_version`, and any `dropped_versions`.
-
-        `source` is a `PeftModel`, a state dict with its `config`, a folder here or on the server, a
-        Hub id or an `s3://` URL. A `tokenizer` may go with the first two.
-        """
-        classes = {"label_names": label_names, "problem_type": problem_type}
-        classes["value_head"] = value_head
-        fields = _arrival(activate, labels, warm) | _given(task=task, scale=scale, **classes)
-        if live.is_live(source, config, tokenizer):
-            if subfolder or revision:
-                raise RequestError(
-                    "weights in memory have no subfolder and revision; leave those out"
-                )
-            with live.saved(source, config, tokenizer) as saved:
-                return self._upload(name, saved, fields, if_match)
-        # A folder here is uploaded: the same path on the server may hold something else.
-        with naming_adapter(name), reading_source():
-            found = parse_source(str(source), subfolder, revision)
-            folder = found if isinstance(found, Path) and found.is_dir() else None
-            is_uploaded = folder and uploading.can_upload(folder)
-        if folder and is_uploaded:
-            return self._upload(name, folder, fields, if_match)
-        # The server reads pickled files only from under its --adapter-roots.
-        where = {"source": str(folder.resolve())} if folder else {"source": str(source)}
-        where |= {} if folder else _given(subfolder=subfolder, revision=revision)
-        return self._change("PUT", name, if_match, json=where | fields)
-
-    def merge_adapters(
-        self,
-        name: str,
-        weights: Mapping[str, float],
-        *,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        body = {"merge": dict(weights), **_arrival(activate, labels, warm)}
-        return self._change("PUT", name, if_match, json=body)
-
-    def compose_adapters(
-        self,
-        name: str,
-        lora: str,
-        prompt: str,
-        *,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        body = {"compose": [lora, prompt], **_arrival(activate, labels, warm)}
-        return self._change("PUT", name, if_match, json=body)
-
-    def update_adapter(
-        self,
-        name: str,
-        *,
-        current: int | None = None,
-        aliases: Mapping[str, int | None] | None = None,
-        traffic: Mapping[int, float] | None = None,
-        labels: Mapping[str, str | None] | None = None,
-        keep_loaded: bool | None = None,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        """All in one transaction. `traffic={}` ends a split, and None removes an alias or a label.
-
-        Labels go on the current version, unless `name` is `name@N`.
-        """
-        maps = _given(aliases=aliases, traffic=traffic, labels=labels)
-        body = _given(current=current, keep_loaded=keep_loaded)
-        return self._change("PATCH", name, if_match, json=body | {k: dict(maps[k]) for k in maps})
-
     def rollback_adapter(
         self, name: str, version: int | None = None, *, if_match: str | None = None
     ) -> AdapterInfo:
@@ -175,7 +82,7 @@ class Client:
         target = new_path(path)
         with TemporaryFile() as archive:
             route = _route("exports", name)
-            with self._server.stream("GET", route, params=_given(part=part)) as reply:
+            with self._server.stream("GET", route, params=given(part=part)) as reply:
                 archive.writelines(reply.iter_bytes())
             if target.suffix == ".zip":
                 archive.seek(0)
@@ -212,7 +119,7 @@ class Client:
         self, since: date | str | None = None, until: date | str | None = None
     ) -> list[UsageRow]:
         """By day, key and model. Both days count, in UTC."""
-        query = {name: str(day) for name, day in _given(since=since, until=until).items()}
+        query = {name: str(day) for name, day in given(since=since, until=until).items()}
         rows = self._pages("/v1/usage", query, lambda rows: {"offset": len(rows)})
         return [UsageRow(**row) for row in rows]
 
@@ -229,7 +136,7 @@ class Client:
     ) -> CreatedKey:
         """The reply's `key` is the secret, which cannot be read again."""
         moment = int(expires_at.timestamp()) if isinstance(expires_at, datetime) else expires_at
-        bounds = _given(max_adapters=max_adapters, max_bytes=max_bytes, max_running=max_running)
+        bounds = given(max_adapters=max_adapters, max_bytes=max_bytes, max_running=max_running)
         body = {"name": name, "prefix": prefix, "role": role, "expires_at": moment, **bounds}
         return CreatedKey(**self._server.call("POST", "/v1/keys", json=body))
 
@@ -241,6 +148,28 @@ class Client:
 
     def get_caller(self) -> CallerInfo:
         return CallerInfo(**self._server.call("GET", "/v1/caller"))
+
+    def _add(self, name: str, fields: Json, if_match: str | None) -> AdapterInfo:
+        if "source" in fields:
+            # A folder here is uploaded: the same path on the server may hold something else.
+            with naming_adapter(name), reading_source():
+                found = parse_source(
+                    fields["source"], fields.get("subfolder"), fields.get("revision")
+                )
+                folder = found if isinstance(found, Path) and found.is_dir() else None
+                is_uploaded = folder and uploading.can_upload(folder)
+            if folder:
+                fields = {
+                    k: v for k, v in fields.items() if k not in ("source", "subfolder", "revision")
+                }
+                if is_uploaded:
+                    return self._upload(name, folder, fields, if_match)
+                # The server reads pickled files only from under its --adapter-roots.
+                fields["source"] = str(folder.resolve())
+        return self._change("PUT", name, if_match, json=fields)
+
+    def _update(self, name: str, fields: Json, if_match: str | None) -> AdapterInfo:
+        return self._change("PATCH", name, if_match, json=fields)
 
     def _change(self, method: str, name: str, if_match: str | None, **body: Any) -> AdapterInfo:
         return AdapterInfo(**self._server.call(method, _route("adapters", name), if_match, **body))
@@ -276,11 +205,3 @@ def _route(kind: str, model: str) -> str:
     name, at, pin = model.partition("@")
     check_name(name)
     return f"/v1/{kind}/{url_quote(name)}{at}{url_quote(pin, safe='')}"
-
-
-def _given(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _arrival(activate: bool, labels: Labels, warm: bool) -> Json:
-    return {"activate": activate, "labels": dict(labels or {}), "warm": warm}

@@ -1,8 +1,7 @@
 """The methods of `LLM` that change and list adapters. `Client` has the same ones."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Mapping, Sequence
-from contextlib import ExitStack
+from abc import abstractmethod
+from collections.abc import Coroutine
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,20 +15,17 @@ from adapter_commons.errors import RequestError, first_complaint, naming_adapter
 from adapter_commons.identity.callers import PYTHON
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.archives import new_path, write_zip
-from adapter_commons.sources.source import Source, parse_source
-from adapter_server.client import live
+from adapter_commons.sources.source import parse_source
+from adapter_server.client.changing import Changing, Fields
 from adapter_server.manager import AdapterManager
 from adapter_server.releases.changes import Adding
-from adapter_server.releases.description import (
-    describe_removal,
-)
+from adapter_server.releases.description import describe_removal
 from adapter_server.replies import AdapterInfo, Part, Removal
 
 ResultT = TypeVar("ResultT")
-Labels = Mapping[str, str] | None
 
 
-class Managing(ABC):
+class Managing(Changing):
     _manager: AdapterManager
 
     @abstractmethod
@@ -39,98 +35,36 @@ class Managing(ABC):
     @abstractmethod
     def _check_awake(self) -> None: ...
 
-    def _adding(
-        self,
-        activate: bool,
-        labels: Labels,
-        warm: bool,
-        if_match: str | None,
-        source: str | None = None,
-    ) -> Adding:
-        if warm:
+    def _add(self, name: str, fields: Fields, if_match: str | None) -> AdapterInfo:
+        adding, combiner = self._adding(fields, if_match), self._manager.combiner
+        if "merge" in fields:
+            entry = self._call(combiner.merge(name, fields["merge"], adding))
+        elif "compose" in fields:
+            entry = self._call(combiner.compose(name, fields["compose"], adding))
+        else:
+            with naming_adapter(name):
+                found = parse_source(
+                    fields["source"], fields.get("subfolder"), fields.get("revision")
+                )
+            options = validated(Options, **fields)
+            entry = self._call(
+                self._manager.changes.add(name, found, options=options, adding=adding)
+            )
+        return self._manager.descriptions.added(entry, adding.arrival)
+
+    def _upload(self, name: str, folder: Path, fields: Fields, if_match: str | None) -> AdapterInfo:
+        adding, options = self._adding(fields, if_match, "python"), validated(Options, **fields)
+        add = self._manager.changes.add(name, folder, options=options, adding=adding)
+        return self._manager.descriptions.added(self._call(add), adding.arrival)
+
+    def _adding(self, fields: Fields, if_match: str | None, source: str | None = None) -> Adding:
+        if fields["warm"]:
             self._check_awake()
-        arrival = validated(Arrival, activate=activate, labels=labels or {}, warm=warm)
-        return Adding(_author(if_match), arrival, source)
+        return Adding(_author(if_match), validated(Arrival, **fields), source)
 
-    def add_adapter(
-        self,
-        name: str,
-        source: str | PathLike[str] | Any,
-        *,
-        subfolder: str | None = None,
-        revision: str | None = None,
-        task: int | None = None,
-        scale: float | None = None,
-        label_names: Sequence[str] | None = None,
-        problem_type: str | None = None,
-        value_head: str | None = None,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-        config: Any = None,
-        tokenizer: Any = None,
-    ) -> AdapterInfo:
-        """From a `PeftModel`, a state dict with its `config`, a folder, a Hub id or a bucket."""
-        classes = {"label_names": label_names, "problem_type": problem_type}
-        options = validated(Options, task=task, scale=scale, value_head=value_head, **classes)
-        is_live = live.is_live(source, config, tokenizer)
-        adding = self._adding(activate, labels, warm, if_match, "python" if is_live else None)
-        with ExitStack() as stack:
-            if is_live:
-                found: Source = stack.enter_context(live.saved(source, config, tokenizer))
-            else:
-                with naming_adapter(name):
-                    found = parse_source(str(source), subfolder, revision)
-            add = self._manager.changes.add(name, found, options=options, adding=adding)
-            return self._manager.descriptions.added(self._call(add), adding.arrival)
-
-    def merge_adapters(
-        self,
-        name: str,
-        weights: Mapping[str, float],
-        *,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        adding = self._adding(activate, labels, warm, if_match)
-        entry = self._call(self._manager.combiner.merge(name, weights, adding))
-        return self._manager.descriptions.added(entry, adding.arrival)
-
-    def compose_adapters(
-        self,
-        name: str,
-        lora: str,
-        prompt: str,
-        *,
-        activate: bool = True,
-        labels: Labels = None,
-        warm: bool = False,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        adding = self._adding(activate, labels, warm, if_match)
-        entry = self._call(self._manager.combiner.compose(name, [lora, prompt], adding))
-        return self._manager.descriptions.added(entry, adding.arrival)
-
-    def update_adapter(
-        self,
-        name: str,
-        *,
-        current: int | None = None,
-        aliases: Mapping[str, int | None] | None = None,
-        traffic: Mapping[int, float] | None = None,
-        labels: Mapping[str, str | None] | None = None,
-        keep_loaded: bool | None = None,
-        if_match: str | None = None,
-    ) -> AdapterInfo:
-        """In one transaction. `traffic={}` ends a split, and None removes an alias or a label."""
-        maps = {"aliases": aliases, "traffic": traffic, "labels": labels}
-        given = {field: value for field, value in maps.items() if value is not None}
-        update = validated(Update, current=current, keep_loaded=keep_loaded, **given)
-        entry = self._call(self._manager.changes.update(name, update, _author(if_match)))
-        return self._manager.descriptions.of(entry)
+    def _update(self, name: str, fields: Fields, if_match: str | None) -> AdapterInfo:
+        update = self._manager.changes.update(name, validated(Update, **fields), _author(if_match))
+        return self._manager.descriptions.of(self._call(update))
 
     def rollback_adapter(
         self, name: str, version: int | None = None, *, if_match: str | None = None
