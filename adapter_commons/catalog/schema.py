@@ -59,8 +59,9 @@ forgotten = Table(
     Column("revision", BigInteger, nullable=False),
 )
 
-# The index of the versions that have parts serves only a query with these very words.
-HAS_PARTS = text("CAST(parts AS VARCHAR) != '[]'")
+# The index of the versions that have parts serves only a query with these very words. They
+# are an equality, since PostgreSQL would expect `!= '[]'` of nearly all rows, and read them all.
+HAS_PARTS = text("substr(CAST(parts AS VARCHAR), 2, 1) = '{'")
 
 versions = Table(
     "adapter_versions",

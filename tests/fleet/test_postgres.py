@@ -77,6 +77,21 @@ def test_usage_is_read_whole_while_a_writer_has_the_turn(folder):
     assert_usage_is_read_whole_while_a_writer_has_the_turn(folder)
 
 
+def test_the_parts_of_versions_are_searched_through_their_index(folder):
+    crowd_the_catalog(folder, range(3000))
+    engine, plans = folder.catalog._database.engine, []
+    with engine.begin() as db:
+        db.exec_driver_sql("ANALYZE")
+
+    def explain(_connection, cursor, statement, parameters, *_):
+        if "LIKE" in statement:
+            plans.append(str(cursor.execute(f"EXPLAIN {statement}", parameters).fetchall()))
+
+    sqlalchemy.event.listen(engine, "before_cursor_execute", explain)
+    assert not folder.catalog.is_referenced("f" * 64)
+    assert ["ix_versions_with_parts" in plan for plan in plans] == [True]
+
+
 def test_a_tenants_reads_touch_only_its_own_rows(folder):
     crowd_the_catalog(folder, range(3000))
     engine, plans = folder.catalog._database.engine, []

@@ -53,7 +53,7 @@ def upgrade() -> None:
     _mend_releases()
     op.execute(_RECORD_REPLACED)
     op.execute(_CLEAR_REMOVED_BY)
-    with_parts = text("CAST(parts AS VARCHAR) != '[]'")
+    with_parts = text("substr(CAST(parts AS VARCHAR), 2, 1) = '{'")
     op.create_index(
         "ix_versions_with_parts",
         "versions",
