@@ -1,29 +1,31 @@
 """All served names in little memory. A name's rows become an `Entry` only when it is asked for."""
 
 import json
+import sqlite3
 import zlib
-from array import array
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from functools import lru_cache
 from itertools import groupby, islice
 from operator import itemgetter
-from tempfile import SpooledTemporaryFile
 from typing import Any
 from weakref import finalize
 
 import msgspec
-import numpy as np
 from sqlalchemy import JSON, Connection, String, cast, select
 
 from adapter_commons.catalog.histories import as_history, as_version
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.schema import names, versions
-from adapter_commons.errors import writing_to_disk
+from adapter_commons.errors import StorageError
 
 _PAGE_NAMES, _FETCHED_ROWS, _KEPT_ENTRIES, _KEPT_PAGES = 64, 2000, 20_000, 16
-# Pages beyond this go to a temporary file.
-_BYTES_IN_MEMORY = 2**23
-_PAGE_BITS = 2**24 - 1
+# SQLite keeps this many KiB in memory, and the rest in a temporary file. `uses` has a row for each
+# use of a stored adapter, with the hash of its digest.
+_TABLES = """
+    PRAGMA cache_size = -8192;
+    CREATE TABLE pages (number INTEGER PRIMARY KEY, content BLOB);
+    CREATE TABLE uses (hash INTEGER, page INTEGER);
+"""
 _COLUMNS = [*names.c, *(column for column in versions.c if column.name != "name")]
 _KEYS = [column.name for column in _COLUMNS]
 _JSON_KEYS = [column.name for column in _COLUMNS if isinstance(column.type, JSON)]
@@ -39,26 +41,15 @@ class Entries(MutableMapping[str, Entry]):
         self._found: dict[str, Entry | int] = {}
         # The packed names that have aliases, a split or `keep_loaded`.
         self.released: list[str] = []
-        self._pages, self._ends = SpooledTemporaryFile(_BYTES_IN_MEMORY), array("q", [0])  # noqa: SIM115
-        finalize(self, self._pages.close)
+        self._db = sqlite3.connect("", check_same_thread=False)
+        finalize(self, self._db.close)
         self._page = lru_cache(_KEPT_PAGES)(self._read_page)
         self._unpacked = lru_cache(_KEPT_ENTRIES)(self._unpack)
-        # For each use of a stored adapter, its digest's hash with its page in the low bits.
-        uses = array("q")
+        self._db.executescript(_TABLES)
         by_name = ((name, list(own)) for name, own in groupby(rows, itemgetter(0)))
         while page := dict(islice(by_name, _PAGE_NAMES)):
-            number = len(self._ends) - 1
-            self._pages.write(zlib.compress(msgspec.msgpack.encode(page), 1))
-            self._ends.append(self._pages.tell())
-            self._found.update(dict.fromkeys(page, number))
-            self.released += [
-                n for n, own in page.items() if own[0][_RELEASE] not in (None, "null")
-            ]
-            digests = (digest for own in page.values() for digest in _digests(own))
-            uses.extend(hash(digest) & ~_PAGE_BITS | number for digest in digests)
-        self._pages.flush()
-        self._uses = np.asarray(uses)
-        self._uses.sort()
+            self._pack(page)
+        self._db.executescript("CREATE INDEX by_hash ON uses (hash, page)")
 
     def __getitem__(self, name: str) -> Entry:
         found = self._found[name]
@@ -90,16 +81,23 @@ class Entries(MutableMapping[str, Entry]):
 
     def packed_with(self, digest: str) -> Iterator[str]:
         """The packed names that need this stored adapter."""
-        first = self._uses.searchsorted(hash(digest) & ~_PAGE_BITS)
-        end = self._uses.searchsorted(hash(digest) | _PAGE_BITS, "right")
-        for number, _ in groupby(self._uses[first:end] & _PAGE_BITS):
-            page = self._page(int(number))
+        query = "SELECT DISTINCT page FROM uses WHERE hash = ?"
+        for (number,) in self._db.execute(query, [hash(digest)]).fetchall():
+            page = self._page(number)
             yield from (n for n in page if digest in _digests(page[n]) and self.is_packed(n))
 
+    def _pack(self, page: dict[str, list[Sequence[Any]]]) -> None:
+        number, content = len(self._found), zlib.compress(msgspec.msgpack.encode(page), 1)
+        self._db.execute("INSERT INTO pages VALUES (?, ?)", (number, content))
+        hashes = json.dumps([hash(digest) for own in page.values() for digest in _digests(own)])
+        self._db.execute("INSERT INTO uses SELECT value, ? FROM json_each(?)", (number, hashes))
+        self._found.update(dict.fromkeys(page, number))
+        self.released += [n for n, own in page.items() if own[0][_RELEASE] not in (None, "null")]
+
     def _read_page(self, number: int) -> dict[str, _Rows]:
-        start, end = self._ends[number : number + 2]
-        self._pages.seek(start)
-        return msgspec.msgpack.decode(zlib.decompress(self._pages.read(end - start)), type=dict)
+        query = "SELECT content FROM pages WHERE number = ?"
+        (content,) = self._db.execute(query, [number]).fetchone()
+        return msgspec.msgpack.decode(zlib.decompress(content), type=dict)
 
     def _unpack(self, number: int, name: str) -> Entry:
         rows = [dict(zip(_KEYS, row, strict=True)) for row in self._page(number)[name]]
@@ -115,8 +113,10 @@ def read(db: Connection) -> Entries:
     is_served = names.c.current_version.is_not(None) | names.c.hidden_version.is_(None)
     query = select(*columns).join_from(names, versions).where(is_served)
     query = query.order_by(names.c.name, versions.c.number)
-    with writing_to_disk():
+    try:
         return Entries(map(tuple, db.execute(query.execution_options(yield_per=_FETCHED_ROWS))))
+    except sqlite3.OperationalError as error:
+        raise StorageError(f"a temporary file failed ({error}); make room in TMPDIR") from error
 
 
 def _digests(rows: _Rows) -> Iterator[str]:

@@ -11,7 +11,7 @@ from adapter_commons.catalog import entries
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival, Update
-from adapter_commons.errors import NotFoundError
+from adapter_commons.errors import NotFoundError, StorageError
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.store.folder import open_store
@@ -32,7 +32,6 @@ def lora(digest, rank=8):
 @pytest.fixture
 def catalog(tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "_PAGE_NAMES", 2)
-    monkeypatch.setattr(entries, "_BYTES_IN_MEMORY", 100)
     with open_store(tmp_path, "m", 3) as folder:
         catalog, soft = folder.catalog, Adapter("s", Kind.SOFT_PROMPT, "PROMPT_TUNING", 5, 300)
         for name, digest in (("b", "1"), ("B", "1"), ("a/x", "2"), ("b", "3"), ("gone", "4")):
@@ -54,6 +53,12 @@ def test_packed_names_equal_those_that_are_read_plainly(catalog):
     assert packed.released == ["b"]
     holders = {digest: sorted(packed.packed_with(digest)) for digest in "147s"}
     assert holders == {"1": ["B", "b"], "4": [], "7": [], "s": ["pair"]}
+
+
+def test_no_room_for_the_packed_names_is_a_storage_error(catalog, monkeypatch):
+    monkeypatch.setattr(entries, "_TABLES", f"{entries._TABLES} PRAGMA max_page_count = 1;")
+    with pytest.raises(StorageError, match=r"disk is full.*TMPDIR"):
+        catalog.entries()
 
 
 def test_the_survey_has_every_size_and_keeps_declared_names_apart(catalog):
