@@ -11,11 +11,13 @@ import pytest
 
 from adapter_commons.store.folder import open_store
 from adapter_server.tenants.ledger import WRITE_SECONDS
+from tests.support import large_catalog
 from tests.support.models import retrain
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.saved import lora
 from tests.support.server import (
     CAN_PAUSE,
+    MODULE,
     ONE_PROCESS,
     SMALL_CACHE,
     Server,
@@ -112,8 +114,20 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
 
         assert f"--store {store} to share" in run_cli("serve", *base, env=env).stderr
         flags = [*base, "--store", store, "--max-loras", 1]
-        with Server(flags, CAN_PAUSE | ONE_PROCESS, cold=True) as replica:
-            assert versions(replica) == versions(second)
+        large_catalog.add_copies(store, "live")
+        held_up = {MODULE: large_catalog.__name__, large_catalog.MAY_READ: str(tmp_path / "read")}
+        with Server(flags, CAN_PAUSE | ONE_PROCESS | held_up, cold=True) as replica:
+            # It fetches each name on demand, and lists them once it has read the catalog.
+            assert "The catalog is large" in replica.log
+            listing = (pool := ThreadPoolExecutor()).submit(versions, replica)
+            assert_answers(replica, pair="qv+prefix", **{"live@next": "wide", "zz/777": "qv"})
+            for unknown in ("zz/0", "dropped", "live@3"):
+                replica.refusal("/v1/completions", 404, model=unknown, prompt="a")
+            assert not listing.done()
+            (tmp_path / "read").touch()
+            pool.shutdown()
+            assert {n: v for n, v in listing.result().items() if "/" not in n} == versions(second)
+            assert_answers(replica, **{f"zz/{large_catalog.COPIES}": "qv"})
             assert_answers(replica, long="long")
             assert replica.add("removed", folders["patterned"])["version"] == 2
             assert_answers(second, removed="patterned")

@@ -31,6 +31,8 @@ ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LD_PRELOAD": _OPENMP}
 ASSUMED_PROOF = {"TESTS_ASSUME_PROOF": "1"}
 # A variable that names another interpreter for the server.
 PYTHON = "TESTS_PYTHON"
+# A variable that names a module which changes something and then runs the command.
+MODULE = "TESTS_MODULE"
 # It has the routes that pause the engine.
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.
@@ -196,7 +198,7 @@ class Server:
 
 def _program(env):
     is_proved = ASSUMED_PROOF.keys() <= env.keys()
-    module = "tests.support.assumed_proof" if is_proved else "adapter_server"
+    module = "tests.support.assumed_proof" if is_proved else env.get(MODULE, "adapter_server")
     return [env.get(PYTHON, sys.executable), "-m", module]
 
 
