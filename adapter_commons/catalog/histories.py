@@ -108,7 +108,7 @@ def _release(stored: dict[str, Any] | None) -> Release:
     if not stored:
         return NO_RELEASE
     traffic = {int(number): share for number, share in stored["traffic"].items()}
-    return Release(**stored | {"traffic": traffic})
+    return Release(stored["aliases"], traffic, stored["keep_loaded"], stored["is_rolled_back"])
 
 
 def as_version(row: Mapping[Any, Any]) -> Version:

@@ -181,7 +181,7 @@ class Follower:
         return {name: history.entry for name, history in found.items()}
 
     async def _fill(self) -> None:
-        """The entries are no older than `_revision` was at the start, so polls do the rest."""
+        """The read has all changes from before it began. Polls bring in those that come later."""
         entries = await asyncio.to_thread(self._catalog.entries)
         early, self._early = self._early or set(), None
         self.registry.fill_in(entries, early)

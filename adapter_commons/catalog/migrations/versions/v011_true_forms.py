@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from alembic import op
-from sqlalchemy import JSON, Row, Select, String, bindparam, cast, column, select, table, text
+from sqlalchemy import JSON, Select, String, bindparam, cast, column, select, table, text
 
 revision = "011"
 down_revision = "010"
@@ -105,6 +105,6 @@ def _mend_releases() -> None:
         db.execute(_names.update().filter_by(name=bindparam("of")), values)
 
 
-def _batches(query: Select[Any]) -> Iterator[Sequence[Row[Any]]]:
+def _batches(query: Select[Any]) -> Iterator[Sequence[Any]]:
     """SQLite may give a row again that was changed meanwhile. A second rewrite changes nothing."""
     return op.get_bind().execute(query.execution_options(yield_per=_BATCH)).partitions()
