@@ -12,7 +12,7 @@ import torch
 from tests.support.models import load_model
 from tests.support.server import SMALL_CACHE
 
-_KEPT_REFERENCES = 32
+_KEPT_REFERENCES, _KEPT_ANSWERS = 32, 64
 
 
 class Zoo:
@@ -25,6 +25,7 @@ class Zoo:
         # Of the adapters that were trained on a resized vocabulary.
         self.sizes = {}
         self._references = {}
+        self._answers = {}
 
     @cached_property
     def _base(self):
@@ -124,10 +125,15 @@ class Zoo:
         tasks = [self.options[name].get("task") for name in model.split("+")]
         tasks = [task for task in tasks if task is not None]
         extra = {"task_ids": torch.tensor(tasks)} if tasks else {}
-        with torch.no_grad():
-            ids = torch.tensor([tokens])
-            logits = self.reference(model)(input_ids=ids, labels=None, **extra).logits
-        return logits[0, -len(tokens) :].log_softmax(-1)
+        reference = self.reference(model)
+        key = (reference, tuple(tasks), tuple(tokens))
+        if (answer := self._answers.get(key)) is None:
+            with torch.no_grad():
+                logits = reference(input_ids=torch.tensor([tokens]), labels=None, **extra).logits
+            if len(self._answers) >= _KEPT_ANSWERS:
+                self._answers.clear()
+            answer = self._answers[key] = logits[0, -len(tokens) :].log_softmax(-1)
+        return answer.clone()
 
     def generate(self, model, tokens, **options):
         ids = torch.tensor([tokens])
