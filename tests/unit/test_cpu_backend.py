@@ -4,6 +4,7 @@ import errno
 import os
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -170,6 +171,21 @@ def test_the_flag_turns_kernels_off(zoo, kernels, dtype):
 def test_a_newer_vllm_is_named(zoo, monkeypatch):
     monkeypatch.setattr(direct_pass.patches.DECODE, "_until", (0, 1))
     assert "direct pass off (it knows vLLM's layers up to" in CpuModel(zoo.model).backend.summary()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        ("parallel_config", "world_size", 2, "it takes no tensor parallelism"),
+        ("compilation_config", "mode", 3, "the model is compiled; --enforce-eager turns that off"),
+        (None, "speculative_config", SimpleNamespace(method="eagle"), "it takes no draft model"),
+    ],
+)
+def test_a_flag_that_rules_the_pass_out_is_named(zoo, owner, name, value, reason):
+    model = CpuModel(zoo.model)
+    config = model.vllm_config
+    setattr(getattr(config, owner) if owner else config, name, value)
+    assert direct_pass.why_no_direct_pass(model.model, config, model.loras) == reason
 
 
 def test_the_check_fits_the_smallest_step(zoo):
