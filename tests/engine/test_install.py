@@ -22,11 +22,12 @@ from adapter_server.bridge.importing import import_vllm
 
 import_vllm()
 root = pathlib.Path(sysconfig.get_path("purelib"))
-for package in sys.argv[1:]:
-    for file in (root / package).rglob("[!_]*.py"):
-        parts = file.relative_to(root).with_suffix("").parts
-        if not {"ray_serve", "migrations"} & set(parts):
-            importlib.import_module(".".join(parts))
+files = [file for package in sys.argv[1:] for file in (root / package).rglob("[!_]*.py")]
+# The sandbox's module for grammars puts a stand-in in torch's place, so it comes last.
+for file in sorted(files, key=lambda file: file.match("grammars/jobs.py")):
+    parts = file.relative_to(root).with_suffix("").parts
+    if not {"ray_serve", "migrations"} & set(parts):
+        importlib.import_module(".".join(parts))
 """
 
 
