@@ -58,7 +58,7 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama, monkeypatch):
     }
     settings = {"dtype": "float16", "kv_cache_memory_bytes": "128M", "worker_cls": BROKEN}
     with LLM(tiny_llama, **kinds, **settings) as llm:
-        workers, limits = llm._running.workers, llm._manager.limits
+        workers, limits = llm._running.workers, llm._running.limits
         for fault, words in found.items():
             llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
             with pytest.raises(StartupError, match=words):
