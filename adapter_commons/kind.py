@@ -68,9 +68,9 @@ class AdapterKind(ABC):
     def check_room(self, adapter: Sized, room: Room) -> None:  # noqa: B027
         """Raises `AdapterError` unless it fits into a slot."""
 
-    @abstractmethod
     def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
         """Flags of `serve`, each with a true value if a server with `room` lacks it."""
+        return {}
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         """The modules that the engine must be able to adapt."""

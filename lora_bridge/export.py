@@ -50,7 +50,7 @@ def export_table(table: Table, into: PeftFiles, base: Checkpoint) -> None:
 
 
 def without_head(into: PeftFiles, base: Checkpoint) -> None:
-    """For a classifier, whose model has no such module."""
+    """Removes all that is meant for `lm_head`, which a classifier's model does not have."""
     for module in _named(HEAD, base):
         _take_factors(module, into)
         into.tensors = {k: v for k, v in into.tensors.items() if f".{module}." not in k}
@@ -73,7 +73,7 @@ def _put_factors(factors: Mapping[str, Factors], into: PeftFiles, base: Checkpoi
             a, b = factors[name].a.flatten(0, 1), factors[name].b.permute(1, 2, 0).flatten(1)
             plain[layer + ".base_layer" * depth] = Factors(a, b)
     for module, each in plain.items():
-        into.tensors |= dict(zip(factor_keys(module), (each.a, each.b), strict=True))
+        into.tensors |= each.keyed(module)
 
 
 def _put_norms(vectors: ModuleVectors, into: PeftFiles, base: Checkpoint) -> None:
@@ -158,7 +158,7 @@ def _take_factors(module: str, into: PeftFiles) -> Factors | None:
 
 
 def _ensure_a_target(into: PeftFiles, base: Checkpoint) -> None:
-    """PEFT needs one. This one changes nothing."""
+    """PEFT needs at least one target, so an adapter without any gets factors of zeros."""
     if not (into.config.get("target_modules") or into.config.get("target_parameters")):
         inner = (m for m in base.modules if m.split(".")[-1] != "wpe" and not base.is_in_tower(m))
         module = next(m for m in inner if last_name(m) not in (EMBEDDING, HEAD))

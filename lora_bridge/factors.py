@@ -39,13 +39,17 @@ class Factors:
     def times(self, scale: float) -> "Factors":
         return Factors(self.a, self.b * scale)
 
+    def keyed(self, module: str) -> dict[str, torch.Tensor]:
+        """Both factors, under the keys that PEFT saves them with."""
+        return dict(zip(factor_keys(module), (self.a, self.b), strict=True))
+
 
 # A module, and a term of the sum that is added to its weight.
 Term = tuple[str, Factors]
 
 
 def last_name(module: str) -> str:
-    """As most models have it."""
+    """The last part of a module's name, spelt as most models spell it."""
     name = module.rpartition(".")[2]
     return USUAL_NAMES.get(name, name)
 
@@ -61,15 +65,9 @@ def factor_keys(module: str) -> list[str]:
     return [f"base_model.model.{module}.{name}" for name in factor_names(module)]
 
 
-def canonical_modules(keys: Iterable[str]) -> list[str]:
-    return [match[1] for match in map(_KEY.fullmatch, keys) if match]
-
-
 def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]:
-    return {
-        module: Factors(*(tensors[key] for key in factor_keys(module)))
-        for module in canonical_modules(tensors)
-    }
+    modules = [match[1] for match in map(_KEY.fullmatch, tensors) if match]
+    return {module: Factors(*(tensors[key] for key in factor_keys(module))) for module in modules}
 
 
 def is_linear_only(tensors: Mapping[str, torch.Tensor]) -> bool:
@@ -84,7 +82,7 @@ def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
     by_module: dict[str, list[Factors]] = {}
     ranks: dict[str, int] = {}
     size = 0
-    # Checked as they come, since a conversion can be far larger than its source.
+    # The terms are checked as they come, since a conversion can be far larger than its source.
     for module, factors in terms:
         earlier = by_module.setdefault(module, [])
         if earlier and earlier[0].shape != factors.shape:
@@ -106,9 +104,7 @@ def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> 
     tensors: dict[str, torch.Tensor] = {}
     ranks = {module: factors[module].rank for module in sorted(factors)}
     for module in ranks:
-        tensors |= dict(
-            zip(factor_keys(module), (factors[module].a, factors[module].b), strict=True)
-        )
+        tensors |= factors[module].keyed(module)
     for key, tensor in tensors.items():
         base.check_finite(key, tensor)
     config = unit_scale_config(ranks)

@@ -89,7 +89,7 @@ def is_referenced(db: Connection, digest: str) -> bool:
 
 
 def require(db: Connection, digests: Iterable[str]) -> None:
-    """For the transaction that makes a version of them."""
+    """Raises unless all are stored. It belongs in the transaction that makes their version."""
     if not all(_stored_key(db, digest) for digest in digests):
         raise OutageError("its files were collected meanwhile, and nothing was changed; try again")
 

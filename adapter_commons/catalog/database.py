@@ -29,7 +29,7 @@ from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.catalog.roster import Roster
-from adapter_commons.catalog.schema import names, versions
+from adapter_commons.catalog.schema import forgotten, names, versions
 from adapter_commons.catalog.starts import Starts
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.catalog.verdicts import Verdicts
@@ -88,13 +88,14 @@ class Catalog:
         with upgrades.reading(self._database) as db:
             return removals.newest_forgotten(db) > since
 
-    def floors(self) -> list[removals.Floor]:
-        with upgrades.reading(self._database) as db:
-            return removals.floors(db)
-
-    def adopt_floors(self, others: Collection[removals.Floor]) -> None:
+    def adopt_floors(self, other: "Catalog") -> None:
+        """Takes over the version numbers that another catalog's forgotten names have used up."""
+        with upgrades.reading(other._database) as db:
+            floors = db.execute(select(forgotten)).all()
         with upgrades.changing(self._database) as db:
-            removals.adopt(db, others)
+            for floor in floors:
+                # The revision is 0, since no replica here needs to hear of those removals.
+                removals.raise_floor(db, floor.prefix, floor.last_version, 0)
 
     def glance(self, most: int) -> tuple[int, int]:
         """The newest revision, and the number of versions, counted up to `most`."""
@@ -240,7 +241,7 @@ class Catalog:
             if states[0] != states[1]:
                 events.record(db, caller, action, name, *states)
                 after = replace(after, edition=before.edition + 1)
-            # Even if nothing differs: replicas then look again at files that were damaged.
+            # The row is written even if it is the same, so that replicas retry damaged files.
             histories.write(db, name, stored, after, has_bucket=self._has_bucket)
             if caller.prefix and not after.kept:
                 removals.record(db, name, caller.prefix)

@@ -74,7 +74,7 @@ class Entries(MutableMapping[str, Entry]):
         return isinstance(self._found.get(name), int)
 
     def size_bytes(self, name: str) -> int:
-        """It unpacks nothing."""
+        """The size of all the name's versions, found without unpacking its entry."""
         if isinstance(found := self._found[name], int):
             return sum(row[_SIZE] for row in self._page(found)[name])
         return found.size_bytes

@@ -14,9 +14,9 @@ from adapter_commons.catalog.reports import Action, Event, State
 from adapter_commons.catalog.schema import events
 from adapter_commons.identity.callers import Caller
 
-# For each name, so that no tenant can push out another's.
+# This bound is for each name, so that no tenant can push out another's events.
 KEPT_EVENTS = 1000
-# Of all the events that the keys of one prefix have caused, on any names.
+# This one is for all the events that the keys of one prefix have caused, on any names.
 KEPT_TENANT_BYTES = 2**22
 
 
@@ -73,7 +73,7 @@ def record(db: Connection, caller: Caller, action: Action, name: str, *states: S
 
 
 def state(entry: Entry | None, other: Entry | None) -> State:
-    """It has only the labels that are not the same in `other`."""
+    """What an event records of `entry`. Labels that are the same in `other` are left out."""
     if entry is None:
         return None
     theirs: Mapping[int, object] = {v.number: v.labels for v in other.versions} if other else {}

@@ -93,7 +93,7 @@ def _by_number(history: History | None) -> dict[int, Version]:
 
 
 def as_history(row: Mapping[Any, Any], kept: dict[int, Version]) -> History:
-    """Of a row of `names`."""
+    """`row` is a row of `names`, and `kept` has that name's versions by number."""
     entry, edition, counts = None, row["edition"] or 0, (row["last_version"], row["fingerprint"])
     if kept:
         current = kept.get(row["current_version"] or row["hidden_version"])

@@ -4,8 +4,6 @@ Such a row keeps the name's version numbers from being used again, and tells rep
 is gone. When a tenant's oldest rows go, one row of `forgotten` takes over both jobs for its prefix.
 """
 
-from collections.abc import Iterable
-
 from sqlalchemy import Connection, func, select
 
 from adapter_commons.catalog.records import History
@@ -13,8 +11,6 @@ from adapter_commons.catalog.schema import forgotten, names
 from adapter_commons.identity.names import is_name
 
 KEPT_REMOVALS = 10_000
-# A prefix, and the highest version number among its forgotten names.
-Floor = tuple[str, int]
 
 
 def record(db: Connection, name: str, tenant: str) -> None:
@@ -26,7 +22,7 @@ def record(db: Connection, name: str, tenant: str) -> None:
     too_old = (names.c.removed_by == tenant) & (names.c.revision <= revision)
     if last_version := db.scalar(select(func.max(names.c.last_version)).where(too_old)):
         db.execute(names.delete().where(too_old))
-        _raise_floor(db, tenant, last_version, revision)
+        raise_floor(db, tenant, last_version, revision)
 
 
 def history_without_row(db: Connection, name: str) -> History:
@@ -46,17 +42,8 @@ def newest_forgotten(db: Connection) -> int:
     return db.scalar(select(func.max(forgotten.c.revision))) or 0
 
 
-def floors(db: Connection) -> list[Floor]:
-    return [(row.prefix, row.last_version) for row in db.execute(select(forgotten))]
-
-
-def adopt(db: Connection, others: Iterable[Floor]) -> None:
-    """From another catalog, whose removals no replica of this one needs to hear of."""
-    for prefix, number in others:
-        _raise_floor(db, prefix, number, 0)
-
-
-def _raise_floor(db: Connection, prefix: str, number: int, revision: int) -> None:
+def raise_floor(db: Connection, prefix: str, number: int, revision: int) -> None:
+    """A prefix's floor is the highest version number among its forgotten names."""
     if old := db.execute(select(forgotten).filter_by(prefix=prefix)).first():
         number, revision = max(number, old.last_version), max(revision, old.revision)
         db.execute(forgotten.delete().filter_by(prefix=prefix))

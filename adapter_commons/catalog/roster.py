@@ -19,7 +19,7 @@ class Roster:
         self._database = database
 
     def write(self, replica: str, report: Mapping[str, Any] | None) -> None:
-        """None takes it off the roster."""
+        """A report of None takes the replica off the roster."""
         with self._database.transaction(in_turn=False) as db:
             db.execute(replicas.delete().where(or_(replicas.c.id == replica, _FORGOTTEN)))
             if report:

@@ -14,10 +14,8 @@ from adapter_commons.catalog.reports import UsageRow
 from adapter_commons.catalog.schema import usage
 from adapter_commons.identity.callers import Caller, KeyRole
 
-GROUPS, COUNTS = (
-    ("day", "key", "prefix", "model"),
-    ("requests", "prompt_tokens", "completion_tokens"),
-)
+GROUPS = ("day", "key", "prefix", "model")
+COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
 
 class Totals:
@@ -35,7 +33,7 @@ class Totals:
                 )
 
     def rows(self) -> list[dict[str, Any]]:
-        """As `write` takes them."""
+        """All rows, in the form that `write` takes."""
         with self._database.transaction(writes=False, long=True) as db:
             return [dict(row._mapping) for row in db.execute(select(usage))]
 

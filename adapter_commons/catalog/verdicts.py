@@ -25,7 +25,7 @@ class Verdicts:
             return found
 
     def write(self, key: str, verdict: str) -> None:
-        """It replaces an earlier verdict."""
+        """An earlier verdict under that key is replaced."""
         with self._database.transaction() as db:
             db.execute(verdicts.delete().filter_by(key=key))
             db.execute(verdicts.insert().values(key=key, verdict=verdict))

@@ -177,7 +177,7 @@ class Selection:
 
 
 def as_one(parts: Sequence[Adapter]) -> Adapter:
-    """Of what was saved together."""
+    """The one adapter that stands for parts which were saved together."""
     selection = Selection.of([replace(parts[0], parts=tuple(parts))])
     assert selection
     return selection.as_one(parts[0].made_from) if parts[1:] else parts[0]

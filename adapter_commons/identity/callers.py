@@ -85,7 +85,7 @@ class Caller:
 
     @property
     def prefix(self) -> str:
-        """It also tells one tenant from another."""
+        """The start of all names that the caller sees, which also identifies a tenant."""
         return self.key.prefix if self.key else ""
 
     def sees(self, name: str) -> bool:

@@ -72,7 +72,7 @@ class CachedStore(Store):
         self.trim()
 
     def collect(self, digest: str, is_referenced: Callable[[str], bool]) -> bool:
-        """Only here. The bucket's copy goes once no replica holds it."""
+        """Deletes only the cached copy. The bucket's copy goes once no replica holds it."""
         return self._evict(digest)
 
     def trim(self) -> None:
@@ -95,7 +95,7 @@ class CachedStore(Store):
             yield
 
     def _move_in(self, digest: str, staged: Path) -> None:
-        """Without a sync: what a power cut damages is downloaded again."""
+        """Nothing is synced, since what a power cut damages is downloaded again."""
         entry = self.path(digest)
         entry.mkdir(exist_ok=True)
         for name in FILES:

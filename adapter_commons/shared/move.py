@@ -42,7 +42,7 @@ def move_store(
         except ConflictError as error:
             raise StartupError(f"nothing was moved, since in the shared store {error}") from error
         shared.catalog.events.adopt(local.catalog.events.read())
-        shared.catalog.adopt_floors(local.catalog.floors())
+        shared.catalog.adopt_floors(local.catalog)
         shared.catalog.totals.write(local.catalog.totals.rows())
         for name in track(new):
             with ExitStack() as holds:

@@ -34,7 +34,7 @@ class Remote:
             raise OutageError("its upload was held up too long, and nothing was changed; try again")
 
     def download(self, digest: str, folder: Path) -> None:
-        """Whatever is there. The caller checks it."""
+        """Fetches whichever files the bucket has. The caller checks them."""
         if key := self._copies.key(digest):
             with suppress(FileNotFoundError):
                 for name in FILES:

@@ -63,7 +63,7 @@ class _Folder:
             self._bucket.download(name, scratch / name)
 
     def check_unchanged(self, names: Iterable[str]) -> None:
-        """Otherwise the files, or the parts of one, might come from two saves."""
+        """If a file has changed since the listing, the download might mix two saves."""
         now = self._bucket.tags()
         if any(now.get(name) != self._tags.get(name) for name in names):
             raise FileNotFoundError

@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from pydantic import NonNegativeInt, ValidationError
+from pydantic import NonNegativeInt
 
-from adapter_commons.errors import AdapterError, first_complaint
 from adapter_commons.identity.options import Options
-from adapter_commons.sources.peft_folder import read_text
+from adapter_commons.sources.peft_folder import read_text, validating
 from adapter_commons.sources.peft_layout import FACTS_FILE
 
 
 class Facts(Options, frozen=True):
-    # Set to None, it says that the classifier has no padding token.
+    # An explicit null says that the classifier has no padding token.
     pad_token_id: NonNegativeInt | None = None
     is_text_only: bool = False
 
@@ -19,9 +18,5 @@ class Facts(Options, frozen=True):
 def read_facts(folder: Path) -> Facts:
     if not (file := folder / FACTS_FILE).is_file():
         return Facts()
-    try:
+    with validating(FACTS_FILE, "export the adapter again"):
         return Facts.model_validate_json(read_text(file))
-    except ValidationError as error:
-        raise AdapterError(
-            f"{FACTS_FILE} is not valid ({first_complaint(error)}); export the adapter again"
-        ) from error

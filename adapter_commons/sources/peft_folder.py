@@ -1,5 +1,7 @@
 """Reads a folder that PEFT's `save_pretrained` wrote, without importing PEFT."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeGuard, TypeVar
@@ -49,13 +51,8 @@ class PeftFolder:
         return cls(folder, read_text(folder / CONFIG_FILE), max_bytes)
 
     def config(self, schema: type[ConfigT]) -> ConfigT:
-        try:
+        with validating(CONFIG_FILE, f"correct it, or {_SAVE_AGAIN}"):
             return schema.model_validate_json(self.config_text)
-        except ValidationError as error:
-            raise AdapterError(
-                f"{CONFIG_FILE} is not valid ({first_complaint(error)}); correct it, or "
-                f"{_SAVE_AGAIN}"
-            ) from error
 
     def tensors(self) -> dict[str, torch.Tensor]:
         files = [self.path / name for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)]
@@ -90,6 +87,14 @@ def _read_shards(folder: Path, names: list[str], max_bytes: int) -> dict[str, to
             raise AdapterError(f"{quote_some(twice)} are in two of its shards; {_SAVE_AGAIN}")
         tensors |= shard
     return tensors
+
+
+@contextmanager
+def validating(file: str, remedy: str = "correct or remove it") -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise AdapterError(f"{file} is not valid ({first_complaint(error)}); {remedy}") from error
 
 
 def read_text(file: Path) -> str:

@@ -10,7 +10,7 @@ Stamp = tuple[tuple[int, int, int], ...]
 
 
 def stamp_of(*files: Path) -> Stamp:
-    """It changes whenever one of them does. It is empty if one is missing."""
+    """The stamp changes whenever one of the files does, and is empty if one is missing."""
     try:
         return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files))
     except OSError:

@@ -12,6 +12,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,6 +30,8 @@ FILES = (CONFIG_FILE, WEIGHTS_FILE)
 # The most that safetensors accepts.
 _HEADER_BYTES = 10**8
 _DIGEST = re.compile("[0-9a-f]{64}")
+# A stored adapter takes over these fields from its canonical form.
+_COPIED = {f.name for f in fields(Adapter)} & {f.name for f in fields(CanonicalAdapter)}
 
 
 class Store:
@@ -65,20 +68,9 @@ class Store:
             with self._place(digest, staged, on_created, durably):
                 yield Adapter(
                     digest=digest,
-                    kind=canonical.kind,
-                    peft_type=canonical.peft_type,
                     size_bytes=size,
-                    virtual_tokens=canonical.virtual_tokens,
-                    rank=canonical.rank,
-                    warnings=canonical.warnings,
                     has_chat_template=bool(canonical.chat_templates),
-                    made_from=canonical.made_from,
-                    vocabulary=canonical.vocabulary,
-                    has_head=canonical.has_head,
-                    is_scaled=canonical.is_scaled,
-                    expert_rank=canonical.expert_rank,
-                    is_text_only=canonical.is_text_only,
-                    classes=canonical.classes,
+                    **{name: getattr(canonical, name) for name in _COPIED},
                 )
 
     @contextmanager
@@ -108,13 +100,13 @@ class Store:
                 Store.verify(self, digest)
 
     def outline(self, digest: str) -> bytes:
-        """It is the same for all intact entries that differ only in their tensors' values."""
+        """A hash that all intact entries share if they differ only in their tensors' values."""
         with (self.path(digest) / WEIGHTS_FILE).open("rb") as weights:
             header = weights.read(min(int.from_bytes(weights.read(8), "little"), _HEADER_BYTES))
         return hashlib.sha256((self.path(digest) / CONFIG_FILE).read_bytes() + header).digest()
 
     def stamp(self, digest: str) -> Stamp:
-        """It changes whenever one of the entry's files does, and costs far less than `verify`."""
+        """A stamp changes with any of the entry's files, and costs far less than `verify`."""
         return stamp_of(*(self.path(digest) / name for name in FILES))
 
     def recount(self, digest: str) -> None:

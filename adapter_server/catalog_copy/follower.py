@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from typing import TypeVar
 
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
@@ -16,6 +16,7 @@ from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.catalog_copy.registry import Registry
 
 logger = logging.getLogger(__name__)
+ResultT = TypeVar("ResultT")
 
 POLL_SECONDS = 0.5
 # A catalog that takes longer to answer counts as down.
@@ -35,7 +36,7 @@ class Follower:
         self._catalog, self.registry, self._apply = catalog, registry, apply
         self.keyring = Keyring()
         self._revision = 0
-        # Its own, so that neither a hung catalog nor a busy pool holds up the other.
+        # Queries have their own thread, so a hung catalog and a busy pool never block each other.
         self._thread = ThreadPoolExecutor(1, "adapter-catalog")
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
@@ -63,7 +64,7 @@ class Follower:
         await self.poll()
 
     async def complete(self) -> None:
-        """Until the registry has all names. Concurrent callers share one read."""
+        """Waits until the registry has all names. Concurrent callers share one read."""
         if self._early is not None:
             if self._filling is None or self._filling.done():
                 self._filling = _quiet_task(self._fill())
@@ -136,12 +137,14 @@ class Follower:
             wanted, self._wanted = self._wanted, set()
             try:
                 await self._read_keys()
-                revision, changes = await self._changes(self._revision)
+                revision, changes = await self._ask(self._catalog.changes, self._revision)
                 if cause := await self._why_incomplete(revision):
                     logger.warning("The catalog has %s, and is read again", cause)
-                    revision, changes = await self._changes(0)
+                    revision, changes = await self._ask(self._catalog.changes, 0)
                     changes = dict.fromkeys(self.registry.entries) | changes
-                changes |= await self._fetch(wanted)
+                if wanted:
+                    found = await self._ask(self._catalog.histories, wanted)
+                    changes |= {name: history.entry for name, history in found.items()}
             except Exception as error:
                 if type(error) is not type(self._failure):
                     logger.error("The catalog cannot be read: %r", error.__cause__ or error)
@@ -158,27 +161,17 @@ class Follower:
         """Why the changes up to the catalog's `revision` would not bring the registry up to it."""
         if revision <= self._revision:
             return "gone back in time" if revision < self._revision else None
-        loop, has_forgotten = asyncio.get_running_loop(), self._catalog.has_forgotten
-        has_missed = await loop.run_in_executor(self._thread, has_forgotten, self._revision)
+        has_missed = await self._ask(self._catalog.has_forgotten, self._revision)
         return "forgotten removals that are new here" if has_missed else None
 
     async def _read_keys(self) -> None:
-        read = partial(asyncio.get_running_loop().run_in_executor, self._thread)
-        revision, changes = await read(self._catalog.keys.changes, self.keyring.revision)
+        revision, changes = await self._ask(self._catalog.keys.changes, self.keyring.revision)
         if went_back := revision < self.keyring.revision:
-            revision, changes = await read(self._catalog.keys.changes, 0)
+            revision, changes = await self._ask(self._catalog.keys.changes, 0)
         self.keyring.apply(revision, changes, is_whole=went_back)
 
-    async def _changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._catalog.changes, since)
-
-    async def _fetch(self, wanted: set[str]) -> dict[str, Entry | None]:
-        if not wanted:
-            return {}
-        loop = asyncio.get_running_loop()
-        found = await loop.run_in_executor(self._thread, self._catalog.histories, wanted)
-        return {name: history.entry for name, history in found.items()}
+    async def _ask(self, query: Callable[..., ResultT], argument: object) -> ResultT:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, query, argument)
 
     async def _fill(self) -> None:
         """The read has all changes from before it began. Polls bring in those that come later."""

@@ -82,9 +82,6 @@ class Registry:
                 self._references.update(entry.digests)
         if not few:
             self.names = sorted(self._entries)
-        return self._forget_unreferenced(released)
-
-    def _forget_unreferenced(self, released: set[str]) -> set[str]:
         for digest in released:
             if not self._references[digest]:
                 del self._references[digest]

@@ -20,8 +20,8 @@ Fields = dict[str, Any]
 
 class Changing(ABC):
     @abstractmethod
-    def _add(self, name: str, fields: Fields, if_match: str | None) -> AdapterInfo:
-        """The fields have one of `source`, `merge` and `compose`."""
+    def _add(self, name: str, what: Fields, fields: Fields, if_match: str | None) -> AdapterInfo:
+        """`what` has `merge`, or `compose`, or `source` with any `subfolder` and `revision`."""
 
     @abstractmethod
     def _upload(self, name: str, folder: Path, fields: Fields, if_match: str | None) -> AdapterInfo:
@@ -59,7 +59,7 @@ class Changing(ABC):
         fields = _arrival(activate, labels, warm) | given(task=task, scale=scale, **classes)
         if not live.is_live(source, config, tokenizer):
             where = given(source=str(source), subfolder=subfolder, revision=revision)
-            return self._add(name, where | fields, if_match)
+            return self._add(name, where, fields, if_match)
         if subfolder or revision:
             raise RequestError("weights in memory have no subfolder and revision; leave those out")
         with live.saved(source, config, tokenizer) as saved:
@@ -75,8 +75,7 @@ class Changing(ABC):
         warm: bool = False,
         if_match: str | None = None,
     ) -> AdapterInfo:
-        body = {"merge": dict(weights), **_arrival(activate, labels, warm)}
-        return self._add(name, body, if_match)
+        return self._add(name, {"merge": dict(weights)}, _arrival(activate, labels, warm), if_match)
 
     def compose_adapters(
         self,
@@ -89,8 +88,8 @@ class Changing(ABC):
         warm: bool = False,
         if_match: str | None = None,
     ) -> AdapterInfo:
-        body = {"compose": [lora, prompt], **_arrival(activate, labels, warm)}
-        return self._add(name, body, if_match)
+        what = {"compose": [lora, prompt]}
+        return self._add(name, what, _arrival(activate, labels, warm), if_match)
 
     def update_adapter(
         self,

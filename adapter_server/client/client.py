@@ -13,12 +13,7 @@ from urllib.parse import quote as url_quote
 from zipfile import ZipFile
 
 from adapter_commons.catalog.reports import Event, UsageRow
-from adapter_commons.errors import (
-    UnavailableError,
-    naming_adapter,
-    quote_some,
-    reading_source,
-)
+from adapter_commons.errors import UnavailableError, naming_adapter, quote_some, reading_source
 from adapter_commons.identity.callers import Key
 from adapter_commons.identity.names import check_name
 from adapter_commons.sources.archives import new_path
@@ -149,24 +144,19 @@ class Client(Changing):
     def get_caller(self) -> CallerInfo:
         return CallerInfo(**self._server.call("GET", "/v1/caller"))
 
-    def _add(self, name: str, fields: Json, if_match: str | None) -> AdapterInfo:
-        if "source" in fields:
+    def _add(self, name: str, what: Json, fields: Json, if_match: str | None) -> AdapterInfo:
+        if "source" in what:
             # A folder here is uploaded: the same path on the server may hold something else.
             with naming_adapter(name), reading_source():
-                found = parse_source(
-                    fields["source"], fields.get("subfolder"), fields.get("revision")
-                )
+                found = parse_source(what["source"], what.get("subfolder"), what.get("revision"))
                 folder = found if isinstance(found, Path) and found.is_dir() else None
                 is_uploaded = folder and uploading.can_upload(folder)
             if folder:
-                fields = {
-                    k: v for k, v in fields.items() if k not in ("source", "subfolder", "revision")
-                }
                 if is_uploaded:
                     return self._upload(name, folder, fields, if_match)
                 # The server reads pickled files only from under its --adapter-roots.
-                fields["source"] = str(folder.resolve())
-        return self._change("PUT", name, if_match, json=fields)
+                what = {"source": str(folder.resolve())}
+        return self._change("PUT", name, if_match, json=what | fields)
 
     def _update(self, name: str, fields: Json, if_match: str | None) -> AdapterInfo:
         return self._change("PATCH", name, if_match, json=fields)

@@ -59,8 +59,10 @@ def add_command(
 
 
 def add_client_commands(commands: Any) -> None:
+    command = partial(add_command, commands)
+
     def change(name: str, does: str, call: Call, show: Any = tables.show_adapter) -> ArgumentParser:
-        parser = add_command(commands, name, does, call, show)
+        parser = command(name, does, call, show)
         parser.add_argument("name", metavar="NAME")
         parser.add_argument("--if-match", metavar="ETAG", help="only if `show` still gives this")
         return parser
@@ -73,8 +75,7 @@ def add_client_commands(commands: Any) -> None:
     add.add_argument("--warm", action="store_true", help="load it before the change is made")
     add.add_argument("--label", type=_pair(str, str), action="append", metavar="KEY=TEXT")
     add_source_flags(add)
-    listing = add_command(
-        commands,
+    listing = command(
         "list",
         "list the adapters",
         lambda api, args: api.list_adapters(hidden=args.hidden),
@@ -85,12 +86,8 @@ def add_client_commands(commands: Any) -> None:
         action="store_true",
         help="list those that were unloaded or whose source is gone",
     )
-    show = add_command(
-        commands,
-        "show",
-        "describe an adapter",
-        lambda api, a: api.get_adapter(a.name),
-        tables.show_adapter,
+    show = command(
+        "show", "describe an adapter", lambda api, a: api.get_adapter(a.name), tables.show_adapter
     )
     show.add_argument("name", metavar="NAME")
     promote = change(
@@ -123,8 +120,7 @@ def add_client_commands(commands: Any) -> None:
         lambda api, args: api.remove_adapter(args.name, if_match=args.if_match),
         tables.show_removal,
     )
-    replicas = add_command(
-        commands,
+    replicas = command(
         "replicas",
         "list the live replicas",
         lambda api, args: api.wait_for_replicas(args.wait) if args.wait else api.list_replicas(),
@@ -133,7 +129,7 @@ def add_client_commands(commands: Any) -> None:
     replicas.add_argument(
         "--wait", type=positive, metavar="SECONDS", help="until all have the changes made so far"
     )
-    export = add_command(commands, "export", "save a version for PEFT", _export, _show_export)
+    export = command("export", "save a version for PEFT", _export, _show_export)
     export.add_argument("name", metavar="NAME[@N]")
     export.add_argument("path", metavar="PATH", help="a new folder, or a file that ends in .zip")
     export.add_argument("--part", choices=("weights", "prompt"), help="which half of a pair")

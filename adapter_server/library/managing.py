@@ -35,22 +35,18 @@ class Managing(Changing):
     @abstractmethod
     def _check_awake(self) -> None: ...
 
-    def _add(self, name: str, fields: Fields, if_match: str | None) -> AdapterInfo:
+    def _add(self, name: str, what: Fields, fields: Fields, if_match: str | None) -> AdapterInfo:
         adding, combiner = self._adding(fields, if_match), self._manager.combiner
-        if "merge" in fields:
-            entry = self._call(combiner.merge(name, fields["merge"], adding))
-        elif "compose" in fields:
-            entry = self._call(combiner.compose(name, fields["compose"], adding))
+        if "merge" in what:
+            add = combiner.merge(name, what["merge"], adding)
+        elif "compose" in what:
+            add = combiner.compose(name, what["compose"], adding)
         else:
             with naming_adapter(name):
-                found = parse_source(
-                    fields["source"], fields.get("subfolder"), fields.get("revision")
-                )
+                found = parse_source(what["source"], what.get("subfolder"), what.get("revision"))
             options = validated(Options, **fields)
-            entry = self._call(
-                self._manager.changes.add(name, found, options=options, adding=adding)
-            )
-        return self._manager.descriptions.added(entry, adding.arrival)
+            add = self._manager.changes.add(name, found, options=options, adding=adding)
+        return self._manager.descriptions.added(self._call(add), adding.arrival)
 
     def _upload(self, name: str, folder: Path, fields: Fields, if_match: str | None) -> AdapterInfo:
         adding, options = self._adding(fields, if_match, "python"), validated(Options, **fields)

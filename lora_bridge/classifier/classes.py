@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from adapter_commons.errors import AdapterError, first_complaint
+from adapter_commons.errors import AdapterError
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.classes import Classes, ProblemType, numbered_labels
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.facts import read_facts
+from adapter_commons.sources.peft_folder import validating
 from adapter_commons.sources.peft_layout import FACTS_FILE, MODEL_CONFIG_FILE
 from adapter_commons.sources.swift import read_swift
 from adapter_commons.tokenizer.files import read_json
@@ -44,10 +45,8 @@ def saved_classes(
 
 
 def _read_config(folder: Path) -> _ModelConfig:
-    try:
+    with validating(MODEL_CONFIG_FILE):
         return _ModelConfig.model_validate(read_json(folder / MODEL_CONFIG_FILE))
-    except ValidationError as error:
-        raise _not_valid(error) from error
 
 
 def _labels(config: _ModelConfig, count: int) -> tuple[str, ...]:
@@ -57,10 +56,8 @@ def _labels(config: _ModelConfig, count: int) -> tuple[str, ...]:
         return numbered_labels(count)
     names = [str(given[at]) for at in range(len(given)) if at in given]
     _check_count(MODEL_CONFIG_FILE, list(dict.fromkeys(names)), count)
-    try:
+    with validating(MODEL_CONFIG_FILE):
         return Options.model_validate({"label_names": names}).label_names or ()
-    except ValidationError as error:
-        raise _not_valid(error) from error
 
 
 def _check_count(file: str, names: list[str], count: int) -> None:
@@ -88,9 +85,3 @@ def _pad_token(
         f"its {MODEL_CONFIG_FILE} pads with token {of_config} and its tokenizer with "
         f"{of_tokenizer}; {pad} is used, so correct the files if training used the other"
     ]
-
-
-def _not_valid(error: ValidationError) -> AdapterError:
-    return AdapterError(
-        f"{MODEL_CONFIG_FILE} is not valid ({first_complaint(error)}); correct or remove it"
-    )

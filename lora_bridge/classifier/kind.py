@@ -1,7 +1,7 @@
 """The kind `classifier`."""
 
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
@@ -38,9 +38,6 @@ class Classifiers(AdapterKind):
         self, flags: Namespace, base: BaseModel, machine: Machine, adapters: Sequence[Sized]
     ) -> Room:
         return Room(0, 0, _LOADED, _LOADED)
-
-    def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
-        return {}
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
         return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}

@@ -117,7 +117,7 @@ def _as_modules(
         stack = () if match["expert"] else (None,)
         a = saved.take(module, _A, *stack, rank, None)
         factors = Factors(a, saved.take(module, _B, *stack, None, rank)).times(config.scale(module))
-        # Before one expert's factors are made room for in all.
+        # This is checked now, since `_stacked` allocates that much for every expert.
         if shapes and max(factors.shape.inputs, factors.shape.outputs) > widest:
             raise _misfit(module)
         name = _PROJECTIONS.get(match["name"], match["name"])

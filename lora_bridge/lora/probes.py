@@ -5,7 +5,7 @@ from torch.nn.functional import one_hot
 
 from adapter_commons.kind import Claim, Probe
 from adapter_commons.worker.holder import Site, Tensors
-from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, factor_keys
+from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors
 from lora_bridge.lora.vectors import Role, keyed
 
 
@@ -14,7 +14,7 @@ def _on_linear_layers(site: Site, *_: list[int]) -> Tensors:
     tensors: dict[str, torch.Tensor] = {}
     for at, (module, shape) in enumerate(site.linear_layers.items()):
         a = torch.full((1, shape.inputs), 1 / shape.inputs)
-        tensors |= _keyed(module, a, torch.full((shape.outputs, 1), 1.0 + at % 3))
+        tensors |= Factors(a, torch.full((shape.outputs, 1), 1.0 + at % 3)).keyed(module)
     return tensors
 
 
@@ -39,7 +39,8 @@ def _on_experts(site: Site, *_: list[int]) -> Tensors:
     tensors: dict[str, torch.Tensor] = {}
     for module, shape in site.expert_layers.items():
         a = torch.randn(shape.experts, 1, shape.inputs, generator=noise) / shape.inputs**0.5
-        tensors |= _keyed(module, a, torch.randn(shape.experts, shape.outputs, 1, generator=noise))
+        b = torch.randn(shape.experts, shape.outputs, 1, generator=noise)
+        tensors |= Factors(a, b).keyed(module)
     return tensors
 
 
@@ -47,18 +48,15 @@ def _on_embedding(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
     if site.embedding_scale is None:
         return {}
     change = (site.embed(tokens).float() - site.embed(aliases)).cpu() / site.embedding_scale
-    return _keyed(EMBEDDING, one_hot(torch.tensor(aliases), site.vocabulary).float(), change.T)
+    picks = one_hot(torch.tensor(aliases), site.vocabulary).float()
+    return Factors(picks, change.T).keyed(EMBEDDING)
 
 
 def _on_head(site: Site, *_: list[int]) -> Tensors:
     noise = torch.Generator().manual_seed(0)
     a = torch.randn(1, site.width, generator=noise) / site.width**0.5
     b = 2 * torch.randn(site.vocabulary, 1, generator=noise)
-    return _keyed(HEAD, a, b) if site.adapts_head else {}
-
-
-def _keyed(module: str, *factors: torch.Tensor) -> dict[str, torch.Tensor]:
-    return dict(zip(factor_keys(module), factors, strict=True))
+    return Factors(a, b).keyed(HEAD) if site.adapts_head else {}
 
 
 PROBES = (

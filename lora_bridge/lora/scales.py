@@ -52,7 +52,7 @@ def take_vectors(
     factors: Mapping[str, Factors],
     ends: Ends,
 ) -> ModuleVectors:
-    """Under the base model's names, as `factors` are."""
+    """The vectors and `factors` both go by the base model's names for their modules."""
     vectors: ModuleVectors = {}
     reasons = Reasons()
     sources = (
@@ -148,19 +148,16 @@ def _check_place(module: str, role: Role, values: torch.Tensor, base: BaseModel)
                 f"it scales the input of {quote(module)}, which vLLM shares with other layers; "
                 f"train it with only {SCALED_INPUTS[0]} in feedforward_modules, or {MERGE_REMEDY}"
             )
-        size: tuple[int, ...] | None = (
-            shape.inputs if role is Role.INPUT_SCALE else shape.outputs,
-        )
+        fits = values.shape == (shape.inputs if role is Role.INPUT_SCALE else shape.outputs,)
     elif _is_norm(module, base) and role in (Role.WEIGHT, Role.SHIFT):
-        size = base.checkpoint.parameters.get(
-            f"{module}.{'bias' if role is Role.SHIFT else 'weight'}"
-        )
+        parameter = "bias" if role is Role.SHIFT else "weight"
+        fits = values.shape == base.checkpoint.parameters.get(f"{module}.{parameter}")
     else:
         raise AdapterError(
             f"its copy of {quote(module)} differs from the base model's, and cannot be applied; "
             f"check that it was trained on this model, or {MERGE_REMEDY}"
         )
-    if values.shape != size:
+    if not fits:
         raise _misfit(module)
 
 

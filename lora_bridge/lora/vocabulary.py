@@ -60,7 +60,7 @@ class _GrowingCache(SlotCache):
 class VocabularyLoras(Holder):
     """vLLM holds the factors of all other layers."""
 
-    # After a table, whose rows it adds to.
+    # This holder runs after a table's, since it adds to that table's rows.
     order = 1
 
     def __init__(self, site: Site, slots: int) -> None:

@@ -26,7 +26,7 @@ class End:
         self._base, self.name = saved.base, name
         self.target = next((m for m in saved.base.modules if bare(m) == name), "")
         found = [m for m in saved.modules_with() if self.target and saved.target(m) == self.target]
-        # As it was saved.
+        # The name that the adapter saved it under.
         self.module = found[0] if found else self.target
         self.is_whole = bool(self.target) and config.saves(self.target)
         # What PEFT puts into its own copy of the module, and into the base model's weight.
@@ -155,7 +155,7 @@ class Ends:
                 f"its modules_to_save names {quote(end.module)}, but it has no such weight, or "
                 "adapts it too; save it again with PEFT, and train one of the two"
             )
-        # Tied, they load into the same memory, and the head comes last.
+        # Tied ends load into the same memory, and the head is loaded last.
         sources = (self.head.under, self.embedding.under) if self._is_tied else (end.under,)
         under = next((matrix for matrix in sources if matrix is not None), None)
         if end.matrix is None and under is not None:
@@ -167,7 +167,7 @@ class Ends:
         return None if bias is None or is_copy(bias, self.base_bias()) else bias
 
     def _put_tokens(self) -> None:
-        """Unless they fit into a LoRA, which needs no more room than any other."""
+        """Writes the trained tokens into the matrices, unless they fit into an ordinary LoRA."""
         if self._is_tied and self.embedding in self._tokens and self.head.is_whole:
             raise AdapterError(
                 f"it trains tokens of an embedding that is tied to its saved {HEAD}, which PEFT "
@@ -187,7 +187,7 @@ class Ends:
                 each.edited(self.size)[ids] = rows
 
     def _by_token(self, end: End, factors: Factors) -> Factors:
-        """With a row of `b` for each token."""
+        """The factors, turned so that `b` has a row for each token."""
         turned = Factors(factors.b.T, factors.a.T) if end is self.embedding else factors
         if (len(turned.b), turned.a.shape[1]) != (self.size, _width(self._saved, end.name)):
             raise MisfitError(
@@ -210,11 +210,8 @@ class Ends:
             raise AdapterError(
                 f"it has DoRA and trained tokens on {quote(end.module)}; {MERGE_REMEDY}"
             )
-        turned, matrix, along = (
-            self._by_token(end, factors),
-            end.edited(self.size),
-            int(end is self.head),
-        )
+        turned, along = self._by_token(end, factors), int(end is self.head)
+        matrix = end.edited(self.size)
         norms = matrix.addmm_(turned.b, turned.a).norm(dim=along)
         magnitude = self._saved.take(end.module, "lora_magnitude_vector", len(norms))
         matrix.mul_((magnitude / norms).unsqueeze(along))

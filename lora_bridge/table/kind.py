@@ -102,9 +102,6 @@ class TokenRows(_Tables):
         off = f"it has token rows of its own; restart without {self.off_flag}"
         return Room(0, 0, _LOADED_ROWS, _LOADED_ROWS, off if is_off else None)
 
-    def missing_flags(self, adapter: Sized, room: Room) -> Mapping[str, object]:
-        return {}
-
     def hold(self, site: Site, slots: int, slot_size: int) -> Tables:
         if site.extra_tokens and (site.embedding_scale is None or not site.adapts_head):
             raise StartupError(

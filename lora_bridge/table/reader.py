@@ -89,10 +89,8 @@ def _fits(table: Table, base: BaseModel) -> bool:
         is_ordered = ids.ndim == 1 and ids[0] >= 0 and ids[-1] < size and (ids.diff() > 0).all()
         is_complete = (ids >= base.vocabulary).sum() == added
         is_few = rows.ids is None or len(ids) <= FEW_ROWS
-        return bool(is_ordered and is_complete and is_few) and rows.values.shape == (
-            len(ids),
-            base.embedding_width,
-        )
+        has_shape = rows.values.shape == (len(ids), base.embedding_width)
+        return bool(is_ordered and is_complete and is_few and has_shape)
 
     has_shift = table.shift is None or table.shift.shape == (size,)
     return 0 < size <= _MAX_TOKENS and has_shift and fits(table.embedding) and fits(table.head)
