@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from argparse import BooleanOptionalAction
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -31,6 +32,31 @@ _LIMITS = (
     ("--max-activation-tokens", 4096, "the prompt of a request for activations"),
     ("--max-activation-mib", 256, "the size of a reply with activations"),
 )
+# Each switch also has a form with `--no-`. These are None unless set, and the adapters then decide.
+_IMPLIED = {
+    "--enable-prefix-adapters": "take prefixes and cartridges; implied by one that is given or "
+    "stored",
+    "--enable-scaled-adapters": "take DoRA, IA3, saved biases and saved norms; on for a CPU, and "
+    "implied by one that is given or stored",
+    "--enable-expert-adapters": "take LoRAs on the experts of a mixture; implied by one that is "
+    "given or stored. A CPU then keeps the experts' weights twice, and a GPU's slots hold factors "
+    "for each expert",
+}
+_ON = {
+    "--keep-packed-loras": "on a CPU, store a LoRA's packed form at its first use, so that it "
+    "loads sooner later",
+    "--hub-sources": "let admin requests name sources on the Hugging Face Hub (on)",
+}
+_OFF = {
+    "--transient-loads": "vLLM's load and unload routes act on this replica's memory alone, and "
+    "store nothing",
+    "--allow-unproved-model": "serve a model that cannot be compared with Transformers, and say so "
+    "in its card",
+    "--require-key": "do not start without --admin-key or --api-key. Any key closes every route "
+    "but the probes and the console's files, with or without this flag",
+    "--public-metrics": "serve /metrics without a key even on a closed server; it shows every "
+    "tenant's names",
+}
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,11 +95,6 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="accepted; soft prompts are always on",
     )
     group.add_argument(
-        "--enable-prefix-adapters",
-        action=argparse.BooleanOptionalAction,
-        help="take prefixes and cartridges; implied by one that is given or stored",
-    )
-    group.add_argument(
         "--max-embedding-adapters",
         type=_count,
         metavar="N",
@@ -87,30 +108,15 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="vocabulary rows for adapters that add tokens (enough for those given or stored)",
     )
     group.add_argument(
-        "--enable-scaled-adapters",
-        action=argparse.BooleanOptionalAction,
-        help="take DoRA, IA3, saved biases and saved norms; on for a CPU, and implied by one that "
-        "is given or stored",
-    )
-    group.add_argument(
-        "--enable-expert-adapters",
-        action=argparse.BooleanOptionalAction,
-        help="take LoRAs on the experts of a mixture; implied by one that is given or stored. A "
-        "CPU then keeps the experts' weights twice, and a GPU's slots hold factors for each expert",
-    )
-    group.add_argument(
-        "--keep-packed-loras",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="on a CPU, store a LoRA's packed form at its first use, so that it loads sooner later",
-    )
-    group.add_argument(
         "--cpu-kernels",
         choices=("all", "lora", "off"),
         default="all",
         help="which of this server's kernels a CPU runs: all that fit the model, only the one for "
         "LoRAs, or none, so that plain torch applies LoRAs (all)",
     )
+    for switches, is_on in ((_IMPLIED, None), (_ON, True), (_OFF, False)):
+        for flag, text in switches.items():
+            group.add_argument(flag, action=BooleanOptionalAction, default=is_on, help=text)
     for flag, default, meaning in _LIMITS:
         group.add_argument(
             flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})"
@@ -142,43 +148,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="folders and s3:// URLs that admin requests may name as sources (none)",
     )
     group.add_argument(
-        "--hub-sources",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="let admin requests name sources on the Hugging Face Hub (on)",
-    )
-    group.add_argument(
-        "--transient-loads",
-        action=argparse.BooleanOptionalAction,
-        default=False,
-        help="vLLM's load and unload routes act on this replica's memory alone, and store nothing",
-    )
-    group.add_argument(
-        "--allow-unproved-model",
-        action=argparse.BooleanOptionalAction,
-        default=False,
-        help="serve a model that cannot be compared with Transformers, and say so in its card",
-    )
-    group.add_argument(
         "--admin-key",
         type=key_text,
         default=os.environ.get("ADAPTER_SERVER_ADMIN_KEY"),
         metavar="KEY",
         help="the key that opens every route. A server that has it answers only probes and the "
         "console's files without a key (ADAPTER_SERVER_ADMIN_KEY)",
-    )
-    group.add_argument(
-        "--require-key",
-        action=argparse.BooleanOptionalAction,
-        default=False,
-        help="do not start without --admin-key or --api-key. Any key closes every route but the "
-        "probes and the console's files, with or without this flag",
-    )
-    group.add_argument(
-        "--public-metrics",
-        action=argparse.BooleanOptionalAction,
-        default=False,
-        help="serve /metrics without a key even on a closed server; it shows every tenant's names",
     )
 
 
@@ -228,7 +203,7 @@ def bucket_url(text: str) -> BucketSource:
 
 
 def _database_url(text: str) -> str:
-    # It may hold a password, so the message does not repeat it.
+    # The URL may hold a password, so the message does not repeat it.
     if not text.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         raise argparse.ArgumentTypeError("the URL does not start with postgresql://")
     return text
