@@ -61,10 +61,10 @@ def read(sent: dict[str, list[Any]]) -> Stamps:
 
 
 def stamps_in(params: Any) -> Stamps:
-    """Of a request's `SamplingParams`."""
+    """The stamps in a request's `SamplingParams`."""
     return read(params.extra_args.get(STAMPS_KEY, {})) if params and params.extra_args else {}
 
 
 def tenant_in(params: Any) -> str:
-    """Of a request's `SamplingParams`. It is empty for the operator's own requests."""
+    """The tenant in a request's `SamplingParams`, which is empty for the operator's requests."""
     return str(params.extra_args.get(TENANT_KEY, "")) if params and params.extra_args else ""

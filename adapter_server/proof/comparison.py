@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,19 +54,13 @@ def widest_gap(answers: Sequence[Answer], exact: Forward, rounded: Forward | Non
         prompt = answer.tokens[: -answer.generated]
         stretches += [(*each, prompt) for each in _stretches(answer, _gaps(served, expected))]
         if rounded:
-            own += [
-                gaps for _, gaps in _stretches(answer, _gaps(_logprobs(rounded, answer), expected))
-            ]
+            rounding = _gaps(_logprobs(rounded, answer), expected)
+            own += [gaps for _, gaps in _stretches(answer, rounding)]
+    measure: Any = torch.median if rounded else torch.max
+    limit = _FLOAT32_LIMIT
     if rounded:
         limit = max(_ROUNDING_FACTOR * max(float(gaps.median()) for gaps in own), _FLOAT32_LIMIT)
-        found = [
-            Gap(where, float(gaps.median()), limit, prompt) for where, gaps, prompt in stretches
-        ]
-    else:
-        found = [
-            Gap(where, float(gaps.max()), _FLOAT32_LIMIT, prompt)
-            for where, gaps, prompt in stretches
-        ]
+    found = [Gap(where, float(measure(gaps)), limit, prompt) for where, gaps, prompt in stretches]
     return max(found, key=lambda gap: gap.excess)
 
 

@@ -186,12 +186,8 @@ def _narrower(known: Settings, ranks: int) -> Settings:
         narrow += 128 * (narrow == fewer * (head_size or 0))
     changes |= {key: narrow for key in HIDDEN if key in known}
     # vLLM derives some of these from the width.
-    for key in (
-        "word_embed_proj_dim",
-        "conv_dim",
-        "block_dim",
-        *_PROPORTIONAL.get(known["model_type"], ()),
-    ):
+    proportional = _PROPORTIONAL.get(known["model_type"], ())
+    for key in ("word_embed_proj_dim", "conv_dim", "block_dim", *proportional):
         if known.get(key):
             changes[key] = known[key] * narrow // width
     return changes | _fewer_state_heads(known, narrow / width, ranks)

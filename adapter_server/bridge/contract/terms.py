@@ -31,7 +31,7 @@ class Use:
 
     @property
     def applies(self) -> bool:
-        """To the vLLM that this process has imported."""
+        """Whether the term covers the vLLM that this process has imported."""
         return self.covers(sys.modules["vllm"].__version__)
 
     def changes(self, source: Source) -> Iterator[str]:
@@ -94,9 +94,7 @@ class Patch(Use):
             delattr(owner, self._name) if own is None else setattr(owner, self._name, own)
 
     def _original(self, owner: object) -> Any:
-        if not hasattr(owner, self._name) and self._name not in getattr(
-            owner, "__annotations__", ()
-        ):
+        if not (hasattr(owner, self._name) or self._name in getattr(owner, "__annotations__", ())):
             raise StartupError(
                 f"{type(owner).__name__} has no {self.target}, which this server must patch; use "
                 "a vLLM that docs/install.md lists"

@@ -142,24 +142,20 @@ USES = (
     Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
     Use("v1.core.sched.output:NewRequestData", "mm_features"),
     Use("multimodal.inputs:PlaceholderRange", "offset length is_embed extract_embeds_range()"),
-    Use("config:ModelConfig", "is_mm_prefix_lm uses_mrope"),
+    Use("config:ModelConfig", "is_mm_prefix_lm uses_mrope enable_prompt_embeds model_arch_config"),
     Use(
         f"{_MOE}.config:FusedMoEConfig",
         "is_lora_enabled hidden_dim_unpadded intermediate_size_per_partition_unpadded num_experts "
         "is_act_and_mul tp_size tp_rank ep_size",
     ),
     Use(f"{_MOE}.runner.moe_runner:MoERunner", "gate shared_expert_gate _fse_fuse_gate"),
-    Use(
-        "lora.layers.fused_moe:FusedMoEWithLoRA",
-        "set_lora use_ep ep_rank local_num_experts",
-    ),
+    Use("lora.layers.fused_moe:FusedMoEWithLoRA", "set_lora use_ep ep_rank local_num_experts"),
     Use(
         "lora.lora_weights:PackedLoRALayerWeights",
         "__init__(module_name, rank, lora_alphas, lora_a, lora_b, ...)",
     ),
     Use("model_executor.models.falcon:FalconAttention", "query_key_value total_num_kv_heads"),
     Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
-    Use("config:ModelConfig", "enable_prompt_embeds model_arch_config"),
     Use("model_executor.models.llama4:Llama4ForCausalLM", "permute_qk_weight_for_rotary"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
     Use(

@@ -49,7 +49,7 @@ class FirstLayers:
 
     @property
     def _virtual_rows(self) -> int:
-        """Of the current chunk."""
+        """How many rows of the current chunk are virtual tokens."""
         return max(self._job.virtual_tokens - self._position, 0)
 
     def _attach(self, hooks: ExitStack) -> None:
@@ -70,22 +70,18 @@ class FirstLayers:
 
     def _keep(self, layer: int, output: Output, *terms: torch.Tensor) -> None:
         if self._wants(layer, output):
-            rows = torch.stack(
-                [term.flatten(0, -2)[self._virtual_rows :].float() for term in terms]
-            ).sum(0)
-            self._pieces[tensor_key(layer, output)].append(rows.cpu())
+            rows = [term.flatten(0, -2)[self._virtual_rows :].float() for term in terms]
+            self._pieces[tensor_key(layer, output)].append(torch.stack(rows).sum(0).cpu())
 
     def _after_attention(self, layer: int, _: Any, __: Any, result: Any) -> None:
         # Transformers' layers, which vLLM 0.35 runs for many models, add their weights.
-        self._keep(
-            layer, Output.ATTENTION_OUTPUT, result[0] if isinstance(result, tuple) else result
-        )
+        output = result[0] if isinstance(result, tuple) else result
+        self._keep(layer, Output.ATTENTION_OUTPUT, output)
 
     def _after_block(self, layer: int, _: Any, __: Any, result: Any) -> None:
         # A pair is the last branch's output and the residual, which the next norm would add up.
-        self._keep(
-            layer, Output.HIDDEN_STATES, *(result if isinstance(result, tuple) else [result])
-        )
+        terms = result if isinstance(result, tuple) else [result]
+        self._keep(layer, Output.HIDDEN_STATES, *terms)
         if layer == max(self._job.layers):
             raise _DeepEnoughError
 

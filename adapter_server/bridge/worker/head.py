@@ -27,7 +27,7 @@ def head_of(model: Any, config: Any) -> Any:
 class Head:
     def __init__(self, model: Any, config: Any, site: Site, holders: Mapping[Kind, Holder]) -> None:
         """`holders` are in the order in which they edit."""
-        # The one that is under way.
+        # The step that is under way.
         self.step: Step | None = None
         self._site, self._holders = site, holders
         self._scored: torch.Tensor | None = None
@@ -39,7 +39,7 @@ class Head:
         if self.step and self.step.segments:
             self._spans = {kind: [*self._spans_within(kind, hidden)] for kind in self._holders}
         try:
-            # Only after it, since a soft cap would make minus infinity finite.
+            # The mask comes afterwards, since a soft cap would make minus infinity finite.
             if (logits := compute(hidden, *args, **kwargs)) is not None:
                 self._mask(logits)
                 for kind, spans in self._spans.items() if self._scored is None else ():

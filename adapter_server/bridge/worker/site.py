@@ -21,19 +21,14 @@ from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 
 
 def embed_added_tokens_as_the_last(model: Any, vocabulary: int) -> None:
-    """Adapters then put their own rows in its place."""
+    """Adapters then put their own rows in the place of the last token's."""
 
     @patches.EMBED.around(model)
     def embed_known(embed: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return embed(input_ids.clamp(max=vocabulary - 1), *args, **kwargs)
 
 
-def describe_site(
-    model: Any,
-    config: Any,
-    backend: Backend,
-    loras: LoadedLoras | None,
-) -> Site:
+def describe_site(model: Any, config: Any, backend: Backend, loras: LoadedLoras | None) -> Site:
     """`config` is the `VllmConfig`."""
     facts, group, room = config.model_config, get_tp_group(), messages.engine_room(config)
     device, scales = backend.runner.device, loras.scales if loras else None

@@ -48,7 +48,7 @@ from prompt_adapter.soft.overlay import Overlay
 
 
 class AdapterWorker(PlatformWorker):
-    # Only with LoRA, and only with prefixes.
+    # The first exists only with LoRA, and the second only with prefixes.
     _loras: LoadedLoras
     _prefix_layers: PrefixLayers
     _head: Head | None = None
@@ -151,7 +151,7 @@ class AdapterWorker(PlatformWorker):
 
     @last_rank_raises
     def load_adapter(self, kind: str, digest: str, file: str) -> None:
-        """Of any kind that vLLM itself knows nothing of."""
+        """Loads an adapter of any kind that vLLM itself knows nothing of."""
         self._holders[Kind(kind)].load(digest, load_file(file, backend="pread"))
 
     @last_rank_raises
@@ -183,12 +183,12 @@ class AdapterWorker(PlatformWorker):
         self._recorded = self._recording.enter_context(recording(model))
 
     def recorded_layers(self) -> bytes:
-        """Safetensors."""
+        """Returns the recorded rows as safetensors."""
         self._recording.close()
         return save({name: rows.contiguous() for name, rows in self._recorded.items()})
 
     def connect_prefixes(self) -> str | None:
-        """Their self-check must follow. Returns any problem."""
+        """Returns any problem. The self-check of prefixes must follow."""
         writer = cast(PrefixWriter, self._holders[Kind.PREFIX])
         self._prefix_layers = PrefixLayers(self.vllm_config, writer)
         return self._prefix_layers.problem
@@ -221,7 +221,7 @@ class AdapterWorker(PlatformWorker):
     @in_lockstep
     @torch.inference_mode()
     def activations(self, fields: dict[str, Any]) -> bytes:
-        """Safetensors. Every rank has heads of its own, and the same hidden states."""
+        """Returns safetensors. Every rank has heads of its own, and the same hidden states."""
         job, prefix = Job(**fields), None
         if stamp := messages.read(job.stamps).get(Kind.PREFIX):
             prefix = cast(PrefixWriter, self._holders[Kind.PREFIX]).host[stamp.digest]

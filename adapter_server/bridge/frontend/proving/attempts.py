@@ -75,9 +75,8 @@ async def compare_once(
 
 
 def _build(setting: Setting, folder: Path) -> Miniature:
-    design = setting.design
     try:
-        miniature = Miniature(design, folder)
+        miniature = Miniature(setting.design, folder)
         assert miniature.linear_layers, "it has no linear layers"
     except Exception as error:  # Each model fails in its own way.
         cause = f"{type(error).__name__}: {error}"
@@ -122,7 +121,7 @@ def _remedies(setting: Setting) -> Iterator[Remedy]:
     config = setting.config
     # vLLM can give Transformers' code a cache for attention only, and no other state.
     has_state = config.is_hybrid or config.is_attention_free
-    # It would also take over the images, which no proof covers.
+    # Transformers' code would also take over the images, which no proof covers.
     has_state |= config.is_multimodal_model
     is_possible = setting.design.model_class.is_backend_compatible() and not has_state
     if is_possible and config.model_impl == "auto" and not config.using_transformers_backend():
@@ -137,25 +136,16 @@ def _keys_of_vllm_alone(setting: Setting) -> tuple[str, ...]:
     modules = {each for each in modules if each.__name__.startswith("vllm.")} | {model_config}
     named = {*re.findall(r"\w+", "".join(map(inspect.getsource, modules))), "partial_rotary_factor"}
     keys = (key for key in (*text, "partial_rotary_factor") if values.get(key) is not None)
-    return tuple(
-        sorted(
-            key
-            for key in named.intersection(keys)
-            if not (
-                any(each.fullmatch(key) for each in (NO_ARITHMETIC, _COMMON_KEYS, _LAYOUT_KEYS))
-            )
-            if not is_read_by_transformers(key, design)
-        )
-    )
+    harmless = (NO_ARITHMETIC, _COMMON_KEYS, _LAYOUT_KEYS)
+    suspects = (k for k in named.intersection(keys) if not any(p.fullmatch(k) for p in harmless))
+    return tuple(sorted(key for key in suspects if not is_read_by_transformers(key, design)))
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The miniature's progress bars, events and warnings would pass for the real model's."""
-    had_bars, verbosity = (
-        transformers_log.is_progress_bar_enabled(),
-        transformers_log.get_verbosity(),
-    )
+    had_bars = transformers_log.is_progress_bar_enabled()
+    verbosity = transformers_log.get_verbosity()
     events = logging.getLogger("adapter_server")
     level = events.level
     transformers_log.disable_progress_bar()

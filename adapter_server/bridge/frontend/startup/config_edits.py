@@ -84,27 +84,21 @@ def _changed(before: Settings, after: Settings) -> Settings:
 
 def overridden(settings: Settings, overrides: Settings) -> Settings:
     """As vLLM applies `--hf-overrides`: it replaces at the top, and merges in nested configs."""
-    nested = {
-        k: _merged(settings[k], v) for k, v in overrides.items() if _is_nested(k, v, settings)
-    }
-    # Transformers would prefer the old name of this key.
-    kept = {
-        k: v
-        for k, v in settings.items()
-        if k != "rope_scaling" or "rope_parameters" not in overrides
-    }
-    return {**kept, **overrides, **nested}
+    result = dict(settings)
+    if "rope_parameters" in overrides:
+        # Transformers would prefer the old name of this key.
+        result.pop("rope_scaling", None)
+    for key, value in overrides.items():
+        result[key] = _merged(settings[key], value) if _is_nested(key, value, settings) else value
+    return result
 
 
 def _merged(settings: Settings, overrides: Settings) -> Settings:
-    both = (
-        k for k, v in overrides.items() if isinstance(v, dict) and isinstance(settings.get(k), dict)
-    )
-    return {
-        **settings,
-        **overrides,
-        **{key: _merged(settings[key], overrides[key]) for key in both},
-    }
+    result = {**settings, **overrides}
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(settings.get(key), dict):
+            result[key] = _merged(settings[key], value)
+    return result
 
 
 def _is_nested(key: str, value: Any, settings: Settings) -> bool:

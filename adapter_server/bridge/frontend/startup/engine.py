@@ -57,7 +57,7 @@ Prove = Callable[[Namespace, Any, Limits, Verdicts, Step], Awaitable[Verdict]]
 
 @dataclass(frozen=True)
 class Running:
-    # As vLLM sees them.
+    # The flags as vLLM sees them.
     flags: Namespace
     proof: Verdict
     workers: EngineWorkers
@@ -94,7 +94,7 @@ async def start(
     *,
     is_server: bool = True,
 ) -> Running:
-    """It runs until `stack` closes. `before_engine` gets the final flags, and may fail early.
+    """The engine runs until `stack` closes. `before_engine` gets the final flags, and may fail.
 
     A server's engine has no room for the names that `hide_abandoned` will hide.
     """

@@ -129,10 +129,8 @@ def _rope_limits(config: Any) -> Iterator[tuple[int, str]]:
     for rope in (each for each in (whole, *whole.values()) if isinstance(each, dict)):
         length, reason = config.max_model_len, ""
         if rope.get("rope_type") == "dynamic":
-            length, reason = (
-                text.max_position_embeddings,
-                "has dynamic rope_scaling, which vLLM lacks",
-            )
+            length = text.max_position_embeddings
+            reason = "has dynamic rope_scaling, which vLLM lacks"
         if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
             length = getattr(text, _TRAINED, None) or rope.get(_TRAINED, length)
             reason = "has LongRoPE, and vLLM would use its long factors for short texts too"
@@ -157,7 +155,7 @@ def _try_processor(config: Any) -> None:
 def _import_failures() -> Iterator[list[str]]:
     """vLLM logs the traceback of a model that it cannot import, and then raises without a cause.
 
-    Or it warns that the model has no processor.
+    For some models, vLLM only warns that they have no processor.
     """
     failures: list[str] = []
 
@@ -169,14 +167,12 @@ def _import_failures() -> Iterator[list[str]]:
             is_raised or record.exc_info or (failures and "no registered" in str(record.msg))
         )
 
-    names = (
-        *("vllm.model_executor.models.registry", "vllm.config.model"),
-        "vllm.transformers_utils.repo_utils",
-    )
-    for theirs in map(logging.getLogger, names):
+    names = ("model_executor.models.registry", "config.model", "transformers_utils.repo_utils")
+    loggers = [logging.getLogger(f"vllm.{name}") for name in names]
+    for theirs in loggers:
         theirs.addFilter(keep_last_line)
     try:
         yield failures
     finally:
-        for theirs in map(logging.getLogger, names):
+        for theirs in loggers:
             theirs.removeFilter(keep_last_line)

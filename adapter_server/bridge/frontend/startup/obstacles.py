@@ -35,10 +35,8 @@ def takes_lora(args: Namespace, module: str) -> bool:
 
 def why_heads_are_off(args: Namespace) -> str | None:
     """An adapter of the head must know which rows of the logits are its own."""
-    speculation, needs = (
-        args.speculative_config,
-        "an adapter of the output head or of the vocabulary",
-    )
+    speculation = args.speculative_config
+    needs = "an adapter of the output head or of the vocabulary"
     if speculation and speculation.get("method") != "ngram":
         return f"{needs} cannot run beside a draft model; restart with ngram speculation, or none"
     if getattr(args, "enable_batch_sharded_sampling", False):
@@ -129,13 +127,12 @@ def why_model_takes_no_prefix(config: Any) -> str | None:
 
 def _why_flags_allow_no_prefix(args: Namespace, config: Any) -> str | None:
     speculation = args.speculative_config
-    routed_experts = getattr(args, "enable_return_routed_experts", False)
     conflicts = {
-        # It takes the place of any other connector.
+        # Offloading takes the place of any other connector.
         "--kv-offloading-size": args.kv_offloading_size,
         # These two can make the scheduler ignore what a connector offers.
         "--scheduler-cls": args.scheduler_cls,
-        "--enable-return-routed-experts": routed_experts,
+        "--enable-return-routed-experts": getattr(args, "enable_return_routed_experts", False),
         "--aux-output-config": getattr(getattr(args, "aux_output_config", None), "enabled", False),
         # vLLM refuses every connector then.
         "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF": not config.enable_cumem_allocator

@@ -43,10 +43,8 @@ class OwnAttention:
     def prepare(self, places: NDArray[np.int64]) -> None:
         """For the step that is about to run. The caller keeps `places`, which `STEP` describes."""
         first, context = self._layers[0], get_forward_context()
-        step, slots = (
-            context.attn_metadata[first.layer_name],
-            context.slot_mapping[first.layer_name],
-        )
+        step = context.attn_metadata[first.layer_name]
+        slots = context.slot_mapping[first.layer_name]
         self.describe([layer.kv_cache for layer in self._layers], step, slots, places)
 
     def describe(

@@ -104,12 +104,11 @@ class OwnPunicaWrapper(PunicaWrapperCPU):
                 f"the CPU kernel cannot run {type(wrapper).__name__}; restart with --no-enable-lora"
             )
         inputs, widths = wrapper.lora_a_stacked[0].shape[-1], tuple(wrapper.output_slices)
-        self._layers[id(wrapper.lora_a_stacked)] = Layer(self._parts, inputs, widths)
+        self._layers[id(wrapper.lora_a_stacked)] = layer = Layer(self._parts, inputs, widths)
         self._parts += len(widths)
         for patch in (patches.FILL_SLOT, patches.CLEAR_SLOT):
             patch.set(wrapper, lambda *_: None)
         if self._dtype != torch.float32 and _takes_float32(wrapper.base_layer):
-            layer = self._layers[id(wrapper.lora_a_stacked)]
             patches.ROUND_ONCE.around(wrapper)(partial(self._round_once, layer))
 
     def _round_once(self, layer: Layer, apply: Any, x: torch.Tensor, bias: Any = None) -> Any:

@@ -16,6 +16,7 @@ from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 
 # Transformers 5 has renamed Mixtral's block, and vLLM has not.
 _NEW_BLOCK, _OLD_BLOCK = ".mlp.", ".block_sparse_moe."
+_REGROUPED = ("FalconForCausalLM", "BloomForCausalLM")
 
 
 class Layout:
@@ -37,10 +38,7 @@ class Layout:
             self._paths[module].append(path)
         mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
         self._renames = mapper.get_rename_mapper() if mapper else None
-        self._is_regrouped = type(manager.model).__name__ in (
-            "FalconForCausalLM",
-            "BloomForCausalLM",
-        )
+        self._is_regrouped = type(manager.model).__name__ in _REGROUPED
         self._name = cache(self._find_name)
         self._keys_that_are_values = _keys_that_are_values(manager.model, self._shapes)
         permuting = (
@@ -102,7 +100,7 @@ class Layout:
     def _in_order(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         """Falcon and Bloom keep each key and value beside their queries. vLLM sorts them apart.
 
-        It also gives Llama 4's queries and keys the order of its own rotary embedding.
+        vLLM also gives Llama 4's queries and keys the order of its own rotary embedding.
         """
         if self._permute:
             return torch.as_tensor(self._permute(f"{name}.weight", rows)[1])

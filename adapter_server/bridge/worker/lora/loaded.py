@@ -58,7 +58,7 @@ class LoadedLoras:
         self._add(request, *self.layout.arrange(tensors))
 
     def drop(self, lora_id: int) -> str:
-        """Returns its digest."""
+        """Returns the LoRA's digest."""
         self._unused.discard(lora_id)
         self._loader.remove_adapter(lora_id)
         self.experts.drop(lora_id)
@@ -94,14 +94,10 @@ class LoadedLoras:
 
     def track(self, output: Any) -> None:
         """A new request is a hit if its LoRA has a slot, unless it was just loaded for it."""
+        slots = self.manager.lora_index_to_id
         for request in output.scheduled_new_reqs:
-            if (
-                request.lora_request
-                and (lora_id := request.lora_request.lora_int_id) in self._digests
-            ):
-                self._hits += (
-                    lora_id in self.manager.lora_index_to_id and lora_id not in self._unused
-                )
+            if (lora := request.lora_request) and (lora_id := lora.lora_int_id) in self._digests:
+                self._hits += lora_id in slots and lora_id not in self._unused
                 self._unused.discard(lora_id)
 
     def report(self) -> SlotReport:
@@ -111,7 +107,7 @@ class LoadedLoras:
     def _add(
         self, request: LoRARequest, factors: Mapping[str, Factors], vectors: ModuleVectors
     ) -> None:
-        """Both have vLLM's names."""
+        """The factors and the vectors have vLLM's names."""
         # Our kernel rounds the factors as it packs them.
         dtype = torch.float32 if self.wrapper else self._config.lora_config.lora_dtype
         lora_id = request.lora_int_id
