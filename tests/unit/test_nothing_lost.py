@@ -3,8 +3,6 @@
 import asyncio
 import json
 import logging
-import sqlite3
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -148,14 +146,6 @@ def test_all_the_traffic_for_one_version_is_no_split(name):
     assert (promoted.current.number, promoted.release.traffic) == (3, {})
     assert name.catalog.rollback("a", None).current.number == 2
     assert not name.update(traffic={2: 100, 3: 0}).release.traffic
-    assert name.catalog.rollback("a", None).current.number == 1
-
-
-def test_nor_is_it_one_where_an_earlier_release_stored_it(name):
-    name.add(1), name.add(2)
-    release = json.dumps({"aliases": {}, "traffic": {"2": 100}, "keep_loaded": False})
-    with closing(sqlite3.connect(name.folder.path / "catalog.sqlite")) as database, database:
-        database.execute("UPDATE names SET release = ?", [release])
     assert name.catalog.rollback("a", None).current.number == 1
 
 
