@@ -1,4 +1,8 @@
-"""What stopping early saves, and whether calls leave memory behind."""
+"""What stopping early saves, and whether calls leave memory behind.
+
+It asks over HTTP for the hidden states of a 256-token prompt, as safetensors. The memory is that
+of all the server's processes, after some calls to warm up.
+"""
 
 import time
 from functools import partial

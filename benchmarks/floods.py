@@ -1,4 +1,9 @@
-"""What each kind of flood from one tenant costs another, with no quota set."""
+"""What each kind of flood from one tenant costs another, with no quota set.
+
+The loud tenant has 16 clients, whose sizes go up to the default limits. A calm tenant sends single
+requests to its LoRA at random moments. Its times to the first token are given as multiples of its
+median beside a polite load. The growth is that of all the server's processes, without mapped files.
+"""
 
 import time
 from itertools import cycle

@@ -1,4 +1,8 @@
-"""What a trainer's push of a new LoRA costs, beside stock vLLM, and what 500 of them leave."""
+"""What a trainer's push of a new LoRA costs, beside stock vLLM, and what 500 of them leave.
+
+Each push is a new LoRA of rank 64 on all linear layers, and the durable one is a `PUT` with `warm`.
+A stream's loss is how much later its tokens come during a push than at their earlier pace.
+"""
 
 import shutil
 import time

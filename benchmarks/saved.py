@@ -1,4 +1,8 @@
-"""What DoRA costs beside LoRA, and what a saved head costs the other requests of its batch."""
+"""What DoRA costs beside LoRA, and what a saved head costs the other requests of its batch.
+
+The DoRAs have the LoRAs' rank and layers. For the head, one base request runs beside one LoRA, with
+and without a saved `lm_head`. The difference is compared with one product of two rows with a head.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""What one tenant's flood costs another, and what keys and usage cost everyone."""
+"""What one tenant's flood costs another, and what keys and usage cost everyone.
+
+The loud tenant names 200 LoRAs in turn, and the workers have room for 32, so each of its requests
+needs a load. The figure is a calm tenant's median time to the first token. For the cost of keys and
+usage, two servers take turns at short base requests. Single rounds of that differ by a third.
+"""
 
 import threading
 import time

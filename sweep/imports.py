@@ -15,6 +15,7 @@ if current_platform.is_cpu():
     current_platform.register_triton_kernel_overrides()
     type(current_platform).register_triton_kernel_overrides = staticmethod(lambda: None)
     import_module("adapter_server.bridge.worker.worker")
+    import_module("adapter_server.bridge.worker.cpu.backend")
     import_module("numba.core.registry").cpu_target.target_context.refresh()
 for name in architectures().values():
     with suppress(Exception):

@@ -1,17 +1,19 @@
 """Lets a middleware look into a request's body, and hand it on to the route."""
 
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import msgspec
-import regex
 from starlette.types import Message, Receive
 
 # The body's fields, each still as JSON. No Python objects are built for their values.
 Fields = dict[str, msgspec.Raw]
 _FIELDS = msgspec.json.Decoder(Fields)
 # Python writes these words for numbers, and the routes' parser reads them, though JSON has none.
-_NOT_FINITE = regex.compile(rb'"(?:[^"\\]++|\\.)*+"?(*SKIP)(*FAIL)|Infinity|NaN', regex.DOTALL)
+_NOT_FINITE = (b"NaN", b"Infinity")
+# What may follow a number. No adapter's name has one of these.
+_AFTER_A_NUMBER = (b",", b"]", b"}", b" ", b"\t", b"\r", b"\n")
 
 
 def replay(body: bytes, receive: Receive) -> Receive:
@@ -31,8 +33,13 @@ def strict_fields(body: bytes) -> Fields | None:
 
 
 def lenient_fields(body: bytes) -> Fields:
-    """NaN and Infinity are read as 0. A malformed body has none, and its route will report it."""
-    return strict_fields(_NOT_FINITE.sub(b"0", body, concurrent=True)) or {}
+    """NaN and Infinity are read as 0, even within a text, so the fields are only for checks.
+
+    A malformed body has no fields, and its route will report it.
+    """
+    for word, end in product([word for word in _NOT_FINITE if word in body], _AFTER_A_NUMBER):
+        body = body.replace(word + end, b"0" + end)
+    return strict_fields(body) or {}
 
 
 def model_in(fields: Fields) -> str:

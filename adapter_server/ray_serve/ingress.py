@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
 from adapter_commons.identity.names import MAX_NAME_LENGTH
-from adapter_server.http.bodies import model_in, strict_fields
+from adapter_server.http.bodies import lenient_fields, model_in, strict_fields
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.errors import error_response
 from adapter_server.ray_serve.metrics import merged_metrics
@@ -92,7 +92,7 @@ class Ingress:
 
     def _model_id(self, body: bytes) -> str:
         """Empty for what any replica serves, or refuses, equally well."""
-        model = model_in(strict_fields(body) or {})
+        model = model_in(strict_fields(body) or lenient_fields(body))
         if model in self._base_names or not model.isascii() or len(model) > 3 * MAX_NAME_LENGTH:
             return ""
         return "+".join(sorted(model.split("+")))

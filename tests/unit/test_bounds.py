@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -143,3 +144,14 @@ def test_the_model_and_the_user_are_those_that_a_route_would_read(body, model, u
     sent = json.dumps(body).encode()
     fields = strict_fields(sent) or lenient_fields(sent)
     assert (model_in(fields), user_in(fields)) == (model, user)
+
+
+def test_a_long_text_beside_a_nan_takes_little_memory():
+    body = json.dumps({"prompt": 'a\n"' * 2**20, "top_p": float("nan"), "model": "a"}, indent=1)
+    sent = body.encode()
+    tracemalloc.start()
+    try:
+        assert model_in(lenient_fields(sent)) == "a"
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(sent)
+    finally:
+        tracemalloc.stop()

@@ -98,12 +98,12 @@ def test_versions_without_a_record_roll_back_to_a_lower_one(tmp_path, replaced, 
 
 
 def test_a_stored_split_with_all_the_traffic_for_the_current_version_is_no_split(tmp_path):
-    release = json.dumps({"aliases": {}, "traffic": {"3": 100}, "keep_loaded": False})
+    release = json.dumps({"aliases": {}, "traffic": {"2": 100}, "keep_loaded": False})
     script = f"UPDATE names SET release = '{release}' WHERE name = 'a'"
     with open_store(copy_of("010", tmp_path, script), "m", 5) as folder:
         entry = folder.catalog.entries()["a"]
-        assert (entry.current.number, entry.release.traffic) == (3, {})
-        assert folder.catalog.rollback("a", None).current.number == 2
+        assert (entry.current.number, entry.release.traffic) == (2, {})
+        assert folder.catalog.rollback("a", None).current.number == 1
 
 
 def test_what_a_replica_of_revision_004_left_behind_is_mended(tmp_path):
