@@ -294,7 +294,10 @@ def _scaled(settings: Settings, share: float) -> Settings:
         # YaRN counts turns within the trained length.
         if key in ("beta_fast", "beta_slow") and {"beta_fast", "beta_slow"} <= settings.keys():
             return value * share
-        return round(value * share) if key in (TRAINED, _POSITIONS) and value else value
+        # A config may allow fewer positions than its trained length, and the context must fit.
+        if key == _POSITIONS and value:
+            return max(round(value * share), min(value, TRAINED_LENGTH))
+        return round(value * share) if key == TRAINED and value else value
 
     return {key: scaled(key, value) for key, value in settings.items()}
 

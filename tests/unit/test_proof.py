@@ -62,6 +62,12 @@ def test_a_miniature_keeps_heads_and_ratios_and_loses_size():
     assert design_of("LlamaForCausalLM", LLAMA_3_70B, context=4096).context == TRAINED_LENGTH
 
 
+def test_a_config_that_was_cut_below_its_trained_length_has_room_for_the_context():
+    cut = LLAMA_3_70B | {"max_position_embeddings": 512}
+    design = design_of("LlamaForCausalLM", cut, context=512)
+    assert design.config.max_position_embeddings == design.context == TRAINED_LENGTH
+
+
 def test_a_miniature_has_each_kind_of_layer_and_only_the_windows_that_fill():
     config = design_of("Gemma3ForCausalLM", {"sliding_window_pattern": 6}).config
     assert config.layer_types == ["sliding_attention"] * 5 + ["full_attention"]
