@@ -1,7 +1,10 @@
 """One PostgreSQL and one S3 server for this package. Each test gets a store of its own in them."""
 
+from contextlib import ExitStack
+
 import pytest
 
+from tests.support.fleet import Fleet
 from tests.support.services import S3, Postgres
 
 
@@ -23,3 +26,9 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def folders(llama_zoo):
     return llama_zoo.prompts | llama_zoo.loras
+
+
+@pytest.fixture
+def fleet(postgres, s3):
+    with ExitStack() as stack:
+        yield Fleet(postgres, s3, stack)

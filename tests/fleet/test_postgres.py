@@ -77,11 +77,17 @@ def test_usage_is_read_whole_while_a_writer_has_the_turn(folder):
     assert_usage_is_read_whole_while_a_writer_has_the_turn(folder)
 
 
-def test_the_parts_of_versions_are_searched_through_their_index(folder):
+def crowded_and_analysed(folder):
+    """The engine of a catalog that is large enough for the planner to prefer an index."""
     crowd_the_catalog(folder, range(3000))
-    engine, plans = folder.catalog._database.engine, []
+    engine = folder.catalog._database.engine
     with engine.begin() as db:
         db.exec_driver_sql("ANALYZE")
+    return engine
+
+
+def test_the_parts_of_versions_are_searched_through_their_index(folder):
+    engine, plans = crowded_and_analysed(folder), []
 
     def explain(_connection, cursor, statement, parameters, *_):
         if "LIKE" in statement:
@@ -93,10 +99,7 @@ def test_the_parts_of_versions_are_searched_through_their_index(folder):
 
 
 def test_a_tenants_reads_touch_only_its_own_rows(folder):
-    crowd_the_catalog(folder, range(3000))
-    engine, plans = folder.catalog._database.engine, []
-    with engine.begin() as db:
-        db.exec_driver_sql("ANALYZE")
+    engine, plans = crowded_and_analysed(folder), []
 
     def explain(_connection, cursor, statement, parameters, *_):
         if statement.startswith("SELECT") and "~>=~" in statement:

@@ -5,10 +5,7 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from datetime import date
-from pathlib import Path
 
-import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -16,7 +13,6 @@ from alembic.migration import MigrationContext
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Author
 from adapter_commons.catalog.schema import metadata
-from adapter_commons.catalog.upgrades import NewerCatalogError
 from adapter_commons.errors import (
     AdapterError,
     NotFoundError,
@@ -24,68 +20,26 @@ from adapter_commons.errors import (
     StaleError,
     StartupError,
     TooLargeError,
-    UnauthorizedError,
     UnavailableError,
 )
-from adapter_commons.identity.adapter import Basis, Selection
-from adapter_commons.identity.callers import ADMIN, NewKey
-from adapter_commons.shared.move import move_store
-from adapter_commons.shared.opening import open_shared_store
+from adapter_commons.identity.adapter import Selection
+from adapter_commons.identity.callers import ADMIN
 from adapter_commons.sources.downloads import as_folder
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
-from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
-from adapter_server.tenants.ledger import Ledger
+from tests.support.fleet import digest_of
 from tests.support.memory_workers import manager_in_memory
-from tests.support.server import ROOT, run_cli, wait_until
+from tests.support.server import ROOT, wait_until
 from tests.unit.test_manager import use
 from tests.unit.test_other_weights import assert_each_server_converts_its_flags, trained
 from tests.unit.test_releases import Name
 from tests.unit.test_store import add, canonical
 from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
-from tests.unit.test_upgrades import REVISIONS, assert_opens_whole
 from tests.unit.test_verdicts import assert_one_proves_and_none_is_stuck
 
 pytestmark = pytest.mark.slow
-
-
-class Fleet:
-    def __init__(self, postgres, s3, stack):
-        self.url, self.catalog = s3.new_prefix(), postgres.new_database()
-        self._files, self._stack = s3.files, stack
-
-    def replica(self, *, url=None, catalog=None, model="m", keep=5, cache_bytes=2**20):
-        where = (url or self.url, catalog or self.catalog)
-        return self._stack.enter_context(open_shared_store(*where, model, keep, None, cache_bytes))
-
-    def sql(self, statement):
-        with psycopg.connect(self.catalog) as db:
-            db.execute(statement)
-
-    def restore(self, name):
-        stored = ROOT / "tests" / "stores" / name
-        self.sql((stored / "catalog.sql").read_text())
-        for file in filter(Path.is_file, (stored / "bucket").rglob("*")):
-            key = file.relative_to(stored / "bucket")
-            self._files.pipe_file(f"{self.url}/{key}", file.read_bytes())
-
-    def let_the_grace_time_pass(self):
-        self.sql("UPDATE copies SET keep_until = keep_until - 100")
-
-    def weights(self):
-        return [file for file in self._files.find(self.url) if file.endswith(WEIGHTS_FILE)]
-
-
-@pytest.fixture
-def fleet(postgres, s3):
-    with ExitStack() as stack:
-        yield Fleet(postgres, s3, stack)
-
-
-def digest_of(entry):
-    return entry.current.adapter.digest
 
 
 def test_replicas_that_start_and_write_together_get_one_order(fleet):
@@ -273,126 +227,10 @@ def test_a_replica_follows_a_catalog_that_was_restored_from_a_backup(fleet):
     assert registry.names == ["new", "old"]
 
 
-@pytest.mark.parametrize("revision", REVISIONS)
-def test_the_store_of_a_release_opens_whole(fleet, revision):
-    fleet.restore(f"shared-format-1-catalog-{revision}")
-    files, replica = fleet.weights(), fleet.replica()
-    fleet.sql("UPDATE copies SET keep_until = 0")
-    replica.remote.sweep(())
-    assert fleet.weights() == files
-    assert_opens_whole(replica, revision)
-
-
-def test_an_upgrade_waits_for_a_reader_and_then_fences_off_the_releases_before_011(fleet):
-    fleet.restore("shared-format-1-catalog-004")
-    with pytest.raises(StartupError, match="not 'other'"):
-        fleet.replica(model="other")
-    with psycopg.connect(fleet.catalog) as older, ThreadPoolExecutor() as pool:
-        assert older.execute("SELECT * FROM alembic_version").fetchall() == [("004",)]
-        older.commit()
-        older.execute("SELECT max(revision) FROM names")
-        opening = pool.submit(fleet.replica)
-        waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
-        wait_until(lambda: older.execute(waiting).fetchone()[0])
-        assert older.execute("SELECT count(*) FROM versions").fetchone() == (7,)
-        older.commit()
-        opening.result()
-        # Those releases read this table before each change, and before they doom a copy.
-        with pytest.raises(psycopg.errors.UndefinedTable):
-            older.execute("SELECT count(*) FROM versions")
-
-
-def test_a_replica_that_finds_a_newer_catalog_serves_what_it_knew_and_takes_no_change(fleet):
-    writer, replica = fleet.replica(), fleet.replica()
-    known = {name: digest_of(add(writer, name, canonical(at))) for at, name in enumerate("ab")}
-    secret, _ = writer.catalog.keys.create(NewKey(name="k", prefix="k/"), "admin")
-    catalog = replica.catalog
-
-    async def run():
-        async with manager_in_memory(None, folder=replica) as (manager, _):
-            # The next release keeps versions elsewhere, and it revokes the key.
-            with writer.catalog._database.transaction() as db:
-                db.exec_driver_sql("""
-                    UPDATE alembic_version SET version_num = '999';
-                    DELETE FROM adapter_versions; UPDATE names SET revision = revision + 2;
-                    UPDATE keys SET revision = 2, terms = terms::jsonb || '{"revoked_at": 1}'
-                """)
-            await manager.leasing.catch_up("new")
-            with pytest.raises(NewerCatalogError, match="replace this one"):
-                manager.leasing.lease("new")
-            with pytest.raises(UnauthorizedError):
-                manager.follower.keyring.caller(secret)
-            fleet.let_the_grace_time_pass()
-            replica.remote.sweep(())
-            assert replica.store.digests() == set()
-            assert {name: await use(manager, name) for name in known} == known
-            for change in (
-                manager.changes.remove("a"),
-                manager.changes.add_made("c", lambda: canonical(9)),
-            ):
-                with pytest.raises(NewerCatalogError):
-                    await change
-            manager.ledger.add(ADMIN, "a", 1, 2, 3)
-
-    asyncio.run(run())
-    for refused in (
-        lambda: catalog.keys.create(NewKey(name="l", prefix="l/"), "admin"),
-        lambda: catalog.histories(["a"]),
-        lambda: catalog.is_referenced(known["a"]),
-        catalog.entries,
-        catalog.events.read,
-    ):
-        with pytest.raises(NewerCatalogError):
-            refused()
-    assert len(fleet.weights()) == 2
-    assert [row["requests"] for row in catalog.totals.rows()] == [1]
-    catalog.roster.write("old", {"position": [2, 2]})
-    assert list(catalog.roster.read()) == ["old"]
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_replicas_with_different_weights_each_convert_their_flags(fleet, tmp_path):
     replicas = [fleet.replica(cache_bytes=2**24) for _ in range(2)]
     asyncio.run(assert_each_server_converts_its_flags(trained(tmp_path), None, replicas))
-
-
-def test_a_moved_store_still_knows_its_weights(fleet, tmp_path):
-    path = shutil.copytree(ROOT / "tests/stores/format-1-catalog-008", tmp_path / "store")
-    with open_store(path, "m", 5) as local:
-        local.catalog.starts.record("old")
-    (replica := fleet.replica()).catalog.starts.record("new")
-    move_store(path, fleet.url, fleet.catalog, iter)
-    parts = replica.catalog.changes()[1]["pair"].current.adapter.parts
-    assert [part.basis for part in parts] == [Basis("old", True), Basis("old", False)]
-
-
-def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):
-    with open_store(tmp_path, "m", 5) as local:
-        entry = add(local, "a", canonical(1), Origin.FLAG, "files")
-        local.catalog.hide("a", Origin.FLAG)
-    assert move_store(tmp_path, fleet.url, fleet.catalog, iter) == 1
-    replica = fleet.replica()
-    assert replica.catalog.hidden() == {"a": entry}
-    replica.store.verify(digest_of(entry))
-
-
-def test_releases_keys_events_and_usage_move_with_their_store(fleet, tmp_path):
-    def everything(catalog):
-        usage = catalog.totals.read(ADMIN, date.min, date.max, 0, 10)
-        return catalog.histories(), catalog.keys.changes()[1], catalog.events.read(), usage
-
-    with open_store(tmp_path, "m", 5) as local:
-        name = Name(local)
-        name.add(1), name.add(2, activate=False, labels={"eval": "0.9"})
-        name.update(aliases={"next": 2}, traffic={1: 99.5, 2: 0.5}, keep_loaded=True)
-        local.catalog.keys.create(NewKey(name="k", prefix="a/"), "admin")
-        ledger = Ledger(local.catalog.totals)
-        ledger.add(ADMIN, "a", 1, 2, 3)
-        asyncio.run(ledger.close())
-        before = everything(local.catalog)
-    for _ in range(2):
-        move_store(tmp_path, fleet.url, fleet.catalog, iter)
-        assert everything(fleet.replica().catalog) == before and all(before)
 
 
 def test_replicas_that_race_stay_within_a_quota_and_one_etag_wins(fleet):
@@ -426,27 +264,6 @@ def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):
     assert "no valid URL" in refusal(catalog="postgresql://me:hunter2@x@127.0.0.1:port/a")
     fleet.sql("UPDATE alembic_version SET version_num = '999'")
     assert "newer release" in refusal()
-
-
-def test_one_command_moves_a_local_store(fleet, tmp_path):
-    path = shutil.copytree(ROOT / "tests/stores/format-1-catalog-003", tmp_path / "store")
-    command = ["move-store", path, "--store", fleet.url, "--catalog", fleet.catalog]
-    with open_store(path, "m", 5) as local:
-        histories = local.catalog.histories()
-        assert "a server still uses" in run_cli(*command).stderr
-    assert "Copied 3 adapters" in run_cli(*command).stdout
-    shared = fleet.replica()
-    assert shared.catalog.histories() == histories
-    fleet.let_the_grace_time_pass()
-    shared.remote.sweep(())
-    for digest in (
-        d for history in histories.values() if history.entry for d in history.entry.digests
-    ):
-        shared.store.verify(digest)
-    assert add(shared, "removed", canonical(1)).current.number == 2
-    assert "Copied 0 adapters" in run_cli(*command).stdout
-    add(shared, "a", canonical(8))
-    assert "other versions of 'a'" in run_cli(*command).stderr
 
 
 def test_a_bucket_is_a_source(s3, folders, tmp_path):
