@@ -64,7 +64,7 @@ def _sweep(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         family.sweep(only_plain=args.plain)
         if not args.plain:
             results.cases[known[name]] = family.cases
-            table.save(results, args.table)
+            _save(results, args.table)
     if args.table == table.FILE and not args.plain:
         page.PAGE.write_text(page.page_with(results))
     print(f"{len(page.serving_a_lora(results))} of {len(results.cases)} in the table serve a LoRA.")
@@ -93,6 +93,16 @@ class _Reporter:
                 print(f"         PEFT fails on {what}: {failure}")
             if verdict.bypassed:
                 print(f"         refuses a LoRA on {', '.join(verdict.bypassed)}")
+
+
+def _save(results: Table, file: Path) -> None:
+    """One line for each case, so that a new sweep shows as a readable difference."""
+    blocks = [
+        b'"%s": [\n%s]' % (name.encode(), b",\n".join(map(msgspec.json.encode, cases)))
+        for name, cases in sorted(results.cases.items())
+    ]
+    machine = msgspec.json.encode(results.machine)
+    file.write_bytes(b'{"machine": %s, "cases": {\n%s}}\n' % (machine, b",\n".join(blocks)))
 
 
 if __name__ == "__main__":

@@ -115,11 +115,6 @@ class HostCache:
             await asyncio.shield(self._start_unloading(digest))
         return True
 
-    def check_integrity(self) -> None:
-        self.queue.check_integrity()
-        assert len(self._loaded) + self._arriving <= self._capacity
-        assert all(map(self.queue.in_use, self._loading))
-
     @property
     def is_full(self) -> bool:
         return len(self._loaded) + self._arriving == self._capacity

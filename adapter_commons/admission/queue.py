@@ -78,11 +78,6 @@ class AdmissionQueue:
         if digest not in own:
             self._admit()
 
-    def check_integrity(self) -> None:
-        assert len(self._inside) <= self._capacity + self._spare
-        assert self._inside == sum(self._places.values(), Counter())
-        assert not self._queues or not self._fits(*self._next())
-
     def _held(self, tenant: str) -> int:
         return len(self._places.get(tenant, ()))
 

@@ -1,7 +1,7 @@
 """What the catalog holds of adapters."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from adapter_commons.errors import ConflictError, NotFoundError, RequestError, quote
@@ -117,6 +117,12 @@ class Entry:
             f"{quote(self.name)} has no version {quote(str(pin))}; name one of "
             f"{[*self._kept, *self.release.aliases]}"
         )
+
+    def with_versions(self, change: Callable[[Version], Version]) -> "Entry":
+        """`change` keeps each version's number."""
+        versions = {version.number: change(version) for version in self.versions}
+        current = self.current and versions[self.current.number]
+        return replace(self, current=current, versions=tuple(versions.values()))
 
     def check_is_stored(self) -> None:
         if self.is_transient:

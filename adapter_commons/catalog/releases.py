@@ -203,9 +203,7 @@ def _at(entry: Entry, number: int, *, is_rolled_back: bool = False) -> Entry:
 
 
 def _with(entry: Entry, new: Version) -> Entry:
-    versions = tuple(new if old.number == new.number else old for old in entry.versions)
-    is_current = entry.current and entry.current.number == new.number
-    return replace(entry, versions=versions, current=new if is_current else entry.current)
+    return entry.with_versions(lambda old: new if old.number == new.number else old)
 
 
 def _unlinked(entry: Entry, number: int) -> Entry:

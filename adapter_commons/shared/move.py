@@ -63,9 +63,7 @@ def _with_bases(history: History, first_weights: str) -> History:
 
     if not (entry := history.kept):
         return history
-    versions = {v.number: replace(v, adapter=recorded(v.adapter)) for v in entry.versions}
-    current = entry.current and versions[entry.current.number]
-    entry = replace(entry, current=current, versions=tuple(versions.values()))
+    entry = entry.with_versions(lambda v: replace(v, adapter=recorded(v.adapter)))
     return replace(history, entry=entry) if history.entry else replace(history, hidden=entry)
 
 

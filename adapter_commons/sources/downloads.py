@@ -17,10 +17,6 @@ from adapter_commons.sources.source import (
 _MAX_SUBFOLDERS = 32
 
 
-def as_folder(source: Source, scratch: Path, max_adapter_bytes: int) -> Path:
-    return fetch(source, scratch, max_adapter_bytes)[0]
-
-
 def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, str]:
     """The folder, and where it came from, as a version records that.
 

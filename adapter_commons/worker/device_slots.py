@@ -49,9 +49,6 @@ class SlotTable:
     def report(self) -> SlotReport:
         return SlotReport(list(self._slots), self._hits, self._misses, self._evictions)
 
-    def check_integrity(self) -> None:
-        assert sorted([*self._free, *self._slots.values()]) == list(range(self._capacity))
-
 
 class SlotCache:
     """Each adapter's tensors in host memory, and those of the latest used in device slots.

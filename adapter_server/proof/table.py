@@ -44,13 +44,3 @@ class Table(msgspec.Struct):
 
 def shipped() -> Table:
     return msgspec.json.decode(FILE.read_bytes(), type=Table)
-
-
-def save(table: Table, file: Path) -> None:
-    """One line for each case, so that a new sweep shows as a readable difference."""
-    blocks = [
-        b'"%s": [\n%s]' % (name.encode(), b",\n".join(map(msgspec.json.encode, cases)))
-        for name, cases in sorted(table.cases.items())
-    ]
-    machine = msgspec.json.encode(table.machine)
-    file.write_bytes(b'{"machine": %s, "cases": {\n%s}}\n' % (machine, b",\n".join(blocks)))

@@ -55,12 +55,9 @@ class Reconversions:
         """The catalog's entry, as this server serves it."""
         if not (made := self._made.get(entry.name)):
             return entry
-        versions = {
-            v.number: replace(v, adapter=made[v.number].adapter) if v.number in made else v
-            for v in entry.versions
-        }
-        current = entry.current and versions[entry.current.number]
-        return replace(entry, current=current, versions=tuple(versions.values()))
+        return entry.with_versions(
+            lambda v: replace(v, adapter=made[v.number].adapter) if v.number in made else v
+        )
 
     def follow(self, changes: Mapping[str, Entry | None]) -> dict[str, Entry | None]:
         """Lets go of versions that have left the catalog. Returns the changes as `served`."""

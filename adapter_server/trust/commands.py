@@ -118,9 +118,9 @@ def _folders(sources: list[str], args: Namespace) -> Iterator[list[Path]]:
         for at, text in enumerate(sources):
             source = parse_source(text, args.subfolder, args.revision)
             if not isinstance(source, Path):
-                from adapter_commons.sources.downloads import as_folder
+                from adapter_commons.sources.downloads import fetch
 
-                source = as_folder(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
+                source, _ = fetch(source, Path(scratch, str(at)), DEFAULT_ADAPTER_MIB * 2**20)
             with reading_source():
                 folders.append(stack.enter_context(gathered(source)))
         yield folders

@@ -13,10 +13,9 @@ from adapter_commons.errors import StartupError
 from adapter_server.bridge import importing
 from adapter_server.bridge.contract import cpu, frontend, scheduler, worker
 from adapter_server.bridge.contract.check import NEWEST, OLDEST
-from adapter_server.bridge.contract.source import Source
 from adapter_server.bridge.contract.terms import Patch
 from adapter_server.http.routes import PATHS
-from tests.contract.__main__ import what_moved
+from tests.contract.__main__ import routes_of, what_moved
 from tests.support.releases import release
 from tests.support.server import ROOT
 
@@ -37,7 +36,7 @@ def test_each_known_release(version):
 
 @pytest.mark.slow
 def test_each_listed_route_is_in_some_release_or_is_ours():
-    found = set().union(*(Source(release(version) / "vllm").routes() for version in KNOWN))
+    found = set().union(*(routes_of(release(version) / "vllm") for version in KNOWN))
     files = [*ROOT.glob("adapter_server/http/*_routes.py"), *ROOT.glob("a*/*/frontend/http/*.py")]
     ours = re.findall(r'@\w+\.\w+\("([^"]*)"', "".join(file.read_text() for file in files))
     found |= {prefix + path for path in ours for prefix in ("", "/v1", "/ui")}

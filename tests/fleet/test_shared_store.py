@@ -24,7 +24,7 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.callers import ADMIN
-from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
 from adapter_server.catalog_copy.follower import Follower
@@ -269,7 +269,7 @@ def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):
 def test_a_bucket_is_a_source(s3, folders, tmp_path):
     def download(url, limit=2**20, **where):
         scratch = tmp_path / str(len(list(tmp_path.iterdir())))
-        return hash_files(as_folder(parse_source(url, **where), scratch, limit))
+        return hash_files(fetch(parse_source(url, **where), scratch, limit)[0])
 
     runs = s3.new_prefix()
     s3.files.put(str(folders["qv"]), f"{runs}/one run/checkpoint-[1]", recursive=True)

@@ -9,7 +9,7 @@ from s3fs import S3FileSystem
 from adapter_commons.errors import AdapterError, OutageError
 from adapter_commons.sources import bucket as bucket_module
 from adapter_commons.sources.bucket import Bucket
-from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
 from adapter_commons.sources.source import parse_source
 from tests.support.s3 import BROKEN, CUT, DENIED, DROP, HANG, SLOW_DOWN, STALL, FaultyS3
@@ -87,13 +87,13 @@ def test_a_source_never_joins_the_files_of_two_saves(s3, tmp_path):
 
     s3.fail(repeat(save_again_once_the_config_is_read))
     with pytest.raises(AdapterError, match="changed during the download"):
-        as_folder(parse_source("s3://bucket/run"), tmp_path, 100)
+        fetch(parse_source("s3://bucket/run"), tmp_path, 100)
 
 
 def test_a_source_carries_its_tokenizer(s3, tmp_path):
     names = {CONFIG_FILE, WEIGHTS_FILE, "tokenizer.json", "generation_config.json"}
     s3.objects = {f"run/{name}": b"{}" for name in (*names, "optimizer.pt")}
-    as_folder(parse_source("s3://bucket/run"), tmp_path, 100)
+    fetch(parse_source("s3://bucket/run"), tmp_path, 100)
     assert {file.name for file in tmp_path.iterdir()} == names
 
 

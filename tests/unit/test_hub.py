@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from adapter_commons.errors import AdapterError, OutageError, TooLargeError
-from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources import downloads
 from adapter_commons.sources.peft_layout import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
 from adapter_server.startup.flags import NamedSource
@@ -57,7 +57,9 @@ def fetch(tmp_path_factory):
     """The hash of a source's files."""
 
     def fetch(text=REPO, limit=2**20):
-        return hash_files(as_folder(parse_source(text), tmp_path_factory.mktemp("got"), limit))
+        return hash_files(
+            downloads.fetch(parse_source(text), tmp_path_factory.mktemp("got"), limit)[0]
+        )
 
     return fetch
 

@@ -14,6 +14,7 @@ from adapter_commons.admission.host_cache import HostCache
 from adapter_commons.errors import RefusalError
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.registry import Registry
+from tests.support.invariants import check_cache
 from tests.unit.test_store import add, canonical
 
 KEEP, CAPACITY, IN_USE = 2, 3, 2
@@ -131,7 +132,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @invariant()
     def what_is_needed_is_there_and_within_bounds(self):
-        self.cache.check_integrity()
+        check_cache(self.cache)
         running = {digest for digest, task, _ in self.requests if task.done()}
         assert self.needed() <= self.folder.store.digests()
         assert running <= self.in_memory

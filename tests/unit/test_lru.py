@@ -19,4 +19,4 @@ def test_the_most_recently_used_digests_hold_the_slots(capacity, operations):
         else:
             table.release(digest)
             recent = others
-        table.check_integrity()
+        assert sorted([*table._free, *table._slots.values()]) == list(range(capacity))

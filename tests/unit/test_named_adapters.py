@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from adapter_commons.errors import AdapterError, ForbiddenError, TooLargeError
-from adapter_commons.sources.downloads import as_folder
+from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import BucketSource, confine, parse_source
 from adapter_commons.store.files import digest_of
 from adapter_server import Client
@@ -93,13 +93,13 @@ def read(request, tiny_base, tmp_path_factory, monkeypatch):
             objects.clear()
             for file in filter(lambda file: file.is_file(), top.rglob("*")):
                 objects[f"run/{file.relative_to(top)}"] = file.read_bytes()
-            return as_folder(parse_source(f"s3://bucket/run/{inner}"), scratch, 2**24)
+            return fetch(parse_source(f"s3://bucket/run/{inner}"), scratch, 2**24)[0]
         request.getfixturevalue("hub").publish("team/run", "main", top)
         if request.param != "hub":
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
             snapshot_download("team/run")
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        return as_folder(parse_source("hf://team/run", inner), scratch, 2**24)
+        return fetch(parse_source("hf://team/run", inner), scratch, 2**24)[0]
 
     def read(top, inner=""):
         return read_adapter(folder_of(top, inner), tiny_base)
@@ -156,8 +156,8 @@ def test_nothing_is_taken_from_above_the_roots(run, tmp_path, s3):  # noqa: F811
         s3.objects[f"run/{file.relative_to(run)}"] = file.read_bytes()
     source = BucketSource("s3://bucket/run/policy")
     with pytest.raises(ForbiddenError, match="folder above it"):
-        as_folder(confine(source, [source]), tmp_path / "got", 2**24)
-    folder = as_folder(confine(source, [BucketSource("s3://bucket/run")]), tmp_path / "got", 2**24)
+        fetch(confine(source, [source]), tmp_path / "got", 2**24)
+    folder, _ = fetch(confine(source, [BucketSource("s3://bucket/run")]), tmp_path / "got", 2**24)
     assert (folder / "chat_template.jinja").read_text() == ENDING
 
 

@@ -21,6 +21,7 @@ from adapter_commons.identity.callers import ADMIN, Caller, KeyTerms, NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.tenants import ledger
+from tests.support.invariants import check_queue
 from tests.unit.test_store import canonical
 
 
@@ -132,7 +133,7 @@ def test_every_tenant_gets_through_the_gate(seed):
             try:
                 for _ in range(steps):
                     await asyncio.sleep(0)
-                    gate.check_integrity()
+                    check_queue(gate)
             finally:
                 gate.leave(digest, tenant)
 

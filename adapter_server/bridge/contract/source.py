@@ -1,14 +1,10 @@
 """Reads a release of vLLM as text. That needs neither its dependencies nor a device."""
 
 import ast
-import re
 from collections.abc import Iterator
 from importlib.util import resolve_name
 from pathlib import Path
 
-_ROUTE = re.compile(
-    r'\.(?:get|post|put|patch|delete|head|websocket|api_route|add_api_route)\(\s*"(/[^"]*)"'
-)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 # A definition, and the module that has it.
 _Found = tuple[ast.AST, str]
@@ -31,12 +27,6 @@ class Source:
             return []
         given = [*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs]
         return [each.arg for each in given if each.arg not in ("self", "cls")]
-
-    def routes(self) -> set[str]:
-        """Without those of pooling and speech models, which we never mount."""
-        found = self._package.glob("entrypoints/**/*.py")
-        files = (file for file in found if not {"pooling", "speech_to_text"} & {*file.parts})
-        return {path for file in files for path in _ROUTE.findall(file.read_text("utf-8"))}
 
     def _find(self, target: str) -> _Found | None:
         module, _, path = target.partition(":")
