@@ -17,6 +17,9 @@ from tests.support.server import starting_warm  # noqa: E402
 from tests.support.types import zoo_of_every_type  # noqa: E402
 from tests.support.zoo import standard_zoo  # noqa: E402
 
+# The models are tiny, and a second thread would mostly wait for a core that a server has.
+torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     inspect_models_in_process()
@@ -28,6 +31,14 @@ def pytest_runtest_setup(item):
 def _warm_starts():
     with starting_warm():
         yield
+
+
+@pytest.fixture(scope="module")
+def two_threads():
+    """For the CPU kernels, whose threads share out the work."""
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -37,8 +38,19 @@ def run(module, *arguments, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("model", ["long", "wide"])
-def test_lm_eval_scores_as_peft_does(server, llama_zoo, tmp_path, model):
+def test_lm_eval_scores_as_peft_does(server, llama_zoo, tmp_path_factory):
+    """Each run spends most of its time on imports, so they run side by side."""
+    with ThreadPoolExecutor() as pool:
+        runs = []
+        for model in ("long", "wide"):
+            folder = tmp_path_factory.mktemp(model)
+            documents = write_task(llama_zoo, model, folder)
+            runs.append(pool.submit(assert_lm_eval, server, llama_zoo, model, documents, folder))
+    for each in runs:
+        each.result()
+
+
+def write_task(llama_zoo, model, folder):
     tokenizer, chance = AutoTokenizer.from_pretrained(llama_zoo.model), random.Random(0)
 
     def score(model, question, choice):
@@ -53,27 +65,31 @@ def test_lm_eval_scores_as_peft_does(server, llama_zoo, tmp_path, model):
         choices = chance.sample([word for word in WORDS if len(word) == 5], 4)
         scores = [score(model, question, choice) for choice in choices]
         documents.append({"question": question, "choices": choices, "scores": scores})
+        documents[-1]["on_base"] = score("base", question, choices[0])
         documents[-1]["answer"] = scores.index(max(scores))
-    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    (folder / "test.jsonl").write_text("\n".join(map(json.dumps, documents)))
     task = {"task": "words", "dataset_path": "json", "test_split": "test"}
     task |= {"dataset_kwargs": {"data_files": {"test": "test.jsonl"}}}
     task |= {"output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
     task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
-    (tmp_path / "words.yaml").write_text(yaml.safe_dump(task))
+    (folder / "words.yaml").write_text(yaml.safe_dump(task))
+    return documents
 
+
+def assert_lm_eval(server, llama_zoo, model, documents, folder):
     client = f"model={model},base_url={server.url}/v1/completions,tokenizer={llama_zoo.model}"
     flags = ["--model", "local-completions", "--model_args", client, "--batch_size", 16]
     flags += ["--tasks", "words.yaml", "--log_samples", "--output_path", "out"]
-    run("lm_eval", *flags, cwd=tmp_path)
+    run("lm_eval", *flags, cwd=folder)
 
-    (results,), (samples,) = (tmp_path.glob(f"out/*/{kind}_*") for kind in ("results", "samples"))
+    (results,), (samples,) = (folder.glob(f"out/*/{kind}_*") for kind in ("results", "samples"))
     assert json.loads(results.read_text())["results"]["words"]["acc,none"] == 1
     samples = list(map(json.loads, samples.read_text().splitlines()))
     assert len(samples) == len(documents)
     for sample in samples:
         served, document = [float(reply[0]) for reply in sample["filtered_resps"]], sample["doc"]
         assert served == pytest.approx(document["scores"], abs=TOLERANCES["float32"])
-        assert abs(served[0] - score("base", document["question"], document["choices"][0])) > 2e-3
+        assert abs(served[0] - document["on_base"]) > 2e-3
 
 
 def test_guidellm(server, llama_zoo, tmp_path):

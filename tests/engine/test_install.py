@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -81,33 +82,33 @@ def install(source, folder):
 
 
 def downgrade_to_the_minimums(folder):
-    """Every module must import on them, and none may be one that vLLM's packages forbid."""
+    """None of them may be one that vLLM's packages forbid."""
     pins = minimums("shared", "verify")
     said = run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *pins, cwd=folder)
     conflicts = re.findall(r"^\S+ \S+ requires .*, but you have .*", said, re.MULTILINE)
     assert [line for line in conflicts if not line.startswith("import-linter ")] == []
-    run(folder / "bin/python", "-c", _IMPORT_ALL, *_PACKAGES, cwd=folder)
+
+
+def install_a_wheel(repository, folder):
+    built = run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
+    assert "WARNING" not in built
+    return install(next(repository.glob("dist/*.whl")), folder)
 
 
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_on_the_minimums(repository, tmp_path):
-    built = run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
-    assert "WARNING" not in built
-    from_wheel = install(next(repository.glob("dist/*.whl")), tmp_path / "wheel")
-    from_git = install(f"git+file://{repository}", tmp_path / "git")
-    shutil.rmtree(repository)
-    for package in _PACKAGES:
-        run(
-            "diff",
-            "-r",
-            "-x",
-            "__pycache__",
-            from_wheel / package,
-            from_git / package,
-            cwd=tmp_path,
-        )
+    folder = tmp_path / "git"
+    with ThreadPoolExecutor() as pool:
+        from_wheel = pool.submit(install_a_wheel, repository, tmp_path / "wheel")
+        from_git = install(f"git+file://{repository}", folder)
+        downgrade_to_the_minimums(folder)
+        for package in _PACKAGES:
+            both = (from_wheel.result() / package, from_git / package)
+            run("diff", "-r", "-x", "__pycache__", *both, cwd=tmp_path)
+        shutil.rmtree(repository)
 
-    downgrade_to_the_minimums(tmp_path / "git")
-    shown = run(tmp_path / "git/bin/adapter-server", "demo", "--once", "--port", 0, cwd=tmp_path)
+        imports = pool.submit(run, folder / "bin/python", "-c", _IMPORT_ALL, *_PACKAGES, cwd=folder)
+        shown = run(folder / "bin/adapter-server", "demo", "--once", "--port", 0, cwd=tmp_path)
+    imports.result()
     answers = shown.partition("Our flight was a disaster.\n")[2].splitlines()[1:4]
     assert [answer[23:] for answer in answers] == [
         "negative",

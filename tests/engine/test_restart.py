@@ -81,7 +81,7 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
     (store,) = (tmp_path / "adapter-server").iterdir()
     # A start that fails hides nothing.
     cramped = [*given(same="long"), "--max-prompt-adapter-tokens", 50]
-    assert run_cli("serve", *base, *cramped, "--port", 0, env=env).returncode == 1
+    assert run_cli("serve", *base, *cramped, "--port", 0, env=env | ONE_PROCESS).returncode == 1
     with open_store(store, model, 5) as folder:
         assert folder.catalog.changes()[1]["dropped"]
 
@@ -112,7 +112,7 @@ def test_what_was_acknowledged_survives_a_kill_and_reaches_a_replica(llama_zoo, 
             second.http.get("/v1/adapters", headers={"Origin": "http://a.test"}).status_code == 403
         )
 
-        assert f"--store {store} to share" in run_cli("serve", *base, env=env).stderr
+        assert f"--store {store} to share" in run_cli("serve", *base, env=env | ONE_PROCESS).stderr
         flags = [*base, "--store", store, "--max-loras", 1]
         large_catalog.add_copies(store, "live")
         held_up = {MODULE: large_catalog.__name__, large_catalog.MAY_READ: str(tmp_path / "read")}

@@ -12,6 +12,7 @@ from adapter_cpu.decoder.stages import Program, attending
 from adapter_cpu.native.primitives import row_dtype
 from adapter_server.bridge.worker.cpu.attention import OwnAttention
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 # For each request, how many tokens it has, and how many of them are in this step.
 REQUESTS = [(1, 1), (33, 1), (70, 70), (5, 0), (150, 23), (32, 2), (16, 16)]
 NEW = [new for _, new in REQUESTS]

@@ -23,9 +23,12 @@ from tests.support.models import CONTEXT, save_tiny_model
 from tests.support.zoo import Zoo
 from tests.unit.test_packed_copies import LORA
 
-pytestmark = pytest.mark.skipif(
-    not current_platform.is_cpu() or bool(why_no_packing()), reason="needs our CPU kernels"
-)
+pytestmark = [
+    pytest.mark.usefixtures("two_threads"),
+    pytest.mark.skipif(
+        not current_platform.is_cpu() or bool(why_no_packing()), reason="needs our CPU kernels"
+    ),
+]
 # Of a row's difference from PEFT, as a share of its norm.
 TOLERANCES = {"float32": 5e-5, "float16": 1e-2, "bfloat16": 8e-2}
 ALL_ON = "CPU kernels: LoRA kernel on; packed weights on; direct pass on"

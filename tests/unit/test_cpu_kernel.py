@@ -5,6 +5,7 @@ from adapter_cpu.lora.factors import FactorPair, Layer
 from adapter_cpu.lora.kernel import Kernel
 from adapter_cpu.lora.plain import PlainKernel
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 # Relative to a value's size: sums are in float32, and the result is rounded once.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 MIXES = {

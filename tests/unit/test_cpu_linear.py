@@ -9,6 +9,8 @@ from adapter_cpu.native.primitives import row_dtype
 from adapter_cpu.native.records import Op
 from tests.unit.test_cpu_kernel import MIXES, planned, reference
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [(1,), (9,), (2, 5)], ids=str)

@@ -16,6 +16,7 @@ from tests.support.memory_workers import manager_in_memory
 from tests.support.models import TINY_BASE
 from tests.unit.test_cpu_kernel import OTHER, random_factors
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 FACTORS = Factors(torch.ones(2, 128), torch.ones(128, 2))
 LORA = as_lora({"model.layers.0.self_attn.q_proj": FACTORS}, "LORA", TINY_BASE)
 
