@@ -1,1 +1,1 @@
-"""LoRA and embedding tables: checks, conversions and merges, and the CPU kernel."""
+"""LoRAs, embedding tables and classifiers: their checks, conversions and merges."""
