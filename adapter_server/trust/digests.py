@@ -1,6 +1,6 @@
 """Tells whether sources hold the very weights that a server has, which answers cannot show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,16 @@ import transformers
 
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel, CacheShape
+from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.store.files import digest_of
 from adapter_server.client.api import Json
 from adapter_server.kinds import read_adapter
 from adapter_server.trust.reference import read_config
+from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 from prompt_adapter.prefix.reader import PEFT_TYPES as PREFIX_TYPES
+from prompt_adapter.soft.reader import MULTITASK
 
 # Their factors come from a decomposition, whose last bits differ between machines. So do
 # DoRA's scales.
@@ -32,18 +35,27 @@ def digest_problems(
     if not served or is_dora or inits.intersection(_COMPUTED):
         return []
     base = _base_model(card, base_source, _cache_shape(configs))
-    given: list[str] = []
+    # Each digest, and whether every machine gets the same one.
+    given: dict[str, bool] = {}
     for folder, config in zip(folders, configs, strict=True):
         own_options = options if config.is_prompt_learning or not folders[1:] else NO_OPTIONS
-        parts = read_adapter(folder, base, options=own_options).stored
+        adapter = read_adapter(folder, base, options=own_options)
         # The chats compare the tokenizer.
-        given += (digest_of(part) for part in parts if part.kind is not Kind.TOKENIZER)
-    if set(given) == set(served):
+        parts = (part for part in adapter.stored if part.kind is not Kind.TOKENIZER)
+        given |= {digest_of(part): not _holds_a_product(part, adapter, base) for part in parts}
+    if len(given) == len(set(served)) and set(filter(given.get, given)) <= set(served):
         return []
     return [
         f"the digests differ: the source has {_short(given)}, but the server has {_short(served)}; "
         "give the source and the options that it was added with"
     ]
+
+
+def _holds_a_product(part: CanonicalAdapter, whole: CanonicalAdapter, base: BaseModel) -> bool:
+    """The last bits of a matrix product depend on the CPU and on the number of threads."""
+    if part.vocabulary > base.vocabulary:
+        return not {EMBEDDING, HEAD}.isdisjoint(map(last_name, canonical_factors(whole.tensors)))
+    return part.kind is Kind.SOFT_PROMPT and part.peft_type == MULTITASK
 
 
 def _cache_shape(configs: Sequence[Any]) -> CacheShape:
@@ -72,5 +84,5 @@ def _base_model(card: Json, source: str, shape: CacheShape) -> BaseModel:
     )
 
 
-def _short(digests: Sequence[str]) -> str:
+def _short(digests: Iterable[str]) -> str:
     return " and ".join(sorted(digest[:12] for digest in digests))

@@ -10,8 +10,8 @@ from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_folder import PeftFolder
 from prompt_adapter.rows import ROWS_KEY, PromptConfig, take_rows
 
-_MULTITASK = "MULTITASK_PROMPT_TUNING"
-PEFT_TYPES = ("PROMPT_TUNING", "P_TUNING", "CPT", _MULTITASK)
+MULTITASK = "MULTITASK_PROMPT_TUNING"
+PEFT_TYPES = ("PROMPT_TUNING", "P_TUNING", "CPT", MULTITASK)
 
 
 def read_soft_prompt(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
@@ -24,7 +24,7 @@ def soft_prompt(
     tensors: dict[str, torch.Tensor], config: PromptConfig, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
     check_takes_soft_prompts(base)
-    if config.peft_type == _MULTITASK:
+    if config.peft_type == MULTITASK:
         factors = [tensors.pop(f"prefix_task_{name}", None) for name in ("cols", "rows")]
         rows = _for_task(take_rows(tensors, config, base), factors[0], factors[1], options.task)
     else:
