@@ -6,14 +6,13 @@ import random
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 from transformers import AutoTokenizer
 
 from tests.clients.conftest import ADMIN_KEY, API_KEY
-from tests.support.parity import TOLERANCES
+from tests.support.parity import TOLERANCES, concurrently
 from tests.support.services import RIGS
 
 pytestmark = pytest.mark.slow
@@ -40,14 +39,11 @@ def run(module, *arguments, cwd):
 
 def test_lm_eval_scores_as_peft_does(server, llama_zoo, tmp_path_factory):
     """Each run spends most of its time on imports, so they run side by side."""
-    with ThreadPoolExecutor() as pool:
-        runs = []
-        for model in ("long", "wide"):
-            folder = tmp_path_factory.mktemp(model)
-            documents = write_task(llama_zoo, model, folder)
-            runs.append(pool.submit(assert_lm_eval, server, llama_zoo, model, documents, folder))
-    for each in runs:
-        each.result()
+    cases = []
+    for model in ("long", "wide"):
+        folder = tmp_path_factory.mktemp(model)
+        cases.append((server, llama_zoo, model, write_task(llama_zoo, model, folder), folder))
+    concurrently(assert_lm_eval, cases)
 
 
 def write_task(llama_zoo, model, folder):
