@@ -28,6 +28,8 @@ from adapter_server.serving.residency import Residency
 
 logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
+# The catalog records this author for a change that names none.
+_API = Author(Caller(Origin.API))
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class Changes:
         entry = await self._commit(name, adapter, ExitStack(), adding, "compose")
         return await self._added(entry, Origin.API, adding.arrival)
 
-    async def update(self, model: str, update: Update, author: Author | None = None) -> Entry:
+    async def update(self, model: str, update: Update, author: Author = _API) -> Entry:
         """`model` may name the version that gets the labels."""
         name, pinned, pin = model.partition("@")
         hidden = await self._hidden(name) if update.current else None
@@ -161,7 +163,7 @@ class Changes:
         return entry
 
     async def rollback(
-        self, name: str, number: int | None, author: Author | None = None
+        self, name: str, number: int | None, author: Author = _API
     ) -> tuple[Entry, bool]:
         """Without a `number` it undoes the last release once, so that a retry is harmless.
 
@@ -177,9 +179,7 @@ class Changes:
         await self._follower.take_in(name, entry)
         return entry, False
 
-    async def remove(
-        self, model: str, origin: Origin = Origin.API, author: Author | None = None
-    ) -> tuple[Version, ...]:
+    async def remove(self, model: str, author: Author = _API) -> tuple[Version, ...]:
         """A name with all its versions, or `name@N` alone, which it returns. Requests run on."""
         name, pinned, pin = model.partition("@")
         if pinned:
@@ -187,12 +187,13 @@ class Changes:
             entry, dropped = await self._change(author, self._catalog.retire, name, pin)
         else:
             await self._follower.sync()  # So that it does not queue up for a catalog that is down.
-            entry, dropped = None, await self._change(author, self._catalog.remove, name, origin)
+            entry = None
+            dropped = await self._change(author, self._catalog.remove, name, Origin.API)
         self._let_go(dropped, "retired" if pinned else "removed")
         await self._follower.take_in(name, entry)
         return dropped
 
-    async def unload(self, name: str, author: Author | None = None) -> None:
+    async def unload(self, name: str, author: Author = _API) -> None:
         """Hides the name, so that it keeps its versions and the next add brings it back."""
         if "@" in name:
             raise RequestError(
@@ -229,12 +230,9 @@ class Changes:
         """`work` waits for at most one change of each other tenant."""
         return await self._catalog_thread.run(tenant, lambda: work(*args))
 
-    async def _change(
-        self, author: Author | None, work: Callable[..., ResultT], *args: Any
-    ) -> ResultT:
+    async def _change(self, author: Author, work: Callable[..., ResultT], *args: Any) -> ResultT:
         """`work` gets the author as its last argument."""
-        tenant = author.caller.prefix if author else ""
-        return await self.in_catalog(work, *args, author, tenant=tenant)
+        return await self.in_catalog(work, *args, author, tenant=author.caller.prefix)
 
     def _let_go(self, versions: Sequence[Version], how: str) -> None:
         """The registry never had those of a hidden name, so the collector hears of them here."""
@@ -254,11 +252,10 @@ class Changes:
     async def _history(self, name: str) -> History | None:
         return (await self.in_catalog(self._catalog.histories, [name])).get(name)
 
-    async def _latest(self, name: str, author: Author | None) -> Entry:
+    async def _latest(self, name: str, author: Author) -> Entry:
         await self._follower.sync()
-        if author:
-            author.check_match(name, self._registry.entries.get(name))
-        entry = self._registry.entry(name, author.caller if author else ANONYMOUS)
+        author.check_match(name, self._registry.entries.get(name))
+        entry = self._registry.entry(name, author.caller)
         entry.check_is_stored()
         return entry
 
