@@ -135,7 +135,8 @@ class Changes:
         """Like `add`, for what `make` computes in a thread, with parts that the caller holds."""
         basis = self._checker.weights.basis(is_derived=is_derived)
         async with self.intake.turn(adding.caller.prefix):
-            canonical = await self._checker.check(make, self.intake.threads)
+            canonical = await self.intake.in_thread(make)
+            await self._checker.check(canonical)
             adapter, holds = await self.intake.put(canonical, basis, stored)
             del canonical
         entry = await self._commit(name, adapter, holds, adding, "merge")

@@ -61,19 +61,18 @@ class Intake:
 
     async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str, bool]:
         """Also returns where it came from, and whether it was derived from the base weights."""
-        max_bytes, weight_files = self._checker.limits.max_adapter_bytes, set[Path]()
+        max_bytes = self._checker.limits.max_adapter_bytes
 
-        def read() -> CanonicalAdapter:
+        def read() -> tuple[CanonicalAdapter, set[Path]]:
             with self._checker.weights.reading() as files:
-                canonical = read_adapter(folder, self._checker.base, max_bytes, options)
-            weight_files.update(files)
-            return canonical
+                return read_adapter(folder, self._checker.base, max_bytes, options), files
 
         with ExitStack() as stack:
             is_here = isinstance(source, Path)
             scratch = Path() if is_here else stack.enter_context(self._store.scratch())
             folder, place = await self.in_thread(partial(fetch, source, scratch, max_bytes))
-            canonical = await self._checker.check(partial(copy_context().run, read), self.threads)
+            canonical, weight_files = await self.in_thread(partial(copy_context().run, read))
+            await self._checker.check(canonical)
             return canonical, place, bool(weight_files)
 
     async def fingerprint(self, source: Path, options: Options, canonical: CanonicalAdapter) -> str:

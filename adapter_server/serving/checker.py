@@ -1,8 +1,4 @@
-"""Reads an adapter and checks it against this engine, off the event loop."""
-
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import Executor
+"""Checks an adapter against this engine."""
 
 from adapter_commons.admission.limits import Limits
 from adapter_commons.errors import RefusalError
@@ -37,12 +33,7 @@ class Checker:
             return str(error)
         return None
 
-    async def check(
-        self, make: Callable[[], CanonicalAdapter], threads: Executor | None = None
-    ) -> CanonicalAdapter:
-        """`make` reads or computes the adapter, in one of `threads`."""
-        canonical = await asyncio.get_running_loop().run_in_executor(threads, make)
+    async def check(self, canonical: CanonicalAdapter) -> None:
         modules = list(wanted_shapes(canonical, self.base, self.limits))
         offered = await self._workers.adaptable_shapes(modules) if modules else {}
         check_fit(canonical, self.base, self.limits, offered)
-        return canonical

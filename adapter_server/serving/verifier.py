@@ -6,7 +6,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -138,7 +137,8 @@ class Verifier:
                     await asyncio.get_running_loop().run_in_executor(threads, store.verify, digest)
                 if not (needs_no_files or self._is_checked(adapter)):
                     outline, base = self._outline(adapter), self._checker.base
-                    await self._checker.check(partial(read_adapter, store.path(digest), base))
+                    reading = asyncio.to_thread(read_adapter, store.path(digest), base)
+                    await self._checker.check(await reading)
                     self._outlines.update([outline] if outline else [])
                 # Once it is loaded, it must serve chats too without its files.
                 if adapter.has_chat_template:

@@ -17,7 +17,7 @@ from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy import follower
 from adapter_server.releases import collector
-from adapter_server.serving import preload
+from adapter_server.serving import preload, verifier
 from adapter_server.serving.records import Account
 from lora_bridge.factors import Factors, as_lora
 from tests.support.memory_workers import manager_in_memory
@@ -114,12 +114,14 @@ def test_the_most_used_are_loaded_once_the_server_is_idle(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(("dtype", "checked"), [(torch.float32, "ac"), (torch.float16, "abc")])
-def test_loras_of_one_shape_are_checked_once_unless_they_could_overflow(tmp_path, dtype, checked):
+def test_loras_of_one_shape_are_checked_once_unless_they_could_overflow(
+    tmp_path, monkeypatch, dtype, checked
+):
     async def run():
         async with manager_in_memory(tmp_path, replace(TINY_BASE, dtype=dtype)) as (manager, _):
 
-            async def check(read):
-                seen.append(names[read.args[0].name])
+            async def check(digest):
+                seen.append(names[digest])
 
             manager.residency._checker.check = check
             for value, (name, rank) in enumerate({"a": 2, "b": 2, "c": 3}.items()):
@@ -130,6 +132,7 @@ def test_loras_of_one_shape_are_checked_once_unless_they_could_overflow(tmp_path
                     await manager.residency.verifier.verify(stored)
 
     seen, names = [], {}
+    monkeypatch.setattr(verifier, "read_adapter", lambda folder, _: folder.name)
     asyncio.run(run())
     assert "".join(seen) == checked
 
