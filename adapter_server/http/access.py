@@ -108,11 +108,11 @@ def _secret_in(headers: Headers) -> str:
 def _is_preflight(scope: Scope, headers: Headers) -> bool:
     """A browser sends it without a key, and the CORS middleware answers it."""
     is_asking = "origin" in headers and "access-control-request-method" in headers
-    return scope.get("method") == "OPTIONS" and is_asking
+    return scope["method"] == "OPTIONS" and is_asking
 
 
 def _route(scope: Scope) -> str:
-    return quote(f"{scope.get('method', 'WebSocket')} {get_route_path(scope)}")
+    return quote(f"{scope['method']} {get_route_path(scope)}")
 
 
 def _no_such_route(scope: Scope) -> NotFoundError | MethodError:

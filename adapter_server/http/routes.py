@@ -148,7 +148,7 @@ _PATTERNS = [(method, compile_path(path)[0], rule) for (method, path), rule in R
 
 def rule_of(scope: Scope) -> Rule | None:
     """None for a route that is closed."""
-    asked, path = scope.get("method", ""), get_route_path(scope)
+    asked, path = scope["method"], get_route_path(scope)
     fitting = (rule for method, form, rule in _PATTERNS if method == asked and form.fullmatch(path))
     return ROUTES.get((asked, path)) or next(fitting, None)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from adapter_commons.catalog.roster import LIVE_SECONDS, Roster
 from adapter_commons.errors import StorageError
-from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.callers import Caller
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.log import Incidents
 from adapter_server.releases.transients import Transients
@@ -53,7 +53,7 @@ class Replicas:
                 await asyncio.wait_for(self._write(None), _LEAVING_SECONDS)
             self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def listed(self, wait_seconds: float = 0, caller: Caller = ADMIN) -> ReplicaList:
+    async def listed(self, wait_seconds: float, caller: Caller) -> ReplicaList:
         """Returns once all replicas have the changes from before this call, or the time is up."""
         await self._follower.sync()
         wanted, deadline = self._follower.position, time.monotonic() + wait_seconds
