@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import cache
 from typing import Protocol
 
 from adapter_commons.admission.capacity import Capacity
@@ -158,18 +159,11 @@ class Allowance:
 class Allowances:
     def __init__(self, limits: Limits, batch: int, active_tenants: ActiveTenants) -> None:
         """`batch` is how many sequences the engines run at once."""
-        self._limits, self._batch, self._active_tenants = limits, batch, active_tenants
-        self._by_tenant: dict[str, Allowance] = {}
+        self._of_tenant = cache(lambda tenant: Allowance(tenant, limits, batch, active_tenants))
 
     def of(self, caller: Caller) -> Allowance | None:
         """None for a caller who is no tenant."""
-        if not (tenant := caller.prefix):
-            return None
-        if tenant not in self._by_tenant:
-            self._by_tenant[tenant] = Allowance(
-                tenant, self._limits, self._batch, self._active_tenants
-            )
-        return self._by_tenant[tenant]
+        return self._of_tenant(caller.prefix) if caller.prefix else None
 
 
 def _too_large(most: int, *, is_alone: bool) -> RefusalError:
