@@ -16,7 +16,7 @@ from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
 from adapter_server.bridge.frontend.generation.meter import meter_for, meter_sequences
 from adapter_server.bridge.frontend.generation.outcomes import check_output
-from adapter_server.bridge.frontend.generation.params import ParamsCheck
+from adapter_server.bridge.frontend.generation.params import ParamsCheck, check_ends
 from adapter_server.bridge.frontend.generation.reply_size import reply_size
 from adapter_server.bridge.frontend.generation.request import (
     EngineInput,
@@ -27,6 +27,7 @@ from adapter_server.bridge.frontend.generation.request import (
 )
 from adapter_server.bridge.frontend.generation.ticket import Ticket
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, Vocabulary, using
+from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
@@ -179,7 +180,9 @@ class AdapterEngineClient:
         if selection.classes:
             meter.reply_tokens = 0  # Its one token only carries the logits.
         with self._leasing.accounts.kept_open(account), _noting_failures(lease, prompt):
-            params = await self._params.with_checked_grammar(params, own)
+            # The last checks, of `params` with the adapter's own settings in them.
+            check_ends(params, own.input_processor)
+            params = await with_checked_grammar(params, own)
             allowed = frozenset(params.allowed_token_ids or ())
             async with aclosing(fan_out(submit, params, budget)) as outputs:
                 async for output in outputs:

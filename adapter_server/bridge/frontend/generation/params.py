@@ -12,9 +12,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from adapter_commons.errors import RequestError, quote
 from adapter_commons.tokenizer.generation import MAX_BANNED_SEQUENCES, MAX_BANNED_TOKENS
 from adapter_server.bridge.contract import frontend as patches
-from adapter_server.bridge.frontend.generation.vocabulary import Vocabulary
 from adapter_server.bridge.frontend.grammars.early_parsing import keep_parsers_off_the_loop
-from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 
 # The most entries of each list. Each is gone through in every step, or for every prompt. And the
 # sampler of vLLM's V2 runner has no room for more ids: the engine dies on a request that has them.
@@ -58,11 +56,6 @@ class ParamsCheck:
         for key in ("kv_transfer_params", "ec_transfer_params"):
             if not isinstance((params.extra_args or {}).get(key), dict | None):
                 raise RequestError(f"{key} in vllm_xargs is no object; correct or remove it")
-
-    async def with_checked_grammar(self, params: SamplingParams, own: Vocabulary) -> SamplingParams:
-        """The last check, of `params` with the adapter's own settings in them."""
-        _check_ends(params, own.input_processor)
-        return await with_checked_grammar(params, own)
 
     def _check_words(self, params: SamplingParams, processor: Any) -> None:
         """Of the fields whose text becomes token ids inside vLLM."""
@@ -120,7 +113,7 @@ def _check_lengths(params: SamplingParams) -> None:
         )
 
 
-def _check_ends(params: SamplingParams, processor: Any) -> None:
+def check_ends(params: SamplingParams, processor: Any) -> None:
     """Until `min_tokens`, the sampler suppresses every token that would end the answer."""
     if params.min_tokens:
         listed = processor.generation_config_fields.get("eos_token_id")
