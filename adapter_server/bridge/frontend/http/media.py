@@ -34,6 +34,9 @@ _MEDIA_KEYS = ("image_url", "audio_url", "input_audio", "video_url")
 _decoding = TenantSemaphore(each=2)
 _THREADS = 4
 _MAX_REDIRECTS = 5
+_TOO_MANY_REDIRECTS = (
+    f"the media's URL redirects more than {_MAX_REDIRECTS} times; give its final address"
+)
 _REDIRECTS = (301, 302, 303, 307, 308)
 # Set for a task or thread that is about to fetch for a request.
 _domains: ContextVar[list[str]] = ContextVar("domains")
@@ -97,7 +100,7 @@ def _fetch(get: Any, connection: Any, url: str, **options: Any) -> Any:
             return response
         response.close()
         url = _redirected(url, response)
-    raise _too_many_redirects()
+    raise VLLMValidationError(_TOO_MANY_REDIRECTS)
 
 
 async def _fetch_async(get: Any, connection: Any, url: str, **options: Any) -> Any:
@@ -107,19 +110,12 @@ async def _fetch_async(get: Any, connection: Any, url: str, **options: Any) -> A
             return response
         response.close()
         url = _redirected(url, response)
-    raise _too_many_redirects()
+    raise VLLMValidationError(_TOO_MANY_REDIRECTS)
 
 
 def _redirected(url: str, response: Any) -> str:
     target = parse_url(urljoin(url, response.headers.get("location", "")))
     return _check_domain(target, ", to which the URL redirects")
-
-
-def _too_many_redirects() -> Exception:
-    refusal: Exception = VLLMValidationError(
-        f"the media's URL redirects more than {_MAX_REDIRECTS} times; give its final address"
-    )
-    return refusal
 
 
 def _open_image(_: Any, file: Any) -> Image.Image:
