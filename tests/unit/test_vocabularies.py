@@ -49,7 +49,8 @@ def attach(vocabularies, tmp_path):
                 selection=SimpleNamespace(tokenizers=[part], vocabulary=0, classes=None),
                 tokenizer_folder=lambda **_: asyncio.sleep(0, Store(tmp_path).path(part.digest)),
             )
-            return asyncio.run(vocabularies.attach(lease))
+            asyncio.run(vocabularies.attach(lease))
+            return vocabularies.of(lease)
 
     return attach
 

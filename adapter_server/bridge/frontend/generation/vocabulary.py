@@ -114,18 +114,17 @@ class Vocabularies:
         vary_with_request(engine)
         allow_high_temperatures()
 
-    async def attach(self, lease: Lease) -> Vocabulary:
+    async def attach(self, lease: Lease) -> None:
         """Comes before anything is rendered or checked for the lease."""
         selection = lease.selection
         if not any(key := _key(selection)):
-            return self.base
+            return
         folder = await lease.tokenizer_folder(is_known=key in self._cached)
         if (found := self._cached.get(key)) is None:
             async with self._building.setdefault(key, asyncio.Lock()):
                 found = self._cached.get(key) or await self._built(key, folder, lease)
                 self._cached[key] = found
         lease.vocabulary = found
-        return self.of(lease)
 
     async def _built(self, key: _Key, folder: Path | None, lease: Lease) -> Vocabulary:
         if key not in self._refused:
