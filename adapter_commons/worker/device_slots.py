@@ -21,7 +21,6 @@ class SlotTable:
     """A fixed number of slots; when all are taken, the least recently used changes hands."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
         self._free = list(reversed(range(capacity)))
         self._slots: OrderedDict[str, int] = OrderedDict()
         self._hits = self._misses = self._evictions = 0
