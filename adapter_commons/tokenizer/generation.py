@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from adapter_commons.errors import AdapterError, first_complaint, quote_some
+from adapter_commons.errors import AdapterError, quote_some
 from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.sources.peft_folder import validating
 from adapter_commons.sources.peft_layout import GENERATION_FILE, MODEL_CONFIG_FILE
 from adapter_commons.tokenizer.files import read_json
 
@@ -65,12 +66,8 @@ def own_generation(
     has_rules = any(given.get(key) for key in RULE_KEYS)
     if not has_rules and all(given.get(key) == bases.get(key) for key in _Settings.model_fields):
         return None, warnings
-    try:
+    with validating(GENERATION_FILE):
         own = _for_vllm(given)
-    except ValidationError as error:
-        raise AdapterError(
-            f"{GENERATION_FILE} is not valid ({first_complaint(error)}); correct or remove it"
-        ) from error
     _check_tokens(own, size)
     with suppress(ValidationError):
         # vLLM does not apply the base model's rules.
