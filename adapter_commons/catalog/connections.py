@@ -15,6 +15,7 @@ from sqlalchemy.engine import ExceptionContext
 
 from adapter_commons.catalog.reserve import Reserve
 from adapter_commons.errors import OutageError, StartupError, StorageError, writing_to_disk
+from adapter_commons.store.disk import locked
 
 ResultT = TypeVar("ResultT")
 
@@ -134,13 +135,9 @@ class Sqlite:
         """The servers of one machine share one lock for all names."""
         with ExitStack() as stack:
             with writing_to_disk():
-                file = stack.enter_context(self._lock_file.open("a"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    is_ours = False
-                else:
-                    is_ours = True
+                self._lock_file.touch()
+                lock = locked(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = stack.enter_context(lock)
             yield is_ours
 
 
