@@ -209,10 +209,9 @@ def _with(entry: Entry, new: Version) -> Entry:
 def _unlinked(entry: Entry, number: int) -> Entry:
     """Rollbacks pass over that version, to the one that it replaced."""
     earlier = entry.version(number).replaced
-    for version in entry.versions:
-        if version.replaced == number:
-            entry = _with(entry, replace(version, replaced=earlier))
-    return entry
+    return entry.with_versions(
+        lambda old: replace(old, replaced=earlier) if old.replaced == number else old
+    )
 
 
 def _without(entry: Entry, dropped: Iterable[Version]) -> Entry:
