@@ -55,12 +55,10 @@ class PeftFolder:
             return schema.model_validate_json(self.config_text)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        files = [self.path / name for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE)]
         with reading_source():
-            file = next((file for file in files if file.is_file()), None)
-        if file:
-            return read_tensors(file, self.max_bytes)
-        with reading_source():
+            for name in (WEIGHTS_FILE, PICKLED_WEIGHTS_FILE):
+                if (self.path / name).is_file():
+                    return read_tensors(self.path / name, self.max_bytes)
             if shards := shards_among(file.name for file in self.path.glob("adapter_model-*")):
                 return _read_shards(self.path, shards, self.max_bytes)
             whole = [name for name in WHOLE_MODEL_FILES if (self.path / name).is_file()]
