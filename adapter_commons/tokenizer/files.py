@@ -11,7 +11,7 @@ from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.peft_folder import read_text
 from adapter_commons.tokenizer.description import OPTIONS
 
-FILES = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
+_FILES = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.ADDED_TOKEN_FILES)
 _CONFIG, _SPECIAL_TOKENS_FILE = layout.TOKENIZER_CONFIG_FILE, layout.ADDED_TOKEN_FILES[0]
 # Beside the special tokens. Other keys may name code, or files anywhere on the server.
 _KEPT_KEYS = {
@@ -32,6 +32,11 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise AdapterError(f"{file.name} holds no JSON object; correct or remove it")
     return found
+
+
+def saved_in(folder: Path) -> list[str]:
+    """The names of the tokenizer's files that `folder` has."""
+    return [name for name in _FILES if (folder / name).is_file()]
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -61,8 +66,8 @@ def copy_cleaned(folder: Path, base: Checkpoint, copy: Path) -> dict[str, Any]:
         config = read_json(copy / _CONFIG) | config
         for name in layout.VOCABULARY_FILES if is_whole else ():
             (copy / name).unlink(missing_ok=True)
-    for file in filter(Path.is_file, (folder / name for name in FILES)):
-        _copy(file, copy / file.name)
+    for name in saved_in(folder):
+        _copy(folder / name, copy / name)
     (copy / _CONFIG).write_text(json.dumps(_cleaned(config)))
     return {} if names_own_class or base.config is None else {"config": _bare(base.config)}
 

@@ -57,7 +57,7 @@ def _profile(base: Checkpoint) -> Profile:
 
 
 def _key(folder: Path, base: Checkpoint) -> tuple[str, Checkpoint]:
-    names = [name for name in files.FILES if (folder / name).is_file()]
+    names = files.saved_in(folder)
     for name in names:
         check_text_size(name, (folder / name).stat().st_size)
     return f"{names} {hash_files(folder, names)}", base

@@ -15,7 +15,7 @@ def base_pad_token(base: Checkpoint) -> int | None:
 
 def saved_pad_token(folder: Path, base: Checkpoint) -> int | None:
     """None unless a tokenizer that has one was saved into `folder`."""
-    if not any((folder / name).is_file() for name in files.FILES):
+    if not files.saved_in(folder):
         return None
     config = files.read_json(folder / TOKENIZER_CONFIG_FILE)
     if not files.needs_code(config):

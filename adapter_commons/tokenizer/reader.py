@@ -39,7 +39,7 @@ def own_tokenizer(
         generation, warnings = own_generation(folder, base.checkpoint, size)
     is_grown = weights is not None and size > base.vocabulary
     with reasons.gathering():
-        has_files = any((folder / name).is_file() for name in files.FILES)
+        has_files = bool(files.saved_in(folder))
         if has_files and _is_beyond_reading(folder, base.checkpoint):
             warnings.append("its tokenizer cannot be read here, and is taken for the base model's")
         elif has_files and (found := _read(folder, base.checkpoint, size, warnings)):
