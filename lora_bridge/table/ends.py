@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from adapter_commons.errors import AdapterError, MisfitError, quote
 from adapter_commons.identity.base_model import BaseModel
-from adapter_commons.identity.checkpoint import bare
+from adapter_commons.identity.checkpoint import LinearShape, bare
 from lora_bridge.config import MERGE_REMEDY, UpdateConfig
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, Term
 from lora_bridge.fit import LARGEST_RANK
@@ -22,9 +22,11 @@ _BY_TOKEN = {"lora_embedding_A": 1, "lora_B.weight": 0}
 class End:
     """The embedding or the head. Rows that the adapter needs and did not save are NaN."""
 
-    def __init__(self, saved: SavedTensors, config: UpdateConfig, name: str, width: int) -> None:
-        self._base, self.name = saved.base, name
+    def __init__(self, saved: SavedTensors, config: UpdateConfig, name: str) -> None:
+        self._base = saved.base
         self.target = next((m for m in saved.base.modules if bare(m) == name), "")
+        shape = saved.base.modules.get(self.target, LinearShape(0, 0))
+        self.width = shape.outputs if name == EMBEDDING else shape.inputs
         found = [m for m in saved.modules_with() if self.target and saved.target(m) == self.target]
         # The name that the adapter saved it under.
         self.module = found[0] if found else self.target
@@ -35,10 +37,10 @@ class End:
         if not self.is_whole and self.under is None:
             self.matrix, self.under = None, self.matrix
         for matrix in (self.matrix, self.under):
-            if matrix is not None and matrix.shape[1] != width:
+            if matrix is not None and matrix.shape[1] != self.width:
                 raise MisfitError(
                     f"its {quote(self.module)} has rows of {matrix.shape[1]} values, but the base "
-                    f"model's have {width}; serve it on the model that it was trained for"
+                    f"model's have {self.width}; serve it on the model that it was trained for"
                 )
 
     def of_base(self, size: int, parameter: str = "weight") -> torch.Tensor:
@@ -64,9 +66,7 @@ class Ends:
 
     def __init__(self, saved: SavedTensors, config: UpdateConfig, base: BaseModel) -> None:
         self._saved, self._config, self._vocabulary = saved, config, base.vocabulary
-        self.embedding, self.head = both = [
-            End(saved, config, name, _width(saved, name)) for name in (EMBEDDING, HEAD)
-        ]
+        self.embedding, self.head = both = [End(saved, config, name) for name in (EMBEDDING, HEAD)]
         self._both, self._is_tied = both, self.head.target in saved.base.tied
         self._tie_whole_modules()
         self._tokens = {
@@ -181,7 +181,7 @@ class Ends:
         if is_plain and fits and on_base:
             return
         for end, ids in self._tokens.items():
-            rows = self._saved.take(end.module, TOKEN_ROWS, len(ids), _width(self._saved, end.name))
+            rows = self._saved.take(end.module, TOKEN_ROWS, len(ids), end.width)
             follows = self._is_tied and end is self.embedding and self.head not in self._tokens
             for each in (end, self.head) if follows else (end,):
                 each.edited(self.size)[ids] = rows
@@ -189,7 +189,7 @@ class Ends:
     def _by_token(self, end: End, factors: Factors) -> Factors:
         """The factors, turned so that `b` has a row for each token."""
         turned = Factors(factors.b.T, factors.a.T) if end is self.embedding else factors
-        if (len(turned.b), turned.a.shape[1]) != (self.size, _width(self._saved, end.name)):
+        if (len(turned.b), turned.a.shape[1]) != (self.size, end.width):
             raise MisfitError(
                 f"its factors for {quote(end.module)} do not fit the base model's; serve it on the "
                 "model that it was trained for"
@@ -233,8 +233,3 @@ def unsaved_rows(vocabulary: int) -> AdapterError:
         "with save_embedding_layers=True. That saves both only if the adapter targets both or "
         f"neither, so otherwise train it with modules_to_save=['{EMBEDDING}', '{HEAD}']"
     )
-
-
-def _width(saved: SavedTensors, name: str) -> int:
-    shapes = (shape for module, shape in saved.base.modules.items() if bare(module) == name)
-    return next((shape.outputs if name == EMBEDDING else shape.inputs for shape in shapes), 0)
