@@ -80,7 +80,6 @@ def is_linear_only(tensors: Mapping[str, torch.Tensor]) -> bool:
 def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
     """Terms of one module are laid side by side, so the sum is exact and their ranks add up."""
     by_module: dict[str, list[Factors]] = {}
-    ranks: dict[str, int] = {}
     size = 0
     # The terms are checked as they come, since a conversion can be far larger than its source.
     for module, factors in terms:
@@ -88,8 +87,7 @@ def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
         if earlier and earlier[0].shape != factors.shape:
             raise AdapterError("its tensors disagree on a module's shape; save it again with PEFT")
         earlier.append(factors)
-        ranks[module] = ranks.get(module, 0) + factors.rank
-        check_largest_rank(ranks[module])
+        check_largest_rank(sum(each.rank for each in earlier))
         size += factors.a.nbytes + factors.b.nbytes
         check_size("its form as a 16-bit LoRA", size // 2, max_bytes)
     found = {}
