@@ -17,21 +17,16 @@ from adapter_server.proof.miniature import plain_kernels
 
 
 class Reference:
-    def __init__(self, model: Any, folder: Path, value_head: dict[str, torch.Tensor]) -> None:
-        """`folder` has the files that were saved beside a classifier."""
-        self._model, self._folder, self._value_head = model, folder, value_head
-        self._arguments: dict[str, Any] = {}
-        self._base_pad = getattr(model.config.get_text_config(), "pad_token_id", None)
-
-    @classmethod
-    def load(cls, source: str, folders: Sequence[Path], labels: int = 0) -> "Reference":
+    def __init__(self, source: str, folders: Sequence[Path], labels: int) -> None:
         """In the class that `folders` were trained on. With `labels`, that is a classifier."""
-        value_head = _value_head(folders[0]) if labels else {}
-        labels = 0 if value_head else labels
+        # It has the files that were saved beside a classifier.
+        self._folder = folders[0]
+        self._value_head = _value_head(self._folder) if labels else {}
+        labels = 0 if self._value_head else labels
         options = {"num_labels": labels} if labels else {}
         try:
             config = transformers.AutoConfig.from_pretrained(source)
-            model = _auto_class(config, folders, labels).from_pretrained(
+            self._model: Any = _auto_class(config, folders, labels).from_pretrained(
                 source, dtype=torch.float32, **plain_kernels(config), **options
             )
         except (OSError, ValueError) as error:
@@ -39,7 +34,8 @@ class Reference:
                 f"Transformers cannot load the base model {quote(source)} "
                 f"({type(error).__name__}); give --model"
             ) from error
-        return cls(model, folders[0], value_head)
+        self._arguments: dict[str, Any] = {}
+        self._base_pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
 
     def adapt(self, folders: Sequence[Path], options: Options) -> None:
         """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter."""

@@ -70,7 +70,7 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     options = Options.model_validate(classes | options.model_dump(exclude_none=True))
     if any(folders[0].glob("value_head.*")) and not options.value_head:
         options = options.model_copy(update={"value_head": "reward" if classes else "ignore"})
-    reference = Reference.load(base_source, folders, len(classes.get("label_names", ())))
+    reference = Reference(base_source, folders, len(classes.get("label_names", ())))
     speech = Speech(folders, base_source, None if classes else reference.end_tokens)
     tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
     limit = (card["dtype"], tolerance if args.tolerance is None else args.tolerance)
