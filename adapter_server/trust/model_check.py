@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_server.bridge.frontend.proving.attempts import compare
@@ -26,8 +26,7 @@ def run_model_check(serve_flags: list[str], *, as_json: bool) -> None:
     args = parse_serve_flags(serve_flags)
     verdict = asyncio.run(_check_model(with_every_kind(args), partial(step, console=error_console)))
     if as_json:
-        fields = {name: getattr(verdict, name) for name in verdict.__struct_fields__}
-        print(msgspec.json.format(msgspec.json.encode(fields)).decode())
+        print(msgspec.json.format(msgspec.json.encode(asdict(verdict))).decode())
     else:
         console.print("\n".join(_report(args.model, verdict)), soft_wrap=True)
     if verdict.outcome is not Outcome.EXACT:

@@ -1,6 +1,5 @@
 """Reads a soft prompt that caikit-nlp exported: one tensor, and perhaps a `config.yml`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pydantic
@@ -47,7 +46,7 @@ def read_caikit(
     if export.verbalizer.replace(" ", "") == "{{input}}":
         return prompt
     warning = f"caikit put each input into {quote(export.verbalizer)}; send prompts in that form"
-    return replace(prompt, warnings=(*prompt.warnings, warning))
+    return prompt.with_warnings(warning)
 
 
 def _read_export(file: Path) -> _Export:
