@@ -15,7 +15,7 @@ from adapter_commons.worker.holder import Tensors
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.lora.layout import Layout
 from adapter_server.bridge.worker.lora.scales import Scales
-from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors, factor_keys, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, Factors, canonical_factors, last_name
 from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 
 
@@ -117,11 +117,9 @@ class LoadedLoras:
         linear = {name: each for name, each in factors.items() if not each.shape.experts}
         # vLLM takes no LoRA without factors, and passes over those of a layer that it lacks.
         linear = linear or {"no_layer": Factors(torch.zeros(1, 1), torch.zeros(1, 1))}
-        tensors = {
-            key: factor
-            for name, each in linear.items()
-            for key, factor in zip(factor_keys(name), (each.a, each.b), strict=True)
-        }
+        tensors: dict[str, torch.Tensor] = {}
+        for name, each in linear.items():
+            tensors |= each.keyed(name)
         rank = max(each.rank for each in linear.values())
         peft = PEFTHelper(r=rank, lora_alpha=rank, target_modules=list(linear))
         lora = LoRAModel.from_lora_tensors(lora_id, tensors, peft, "cpu", dtype)
