@@ -6,7 +6,7 @@ any module of the engine's layer of that number gave nearly the same rows.
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -33,12 +33,10 @@ def recording(model: torch.nn.Module) -> Iterator[Outputs]:
         for number, each in enumerate(rows):
             outputs.setdefault(f"{name}#{number}", each.flatten(0, -2).cpu().clone())
 
-    hooks = [m.register_forward_hook(partial(keep, name)) for name, m in model.named_modules()]
-    try:
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         yield outputs
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def _has_rows(value: Any) -> bool:
