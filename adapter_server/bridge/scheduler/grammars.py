@@ -113,7 +113,7 @@ class _Grammars:
 
     def _manager_for(self, params: Any) -> Any:
         backend = params.structured_outputs._backend
-        if not (folder := (params.extra_args or {}).get(TOKENIZER_KEY)):
+        if not (folder := params.extra_args.get(TOKENIZER_KEY)):
             return self._of_base.setdefault(backend, _without_backend(self._base))
         stored = StoredTokenizer.open(Path(folder))
         with self._lock:
