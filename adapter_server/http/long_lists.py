@@ -57,6 +57,6 @@ def _decoded(name: str, given: bytes) -> Any:
     for form in _FORMS[name]:
         try:
             return msgspec.json.decode(given, type=form, strict=False)
-        except msgspec.ValidationError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             complaints.append(str(error))
     raise RequestError(f"{name} is not valid ({'; or '.join(complaints)}); correct it")

@@ -63,6 +63,13 @@ def test_a_long_list_is_refused_at_its_first_wrong_entry():
         check_lists("/generative_scoring", items=["a"] * 1025, other=float("nan"))
 
 
+@pytest.mark.parametrize(("name", "entry"), [("prompt", "café"), ("messages", {"role": "é"})])
+def test_a_long_list_that_is_no_utf_8_is_refused(name, entry):
+    body = json.dumps({name: [entry] * 2000}, ensure_ascii=False).encode("cp1252")
+    with pytest.raises(RequestError, match=f"{name} is not valid .*UTF-8"):
+        check_long_lists("/v1/completions", strict_fields(body), 16384)
+
+
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(["\\", "u", "d83d", "\ud83d", "\ude00", "😀", '"']), max_size=5))
 def test_only_half_of_a_surrogate_pair_is_refused(parts):
