@@ -1,7 +1,8 @@
 """Makes a folder here of any source."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from adapter_commons.errors import AdapterError, OutageError, quote
 from adapter_commons.sources import companions, hub
@@ -15,6 +16,7 @@ from adapter_commons.sources.source import (
 )
 
 _MAX_SUBFOLDERS = 32
+T = TypeVar("T")
 
 
 def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, str]:
@@ -47,10 +49,7 @@ class _Folder:
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket(url)
-        self._tags, entries = self._bucket.tags(), self._bucket.entries()
-        if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in entries:
-            inner = self._bucket.entries(templates)
-            entries |= {f"{templates}/{name}": size for name, size in inner.items()}
+        self._tags, entries = _listed(self._bucket.tags), _listed(self._bucket.entries)
         self.sizes = {name: size for name, size in entries.items() if size is not None}
 
     def download(self, names: Iterable[str], scratch: Path) -> None:
@@ -60,9 +59,17 @@ class _Folder:
 
     def check_unchanged(self, names: Iterable[str]) -> None:
         """If a file has changed since the listing, the download might mix two saves."""
-        now = self._bucket.tags()
+        now = _listed(self._bucket.tags)
         if any(now.get(name) != self._tags.get(name) for name in names):
             raise FileNotFoundError
+
+
+def _listed(listing: Callable[[str], dict[str, T]]) -> dict[str, T]:
+    """Lists a folder together with its subfolder of chat templates."""
+    found = listing("")
+    if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in found:
+        found |= {f"{templates}/{name}": entry for name, entry in listing(templates).items()}
+    return found
 
 
 def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:

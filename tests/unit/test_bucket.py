@@ -10,7 +10,7 @@ from adapter_commons.errors import AdapterError, OutageError
 from adapter_commons.sources import bucket as bucket_module
 from adapter_commons.sources.bucket import Bucket
 from adapter_commons.sources.downloads import fetch
-from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import CONFIG_FILE, TOOL_TEMPLATE_FILE, WEIGHTS_FILE
 from adapter_commons.sources.source import parse_source
 from tests.support.s3 import BROKEN, CUT, DENIED, DROP, HANG, SLOW_DOWN, STALL, FaultyS3
 
@@ -86,6 +86,20 @@ def test_a_source_never_joins_the_files_of_two_saves(s3, tmp_path):
             s3.objects = dict.fromkeys(s3.objects, b"new")
 
     s3.fail(repeat(save_again_once_the_config_is_read))
+    with pytest.raises(AdapterError, match="changed during the download"):
+        fetch(parse_source("s3://bucket/run"), tmp_path, 100)
+
+
+def test_a_template_in_a_subfolder_is_of_the_same_save(s3, tmp_path):
+    s3.objects = {f"run/{name}": b"old" for name in (CONFIG_FILE, WEIGHTS_FILE, TOOL_TEMPLATE_FILE)}
+
+    def replace_the_template():
+        if s3.requests[-1][1].endswith(WEIGHTS_FILE):
+            s3.objects[f"run/{TOOL_TEMPLATE_FILE}"] = b"new"
+
+    fetch(parse_source("s3://bucket/run"), tmp_path, 100)
+    assert (tmp_path / TOOL_TEMPLATE_FILE).read_bytes() == b"old"
+    s3.fail(repeat(replace_the_template))
     with pytest.raises(AdapterError, match="changed during the download"):
         fetch(parse_source("s3://bucket/run"), tmp_path, 100)
 
