@@ -52,7 +52,7 @@ class Classifier:
             return logits_in(await self._logprobs(prompt, params, ticket, query.priority), count)
 
         # Twice the engine's batch keeps it full.
-        at_once = 2 * self.running.client.vllm_config.scheduler_config.max_num_seqs
+        at_once = 2 * self.running.client.batch_size
         activates = query.use_activation is not False
         found = [
             Classification.of(index, logits, classes, activates=activates)
