@@ -12,7 +12,6 @@ from adapter_commons.identity.classes import ProblemType
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.bucket import SCHEME
 from adapter_commons.sources.source import BucketSource, parse_bucket_url
-from adapter_server.startup.entries import NamedSource as NamedSource
 from adapter_server.startup.entries import named_source
 
 DEFAULT_SLOTS = 16

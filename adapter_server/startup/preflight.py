@@ -13,7 +13,7 @@ from adapter_commons.identity.options import Options
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.source import parse_source
 from adapter_server.kinds import read_adapter
-from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.entries import NamedSource
 
 logger = logging.getLogger(__name__)
 

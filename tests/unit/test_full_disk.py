@@ -17,7 +17,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.startup.declared import declared_adapters
-from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.entries import NamedSource
 from adapter_server.startup.preflight import measure
 from tests.support.admin_app import files_of
 from tests.support.full_disk import small_disk

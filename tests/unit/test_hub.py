@@ -11,7 +11,7 @@ from adapter_commons.errors import AdapterError, OutageError, TooLargeError
 from adapter_commons.sources import downloads
 from adapter_commons.sources.peft_layout import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
-from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.entries import NamedSource
 from adapter_server.startup.preflight import measure
 from tests.support.hub import CUT, DROP, Hub, Reply
 from tests.support.models import TINY_BASE

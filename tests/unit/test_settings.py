@@ -14,7 +14,7 @@ from adapter_server.bridge.frontend.startup.model import (
     why_embeddings_cannot_run,
 )
 from adapter_server.startup import preflight
-from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.entries import NamedSource
 from tests.support.models import CONTEXT, TINY_BASE, save_tiny_model
 from tests.support.server import ROOT
 

@@ -7,7 +7,7 @@ import pytest
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags, parse_settings
 from adapter_server.cli import main
-from adapter_server.startup.flags import NamedSource
+from adapter_server.startup.entries import NamedSource
 
 
 @pytest.fixture
