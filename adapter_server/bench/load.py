@@ -3,10 +3,12 @@
 import json
 import math
 import statistics
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import httpx
@@ -49,9 +51,14 @@ class _Timing:
 
 
 def run_load(server: Connection, bodies: Sequence[Json], concurrency: int) -> Result:
-    with server.session() as http, ThreadPoolExecutor(concurrency) as pool:
+    own = threading.local()
+    with ExitStack() as stack:
+        unused = [*map(stack.enter_context, server.sessions(min(concurrency, len(bodies))))]
+        pool = stack.enter_context(
+            ThreadPoolExecutor(concurrency, initializer=lambda: setattr(own, "http", unused.pop()))
+        )
         started = time.perf_counter()
-        outcomes = list(pool.map(lambda body: _send(http, body), bodies))
+        outcomes = list(pool.map(lambda body: _send(own.http, body), bodies))
         seconds = time.perf_counter() - started
     timings = [outcome for outcome in outcomes if isinstance(outcome, _Timing)]
     per_token = [(t.last_ms - t.first_ms) / (t.tokens - 1) for t in timings if t.tokens > 1]

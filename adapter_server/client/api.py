@@ -29,14 +29,16 @@ class Connection:
         self._headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
         self._key_flag = key_flag
 
-    def session(self) -> httpx.Client:
-        """For many requests at once, which may wait long for their turn."""
+    def sessions(self, count: int) -> list[httpx.Client]:
+        """Each is for one request at a time, which may wait long for its turn.
+
+        In a client that threads share, httpx may close a connection that one has just taken.
+        """
         # A server may be set to close idle connections early, losing a request sent just then.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-        timeout = httpx.Timeout(1800, connect=5)
-        return httpx.Client(
-            base_url=self._url, headers=self._headers, limits=limits, timeout=timeout
-        )
+        limits = httpx.Limits(keepalive_expiry=2)
+        shared: Json = {"timeout": httpx.Timeout(1800, connect=5), "headers": self._headers}
+        shared |= {"limits": limits, "verify": httpx.create_ssl_context()}
+        return [httpx.Client(base_url=self._url, **shared) for _ in range(count)]
 
     def call(self, method: str, path: str, if_match: str | None = None, **options: Any) -> Json:
         with self.stream(method, path, if_match, **options) as reply:

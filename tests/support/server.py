@@ -19,6 +19,7 @@ import httpx
 import psutil
 import torch
 
+from tests.support.connections import PoolPerThread
 from tests.support.warm_starts import WarmStarts
 
 ROOT = Path(__file__).parents[2]
@@ -88,9 +89,7 @@ class Server:
         with self._log.open("w") as log:
             self.process = _start(self._command(flags), env, log, log, cold=cold)
         headers = {"Authorization": f"Bearer {key}"} if key else None
-        # httpx may close a surplus idle connection just as another thread takes it.
-        limits = httpx.Limits(max_connections=100, max_keepalive_connections=100)
-        self.http = httpx.Client(timeout=300, trust_env=False, headers=headers, limits=limits)
+        self.http = httpx.Client(timeout=300, headers=headers, transport=PoolPerThread())
 
     def _command(self, flags):
         return [*self._program, "serve", *_last_of_each([*map(str, flags), "--port", "0"])]

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from adapter_server import Client
+from tests.support.connections import PoolPerThread
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, SMALL_CACHE, Server
 
 ADMIN_KEY, API_KEY = "admin-secret", "client-secret"
@@ -18,7 +19,9 @@ class Tenant:
 
     def __post_init__(self):
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, transport=PoolPerThread()
+        )
         self.client = Client(self.url, self.key)
 
     def ask(self, model, prompt="a", **fields):
