@@ -17,12 +17,16 @@ from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.peft_keys import unknown_key_warnings
 from adapter_commons.sources.peft_layout import CONFIG_FILE
+from adapter_commons.sources.sentence_folder import read_sentence_folder
 from adapter_commons.sources.unapplied import unapplied_warnings
 from adapter_commons.templates.chat_template import own_templates
+from adapter_commons.templates.inputs import check_template
 from adapter_commons.tokenizer.reader import own_tokenizer
 from lora_bridge.classifier.kind import Classifiers
-from lora_bridge.classifier.reader import read_with_head
+from lora_bridge.classifier.reader import read_cross_encoder, read_with_head
 from lora_bridge.config import MERGE_REMEDY
+from lora_bridge.embedder.kind import Embedders
+from lora_bridge.embedder.reader import is_embedder, read_embedder
 from lora_bridge.factors import HEAD, last_name
 from lora_bridge.fit import check_modules
 from lora_bridge.lora.kind import Loras
@@ -34,7 +38,10 @@ from prompt_adapter.soft.kind import SoftPrompts
 
 KINDS = {
     kind.name: kind
-    for kind in (Loras(), SoftPrompts(), EmbeddingTables(), Prefixes(), TokenRows(), Classifiers())
+    for kind in (
+        *(Loras(), SoftPrompts(), EmbeddingTables(), Prefixes(), TokenRows()),
+        *(Classifiers(), Embedders()),
+    )
 }
 _READERS = {name: read for kind in KINDS.values() for name, read in kind.readers.items()}
 # These add layers or route between them, so PEFT cannot merge them either.
@@ -66,6 +73,9 @@ def read_adapter(
             tokenizer, warnings = own_tokenizer(path, base, adapter)
         reasons.raise_any()
         assert adapter
+        for part in adapter.beside:
+            if part.framing and part.framing.messages:
+                check_template(part.framing, templates, base.checkpoint, of_pairs=not part.pooling)
         warnings += [*of_chats, *unknown_key_warnings(folder.config_text)]
         warnings += unapplied_warnings(path, base.checkpoint)
         if read_facts(path).is_text_only and adapter.kind is Kind.LORA:
@@ -81,8 +91,13 @@ def _read_weights(folder: PeftFolder, base: BaseModel, options: Options) -> Cano
             f"its peft_type {quote(peft_type)} is not served; {remedy}train it as one of "
             f"{', '.join(filter(str.isupper, _READERS))}"
         )
+    read, saved = _READERS[peft_type], read_sentence_folder(folder.path, base.checkpoint)
     try:
-        return read_with_head(_READERS[peft_type], folder, base, options)
+        if is_embedder(folder, saved, options):
+            return read_embedder(read, folder, saved, base, options)
+        if saved:
+            return read_cross_encoder(read, folder, saved, base, options)
+        return read_with_head(read, folder, base, options)
     except MisfitError as error:
         if mismatch := base.mismatch(config.base_model_name_or_path):
             raise MisfitError(f"{mismatch}: {error}") from error

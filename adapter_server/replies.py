@@ -8,6 +8,7 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import Key, KeyRole
 from adapter_commons.identity.classes import ProblemType
+from adapter_commons.identity.encoding import PoolingMode
 
 EngineState = Literal["running", "paused", "asleep"]
 # The halves of a pair.
@@ -63,6 +64,11 @@ class AdapterInfo(BaseModel):
     is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
     label_names: list[str] | None = Field(default=None, description="Of a classifier.")
     problem_type: ProblemType | None = None
+    pooling: PoolingMode | None = Field(default=None, description="Of an embedder.")
+    dimensions: int | None = Field(default=None, description="Of an embedder's vectors.")
+    prompt_names: list[str] | None = Field(
+        default=None, description="The saved prompts of an embedder or a CrossEncoder."
+    )
     made_from: str | None = Field(default=None, description="The versions in a merge or a pair.")
     residency: str | None = Field(default=None, description="device, host or disk")
     versions: list[VersionInfo] = []

@@ -32,6 +32,8 @@ _REFUSED_OPTIONS = {
 
 # Tutorials for T5 set it. The weights are the same whatever it says.
 _MISTAKEN_TASK = "SEQ_2_SEQ_LM"
+# Only the reader of embedders passes on an adapter of this task.
+EMBEDDING_TASK = "FEATURE_EXTRACTION"
 ValueT = TypeVar("ValueT")
 TokenIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
 Rank = Annotated[int, Field(gt=0, lt=2**31)]
@@ -49,10 +51,10 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
 
     def check_supported(self, reasons: Reasons) -> list[str]:
         """Returns warnings."""
-        if self.task_type not in (None, "CAUSAL_LM", _MISTAKEN_TASK):
+        if self.task_type not in (None, "CAUSAL_LM", _MISTAKEN_TASK, EMBEDDING_TASK):
             reasons.add(
-                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM' "
-                "or 'SEQ_CLS'"
+                f"its task_type is {quote(self.task_type)}; train it with task_type='CAUSAL_LM', "
+                f"'SEQ_CLS' or '{EMBEDDING_TASK}'"
             )
         for option, remedy in _REFUSED_OPTIONS.items():
             if getattr(self, option, None):

@@ -180,6 +180,12 @@ def _split(entry: Entry, shares: Mapping[int, int | float]) -> dict[int, int | f
     if not isclose(total := sum(shares.values()), 100):
         raise RequestError(f"the shares of traffic add up to {total:g}; make them add up to 100")
     versions = [entry.current, *map(entry.version, shares)]
+    is_split = sum(map(bool, shares.values())) > 1
+    if is_split and any(version.adapter.pooling for version in versions):
+        raise ConflictError(
+            f"{quote(entry.name)} is an embedder, and the vectors of two versions must never share "
+            f"an index; build a new index with '{entry.name}@N', and then promote that version"
+        )
     if len({version.adapter.classes is None for version in versions}) > 1:
         raise ConflictError(
             "some of the versions classify and others generate, so no request would suit all; "

@@ -9,9 +9,11 @@ import msgspec
 
 from adapter_commons.identity.adapter import Adapter, Basis, Kind
 from adapter_commons.identity.classes import Classes
+from adapter_commons.identity.encoding import Framing, Pooling
 
-# These fields have no column of their own. They are in `traits`, as are `classes` and `basis`.
+# These fields have no column of their own. They are in `traits`, as are `basis` and `_RECORDS`.
 _TRAITS = ("vocabulary", "has_head", "is_scaled", "expert_rank", "is_text_only")
+_RECORDS: dict[str, Any] = {"classes": Classes, "pooling": Pooling, "framing": Framing}
 # A catalog may have a million versions, and most of them can share one `Basis` object.
 _shared_basis = lru_cache(64)(Basis)
 
@@ -19,8 +21,9 @@ _shared_basis = lru_cache(64)(Basis)
 def as_row(adapter: Adapter) -> dict[str, Any]:
     row = {field.name: getattr(adapter, field.name) for field in fields(Adapter)}
     row["traits"] = {name: row.pop(name) for name in _TRAITS}
-    if classes := row.pop("classes"):
-        row["traits"]["classes"] = msgspec.to_builtins(classes)
+    for name in _RECORDS:
+        if record := row.pop(name):
+            row["traits"][name] = msgspec.to_builtins(record)
     if basis := row.pop("basis"):
         row["traits"]["basis"] = astuple(basis)
     row["parts"] = [as_row(part) for part in adapter.parts]
@@ -32,7 +35,6 @@ def from_row(row: Mapping[Any, Any]) -> Adapter:
     return Adapter(
         digest=row["digest"],
         kind=Kind(row["kind"]),
-        classes=msgspec.convert(traits["classes"], Classes) if "classes" in traits else None,
         basis=_shared_basis(*traits["basis"]) if "basis" in traits else None,
         peft_type=row["peft_type"],
         size_bytes=row["size_bytes"],
@@ -43,4 +45,7 @@ def from_row(row: Mapping[Any, Any]) -> Adapter:
         made_from=row["made_from"],
         parts=tuple(map(from_row, row["parts"])),
         **{name: traits[name] for name in _TRAITS if name in traits},
+        **{
+            name: msgspec.convert(traits[name], _RECORDS[name]) for name in traits.keys() & _RECORDS
+        },
     )

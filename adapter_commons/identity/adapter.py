@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.classes import Classes
+from adapter_commons.identity.encoding import Framing, Pooling
 
 
 class Kind(StrEnum):
@@ -17,6 +18,8 @@ class Kind(StrEnum):
     TOKEN_ROWS = "token_rows"
     # The head of a classifier, and the whole of an adapter that has one.
     CLASSIFIER = "classifier"
+    # The pooling of an embedder, and the whole of an adapter that has one.
+    EMBEDDER = "embedder"
     PAIR = "pair"
     # Only ever a part of another adapter. No worker holds it.
     TOKENIZER = "tokenizer"
@@ -71,6 +74,9 @@ class Adapter:
     # Whether it has trained a vision tower, which is left out, so that it must not see images.
     is_text_only: bool = False
     classes: Classes | None = None
+    pooling: Pooling | None = None
+    # An embedder has one, and so has a classifier that sentence-transformers saved.
+    framing: Framing | None = None
     # Only `stored` adapters have one, and only if their release recorded it.
     basis: Basis | None = None
 
@@ -145,6 +151,19 @@ class Selection:
         """None unless it is a classifier."""
         return next((part.classes for part in self.weights if part.classes), None)
 
+    @property
+    def pooling(self) -> Pooling | None:
+        """None unless it is an embedder."""
+        return next((part.pooling for part in self.weights if part.pooling), None)
+
+    @property
+    def framing(self) -> Framing | None:
+        return next((part.framing for part in self.weights if part.framing), None)
+
+    @property
+    def generates(self) -> bool:
+        return not (self.classes or self.pooling)
+
     def check_one_tokenizer(self) -> None:
         if self.tokenizers[1:]:
             raise AdapterError(
@@ -155,7 +174,7 @@ class Selection:
     def as_one(self, made_from: str | None = None) -> Adapter:
         held = (*self.weights, self.prompt) if self.prompt else self.weights
         parts = (*held, *self.tokenizers)
-        is_pair = self.prompt and self.weights and not self.classes
+        is_pair = self.prompt and self.weights and self.generates
         return Adapter(
             digest=hashlib.sha256("+".join(part.digest for part in parts).encode()).hexdigest(),
             kind=Kind.PAIR if is_pair else kind_of(p.kind for p in held),
@@ -173,6 +192,8 @@ class Selection:
             expert_rank=max(part.expert_rank for part in parts),
             is_text_only=any(part.is_text_only for part in parts),
             classes=self.classes,
+            pooling=self.pooling,
+            framing=self.framing,
         )
 
 
@@ -185,8 +206,8 @@ def as_one(parts: Sequence[Adapter]) -> Adapter:
 
 def kind_of(parts: Iterable[Kind]) -> Kind:
     """What to call parts that were saved together."""
-    kinds = list(parts)
-    return next((kind for kind in (Kind.CLASSIFIER, Kind.EMBEDDING) if kind in kinds), kinds[0])
+    kinds, naming = list(parts), (Kind.CLASSIFIER, Kind.EMBEDDER, Kind.EMBEDDING)
+    return next((kind for kind in naming if kind in kinds), kinds[0])
 
 
 def describe_size(rank: int | None, virtual_tokens: int | None) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.classes import Classes
+from adapter_commons.identity.encoding import Framing, Pooling
 from adapter_commons.templates.chat_template import CONFIG_KEY
 
 
@@ -33,7 +34,9 @@ class CanonicalAdapter:
     expert_rank: int = 0
     is_text_only: bool = False
     classes: Classes | None = None
-    # A table, a classifier's head or a tokenizer that was saved with it. Each is stored apart.
+    pooling: Pooling | None = None
+    framing: Framing | None = None
+    # A table, a head, a pooling or a tokenizer that was saved with it. Each is stored apart.
     beside: tuple["CanonicalAdapter", ...] = ()
 
     @property

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from adapter_commons.errors import AdapterError, quote
 from adapter_commons.identity.weight_reads import note_read, watching_reads
+from adapter_commons.sources.peft_layout import MODULES_FILE, SENTENCE_FILES, TOKENIZER_CONFIG_FILE
 
 logger = logging.getLogger(__name__)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -200,7 +201,58 @@ class Checkpoint:
             found = PreTrainedConfig.get_config_dict(self.source, **where)[0]
         except (OSError, ValueError):
             return {}
-        return {key: value for key, value in found.items() if key != "_commit_hash"}
+        return {k: v for k, v in found.items() if k != "_commit_hash"} | self._as_causal(found)
+
+    @cached_property
+    def sentence_folder(self) -> Path | None:
+        """The folder with the files of sentence-transformers, if that has saved the model."""
+        try:
+            folder = self._fetch(MODULES_FILE).parent
+        except (OSError, ValueError):
+            return None
+        for name in (*SENTENCE_FILES, TOKENIZER_CONFIG_FILE):
+            with suppress(OSError):
+                self._fetch(name)
+        return folder
+
+    @cached_property
+    def lacks_head(self) -> bool:
+        """An embedder's files may have no output head. Its embedding then stands in for one."""
+        if not self.sentence_folder or self._plain_config_ties():
+            return False
+        try:
+            return "lm_head.weight" not in map(bare, self._files)
+        except OSError:
+            return True
+
+    def _plain_config_ties(self) -> bool:
+        from transformers import CONFIG_MAPPING
+
+        saved = self.settings("config.json")
+        known = (
+            CONFIG_MAPPING[saved["model_type"]]
+            if saved.get("model_type") in CONFIG_MAPPING
+            else None
+        )
+        return bool(saved.get("tie_word_embeddings", getattr(known, "tie_word_embeddings", False)))
+
+    def _as_causal(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The settings with which an embedder, saved without a head, loads as a language model."""
+        from transformers.models.auto import modeling_auto as names
+
+        if not self.sentence_folder:
+            return {}
+        edits: dict[str, Any] = {"tie_word_embeddings": True} if self.lacks_head else {}
+        kind = config.get("model_type")
+        is_bare = config.get("architectures") == [names.MODEL_MAPPING_NAMES.get(kind)]
+        if is_bare and (causal := names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)):
+            edits["architectures"] = [causal]
+        return edits
+
+    @property
+    def bare_prefix(self) -> str:
+        """The name under which the language model holds the model without a head."""
+        return str(getattr(self._skeleton, "base_model_prefix", "model"))
 
     def settings(self, file: str) -> dict[str, Any]:
         """One of its JSON files. Empty if it has none of that name."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.classes import ProblemType
+from adapter_commons.identity.encoding import PoolingMode
 
 MAX_LABELS = 1024
 _OWNERS = {
@@ -15,9 +16,11 @@ _OWNERS = {
     "label_names": "classifiers take label_names",
     "problem_type": "classifiers take a problem_type",
     "value_head": "adapters with a value_head.safetensors take value_head",
+    "pooling": "embedders take a pooling",
+    "normalize": "embedders, which need a pooling, take normalize",
 }
 # A fingerprint leaves these out unless they are set, as it did before they existed.
-_LATER = ("label_names", "problem_type", "value_head")
+_LATER = ("label_names", "problem_type", "value_head", "pooling", "normalize")
 
 
 def _listed(given: object) -> object:
@@ -27,6 +30,14 @@ def _listed(given: object) -> object:
     return json.loads(given) if given.lstrip().startswith("[") else given.split(",")
 
 
+def _mode(given: object) -> object:
+    """vLLM calls the modes LAST and MEAN."""
+    if not isinstance(given, str):
+        return given
+    return PoolingMode.LAST if given.lower() == "last" else given.lower()
+
+
+_Mode = Annotated[PoolingMode, BeforeValidator(_mode)]
 _Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=128)]
 _Labels = Annotated[tuple[_Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_listed)]
 
@@ -46,6 +57,12 @@ class Options(BaseModel, frozen=True):
     )
     value_head: Literal["reward", "ignore"] | None = Field(
         default=None, description="Whether a saved value head gives rewards, or is left out."
+    )
+    pooling: _Mode | None = Field(
+        default=None, description="Makes an embedder of a folder that does not say how it pools."
+    )
+    normalize: bool | None = Field(
+        default=None, description="Whether such an embedder's vectors have length 1. Default: true."
     )
 
     def allow_only(self, *names: str) -> None:

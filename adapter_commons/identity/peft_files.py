@@ -6,6 +6,15 @@ from typing import Any
 import torch
 
 
+@dataclass(frozen=True)
+class Module:
+    """One of those that sentence-transformers runs behind the model."""
+
+    type: str
+    config: dict[str, Any]
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
 @dataclass
 class PeftFiles:
     config: dict[str, Any] = field(default_factory=dict)
@@ -14,6 +23,9 @@ class PeftFiles:
     trained_as: str = ""
     # The tensors of a value head, which has a file of its own.
     value_head: dict[str, torch.Tensor] = field(default_factory=dict)
+    # For sentence-transformers, if it is an embedder or a reranker.
+    modules: list[Module] = field(default_factory=list)
+    sentence_settings: dict[str, Any] = field(default_factory=dict)
 
     def save_whole(self, module: str, parameters: dict[str, torch.Tensor]) -> None:
         """As PEFT saves one of `modules_to_save`."""

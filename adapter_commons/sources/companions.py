@@ -78,7 +78,7 @@ def adapter_files(source: Path) -> dict[str, Path]:
     The folder above the adapter's counts if it is `source`, or if PEFT or a trainer saved into it.
     """
     folder = layout.locate(source)
-    listed = {file.name for file in folder.glob("*")} | {layout.TOOL_TEMPLATE_FILE}
+    listed = {file.name for file in folder.glob("*")} | {*layout.NESTED_FILES}
     candidates = listed.intersection((*layout.ADAPTER_FILES, *SAVE_MARKS))
     candidates.update(layout.shards_among(listed), other_weights(listed))
     own = {name for name in candidates if (folder / name).is_file()}

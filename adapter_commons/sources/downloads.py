@@ -65,10 +65,10 @@ class _Folder:
 
 
 def _listed(listing: Callable[[str], dict[str, T]]) -> dict[str, T]:
-    """Lists a folder together with its subfolder of chat templates."""
+    """Lists a folder together with those of its subfolders that are read."""
     found = listing("")
-    if (templates := layout.TOOL_TEMPLATE_FILE.partition("/")[0]) in found:
-        found |= {f"{templates}/{name}": entry for name, entry in listing(templates).items()}
+    for inner in found.keys() & {name.partition("/")[0] for name in layout.NESTED_FILES}:
+        found |= {f"{inner}/{name}": entry for name, entry in listing(inner).items()}
     return found
 
 

@@ -42,7 +42,10 @@ def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> tuple[
         raise files.lacking(f"no {layout.CONFIG_FILE}")
     if layout.CONFIG_FILE in sizes:
         sizes |= _weights(files, folder, scratch)
-        sizes |= _sizes(files, (*layout.COMPANION_FILES, layout.PICKLED_VALUE_HEAD_FILE))
+        # Each file takes a request, and only the first of sentence-transformers' need be asked for.
+        usual = (name for name in layout.COMPANION_FILES if name not in layout.SENTENCE_FILES[1:])
+        sizes |= _sizes(files, (*usual, layout.PICKLED_VALUE_HEAD_FILE))
+        sizes |= _sizes(files, layout.SENTENCE_FILES[1:] if layout.MODULES_FILE in sizes else ())
         others = _sizes(files, companions.USUAL_OTHER_WEIGHTS)
     else:
         sizes |= _sizes(files, layout.CAIKIT_EXTRAS)

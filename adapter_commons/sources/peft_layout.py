@@ -33,10 +33,22 @@ VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE = "value_head.safetensors", "value_head
 VALUE_HEAD_FILES = (VALUE_HEAD_FILE, PICKLED_VALUE_HEAD_FILE)
 # It is read only beside a value head, to tell a reward model from a policy.
 TRAINER_STATE_FILE = "trainer_state.json"
+# What sentence-transformers saves. It names each later module's subfolder after its place and type.
+MODULES_FILE, FIRST_MODULE_FILE = "modules.json", "sentence_bert_config.json"
+SENTENCE_SETTINGS_FILE = "config_sentence_transformers.json"
+SENTENCE_FILES = (
+    *(MODULES_FILE, FIRST_MODULE_FILE, SENTENCE_SETTINGS_FILE),
+    *("1_Pooling/config.json", "1_LogitScore/config.json"),
+    *(
+        f"{place}_{file}"
+        for place in range(2, 6)
+        for file in ("Dense/config.json", "Dense/model.safetensors", "Normalize/config.json")
+    ),
+)
 # What a trainer may save beside the config and the weights, apart from pickles.
 COMPANION_FILES = (
     *(*TEMPLATE_FILES, *TOKENIZER_FILES, *NOTE_FILES),
-    *(VALUE_HEAD_FILE, TRAINER_STATE_FILE),
+    *(VALUE_HEAD_FILE, TRAINER_STATE_FILE, *SENTENCE_FILES),
 )
 SHARD_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 SHARD = re.compile(r"adapter_model-(\d{5})-of-(\d{5})\.safetensors", re.ASCII)
@@ -57,6 +69,7 @@ _HASHED_FILES = (
 )
 # Every file that is ever read from a source, apart from shards.
 ADAPTER_FILES = tuple(dict.fromkeys((*_HASHED_FILES, *COMPANION_FILES, PICKLED_VALUE_HEAD_FILE)))
+NESTED_FILES = tuple(name for name in ADAPTER_FILES if "/" in name)
 MAX_CONFIG_BYTES = 2**20
 _TEXT_LIMITS = {
     **dict.fromkeys((CONFIG_FILE, CAIKIT_CONFIG_FILE), MAX_CONFIG_BYTES),
@@ -67,6 +80,7 @@ _TEXT_LIMITS = {
     # Gemma 3's tokenizer.json has 33 MB.
     **dict.fromkeys((*VOCABULARY_FILES, TRAINER_STATE_FILE), 64 * MAX_CONFIG_BYTES),
     **dict.fromkeys(NOTE_FILES, 4 * MAX_CONFIG_BYTES),
+    **{name: MAX_CONFIG_BYTES for name in SENTENCE_FILES if name.endswith(".json")},
 }
 MAX_COMPANION_BYTES = 128 * MAX_CONFIG_BYTES
 

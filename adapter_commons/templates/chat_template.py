@@ -47,8 +47,7 @@ def own_templates(folder: Path, base: Checkpoint) -> tuple[dict[str, str], list[
         swift = swift.model_copy(update={"template": None})
     prompted = None
     if swift.system and swift.use_chat_template is not False:
-        usual = _by_name(getattr(base.tokenizer, "chat_template", None))
-        prompted = swift_chats.with_system_prompt(saved or usual, swift.system)
+        prompted = swift_chats.with_system_prompt(saved or usual_templates(base), swift.system)
     warnings = swift_chats.differences(swift, has_system_prompt=bool(prompted))
     return _checked(prompted, with_trial=False) if prompted else saved, warnings
 
@@ -61,9 +60,13 @@ def _saved_templates(folder: Path, base: Checkpoint) -> dict[str, str]:
     files = {_DEFAULT: folder / TEMPLATE_FILE, _TOOL_USE: folder / TOOL_TEMPLATE_FILE}
     found = {name: read_text(file) for name, file in files.items() if file.is_file()}
     found = found or _from_json(folder / TOKENIZER_CONFIG_FILE, _Holder)
-    if not found or found == _by_name(getattr(base.tokenizer, "chat_template", None)):
+    if not found or found == usual_templates(base):
         return {}
     return _checked(found, with_trial=True)
+
+
+def usual_templates(base: Checkpoint) -> dict[str, str]:
+    return _by_name(getattr(base.tokenizer, "chat_template", None))
 
 
 def stored_templates(folder: Path) -> dict[str, str]:

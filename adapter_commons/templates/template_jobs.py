@@ -4,7 +4,7 @@ Compiling is no safer than rendering, since Jinja evaluates constant expressions
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import meta, nodes
@@ -26,6 +26,12 @@ def variables(template: str) -> list[str]:
     if len(names) > _MAX_VARIABLES:
         raise ValueError(f"it reads {len(names)} variables, over the limit of {_MAX_VARIABLES}")
     return sorted(names)
+
+
+def render_each(
+    template: str, given: Mapping[str, Any], chats: Sequence[object]
+) -> list[tuple[str | None, int]]:
+    return [render(template, {**given, "messages": chat}) for chat in chats]
 
 
 def render(template: str, given: Mapping[str, Any]) -> tuple[str | None, int]:

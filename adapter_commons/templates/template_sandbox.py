@@ -1,6 +1,6 @@
 """Runs chat templates that the operator did not choose, so that a costly one harms nobody else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +26,18 @@ SANDBOX = Sandbox(keep=2, max_growth=16 * 2**20)
 
 def render(template: str, variables: Mapping[str, Any], budget: Budget = FULL) -> str:
     """Blocks. Raises `JobError` if the template raises or passes a limit."""
-    text, limit = SANDBOX.run(f"{_JOBS}:render", template, variables, **budget)
+    return _within(*SANDBOX.run(f"{_JOBS}:render", template, variables, **budget))
+
+
+def render_each(
+    template: str, variables: Mapping[str, Any], chats: Sequence[object], budget: Budget
+) -> list[str]:
+    """As `render`, for each of `chats` as its messages."""
+    rendered = SANDBOX.run(f"{_JOBS}:render_each", template, variables, chats, **budget)
+    return [_within(*each) for each in rendered]
+
+
+def _within(text: str | None, limit: int) -> str:
     if text is None:
         raise LimitError(f"writes more than {limit} characters")
     return str(text)
@@ -50,6 +61,13 @@ def trial_text(template: str, content: object) -> str:
         return _for_add(partial(render, template, chat))
     except JobError:
         return ""
+
+
+def trial_texts(template: str, variables: Mapping[str, Any], chats: Sequence[object]) -> list[str]:
+    try:
+        return _for_add(partial(render_each, template, variables, chats))
+    except JobError as error:
+        raise AdapterError(f"its chat template {error}; correct it") from error
 
 
 def _try(template: str) -> None:

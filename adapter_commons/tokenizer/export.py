@@ -12,13 +12,18 @@ from adapter_commons.tokenizer.stored import StoredTokenizer
 
 
 def export_speech(
-    own: StoredTokenizer | None, templates: Mapping[str, str], base: Checkpoint, folder: Path
+    own: StoredTokenizer | None,
+    templates: Mapping[str, str],
+    base: Checkpoint,
+    folder: Path,
+    *,
+    needs_tokenizer: bool = False,
 ) -> None:
     """A template alone comes with the base model's tokenizer, so that `AutoTokenizer` loads it."""
     usual = base.plain_tokenizer
     if own and own.content:
         own.build(chat_template=getattr(usual, "chat_template", None)).save_pretrained(folder)
-    elif templates and usual is not None:
+    elif (templates or needs_tokenizer) and usual is not None:
         usual.save_pretrained(folder)
     if templates:
         shutil.rmtree((for_tools := folder / TOOL_TEMPLATE_FILE).parent, ignore_errors=True)

@@ -48,15 +48,17 @@ class Changing(ABC):
         label_names: Sequence[str] | None = None,
         problem_type: str | None = None,
         value_head: str | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
     ) -> AdapterInfo:
         """Adds a version. The reply has its `added_version`, and any `dropped_versions`.
 
         `source` is a `PeftModel`, a state dict with its `config`, a folder here or on the server, a
         Hub id or an `s3://` URL. A `tokenizer` may go with the first two.
         """
-        classes = {"label_names": label_names, "problem_type": problem_type}
-        classes["value_head"] = value_head
-        fields = _arrival(activate, labels, warm) | given(task=task, scale=scale, **classes)
+        fields = _arrival(activate, labels, warm) | given(task=task, scale=scale)
+        fields |= given(label_names=label_names, problem_type=problem_type, value_head=value_head)
+        fields |= given(pooling=pooling, normalize=normalize)
         if not live.is_live(source, config, tokenizer):
             where = given(source=str(source), subfolder=subfolder, revision=revision)
             return self._add(name, where, fields, if_match)

@@ -129,7 +129,10 @@ def _summary(adapter: AdapterInfo) -> str:
 def _kind(adapter: AdapterInfo) -> str:
     size = describe_size(adapter.rank, adapter.virtual_tokens)
     labels = f", labels {quote(adapter.label_names)}" if adapter.label_names else ""
-    return f"{adapter.kind and adapter.kind.label}, {size}{labels}"
+    vectors = f", {adapter.pooling} pooling, {adapter.dimensions} dimensions" * bool(
+        adapter.pooling
+    )
+    return f"{adapter.kind and adapter.kind.label}, {size}{labels}{vectors}"
 
 
 def _show_notes(adapter: AdapterInfo) -> None:

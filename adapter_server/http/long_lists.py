@@ -11,6 +11,8 @@ from adapter_commons.errors import RequestError
 from adapter_server.http.bodies import Fields
 
 _LONG = 1000
+# These stop at the first wrong entry.
+_OWN_ROUTES = ("/classify", "/embeddings", "/moderations", "/rerank", "/score")
 # The field with a route's prompts, where vLLM puts no limit on their number.
 _BATCHES = {"/generative_scoring": "items", "/chat/completions/batch": "messages"}
 _MIN_BATCH, _SEQUENCES_PER_PROMPT = 1024, 16
@@ -38,8 +40,7 @@ def check_long_lists(path: str, fields: Fields, max_sequences: int) -> None:
     lists = {name: bytes(fields[name]) for name in _FORMS.keys() & fields.keys()}
     limit = max(max_sequences // _SEQUENCES_PER_PROMPT, _MIN_BATCH)
     for name, given in lists.items():
-        # Our own route stops at the first wrong entry.
-        if not given.startswith(b"[") or given.count(b",") < _LONG or path == "/classify":
+        if not given.startswith(b"[") or given.count(b",") < _LONG or path.endswith(_OWN_ROUTES):
             continue
         is_batch = any(path.endswith(end) and name == field for end, field in _BATCHES.items())
         count = len(_decoded(name, given))

@@ -1,6 +1,7 @@
 """Turns a multipart upload into an adapter folder."""
 
 import asyncio
+import re
 import shutil
 from pathlib import Path, PureWindowsPath
 
@@ -17,6 +18,8 @@ from adapter_server.http.body_limit import MAX_SETTINGS_BYTES
 from adapter_server.http.body_shape import check_settings_shape
 
 MAX_PARTS = 32
+# As sentence-transformers names them.
+_MODULE_FOLDER = re.compile(r"\d_[A-Z][A-Za-z]+")
 _PICKLES = "Uploads take safetensors only, so save a .bin adapter again with PEFT"
 
 
@@ -64,12 +67,13 @@ def _options_in(form: FormData) -> dict[str, object]:
 
 def _check_file_names(form: FormData) -> None:
     """A field that is named after one of an adapter's files must not bring one that goes unread."""
-    read = [Path(name).name for name in layout.ADAPTER_FILES]
+    known = (name for name in layout.ADAPTER_FILES if not _MODULE_FOLDER.match(name))
+    read = [Path(name).name for name in known]
     for field, part in form.multi_items():
         meant = [each for each in read if field in (each, Path(each).stem)]
         if not (meant and isinstance(part, UploadFile)):
             continue
-        if (name := _file_name(part)) not in read:
+        if (name := _file_name(part)) not in (*read, *layout.ADAPTER_FILES):
             raise RequestError(
                 f"files are known by their name, and {quote(name)} is none of an adapter's; send "
                 f"it with filename={' or '.join(meant)}"
@@ -77,16 +81,23 @@ def _check_file_names(form: FormData) -> None:
 
 
 def _file_name(part: UploadFile) -> str:
+    """With its subfolder, if it belongs into one."""
     # This path type splits at both kinds of slash.
-    return PureWindowsPath(part.filename or "").name
+    path = PureWindowsPath(part.filename or "")
+    if path.name == Path(layout.TOOL_TEMPLATE_FILE).name:
+        return layout.TOOL_TEMPLATE_FILE
+    is_of_a_module = _MODULE_FOLDER.fullmatch(path.parent.name)
+    return (
+        f"{path.parent.name}/{path.name}"
+        if is_of_a_module and path.stem in ("config", "model")
+        else path.name
+    )
 
 
 def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None:
     given: dict[str, list[UploadFile]] = {}
     for part in parts:
-        name = _file_name(part)
-        is_for_tools = name == Path(layout.TOOL_TEMPLATE_FILE).name
-        given.setdefault(layout.TOOL_TEMPLATE_FILE if is_for_tools else name, []).append(part)
+        given.setdefault(_file_name(part), []).append(part)
     layout.check_not_mlx(given)
     if layout.CONFIG_FILE not in given:
         layout.check_not_whole_model(given)

@@ -66,7 +66,7 @@ class Combiner:
     async def compose(self, name: str, parts: Sequence[str], adding: Adding = PLAINLY) -> Entry:
         async with self._parts(name, parts, adding.caller) as versions:
             selection = Selection.of(version.adapter for version in versions)
-            if not selection or not selection.weights or not selection.prompt or selection.classes:
+            if not (selection and selection.weights and selection.prompt and selection.generates):
                 raise AdapterError(
                     "its parts are no pair; compose one LoRA and one soft prompt or prefix"
                 )

@@ -25,6 +25,7 @@ from adapter_commons.sources.peft_layout import (
     VALUE_HEAD_FILE,
     WEIGHTS_FILE,
 )
+from adapter_commons.sources.sentence_export import export_sentence_files
 from adapter_commons.store.files import Store
 from adapter_commons.templates.chat_template import CONFIG_KEY
 from adapter_commons.tokenizer.export import export_speech
@@ -103,7 +104,8 @@ def _write(
         config = json.loads((opened := PeftFolder.open(path, sys.maxsize)).config_text)
         templates |= config.pop(CONFIG_KEY, {})
         if part in chosen:
-            stored = PeftFiles(config, opened.tensors(), part.peft_type)
+            has_tensors = not part.pooling or part.pooling.has_weights
+            stored = PeftFiles(config, opened.tensors() if has_tensors else {}, part.peft_type)
             with checker.weights.reading() as weight_files:
                 KINDS[part.kind].export(stored, files, base)
             # Otherwise the export is what it would be on the weights that it was made for.
@@ -128,4 +130,7 @@ def _write(
     (folder / FACTS_FILE).write_text(json.dumps(facts, indent=2))
     tensors = {key: tensor.contiguous() for key, tensor in files.tensors.items()}
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    export_speech(tokenizer, templates, base.checkpoint, folder)
+    framing = version.adapter.framing
+    export_speech(tokenizer, templates, base.checkpoint, folder, needs_tokenizer=bool(framing))
+    if framing:
+        export_sentence_files(files, framing, folder)

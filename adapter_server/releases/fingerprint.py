@@ -29,6 +29,7 @@ def fingerprint_of(
         later += [name for name in layout.SWIFT_FILES if name in files]
     if is_classifier := any(part.classes for part in adapter.stored):
         later += [name for name in layout.VALUE_HEAD_FILES if name in files]
+    later += [name for name in layout.SENTENCE_FILES if name in files]
     with gathered(source) as folder:
         text = layout.hash_files(folder) + options.as_text()
         text += layout.hash_files(folder, layout.TOKENIZER_FILES) if own else ""

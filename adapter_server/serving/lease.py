@@ -52,8 +52,9 @@ class Lease:
                 f"{quote(str(self))} has virtual tokens of its own; send a soft_prompt to the base "
                 "model, a LoRA or an embedding table"
             )
-        if selection.classes and len(versions) + bool(inline) > 1:
-            raise RequestError(f"{quote(str(self))} pairs a classifier; name the classifier alone")
+        if not selection.generates and len(versions) + bool(inline) > 1:
+            article, kind = ("a", "classifier") if selection.classes else ("an", "embedder")
+            raise RequestError(f"{quote(str(self))} pairs {article} {kind}; name the {kind} alone")
         selection.check_one_tokenizer()
         self.selection = selection
         # The front end's own objects for its tokenizer and token ids, unless the base model's do.
@@ -70,8 +71,18 @@ class Lease:
         if self.selection.classes:
             raise RequestError(
                 f"{quote(str(self))} is a classifier, and generates no text; send it to "
-                "POST /classify, or to LLM.classify"
+                "POST /classify or /rerank, or to LLM.classify or LLM.score"
             )
+        if self.selection.pooling:
+            raise RequestError(
+                f"{quote(str(self))} is an embedder, and generates no text; send it to "
+                "POST /v1/embeddings, or to LLM.embed"
+            )
+
+    @property
+    def who(self) -> str:
+        """For a message."""
+        return quote(str(self)) if self.versions else "the base model"
 
     @contextmanager
     def held(self, store: Store) -> Iterator["Lease"]:
@@ -115,8 +126,9 @@ class Lease:
         remedy = OVERFLOW_REMEDY if self.versions else _BASE_REMEDY
         if has_own_rows:
             remedy = "send smaller values as soft_prompt or prompt_embeds"
-        who = quote(str(self)) if self.versions else "the base model"
-        error = OverflowedError(f"{who} overflowed on this input, so it has no answer; {remedy}")
+        error = OverflowedError(
+            f"{self.who} overflowed on this input, so it has no answer; {remedy}"
+        )
         self.account.overflow = self.account.overflow or Overflow(str(error), not has_own_rows)
         return error
 

@@ -183,6 +183,14 @@ def add_source_flags(parser: argparse.ArgumentParser) -> None:
         choices=("reward", "ignore"),
         help="serve a saved value head as a reward model, or leave it out and generate",
     )
+    parser.add_argument(
+        "--pooling", metavar="{lasttoken,mean}", help="make an embedder of a bare PEFT folder"
+    )
+    parser.add_argument(
+        "--normalize",
+        action=argparse.BooleanOptionalAction,
+        help="whether that embedder's vectors have length 1, as they do by default",
+    )
 
 
 def source_options(args: argparse.Namespace) -> Options:

@@ -33,6 +33,8 @@ class Verdict:
     is_scaled: bool = False
     is_text_only: bool = False
     label_names: list[str] | None = None
+    pooling: str | None = None
+    dimensions: int | None = None
     # What a server needs to take it while running. One that gets it at start-up needs none.
     flags: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -65,6 +67,8 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     verdict.label_names = next(
         (list(p.classes.label_names) for p in adapter.stored if p.classes), None
     )
+    for pooling in filter(None, (part.pooling for part in adapter.stored)):
+        verdict.pooling, verdict.dimensions = pooling.mode, pooling.dimensions
     verdict.rank, verdict.virtual_tokens = adapter.rank or None, adapter.virtual_tokens or None
     verdict.has_chat_template = bool(adapter.chat_templates)
     verdict.warnings = list(adapter.warnings)
@@ -101,6 +105,8 @@ def _show(verdict: Verdict) -> None:
         template = ", with its own chat template" if verdict.has_chat_template else ""
         template += ", with its own tokenizer" if verdict.has_tokenizer else ""
         template += f", with the labels {quote(verdict.label_names)}" if verdict.label_names else ""
+        if verdict.pooling:
+            template += f", with {verdict.pooling} pooling and {verdict.dimensions} dimensions"
         article = "an" if verdict.kind.label[0] in "aeiou" else "a"
         label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")

@@ -11,11 +11,19 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import LinearShape
-from adapter_commons.identity.peft_files import PeftFiles
+from adapter_commons.identity.classes import ProblemType
+from adapter_commons.identity.peft_files import Module, PeftFiles
 from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
 from adapter_commons.worker.holder import Site, Tensors
 from lora_bridge.classifier.holder import Heads
-from lora_bridge.classifier.reader import STORED_TYPE, VALUE_HEAD_KEY, WEIGHT, read_stored_head
+from lora_bridge.classifier.reader import (
+    CLASSES_KEY,
+    STORED_TYPE,
+    TOKENS,
+    VALUE_HEAD_KEY,
+    WEIGHT,
+    read_stored_head,
+)
 from lora_bridge.classifier.value_head import VALUE_HEAD
 from lora_bridge.export import without_head
 from lora_bridge.factors import HEAD
@@ -43,6 +51,18 @@ class Classifiers(AdapterKind):
         return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
 
     def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
+        has_sigmoid = stored.config[CLASSES_KEY]["problem_type"] in (None, ProblemType.MULTI_LABEL)
+        into.sentence_settings["activation_fn"] = (
+            f"torch.nn.{'Sigmoid' if has_sigmoid else 'Identity'}"
+        )
+        if TOKENS in stored.tensors:
+            ids = zip(
+                ("true_token_id", "false_token_id"),
+                stored.tensors[TOKENS].long().tolist(),
+                strict=False,
+            )
+            into.modules.append(Module("LogitScore", dict(ids)))
+            return
         head = {key.removeprefix("score."): tensor for key, tensor in stored.tensors.items()}
         if stored.config.get(VALUE_HEAD_KEY):
             # The `score` of Transformers' classifiers has no bias, so PEFT would drop this one's.

@@ -1,49 +1,42 @@
 """Takes a classifier apart: into its head, and an adapter that the other readers know."""
 
-import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 import torch
-from torch.nn.functional import pad
 
 from adapter_commons.errors import AdapterError, MisfitError, quote_some
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.checkpoint import bare
-from adapter_commons.identity.classes import Classes, ProblemType
+from adapter_commons.identity.classes import Classes, ProblemType, numbered_labels
+from adapter_commons.identity.encoding import Framing
 from adapter_commons.identity.options import MAX_LABELS, Options
 from adapter_commons.kind import Reader
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
+from adapter_commons.sources.sentence_folder import SentenceFolder
 from lora_bridge.classifier.classes import saved_classes
+from lora_bridge.classifier.cross_encoder import saved_problem_type, scoring_tokens
 from lora_bridge.classifier.value_head import gives_rewards, read_value_head, value_head_file
-from lora_bridge.factors import EMBEDDING, HEAD
+from lora_bridge.headless import check_hidden_states, without_task
 
 STORED_TYPE, WEIGHT, BIAS = "adapter_server_classifier", "score.weight", "score.bias"
-_CLASSES_KEY = "adapter_server_classes"
+# In the place of a weight: the token whose logit is the score, and any whose logit is subtracted.
+TOKENS = "score.tokens"
+CLASSES_KEY, FRAMING_KEY = "adapter_server_classes", "adapter_server_framing"
 # Only in the config of a head that was saved as a value head, and is exported as one.
 VALUE_HEAD_KEY = "adapter_server_value_head"
-# PEFT puts all of these into `modules_to_save`. Causal models have the first.
-_HEAD_NAMES = ("score", "classifier", "pre_classifier")
 _NO_CLASSES = {"label_names": None, "problem_type": None}
 _SAVED_HEAD = re.compile(r"score\.(?:modules_to_save\.(?:default\.)?)?(weight|bias)")
-_SAVED_EMBEDDING = re.compile(rf"{EMBEDDING}\.(?:token_adapter\.)?(?:base_layer\.)?weight")
-
-
-@dataclass(frozen=True)
-class _Rest(PeftFolder):
-    held: dict[str, torch.Tensor]
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return self.held
 
 
 class _StoredConfig(PeftConfig, frozen=True):
     adapter_server_classes: Classes
     adapter_server_value_head: bool = False
+    adapter_server_framing: Framing | None = None
 
 
 def read_with_head(
@@ -67,6 +60,33 @@ def read_with_head(
     return adapter if options.value_head else adapter.with_warnings(warning)
 
 
+def read_cross_encoder(
+    read_rest: Reader, folder: PeftFolder, saved: SentenceFolder, base: BaseModel, options: Options
+) -> CanonicalAdapter:
+    if (tokens := scoring_tokens(saved)) is None:
+        whole = _read_classifier(read_rest, folder, base, options)
+        rest, head = replace(whole, beside=whole.beside[:-1]), whole.beside[-1]
+        tensors, classes = head.tensors, head.classes
+        assert classes
+    else:
+        rest = read_rest(folder, base, options.model_copy(update=_NO_CLASSES))
+        if max(tokens) >= (max(part.vocabulary for part in rest.stored) or base.vocabulary):
+            raise MisfitError(
+                f"it scores by token {max(tokens)}, which the model lacks; serve it on the model "
+                "that it was trained for"
+            )
+        tensors = {TOKENS: torch.tensor(tokens).float()}
+        classes = Classes(options.label_names or numbered_labels(1))
+    problem = options.problem_type or saved_problem_type(saved, len(classes.label_names))
+    head = _canonical(tensors, replace(classes, problem_type=problem), rest.peft_type, base)
+    return rest.with_parts(_framed(head, saved.framing))
+
+
+def _framed(head: CanonicalAdapter, framing: Framing) -> CanonicalAdapter:
+    config = {**head.config, FRAMING_KEY: msgspec.to_builtins(framing)}
+    return replace(head, config=config, framing=framing)
+
+
 def _is_classifier(folder: PeftFolder) -> bool:
     """TRL's reward trainer saves the head without naming a task."""
     config = folder.config(PeftConfig)
@@ -78,12 +98,8 @@ def _is_classifier(folder: PeftFolder) -> bool:
 def _read_classifier(
     read_rest: Reader, folder: PeftFolder, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
-    tensors, config = folder.tensors(), folder.config(PeftConfig)
-    head = _take_head(tensors)
-    whole = [name for name in config.modules_to_save or () if name not in _HEAD_NAMES]
-    fields = json.loads(folder.config_text) | {"task_type": "CAUSAL_LM", "modules_to_save": whole}
-    tensors |= _unused_rows(tensors, base)
-    without_head = _Rest(folder.path, json.dumps(fields), folder.max_bytes, tensors)
+    head = _take_head(tensors := folder.tensors())
+    without_head = without_task(folder, tensors, base)
     rest = read_rest(without_head, base, options.model_copy(update=_NO_CLASSES))
     # Behind a soft prompt, Transformers gets embeddings, and cannot see padding.
     sees_padding = rest.kind is not Kind.SOFT_PROMPT
@@ -110,8 +126,11 @@ def _as_value_head(head: CanonicalAdapter) -> CanonicalAdapter:
 def read_stored_head(folder: PeftFolder, base: BaseModel, options: Options) -> CanonicalAdapter:
     options.allow_only()
     config = folder.config(_StoredConfig)
-    tensors = _take_head(folder.tensors())
+    if (tensors := folder.tensors()).keys() != {TOKENS}:
+        tensors = _take_head(tensors)
     head = _canonical(tensors, config.adapter_server_classes, STORED_TYPE, base)
+    if framing := config.adapter_server_framing:
+        return _framed(head, framing)
     return _as_value_head(head) if config.adapter_server_value_head else head
 
 
@@ -126,29 +145,29 @@ def _take_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if WEIGHT not in head or head[WEIGHT].ndim != 2:
         raise AdapterError(
             f"its task_type is 'SEQ_CLS', but it has no matrix {WEIGHT}, so PEFT would draw its "
-            "head at random; save it again from AutoModelForSequenceClassification"
+            "head at random; save it again from AutoModelForSequenceClassification, with score in "
+            "modules_to_save"
         )
     return head
 
 
-def _unused_rows(tensors: dict[str, torch.Tensor], base: BaseModel) -> dict[str, torch.Tensor]:
-    """A classifier that adds a token has no `lm_head` to save a row of, and needs none."""
-    sizes = [len(rows) for key, rows in tensors.items() if _SAVED_EMBEDDING.fullmatch(bare(key))]
-    added = max(sizes, default=0) - base.vocabulary
-    if added <= 0 or base.checkpoint.tied:
-        return {}
-    return {f"{HEAD}.weight": pad(base.checkpoint.weight(HEAD), (0, 0, 0, added))}
-
-
-def _canonical(
-    head: dict[str, torch.Tensor], classes: Classes, peft_type: str, base: BaseModel
-) -> CanonicalAdapter:
-    (count, width), names = head[WEIGHT].shape, classes.label_names
+def _checked_count(head: dict[str, torch.Tensor], base: BaseModel) -> int:
+    check_hidden_states(base)
+    count, width = head[WEIGHT].shape
     if width != base.embedding_width or (BIAS in head and head[BIAS].shape != (count,)):
         raise MisfitError(
             f"its head reads {width} values but the base model gives {base.embedding_width}, or "
             "its bias does not fit; serve it on the model that it was trained for"
         )
+    for name, tensor in head.items():
+        base.check_finite(name, tensor)
+    return count
+
+
+def _canonical(
+    head: dict[str, torch.Tensor], classes: Classes, peft_type: str, base: BaseModel
+) -> CanonicalAdapter:
+    count, names = 1 if TOKENS in head else _checked_count(head, base), classes.label_names
     if not 0 < count <= (most := min(MAX_LABELS, base.vocabulary - 1)):
         raise AdapterError(f"its head has {count} labels; train it with 1 to {most}")
     if not len(names) == len(set(names)) == count:
@@ -158,9 +177,7 @@ def _canonical(
         )
     if count == 1 and classes.problem_type is ProblemType.SINGLE_LABEL:
         raise AdapterError("its head has one label, which would always win; leave problem_type out")
-    for name, tensor in head.items():
-        base.check_finite(name, tensor)
-    config = {"peft_type": STORED_TYPE, _CLASSES_KEY: msgspec.to_builtins(classes)}
+    config = {"peft_type": STORED_TYPE, CLASSES_KEY: msgspec.to_builtins(classes)}
     return CanonicalAdapter(
         Kind.CLASSIFIER, peft_type, config, head, has_head=True, classes=classes
     )

@@ -12,7 +12,7 @@ from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.tokenizer.files import has_vocabulary
-from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
+from lora_bridge.config import EMBEDDING_TASK, MERGE_REMEDY, LoraConfig, UpdateConfig
 from lora_bridge.factors import (
     EMBEDDING,
     HEAD,
@@ -92,7 +92,7 @@ def _lora(
     ends: Ends,
     max_bytes: int,
 ) -> CanonicalAdapter | None:
-    factors = summed(_on_base(terms, saved, base), max_bytes)
+    factors = summed(_on_base(terms, saved, config, base), max_bytes)
     shapes = {module: each.shape for module, each in factors.items()}
     check_shapes(shapes, saved.base.modules | saved.base.experts)
     vectors = take_vectors(saved, config, base, factors, ends)
@@ -139,7 +139,9 @@ def _targeted(terms: Iterable[Term], config: UpdateConfig, saved: SavedTensors) 
         yield module, factors
 
 
-def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Iterator[Term]:
+def _on_base(
+    terms: Iterable[Term], saved: SavedTensors, config: UpdateConfig, base: BaseModel
+) -> Iterator[Term]:
     """The terms under the base model's names for their modules."""
     sources: dict[str, str] = {}
     for module, factors in terms:
@@ -151,7 +153,9 @@ def _on_base(terms: Iterable[Term], saved: SavedTensors, base: BaseModel) -> Ite
             )
         _check_order_of_rows(module, base)
         yield target, factors
-    if moved := [(module, target) for target, module in sources.items() if module != target]:
+    # An embedder is trained on the model without its head, whose names lack this beginning.
+    start = f"{saved.base.bare_prefix}." if config.task_type == EMBEDDING_TASK else ""
+    if moved := [(m, target) for target, m in sources.items() if target not in (m, start + m)]:
         saved.warnings.append(
             f"its keys were saved under other wrappers, so {quote(moved[0][0])} is taken for "
             f"{quote(moved[0][1])}; PEFT itself may ignore such keys on this model"

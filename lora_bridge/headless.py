@@ -1,0 +1,57 @@
+"""What classifiers and embedders share: they read the hidden states, and not `lm_head`."""
+
+import json
+import re
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from adapter_commons.errors import AdapterError
+from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.checkpoint import bare
+from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
+from lora_bridge.config import EMBEDDING_TASK
+from lora_bridge.factors import EMBEDDING, HEAD
+
+# PEFT puts all of these into a classifier's `modules_to_save`. Causal models have the first.
+_HEAD_NAMES = ("score", "classifier", "pre_classifier")
+_SAVED_EMBEDDING = re.compile(rf"{EMBEDDING}\.(?:token_adapter\.)?(?:base_layer\.)?weight")
+# For these, vLLM and Transformers draw the line between the model and its head in different places.
+_OTHER_HIDDEN_STATES = ("minicpm3", "kimi_linear")
+
+
+@dataclass(frozen=True)
+class _Rest(PeftFolder):
+    held: dict[str, torch.Tensor]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.held
+
+
+def without_task(
+    folder: PeftFolder, tensors: dict[str, torch.Tensor], base: BaseModel, *, is_bare: bool = False
+) -> PeftFolder:
+    """The adapter as the readers of causal ones take it. `is_bare` if its model had no head."""
+    fields, config = json.loads(folder.config_text), folder.config(PeftConfig)
+    whole = [name for name in config.modules_to_save or () if name not in _HEAD_NAMES]
+    task = EMBEDDING_TASK if is_bare and "num_virtual_tokens" not in fields else "CAUSAL_LM"
+    text = json.dumps(fields | {"task_type": task, "modules_to_save": whole})
+    return _Rest(folder.path, text, folder.max_bytes, _unused_rows(tensors, base) | tensors)
+
+
+def _unused_rows(tensors: dict[str, torch.Tensor], base: BaseModel) -> dict[str, torch.Tensor]:
+    """An adapter that adds a token has no `lm_head` to save a row of, and needs none."""
+    sizes = [len(rows) for key, rows in tensors.items() if _SAVED_EMBEDDING.fullmatch(bare(key))]
+    added = max(sizes, default=0) - base.vocabulary
+    if added <= 0 or base.checkpoint.tied or any(bare(key).startswith(HEAD) for key in tensors):
+        return {}
+    return {f"{HEAD}.weight": pad(base.checkpoint.weight(HEAD), (0, 0, 0, added))}
+
+
+def check_hidden_states(base: BaseModel) -> None:
+    if base.model_type in _OTHER_HIDDEN_STATES:
+        raise AdapterError(
+            f"it reads the last hidden states, and for {base.model_type} vLLM's are not those of "
+            "Transformers; run it with Transformers, or train it on another base model"
+        )
