@@ -63,6 +63,20 @@ def stand_in(kind, **traits):
     return CanonicalAdapter(kind, "LORA", {"kind": kind}, {"values": torch.ones(1)}, **traits)
 
 
+def encoders():
+    from adapter_commons.identity.encoding import NORMALIZE, Framing, Pooling, PoolingMode, Stage
+
+    framing = Framing((("query", "é: "),), "query", 9, "left", "flat", '{"a": 1}', False)
+    pooling = Pooling(PoolingMode.MEAN, 8, False, (Stage("Dense", "Tanh", True), NORMALIZE))
+    return {
+        "embedder": stand_in(Kind.EMBEDDER, pooling=pooling, framing=framing),
+        "reranker": replace(
+            stand_in(Kind.CLASSIFIER, classes=Classes(("LABEL_0",)), framing=framing),
+            config={"kind": "reranker"},
+        ),
+    }
+
+
 def fill(folder):
     catalog = folder.catalog
 
@@ -111,6 +125,8 @@ def fill(folder):
         "head": [head],
         "guard": [flagged, head],
     }
+    if hasattr(Kind, "EMBEDDER"):
+        together |= {name: [flagged, put(part)] for name, part in encoders().items()}
     made = {name: identity.as_one(parts) for name, parts in together.items()}
     made["chat-pair"] = Selection.of([made["chat"], second]).as_one("chat@1+a@2")
     for name, adapter in made.items():
