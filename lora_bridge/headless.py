@@ -11,6 +11,9 @@ from adapter_commons.errors import AdapterError
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.checkpoint import bare
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
+from adapter_commons.sources.peft_layout import MODEL_CONFIG_FILE
+from adapter_commons.sources.sentence_folder import bidirectional, check_is_causal
+from adapter_commons.tokenizer.files import read_json
 from lora_bridge.config import EMBEDDING_TASK
 from lora_bridge.factors import EMBEDDING, HEAD
 
@@ -19,6 +22,8 @@ _HEAD_NAMES = ("score", "classifier", "pre_classifier")
 _SAVED_EMBEDDING = re.compile(rf"{EMBEDDING}\.(?:token_adapter\.)?(?:base_layer\.)?weight")
 # For these, vLLM and Transformers draw the line between the model and its head in different places.
 _OTHER_HIDDEN_STATES = ("minicpm3", "kimi_linear")
+# In the name of the model's class, which PEFT records, these mark attention in both directions.
+_BIDIRECTIONAL = ("bidirectional", "llm2vec", "bimodel", "biformntp", "encodermodel")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,15 @@ def _unused_rows(tensors: dict[str, torch.Tensor], base: BaseModel) -> dict[str,
     if added <= 0 or base.checkpoint.tied or any(bare(key).startswith(HEAD) for key in tensors):
         return {}
     return {f"{HEAD}.weight": pad(base.checkpoint.weight(HEAD), (0, 0, 0, added))}
+
+
+def check_attention(folder: PeftFolder) -> None:
+    config = read_json(folder.path / MODEL_CONFIG_FILE)
+    for each in (config, config.get("text_config")):
+        check_is_causal(each)
+    classes = str([json.loads(folder.config_text).get("auto_mapping"), config.get("auto_map")])
+    if any(word in classes.lower() for word in _BIDIRECTIONAL):
+        raise bidirectional()
 
 
 def check_hidden_states(base: BaseModel) -> None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from adapter_commons.errors import AdapterError, quote
 from adapter_commons.sources import peft_layout as layout
 
 CARD_FILE, ARGUMENTS_FILE = "README.md", "training_args.bin"
@@ -62,7 +63,16 @@ def wanted_from_above(own: Collection[str]) -> list[str]:
         covered.update(_TOKENIZER, _TEMPLATES)
     if covered.intersection(_TEMPLATES):
         covered.update(_TEMPLATES)
-    return [name for name in SHARED_FILES if name not in covered]
+    return [name for name in (*SHARED_FILES, layout.MODULES_FILE) if name not in covered]
+
+
+def check_above(found: Collection[str], subfolder: str) -> None:
+    """`found` are those of `wanted_from_above` that are there."""
+    if layout.MODULES_FILE in found:
+        raise AdapterError(
+            f"sentence-transformers saved it, but its adapter lies in {quote(subfolder)}; move "
+            f"that subfolder's files up, beside {layout.MODULES_FILE}"
+        )
 
 
 def is_peft_card(file: Path) -> bool:
@@ -87,7 +97,8 @@ def adapter_files(source: Path) -> dict[str, Path]:
     above = source if folder != source else Path(os.path.realpath(folder)).parent
     wanted = wanted_from_above(own)
     if wanted and (folder != source or _is_top_of_a_save(above)):
-        files |= {name: above / name for name in wanted if (above / name).is_file()}
+        check_above(found := [name for name in wanted if (above / name).is_file()], folder.name)
+        files |= {name: above / name for name in found}
     return files
 
 

@@ -81,6 +81,7 @@ def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> No
         above = _Folder(source.url) if subfolder else _save_above(source, shared, scratch)
         if above:
             wanted[above] = [name for name in shared if name in above.sizes]
+            companions.check_above(wanted[above], subfolder or source.url.rpartition("/")[2])
     for folder, names in wanted.items():
         layout.check_sizes({name: folder.sizes[name] for name in names}, max_adapter_bytes)
     for folder, names in wanted.items():

@@ -42,10 +42,11 @@ def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> tuple[
         raise files.lacking(f"no {layout.CONFIG_FILE}")
     if layout.CONFIG_FILE in sizes:
         sizes |= _weights(files, folder, scratch)
-        # Each file takes a request, and only the first of sentence-transformers' need be asked for.
-        usual = (name for name in layout.COMPANION_FILES if name not in layout.SENTENCE_FILES[1:])
+        # Each file takes a request, and two of sentence-transformers' tell whether it has others.
+        marks, later = layout.SENTENCE_FILES[:2], layout.SENTENCE_FILES[2:]
+        usual = (name for name in layout.COMPANION_FILES if name not in later)
         sizes |= _sizes(files, (*usual, layout.PICKLED_VALUE_HEAD_FILE))
-        sizes |= _sizes(files, layout.SENTENCE_FILES[1:] if layout.MODULES_FILE in sizes else ())
+        sizes |= _sizes(files, later if sizes.keys() & marks else ())
         others = _sizes(files, companions.USUAL_OTHER_WEIGHTS)
     else:
         sizes |= _sizes(files, layout.CAIKIT_EXTRAS)
@@ -93,7 +94,8 @@ def _fetch_from_above(source: HubSource, shared: list[str], scratch: Path) -> No
             files.fetch(marks, scratch)
         if not companions.is_peft_card(above / companions.CARD_FILE):
             return
-    layout.check_sizes(sizes := _sizes(files, shared), layout.MAX_CONFIG_BYTES)
+    companions.check_above(sizes := _sizes(files, shared), source.subfolder)
+    layout.check_sizes(sizes, layout.MAX_CONFIG_BYTES)
     files.fetch(sizes, scratch)
     for name in sizes:
         (scratch / source.subfolder / name).parent.mkdir(exist_ok=True)

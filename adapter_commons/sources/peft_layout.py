@@ -95,6 +95,11 @@ def locate(source: Path) -> Path:
     check_not_mlx([file.name for file in source.glob("*.safetensors")])
     if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
+    if (source / "router_config.json").is_file():
+        raise AdapterError(
+            "it is a Router of sentence-transformers, which is not served; save each route as a "
+            "model of its own, and add those"
+        )
     found = [file for marker in MARKER_FILES for file in source.glob(f"*/{marker}")]
     if not found and _is_chatglm_prefix(source / MODEL_CONFIG_FILE):
         raise AdapterError(

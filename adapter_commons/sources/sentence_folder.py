@@ -23,6 +23,11 @@ OUTPUTS = {
     "sequence-classification": "logits",
     "text-generation": "logits",
 }
+# Without one of these, its prompts or its length would silently be others.
+_SAVED_WITH_ADAPTERS = (
+    *(layout.MODULES_FILE, layout.FIRST_MODULE_FILE),
+    *(layout.SENTENCE_SETTINGS_FILE, layout.TOKENIZER_CONFIG_FILE),
+)
 _Name = Annotated[str, Field(min_length=1, max_length=128)]
 
 
@@ -69,6 +74,7 @@ class _Tokenizer(BaseModel):
     # Transformers writes 1e30 for no limit.
     model_max_length: Annotated[float, Field(ge=1)] | None = None
     truncation_side: Literal["left", "right"] = "right"
+    chat_template: JsonValue = None
 
 
 class ModelSettings(BaseModel):
@@ -118,11 +124,11 @@ def read_sentence_folder(folder: Path, base: Checkpoint) -> SentenceFolder | Non
     """None unless sentence-transformers has saved `folder`."""
     if not any((folder / name).is_file() for name in layout.SENTENCE_FILES):
         return None
-    for name in (layout.MODULES_FILE, layout.FIRST_MODULE_FILE):
+    # Whole models are often published without some, as Qwen3-Embedding is.
+    is_adapter = (folder / layout.CONFIG_FILE).is_file()
+    for name in _SAVED_WITH_ADAPTERS if is_adapter else [layout.MODULES_FILE]:
         if not (folder / name).is_file():
-            raise AdapterError(
-                f"sentence-transformers saved it, but its {name} is missing; give the whole folder"
-            )
+            raise _missing(name)
     modules = [
         (_short_type(each), each.path)
         for each in _parsed(folder, layout.MODULES_FILE, list[_Module])
@@ -139,9 +145,21 @@ def read_sentence_folder(folder: Path, base: Checkpoint) -> SentenceFolder | Non
             f"it is a {quote(settings.model_type)}, which is not served; {ELSEWHERE}"
         )
     _check_first(first)
-    framing = _framing(first, settings, _tokenizer(folder, base), base)
+    # An export lists all the prompts that it was served with.
+    if settings.model_type != "CrossEncoder" and not (folder / layout.FACTS_FILE).is_file():
+        settings.prompts = {"query": "", "document": ""} | settings.prompts
+    framing = _framing(first, settings, tokenizer := _tokenizer(folder, base), base)
+    has_template = tokenizer.chat_template or (folder / layout.TEMPLATE_FILE).is_file()
+    if is_adapter and framing.messages and not has_template:
+        raise _missing(layout.TEMPLATE_FILE)
     later = [module for module in modules[1:] if module[0] != "Dropout"]
     return SentenceFolder(folder, first.transformer_task, later, settings, framing)
+
+
+def _missing(name: str) -> AdapterError:
+    return AdapterError(
+        f"sentence-transformers saved it, but its {name} is missing; give the whole folder"
+    )
 
 
 def _parsed(folder: Path, name: str, schema: type[SchemaT]) -> SchemaT:
@@ -206,8 +224,7 @@ def _tokenizer(folder: Path, base: Checkpoint) -> _Tokenizer:
 def _framing(
     first: _FirstModule, settings: ModelSettings, tokenizer: _Tokenizer, base: Checkpoint
 ) -> Framing:
-    prompts = {} if settings.model_type == "CrossEncoder" else {"query": "", "document": ""}
-    prompts |= {name: text or "" for name, text in settings.prompts.items()}
+    prompts = {name: text or "" for name, text in settings.prompts.items()}
     if settings.default_prompt_name not in (None, *prompts):
         raise AdapterError(
             f"its default_prompt_name {quote(settings.default_prompt_name)} is none of its "

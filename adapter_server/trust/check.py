@@ -33,6 +33,7 @@ class Verdict:
     is_scaled: bool = False
     is_text_only: bool = False
     label_names: list[str] | None = None
+    is_reranker: bool = False
     pooling: str | None = None
     dimensions: int | None = None
     # What a server needs to take it while running. One that gets it at start-up needs none.
@@ -66,6 +67,9 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     verdict.is_scaled, verdict.is_text_only = adapter.is_scaled, adapter.is_text_only
     verdict.label_names = next(
         (list(p.classes.label_names) for p in adapter.stored if p.classes), None
+    )
+    verdict.is_reranker = any(
+        p.framing and p.classes and not p.classes.label_names[1:] for p in adapter.stored
     )
     for pooling in filter(None, (part.pooling for part in adapter.stored)):
         verdict.pooling, verdict.dimensions = pooling.mode, pooling.dimensions
@@ -104,11 +108,13 @@ def _show(verdict: Verdict) -> None:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
         template += ", with its own tokenizer" if verdict.has_tokenizer else ""
-        template += f", with the labels {quote(verdict.label_names)}" if verdict.label_names else ""
+        if verdict.label_names and not verdict.is_reranker:
+            template += f", with the labels {quote(verdict.label_names)}"
         if verdict.pooling:
             template += f", with {verdict.pooling} pooling and {verdict.dimensions} dimensions"
-        article = "an" if verdict.kind.label[0] in "aeiou" else "a"
-        label = f"{verdict.kind.label}: {size}" if size else verdict.kind.label
+        kind = "reranker" if verdict.is_reranker else verdict.kind.label
+        article = "an" if kind[0] in "aeiou" else "a"
+        label = f"{kind}: {size}" if size else kind
         lines.append(f"{verdict.peft_type}, served as {article} {label}{template}")
     lines += [f"Warning: {warning}" for warning in verdict.warnings]
     if not verdict.fits:

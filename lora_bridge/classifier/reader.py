@@ -16,12 +16,13 @@ from adapter_commons.identity.classes import Classes, ProblemType, numbered_labe
 from adapter_commons.identity.encoding import Framing
 from adapter_commons.identity.options import MAX_LABELS, Options
 from adapter_commons.kind import Reader
+from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.sentence_folder import SentenceFolder
 from lora_bridge.classifier.classes import saved_classes
 from lora_bridge.classifier.cross_encoder import saved_problem_type, scoring_tokens
 from lora_bridge.classifier.value_head import gives_rewards, read_value_head, value_head_file
-from lora_bridge.headless import check_hidden_states, without_task
+from lora_bridge.headless import check_attention, check_hidden_states, without_task
 
 STORED_TYPE, WEIGHT, BIAS = "adapter_server_classifier", "score.weight", "score.bias"
 # In the place of a weight: the token whose logit is the score, and any whose logit is subtracted.
@@ -63,6 +64,8 @@ def read_with_head(
 def read_cross_encoder(
     read_rest: Reader, folder: PeftFolder, saved: SentenceFolder, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
+    check_attention(folder)
+    facts = read_facts(folder.path)
     if (tokens := scoring_tokens(saved)) is None:
         whole = _read_classifier(read_rest, folder, base, options)
         rest, head = replace(whole, beside=whole.beside[:-1]), whole.beside[-1]
@@ -76,8 +79,9 @@ def read_cross_encoder(
                 "that it was trained for"
             )
         tensors = {TOKENS: torch.tensor(tokens).float()}
-        classes = Classes(options.label_names or numbered_labels(1))
-    problem = options.problem_type or saved_problem_type(saved, len(classes.label_names))
+        classes = Classes(options.label_names or facts.label_names or numbered_labels(1))
+    problem = options.problem_type or facts.problem_type
+    problem = problem or saved_problem_type(saved, len(classes.label_names))
     head = _canonical(tensors, replace(classes, problem_type=problem), rest.peft_type, base)
     return rest.with_parts(_framed(head, saved.framing))
 

@@ -1,6 +1,5 @@
 """Takes an embedder apart: into its pooling, and an adapter that the other readers know."""
 
-import json
 import sys
 from dataclasses import replace
 from functools import lru_cache
@@ -21,18 +20,13 @@ from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.sentence_folder import (
     ELSEWHERE,
     SentenceFolder,
-    bidirectional,
-    check_is_causal,
     read_sentence_folder,
 )
-from adapter_commons.tokenizer.files import read_json
 from lora_bridge.config import EMBEDDING_TASK
 from lora_bridge.embedder.stages import read_stages
-from lora_bridge.headless import check_hidden_states, without_task
+from lora_bridge.headless import check_attention, check_hidden_states, without_task
 
 STORED_TYPE = "adapter_server_embedder"
-# In the name of the model's class, which PEFT records, these mark attention in both directions.
-_BIDIRECTIONAL = ("bidirectional", "llm2vec", "bimodel", "biformntp", "encodermodel")
 # Older releases save a boolean for each mode.
 _OLD_MODES = {"pooling_mode_lasttoken": "lasttoken", "pooling_mode_mean_tokens": "mean"}
 
@@ -69,7 +63,7 @@ def read_embedder(
     options: Options,
 ) -> CanonicalAdapter:
     """A folder that says nothing of its pooling gets the base model's, or that of `options`."""
-    _check_attention(folder)
+    check_attention(folder)
     if saved:
         part = _saved_part(saved, base, folder.max_bytes)
         _check_agrees(part, options)
@@ -103,15 +97,6 @@ def read_stored_pooling(folder: PeftFolder, base: BaseModel, options: Options) -
     pooling = config.adapter_server_pooling
     tensors = folder.tensors() if pooling.has_weights else {}
     return _canonical(pooling, config.adapter_server_framing, tensors, base)
-
-
-def _check_attention(folder: PeftFolder) -> None:
-    config = read_json(folder.path / layout.MODEL_CONFIG_FILE)
-    for each in (config, config.get("text_config")):
-        check_is_causal(each)
-    classes = str([json.loads(folder.config_text).get("auto_mapping"), config.get("auto_map")])
-    if any(word in classes.lower() for word in _BIDIRECTIONAL):
-        raise bidirectional()
 
 
 def _saved_part(saved: SentenceFolder, base: BaseModel, max_bytes: int) -> CanonicalAdapter:
