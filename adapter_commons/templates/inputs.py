@@ -16,12 +16,27 @@ _PAIR_ROLES = ("query", "document")
 
 def as_chat(texts: Sequence[str], prompt: str, framing: Framing) -> Chat:
     roles = _PAIR_ROLES if texts[1:] else ("user",)
-    turns = [*([("system", prompt)] if prompt else ()), *zip(roles, texts, strict=True)]
-    is_flat = framing.messages == "flat"
+    turns = zip(roles, texts, strict=True)
+    return framed([{"role": role, "content": text} for role, text in turns], prompt, framing)
+
+
+def framed(chat: Chat, prompt: str, framing: Framing) -> Chat:
+    """`chat` has plain texts. The prompt comes first, as a system message."""
+    chat = [{"role": "system", "content": prompt}, *chat] if prompt else chat
+    return [_saying(message, message["content"], framing) for message in chat]
+
+
+def with_other_texts(chat: Chat, framing: Framing) -> list[Chat]:
+    """Two chats like this one. What their tokens end with alike is the template's own ending."""
     return [
-        {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
-        for role, text in turns
+        [each if each["role"] == "system" else _saying(each, text, framing) for each in chat]
+        for text in ("0", "1 2 3 4")
     ]
+
+
+def _saying(message: dict[str, Any], text: str | None, framing: Framing) -> dict[str, Any]:
+    is_flat = framing.messages == "flat" or text is None
+    return message | {"content": text if is_flat else [{"type": "text", "text": text}]}
 
 
 def variables_of(framing: Framing, tokenizer: Any) -> dict[str, Any]:

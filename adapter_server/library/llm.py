@@ -20,12 +20,14 @@ from adapter_server.bridge.frontend.offline.names import LoRARequest, RequestOut
 from adapter_server.bridge.frontend.proving.prove import prove
 from adapter_server.bridge.frontend.startup.engine import start
 from adapter_server.bridge.frontend.startup.flags import parse_settings
-from adapter_server.classification import Classification, ClassifyQuery
+from adapter_server.library import reading
 from adapter_server.library.background import Background
-from adapter_server.library.classifying import classify_each
 from adapter_server.library.managing import Managing, ResultT, validated
 from adapter_server.library.porting import add_requested
 from adapter_server.library.requests import PromptAdapterRequest
+from adapter_server.queries.classification import Classification, ClassifyQuery
+from adapter_server.queries.embedding import Embedding, EmbedQuery
+from adapter_server.queries.scoring import Score, ScoreQuery
 from adapter_server.startup.progress import step
 from adapter_server.startup.spawning import main_module_hidden
 from adapter_server.terminal import error_console
@@ -131,18 +133,36 @@ class LLM(Managing):
     def classify(
         self, prompts: Any, *, adapter: str | Sequence[str], **fields: Any
     ) -> list[Classification]:
-        """A text, its token ids or a chat, or a list of one of those, with one adapter or one each.
+        """A text, its token ids or a chat, or a list of one of those or of pairs of texts.
 
-        `fields` are those of `POST /classify`, such as `truncate_prompt_tokens`.
+        Give one adapter, or one for each. `fields` are those of `POST /classify`.
         """
+        query = validated(ClassifyQuery, **_as_field(prompts), **fields)
+        return self._read(reading.classify, query, adapter)
+
+    def embed(self, prompts: Any, *, adapter: Names = None, **fields: Any) -> list[Embedding]:
+        """As `classify`, with the fields of `POST /v1/embeddings`, such as `prompt_name`."""
+        query = validated(EmbedQuery, **_as_field(prompts), **fields)
+        return self._read(reading.embed, query, adapter)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        adapter: Names = None,
+        **fields: Any,
+    ) -> list[Score]:
+        """One query for all documents, or one for each. `fields` are those of `POST /score`."""
+        query = validated(ScoreQuery, queries=queries, documents=documents, **fields)
+        return self._read(reading.score, query, adapter)
+
+    def _read(
+        self, read: reading.Read[reading.AnswerT], query: Any, adapter: Names
+    ) -> list[reading.AnswerT]:
         self._check_awake()
-        first = prompts
-        while isinstance(first, list | tuple) and first:
-            first = first[0]
-        source = "messages" if isinstance(first, Mapping) else "input"
-        query = validated(ClassifyQuery, **{source: prompts}, **fields)
-        names = _one_each("adapter", adapter, len(query.prompts))
-        return self._call(classify_each(self._running, query, names))
+        names = _one_each("adapter", adapter, len(query.inputs))
+        return self._call(reading.read_each(self._running, read, query, names))
 
     def activations(
         self,
@@ -221,6 +241,13 @@ class LLM(Managing):
             params = params or SamplingParams.from_optional(**own.sampling_defaults)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
         return await run_batch(self._running, items, use_tqdm)
+
+
+def _as_field(prompts: Any) -> dict[str, Any]:
+    first = prompts
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return {"messages" if isinstance(first, Mapping) else "input": prompts}
 
 
 def _one_each(argument: str, given: Any, count: int) -> Sequence[Any]:

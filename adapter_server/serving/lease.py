@@ -97,11 +97,14 @@ class Lease:
                 self._cancel_reservation()
 
     async def tokenizer_folder(self, *, is_known: bool) -> Path | None:
-        """Its files are checked first, unless they are here and the caller has read them before."""
         for part in self.selection.tokenizers:
-            with self.loading(part):
-                return await self._residency.verifier.folder_of(part, is_known=is_known)
+            return await self.checked_folder(part, is_known=is_known)
         return None
+
+    async def checked_folder(self, part: Adapter, *, is_known: bool = False) -> Path:
+        """Its files are checked first, unless they are here and the caller has read them before."""
+        with self.loading(part):
+            return await self._residency.verifier.folder_of(part, is_known=is_known)
 
     async def reserve(self) -> None:
         """Get the first run's admission early, while a refusal can still be an HTTP status."""

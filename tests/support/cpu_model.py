@@ -119,7 +119,7 @@ class CpuModel(LoRAModelRunnerMixin):
             Segment(each.stamps, range(start, start + len(each.embeds)), each.computed)
             for each, start in zip(requests, starts, strict=False)
         ]
-        self.backend.plan(Step(segments, torch.empty(0), x), ())
+        self.backend.plan(Step(segments, torch.empty(0), x), (), ())
         if self.backend._direct and not reads_all:
             self.backend._direct.read = torch.tensor(starts[1:]).numpy() - 1
         steps = {layer.layer_name: batch for layer in self._attentions}

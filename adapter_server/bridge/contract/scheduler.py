@@ -81,7 +81,7 @@ USES = (
     Use("v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens"),
     Use(_REQUEST, "next_decode_eligible_step is_prefill_chunk arrival_time mm_features"),
     Use("v1.core.kv_cache_manager:KVCacheManager", "block_pool num_kv_cache_groups"),
-    Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits"),
+    Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits req_ids pooler_output"),
     Use(
         "distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
         "__init__(vllm_config, role, kv_cache_config) build_connector_meta(scheduler_output) "

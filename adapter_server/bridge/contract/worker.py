@@ -66,6 +66,10 @@ V1_EXPAND = Patch(
     until=_LAST_V1,
 )
 
+LATE_OUTPUT = Patch(
+    "v1.outputs:AsyncModelRunnerOutput.get_output()",
+    "Embedders' vectors join a step's output here.",
+)
 LOGITS = Patch(
     "model_executor.models.interfaces_base:VllmModelForTextGeneration.compute_logits",
     "Overflows are found here, and each request is kept to its own token ids.",
@@ -133,14 +137,14 @@ USES = (
     Use(
         "v1.worker.gpu_worker:Worker",
         "load_model compile_or_warm_up_model() execute_model(scheduler_output) "
-        "add_lora(lora_request) remove_lora(lora_id)",
+        "sample_tokens(grammar_output) add_lora(lora_request) remove_lora(lora_id)",
     ),
     Use(
         "v1.core.sched.output:SchedulerOutput",
         "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens",
     ),
     Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
-    Use("v1.core.sched.output:NewRequestData", "mm_features"),
+    Use("v1.core.sched.output:NewRequestData", "mm_features prompt_token_ids"),
     Use("multimodal.inputs:PlaceholderRange", "offset length is_embed extract_embeds_range()"),
     Use("config:ModelConfig", "is_mm_prefix_lm uses_mrope enable_prompt_embeds model_arch_config"),
     Use(
@@ -158,6 +162,9 @@ USES = (
     Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
     Use("model_executor.models.llama4:Llama4ForCausalLM", "permute_qk_weight_for_rotary"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),
+    Use(_V2, "execute_model_state"),
+    Use("v1.worker.gpu.model_runner:ExecuteModelState", "hidden_states"),
+    Use("v1.worker.gpu_model_runner:ExecuteModelState", "hidden_states", until=_LAST_V1),
     Use(
         "v1.worker.gpu.input_batch:InputBatch",
         "req_ids num_computed_tokens_np query_start_loc_np cu_num_logits logits_indices",

@@ -82,11 +82,16 @@ class _ContainingScheduler(FairScheduler):
             if count and (request := self._after_overflow(request_id, step))
         ]
         bad_grammars = set(self.grammar_compile_error_reqs)
+        # Our worker put these there, and vLLM would take their requests for its pooling ones.
+        vectors = dict(zip(results.req_ids, results.pooler_output or (), strict=False))
+        results.pooler_output = None
         by_client = super().update_from_output(step, results)
         for outputs in by_client.values():
             for output in outputs.outputs:
                 if output.finish_reason == FinishReason.ERROR:
                     _explain(output, bad_grammars)
+                elif vectors and (vector := vectors.get(output.request_id)):
+                    output.stop_reason = vector
         for request in ended:
             error = {"finish_reason": FinishReason.ERROR, "stop_reason": messages.OVERFLOW}
             outputs = by_client.setdefault(request.client_index, EngineCoreOutputs())

@@ -1,6 +1,6 @@
 """What a device adds to a worker. The rest of the worker is the same on every device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -50,8 +50,11 @@ class Backend:
     def track(self, output: Any) -> None:
         """Gets each `SchedulerOutput`, before its step."""
 
-    def plan(self, step: Step, batch: Sequence[Any]) -> None:
-        """Gets each step just before the model does. `batch` has the arguments of an `Edit`."""
+    def plan(self, step: Step, batch: Sequence[Any], pooled: Iterable[range]) -> None:
+        """Gets each step just before the model does. `batch` has the arguments of an `Edit`.
+
+        Embedders will read the hidden states of the rows in `pooled`.
+        """
 
     def through_modules(self) -> AbstractContextManager[Any]:
         """Within it, steps run the model module by module."""

@@ -32,6 +32,7 @@ from adapter_server.bridge.worker.images import count_positions_like_peft
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 from adapter_server.bridge.worker.lora.setup import attach_loras, loading_with_lora
 from adapter_server.bridge.worker.overflow import OverflowWatch
+from adapter_server.bridge.worker.pooler import Pooler, with_vectors
 from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
 from adapter_server.bridge.worker.site import describe_site, embed_added_tokens_as_the_last
@@ -62,7 +63,7 @@ class AdapterWorker(PlatformWorker):
         watch_vllm_log()
         clear_new_blocks()
         allow_high_temperatures()
-        self._overflow = OverflowWatch()
+        self._overflow, self._pooler = OverflowWatch(), Pooler()
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +78,7 @@ class AdapterWorker(PlatformWorker):
             )
         self._backend = backend = backend_for(runner)
         with (
-            noting_unread_weights(self.model_config) as self._unread,
+            noting_unread_weights(config) as self._unread,
             backend.loading(),
             loading_with_lora(runner) if self.lora_config else nullcontext(),
         ):
@@ -121,10 +122,17 @@ class AdapterWorker(PlatformWorker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._steps.track(scheduler_output)
+        self._pooler.track(scheduler_output)
         self._backend.track(scheduler_output)
         if self.lora_config:
             self._loras.track(scheduler_output)
         return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        state = self.model_runner.execute_model_state
+        sums = self._pooler.pool(state.hidden_states) if state and self._pooler.rows else {}
+        output = super().sample_tokens(grammar_output)
+        return with_vectors(output, sums) if sums else output
 
     @last_rank_raises
     def add_lora(self, lora_request: LoRARequest) -> bool:
@@ -249,7 +257,8 @@ class AdapterWorker(PlatformWorker):
 
     def _edit_batch(self, *batch: Any) -> None:
         step = self._steps.step(*batch)
-        self._backend.plan(step, batch)
+        self._pooler.plan(*batch[:3])
+        self._backend.plan(step, batch, self._pooler.rows.values())
         if self._head:
             self._head.step = step
         self._edit(step)

@@ -31,6 +31,7 @@ from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
+from adapter_server.bridge.vectors import pooling_from
 from adapter_server.http.context import Context, current_context
 from adapter_server.serving.lease import Lease
 from adapter_server.serving.leasing import Leasing
@@ -63,24 +64,34 @@ class AdapterEngineClient:
         request_id: str,
         *,
         lora_request: Ticket | None = None,
-        classifies: bool = False,
+        reads: bool = False,
+        pools_from: int | None = None,
         **options: Any,
     ) -> Outputs:
-        """Refuses when it is called, not when it is iterated: no stream has started by then."""
+        """Refuses when it is called, not when it is iterated: no stream has started by then.
+
+        If the request only `reads`, its token just carries the answer. `pools_from` asks for the
+        mean of the hidden states from that token of `prompt` on, and may count from the end.
+        """
         context = current_context.get() if self.serves_http else None
         lease = lora_request.lease if lora_request else self._base_lease(context)
         own = self.vocabularies.of(lease)
         with as_vllm_errors():
-            if not classifies:
-                lease.check_generates()
+            if not reads:
+                self._check_generates(lease)
             # From Python, each prompt has a budget of its own.
             budget = context.budget if context else self.new_budget()
             # A route calls this for all its prompts in one go, so later ones are checked in turn.
             if is_checked := budget.is_empty:
                 self.check(sampling_params, own, **options)
-            prompt, params = self.prepare(prompt, sampling_params, lease)
+            prompt, params = self.prepare(prompt, sampling_params, lease, reads=reads)
+            if pools_from is not None:
+                positions = range(lease.selection.virtual_tokens, len(prompt["prompt_token_ids"]))
+                params = pooling_from(params, positions[pools_from], positions.stop)
             budget.announce(params.n)
-        outputs = self._outputs(prompt, params, request_id, lease, budget, is_checked, **options)
+        outputs = self._outputs(
+            prompt, params, request_id, lease, budget, is_checked, reads, **options
+        )
         return _detached(outputs, lease.vocabulary) if lora_request else outputs
 
     @asynccontextmanager
@@ -102,13 +113,21 @@ class AdapterEngineClient:
             self._leasing.note_arrival(lease)
             return lease
 
+    def _check_generates(self, lease: Lease) -> None:
+        lease.check_generates()
+        if self._base.checkpoint.lacks_head:
+            raise RequestError(
+                "the base model is an embedder that was saved without an output head, so nothing "
+                "generates text here; use POST /v1/embeddings, or serve a language model"
+            )
+
     def check(self, params: SamplingParams, own: Vocabulary, **options: Any) -> None:
         if MAX_TEMPERATURE < params.temperature != own.sampling_defaults.get("temperature"):
             raise RequestError(f"temperature must be in [0, 2], got {params.temperature}; lower it")
         self._params.check(params, options, own.input_processor)
 
     def prepare(
-        self, prompt: EngineInput, params: SamplingParams, lease: Lease
+        self, prompt: EngineInput, params: SamplingParams, lease: Lease, *, reads: bool = False
     ) -> tuple[EngineInput, SamplingParams]:
         """The request as the engine gets it, or a refusal."""
         selection, own = lease.selection, self.vocabularies.of(lease)
@@ -117,7 +136,7 @@ class AdapterEngineClient:
         _check_ids(prompt, size := own.model_config.get_vocab_size())
         if size < self._base.vocabulary + self._leasing.limits.extra_tokens:
             params = _with_logprobs_within(params, size)
-        if own.rules and not selection.classes:
+        if own.rules and not reads:
             length = len(prompt["prompt_token_ids"]) + selection.virtual_tokens
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
@@ -148,6 +167,7 @@ class AdapterEngineClient:
         lease: Lease,
         budget: SequenceBudget,
         is_checked: bool,
+        reads: bool,
         **options: Any,
     ) -> Outputs:
         own, selection = self.vocabularies.of(lease), lease.selection
@@ -177,8 +197,8 @@ class AdapterEngineClient:
                             yield output
 
         account, meter = lease.account, meter_for(lease.account, length)
-        if selection.classes:
-            meter.reply_tokens = 0  # Its one token only carries the logits.
+        if reads:
+            meter.reply_tokens = 0
         with self._leasing.accounts.kept_open(account), _noting_failures(lease, prompt):
             # The last checks, of `params` with the adapter's own settings in them.
             check_ends(params, own.input_processor)

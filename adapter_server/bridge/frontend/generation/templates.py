@@ -59,7 +59,7 @@ class SandboxedTemplates:
     """For the requests of one event loop."""
 
     def __init__(self, stored: Templates) -> None:
-        self._stored = stored
+        self.stored = stored
         # By the template's hash, since a request's own may be as long as its body.
         self._studies: LRUCache[bytes, tuple[bool, frozenset[str]]] = LRUCache(_STUDIES_KEPT)
 
@@ -72,7 +72,7 @@ class SandboxedTemplates:
                 "this server's tokenizer cannot use the adapter's chat template; restart with "
                 "--tokenizer-mode hf"
             )
-        return choose(await self._stored.of(selection), has_tools=has_tools)
+        return choose(await self.stored.of(selection), has_tools=has_tools)
 
     def renderer(self, plain: Any, model: str | None, own: str | None, trusted: str | None) -> Any:
         """A copy of the renderer `plain` that runs every template but `trusted` in the sandbox.
@@ -100,7 +100,7 @@ class SandboxedTemplates:
     async def _study(self, text: str, model: str | None) -> _Template:
         key = sha256(text.encode(errors="surrogatepass")).digest()
         if (study := self._studies.get(key)) is None:
-            with _naming(model):
+            with naming(model):
                 takes_parts, variables = await in_turn(
                     current_tenant(), lambda budget: SANDBOX.run(_STUDY, text, **budget), FULL
                 )
@@ -130,7 +130,7 @@ class SandboxedTemplates:
             return await run_stand_in(False)
         except _Variables as given:
             variables = given.args[0]
-        with _naming(template.model):
+        with naming(template.model):
             job = partial(render, template.text, variables)
             text = await in_turn(current_tenant(), job, FULL)
         return await run_stand_in(text)
@@ -165,7 +165,7 @@ FILTERS[_HOOK] = _text_or_variables
 
 
 @contextmanager
-def _naming(model: str | None) -> Iterator[None]:
+def naming(model: str | None) -> Iterator[None]:
     try:
         yield
     except JobError as error:

@@ -22,8 +22,10 @@ from adapter_server.bridge.frontend.http.decisions import decide_with_own_templa
 from adapter_server.bridge.frontend.http.engine_routes import engine_router
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
+from adapter_server.bridge.frontend.http.rerank_routes import rerank_router
 from adapter_server.bridge.frontend.http.stats import mend_stats
 from adapter_server.bridge.frontend.http.tenants import separate_tenants
+from adapter_server.bridge.frontend.http.vector_routes import vector_router
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.bridge.frontend.startup.flags import inference_keys
 from adapter_server.http.access import AccessControl
@@ -102,6 +104,8 @@ def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
         key_router(manager.catalog.keys, manager.changes, access, base_name, lambda: pauses.state),
         activation_router(running.activations.compute),
         classify_router(running),
+        vector_router(running),
+        rerank_router(running),
         console_router(),
     ]
 

@@ -1,59 +1,70 @@
-"""`POST /classify`."""
+"""`POST /classify` and `POST /v1/moderations`."""
 
-import time
-import uuid
 from typing import Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel, Field
-from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
-from adapter_server.bridge.frontend.classify import Classifier
-from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.bridge.frontend.http.reading_routes import Addressed, ListReply, Usage, posted
+from adapter_server.bridge.frontend.reading.classifier import Classifier
 from adapter_server.bridge.frontend.startup.engine import Running
-from adapter_server.classification import Classification, ClassifyQuery
-from adapter_server.http.context import current_context
-from adapter_server.http.routers import documented, own_router, parsed
+from adapter_server.http.routers import own_router
+from adapter_server.queries.classification import Classification, ClassifyQuery
+from adapter_server.queries.moderation import Categories, Moderation
+from adapter_server.queries.reading import Many, Reading
+from adapter_server.serving.lease import Lease
 
 
-class ClassifyBody(ClassifyQuery):
-    model: str | None = None
-    user: str | None = None
-    request_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+class ClassifyBody(ClassifyQuery, Addressed, extra="forbid"):
+    pass
 
 
-class Usage(BaseModel):
-    prompt_tokens: int
-    total_tokens: int
-    completion_tokens: Literal[0] = 0
-
-
-class ClassifyReply(BaseModel):
-    id: str
-    object: Literal["list"] = "list"
-    created: int = Field(default_factory=lambda: int(time.time()))
-    model: str
+class ClassifyReply(ListReply):
     data: list[Classification]
-    usage: Usage
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ModerateBody(Reading, Addressed, extra="forbid"):
+    input: str | Many[str] | Many[_TextPart] = Field(
+        min_length=1, description="A text, a list of texts, or the parts of one text."
+    )
+
+    @property
+    def inputs(self) -> list[str]:
+        if isinstance(self.input, str):
+            return [self.input]
+        texts = [each if isinstance(each, str) else each.text for each in self.input]
+        return texts if isinstance(self.input[0], str) else ["\n".join(texts)]
+
+
+class ModerateReply(BaseModel):
+    id: str
+    model: str
+    results: list[Moderation]
 
 
 def classify_router(running: Running) -> APIRouter:
     router = own_router("Classifiers", prefix="")
 
-    @with_cancellation  # type: ignore[untyped-decorator]
-    async def answer(body: ClassifyBody, raw_request: Request) -> ClassifyReply:
-        lease = current_context.get().lease_on(body.model)
-        data, tokens = await Classifier(running, lease).classify(body)
-        usage = Usage(prompt_tokens=tokens, total_tokens=tokens)
-        return ClassifyReply(
-            id=f"classify-{body.request_id}", model=body.model or "", data=data, usage=usage
-        )
+    @posted(router, ["/classify"], ClassifyBody, ClassifyReply)
+    async def classify(body: ClassifyBody, lease: Lease) -> ClassifyReply:
+        """Score texts, pairs of texts or chats with a classifier or a reward model."""
+        classifier = Classifier(running, lease)
+        data, tokens = await classifier.classify(body, body.inputs, activates=body.use_activation)
+        id, usage = f"classify-{body.request_id}", Usage.of(tokens)
+        return ClassifyReply(id=id, model=body.model or "", data=data, usage=usage)
 
-    @router.post("/classify", openapi_extra=documented(ClassifyBody))
-    async def classify(request: Request) -> ClassifyReply | None:
-        """Score texts or chats with a classifier or a reward model."""
-        with as_vllm_errors():
-            reply: ClassifyReply | None = await answer(await parsed(request, ClassifyBody), request)
-            return reply
+    @posted(router, ["/v1/moderations"], ModerateBody, ModerateReply)
+    async def moderate(body: ModerateBody, lease: Lease) -> ModerateReply:
+        """Flag texts with a classifier, whose labels are the categories."""
+        classifier = Classifier(running, lease)
+        categories = Categories.of(classifier.classes, lease.who)
+        found, _ = await classifier.classify(body, body.inputs)
+        results = [categories.judge(each.probs) for each in found]
+        return ModerateReply(id=f"modr-{body.request_id}", model=str(lease), results=results)
 
     return router

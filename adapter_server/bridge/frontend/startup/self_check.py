@@ -3,12 +3,14 @@
 Each kind makes up adapters whose effect is known, and they must score a text as they claim.
 """
 
+import asyncio
 import logging
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from statistics import fmean
 
+import numpy as np
 import torch
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
@@ -20,6 +22,7 @@ from adapter_commons.kind import Claim
 from adapter_server.bridge.frontend.generation.request import stamped, without_placeholders
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, using
 from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.vectors import pooling_from, vector_in
 from adapter_server.kinds import KINDS
 
 logger = logging.getLogger(__name__)
@@ -52,6 +55,11 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
                     f"{FAILED}: {probe.what} would be answered wrongly "
                     f"({problem}); try without unusual engine options or with another vLLM{without}"
                 )
+    if not limits.heads_off and (problem := await _Trial(workers, _PROBE_TOKENS).check_pooling()):
+        raise StartupError(
+            f"{FAILED}: an embedder would be answered wrongly ({problem}); try without unusual "
+            "engine options or with another vLLM"
+        )
 
 
 class _Trial:
@@ -80,10 +88,29 @@ class _Trial:
         await self._workers.unload(probe)
         return problem
 
+    async def check_pooling(self) -> str | None:
+        """A mean over two positions must lie halfway between the vectors of each."""
+        tokens, last = self._tail, len(self._tail) - 1
+        cases = [(tokens, last - 1), (tokens, last), (tokens[:-1], last - 1)]
+        found = await asyncio.gather(*(self._pooled(*case) for case in cases))
+        if not all(found):
+            return "no vector came back"
+        mean, one, other = (np.frombuffer(each, np.float32) for each in found if each)
+        gap = np.linalg.norm(mean - (one + other) / 2) / np.linalg.norm(one)
+        return None if gap <= self._tolerance else f"its mean is off by {gap:.3g} of its length"
+
+    async def _pooled(self, tokens: list[int], first: int) -> bytes | None:
+        outputs = self._submit(tokens, _BASE, first, max_tokens=1)
+        return vector_in([output async for output in outputs][-1].outputs[0])
+
+    @property
+    def _tolerance(self) -> float:
+        config = self._config
+        return _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
+
     async def _compare(self, selection: Selection, claim: Claim) -> str | None:
         config, expected = self._config, self._of_base
-        tolerance = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
-        limits = [tolerance, _ONE_SCORE_FACTOR * tolerance]
+        limits = [self._tolerance, _ONE_SCORE_FACTOR * self._tolerance]
         head = self._aliases if claim is Claim.RENAMES_TOKENS else []
         if claim is Claim.ADDS_A_TOKEN:
             head = [config.get_vocab_size(), *self._head[1:]]
@@ -115,7 +142,7 @@ class _Trial:
         return [logprobs[token].logprob for token, logprobs in scored]
 
     def _submit(
-        self, tokens: list[int], selection: Selection, **options: int
+        self, tokens: list[int], selection: Selection, pools_from: int | None = None, **options: int
     ) -> AsyncGenerator[RequestOutput, None]:
         fresh, lora = uuid.uuid4().hex, self._workers.lora_request(selection)
         prompt, params = stamped(
@@ -125,6 +152,8 @@ class _Trial:
             "",
             self._config.max_model_len,
         )
+        if pools_from is not None:
+            params = pooling_from(params, pools_from, len(tokens))
         # Under data parallelism, an RPC returns only this rank's reply.
         outputs: AsyncGenerator[RequestOutput, None] = self._engine.generate(
             prompt, params, fresh, lora_request=lora, data_parallel_rank=0

@@ -1,6 +1,6 @@
 """Puts as many of our kernels into a CPU's worker as `--cpu-kernels` and the model allow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -109,12 +109,12 @@ class CpuBackend(Backend):
         if self._images:
             self._images.track(output)
 
-    def plan(self, step: Step, batch: Sequence[Any]) -> None:
+    def plan(self, step: Step, batch: Sequence[Any], pooled: Iterable[range]) -> None:
         if self._images:
             self._images.plan(*batch[:3])
         if self._direct:
             self._direct.step = step
-            self._direct.read = v1.read_rows(self.runner) if self._is_v1 else None
+            self._direct.read = v1.read_rows(self.runner, pooled) if self._is_v1 else None
 
     def through_modules(self) -> AbstractContextManager[Any]:
         return patch.object(self, "_direct", None)

@@ -1,6 +1,6 @@
 """Where our code runs inside the V1 model runner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -52,11 +52,14 @@ def mend_for_cpu(runner: Any) -> None:
     patches.V1_CLEAR.set(runner, lambda blocks: _clear_every_layer(runner, blocks))
 
 
-def read_rows(runner: Any) -> NDArray[np.int64] | None:
-    """Those of the step's hidden states that the runner will use, or None if it may use all."""
+def read_rows(runner: Any, pooled: Iterable[range]) -> NDArray[np.int64] | None:
+    """Those of the step's hidden states that are used, or None if all may be."""
     if runner.num_prompt_logprobs or runner.speculative_config or runner.is_pooling_model:
         return None
-    return np.asarray(runner.query_start_loc.np[1 : runner.input_batch.num_reqs + 1], np.int64) - 1
+    last = np.asarray(runner.query_start_loc.np[1 : runner.input_batch.num_reqs + 1], np.int64) - 1
+    # A request's only pooled row in a step is also its last.
+    more = [np.arange(rows.start, rows.stop) for rows in pooled if len(rows) > 1]
+    return np.union1d(last, np.concatenate(more)) if more else last
 
 
 def report_overflows(runner: Any, watch: OverflowWatch) -> None:

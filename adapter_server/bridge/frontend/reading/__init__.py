@@ -1,0 +1,1 @@
+"""Runs the adapters that read a text and generate none: classifiers, rerankers and embedders."""
