@@ -193,7 +193,11 @@ class Checkpoint:
 
     @cached_property
     def saved_config(self) -> dict[str, Any]:
-        """Its `config.json`, without Transformers' defaults. Empty if it has none."""
+        """Its `config.json`, if any, with `as_causal` and without Transformers' defaults."""
+        return self._config_file | self.as_causal
+
+    @cached_property
+    def _config_file(self) -> dict[str, Any]:
         from transformers import PreTrainedConfig
 
         try:
@@ -201,7 +205,7 @@ class Checkpoint:
             found = PreTrainedConfig.get_config_dict(self.source, **where)[0]
         except (OSError, ValueError):
             return {}
-        return {k: v for k, v in found.items() if k != "_commit_hash"} | self._as_causal(found)
+        return {key: value for key, value in found.items() if key != "_commit_hash"}
 
     @cached_property
     def sentence_folder(self) -> Path | None:
@@ -216,38 +220,52 @@ class Checkpoint:
         return folder
 
     @cached_property
+    def as_causal(self) -> dict[str, Any]:
+        """The settings with which an embedder, saved without a head, loads as a language model."""
+        edits: dict[str, Any] = {"tie_word_embeddings": True} if self.lacks_head else {}
+        return edits | ({"architectures": [self._causal_class]} if self._causal_class else {})
+
+    @cached_property
     def lacks_head(self) -> bool:
         """An embedder's files may have no output head. Its embedding then stands in for one."""
-        if not self.sentence_folder or self._plain_config_ties():
+        from transformers import CONFIG_MAPPING
+
+        saved, tie = self._config_file, "tie_word_embeddings"
+        if saved.get("model_type") not in CONFIG_MAPPING or not self.sentence_folder:
+            return False
+        if saved.get(tie, getattr(CONFIG_MAPPING[saved["model_type"]], tie, False)):
             return False
         try:
             return "lm_head.weight" not in map(bare, self._files)
         except OSError:
-            return True
+            return bool(self._causal_class)
 
-    def _plain_config_ties(self) -> bool:
-        from transformers import CONFIG_MAPPING
-
-        saved = self.settings("config.json")
-        known = (
-            CONFIG_MAPPING[saved["model_type"]]
-            if saved.get("model_type") in CONFIG_MAPPING
-            else None
-        )
-        return bool(saved.get("tie_word_embeddings", getattr(known, "tie_word_embeddings", False)))
-
-    def _as_causal(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The settings with which an embedder, saved without a head, loads as a language model."""
+    @cached_property
+    def _causal_class(self) -> str | None:
+        """The language model's class, if an embedder was saved as the one without a head."""
         from transformers.models.auto import modeling_auto as names
 
-        if not self.sentence_folder:
-            return {}
-        edits: dict[str, Any] = {"tie_word_embeddings": True} if self.lacks_head else {}
-        kind = config.get("model_type")
-        is_bare = config.get("architectures") == [names.MODEL_MAPPING_NAMES.get(kind)]
-        if is_bare and (causal := names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)):
-            edits["architectures"] = [causal]
-        return edits
+        kind = self._config_file.get("model_type", "")
+        is_bare = self._config_file.get("architectures") == [names.MODEL_MAPPING_NAMES.get(kind)]
+        causal = names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        return causal if is_bare and self.sentence_folder else None
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether Transformers has it, as a class that generates."""
+        return hasattr(self._skeleton, "generate")
+
+    @property
+    def has_bare_names(self) -> bool:
+        """Whether it is an embedder whose tensors' names lack `bare_prefix`."""
+        if not (self.sentence_folder and self.is_language_model):
+            return False
+        model: Any = self._skeleton
+        names = {module: name for name, module in model.base_model.named_modules()}
+        try:
+            return f"{names.get(model.get_input_embeddings())}.weight" in self._files
+        except OSError:
+            return bool(self._causal_class)
 
     @property
     def bare_prefix(self) -> str:

@@ -12,6 +12,8 @@ SLOTS_KEY, SCHEDULER_KEY = "adapter_server", "adapter_server_scheduler"
 ROOM_KEY = "adapter_server_room"
 # And the value of `--cpu-kernels`.
 CPU_KERNELS_KEY = "adapter_server_cpu_kernels"
+# And, only for an embedder that was saved without its head, what its weights' names lack in front.
+NAME_PREFIX_KEY = "adapter_server_name_prefix"
 # In GPT-2's config: the place of `scale_attn_by_inverse_layer_idx`, which vLLM refuses.
 SCALES_BY_LAYER = "adapter_server_scales_by_layer"
 # In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.

@@ -98,6 +98,10 @@ RENDER_THREADS = Patch(
 TAKES_LORA = Patch(
     "config:ModelConfig._model_info", "It refuses LoRA on GPT-2, Falcon and Bloom.", since="0.33"
 )
+SENTENCE_SETTINGS = Patch(
+    "config:ModelConfig._get_encoder_config()",
+    "It ends the context at an embedder's `max_seq_length`, and an adapter may have a longer one.",
+)
 IMAGE_CACHE = Patch(
     "multimodal.cache.factories:_get_cache_type(vllm_config)",
     "An image goes to the engine only with its first request, which may wait or be refused here.",

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader.utils import get_model_cls
 
 from adapter_server.bridge.contract import worker as patches
+from adapter_server.bridge.messages import NAME_PREFIX_KEY
 
 _NAME, _BIAS = "name_in_checkpoint", "e_score_correction_bias"
 # A call that returns one of these has only looked at a tensor's description.
@@ -19,20 +20,27 @@ _DESCRIPTIONS = (torch.Size, torch.dtype, torch.device, int)
 
 @contextmanager
 def noting_unread_weights(config: Any) -> Iterator[set[str]]:
-    """Load the model within it. `config` is the `ModelConfig`."""
+    """Load the model within it. `config` is the `VllmConfig`."""
     watches: list[_Watch] = []
     unread: set[str] = set()
+    prefix = config.additional_config.get(NAME_PREFIX_KEY, "")
 
     def load_watched(load: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         # A draft model of the same class loads second.
         watches.append(watch := _Watch(set() if watches else unread))
         with watch:
-            loaded = load(model, _renamed(model, watch.tagged(weights)), *args, **kwargs)
+            named = _renamed(model, _prefixed(prefix, watch.tagged(weights)))
+            loaded = load(model, named, *args, **kwargs)
             adopted = set(_adopt_routing_biases(model, watch.routing_biases))
         return loaded and loaded | adopted
 
-    with patches.LOAD_WEIGHTS.during(get_model_cls(config), load_watched):
+    with patches.LOAD_WEIGHTS.during(get_model_cls(config.model_config), load_watched):
         yield unread
+
+
+def _prefixed(prefix: str, weights: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, weight in weights:
+        yield name if name.startswith((prefix, "lm_head.")) else prefix + name, weight
 
 
 def _renamed(model: Any, weights: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -31,7 +31,7 @@ from adapter_server.proof.subjects import What
 _DROPPED = re.compile(
     r"model(_weights|_loader_extra_config)?|served_model_name|(.*_)?tokenizer.*|tokens_only"
     r"|(code_)?revision|hf_.*|download_dir|(load|config)_format|safetensors_.*|ignore_patterns"
-    r"|trust_remote_code|max_model_len|seed|(allow_deprecated_)?quantization(_config)?"
+    r"|trust_remote_code|runner|max_model_len|seed|(allow_deprecated_)?quantization(_config)?"
     r"|kv_cache_(dtype.*|memory_bytes)|num_gpu_blocks_override|.*data_parallel_.*|nnodes"
     r"|node_rank|master_.*|.*_(transfer|events|manager)_config|kv_offloading_.*|allowed_.*"
     r"|.*generation_config|logits_processors|logprobs_mode|max_logprobs|watermark_config"

@@ -1,5 +1,6 @@
 """The steps from flags to a checked engine with its adapters, for the server and for Python."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_client import CollectorRegistry
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.entry import build_async_engine_client_from_engine_args
 from vllm.multimodal.cache import factories as caches
 
@@ -33,11 +33,12 @@ from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
 from adapter_server.bridge.frontend.startup import defaults
 from adapter_server.bridge.frontend.startup.config_edits import edit_config
+from adapter_server.bridge.frontend.startup.embedder_base import WholeContextArgs
 from adapter_server.bridge.frontend.startup.model import in_one_line, load_model_config
 from adapter_server.bridge.frontend.startup.self_check import self_check
 from adapter_server.bridge.frontend.startup.weights import check_weights_are_used
 from adapter_server.bridge.head_start import use_head_start
-from adapter_server.bridge.messages import SCHEDULER_KEY
+from adapter_server.bridge.messages import NAME_PREFIX_KEY, SCHEDULER_KEY
 from adapter_server.kinds import check_room
 from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Verdict
@@ -48,6 +49,7 @@ from adapter_server.startup import preflight
 from adapter_server.startup.base_weights import WeightsAtStart
 from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
 
+logger = logging.getLogger(__name__)
 _EXIT_SECONDS = 30
 _SCHEDULER = "adapter_server.bridge.scheduler.containment.make_scheduler"
 Step = Callable[[str], AbstractContextManager[None]]
@@ -111,6 +113,8 @@ async def start(
         checkpoint = defaults.describe_base_model(args, config).checkpoint
         given, limits = _plan(args, config, stored, found.sizes, scratch)
         flags = defaults.engine_flags(args, config, limits)
+        if checkpoint.has_bare_names:
+            flags.additional_config[NAME_PREFIX_KEY] = f"{checkpoint.bare_prefix}."
     before_engine(flags)
     proof = await prove(args, config, limits, folder.catalog.verdicts, step)
     edit_config(flags, config, proof.remedy)
@@ -125,6 +129,8 @@ async def start(
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)
+        if base.checkpoint.lacks_head:
+            logger.info("The base model has no output head, so it embeds and generates no text")
         checker = Checker(base, await weights.loaded(folder.catalog.starts), limits, workers)
         manager = AdapterManager(folder, checker, workers, Stats(metrics))
         if args.keep_packed_loras and (form := await workers.packed_form()):
@@ -171,7 +177,7 @@ def _plan(
     return given, limits
 
 
-class _EngineArgs(AsyncEngineArgs):
+class _EngineArgs(WholeContextArgs):
     def create_model_config(self) -> Any:
         config = super().create_model_config()
         if patches.TAKES_LORA.applies and self.enable_lora:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.logger import configure_logging_from_args
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -20,6 +19,7 @@ from vllm.platforms import current_platform
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.frontend.startup.config_edits import complete_overrides
+from adapter_server.bridge.frontend.startup.embedder_base import WholeContextArgs, adapt_flags
 
 logger = logging.getLogger(__name__)
 # vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
@@ -37,18 +37,19 @@ def load_model_config(args: Namespace) -> Any:
     """vLLM's `ModelConfig`, without an engine."""
     configure_logging_from_args(args)
     watch_vllm_log()
+    adapt_flags(args)
     with _import_failures() as failures:
         try:
-            config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+            config = WholeContextArgs.from_cli_args(args).create_model_config()
             if args.hf_overrides:
                 args.hf_overrides = complete_overrides(args, config)
-                config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+                config = WholeContextArgs.from_cli_args(args).create_model_config()
             if args.max_model_len in (None, -1) and (
                 limit := min(_rope_limits(config), default=None)
             ):
                 logger.info("The context is %d tokens, since the model %s", *limit)
                 args.max_model_len = limit[0]
-                config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+                config = WholeContextArgs.from_cli_args(args).create_model_config()
             if config.is_multimodal_model and not find_spec("torchvision"):
                 _try_processor(config)
         except Exception as error:  # Each config class fails in its own way.
@@ -62,6 +63,11 @@ def load_model_config(args: Namespace) -> Any:
             raise StartupError(
                 f"the base model {args.model!r} cannot be set up: {cause}"
             ) from error
+    if args.runner == "pooling":
+        raise StartupError(
+            "--runner pooling is not supported: even an embedder runs as a causal language model "
+            "here; leave it out, or use plain `vllm serve`"
+        )
     if config.runner_type != "generate" or config.is_encoder_decoder:
         raise StartupError(
             f"{args.model!r} would not run as a causal language model (see --runner); serve "
