@@ -6,12 +6,13 @@ import { adapterAmong, contentOf, filesIn, lacksItsTop } from "./folders.js";
 import { adapterLink, notify, refresh } from "./pages.js";
 import { caller } from "./session.js";
 
+const OPTIONS = ["task", "scale", "label_names", "problem_type", "value_head", "pooling", "normalize"];
 const dialog = find("#add-dialog");
 const form = find("form", dialog);
 const refusal = find(".refusal", dialog);
 const submit = find(".primary", form);
 const progress = find("progress", form);
-let files = [];
+let files = new Map();
 let suggestedName = "";
 // The adapter that the form says it will replace, or null.
 let announced = null;
@@ -27,7 +28,7 @@ find("#folder").onchange = ({ target }) => {
 form.source.oninput = forgetFolder;
 form.adapter.onchange = form.stage.onchange = () => lookUp().catch(() => {});
 // Only an upload can be called off. The server goes on with a source, and the result is reported.
-dialog.onclose = () => files.length && adding?.abort();
+dialog.onclose = () => files.size && adding?.abort();
 
 const bringsFiles = (event) => event.dataTransfer.types.includes("Files");
 addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
@@ -82,24 +83,25 @@ function announce(present) {
   announced = present;
   const replaces = present?.version && !form.stage.checked;
   const effect = replaces ? `This replaces its version ${present.version} for all requests.` : "This adds a version to it.";
-  setText(find("#replaces"), present ? `${present.name} exists. ${effect}` : "");
+  const caution = replaces && present.pooling ? " The new vectors will not fit an index of the old ones, so stage it and build a new index first." : "";
+  setText(find("#replaces"), present ? `${present.name} exists. ${effect}${caution}` : "");
   setText(submit, replaces ? "Replace" : "Add");
 }
 
 async function send(etag) {
   const route = api.adapterRoute(form.adapter.value.trim());
-  const filled = ["task", "scale", "label_names", "problem_type", "value_head"].map((name) => form[name]).filter(({ value }) => value.trim());
-  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
+  const filled = OPTIONS.map((name) => form[name]).filter(({ value }) => value.trim());
+  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : name === "normalize" ? value === "true" : value]);
   if (form.stage.checked) options.push(["activate", false]);
   const source = form.source.value.trim();
-  if (!files.length && !source) throw new Error("there is nothing to add; give a folder or a source");
+  if (!files.size && !source) throw new Error("there is nothing to add; give a folder or a source");
   const { signal } = (adding = new AbortController());
   find("fieldset", form).disabled = true;
   progress.hidden = false;
   try {
-    if (!files.length) return await api.call(route, { method: "PUT", body: { source, ...Object.fromEntries(options) }, etag });
+    if (!files.size) return await api.call(route, { method: "PUT", body: { source, ...Object.fromEntries(options) }, etag });
     const upload = new FormData();
-    for (const file of files) upload.append("files", await contentOf(file), file.name);
+    for (const [name, file] of files) upload.append("files", await contentOf(file), name);
     for (const option of options) upload.append(...option);
     return await api.upload(route, upload, { etag, signal, onProgress: (share) => (progress.value = share) });
   } catch (error) {
@@ -126,8 +128,8 @@ function open() {
 }
 
 function forgetFolder() {
-  files = [];
-  setText(find("#chosen"), "Drop the folder that PEFT saved");
+  files = new Map();
+  setText(find("#chosen"), "Drop the folder that PEFT or sentence-transformers saved");
 }
 
 function choose(found) {
@@ -143,6 +145,6 @@ function choose(found) {
   form.source.value = "";
   setText(refusal, "");
   const hint = lacksItsTop(found, folder, files) ? ". If its tokenizer lies in the folder above, give that folder" : "";
-  setText(find("#chosen"), `${folder} ${files.map((file) => file.name).sort().join(", ")}${hint}`);
+  setText(find("#chosen"), `${folder} ${[...files.keys()].sort().join(", ")}${hint}`);
   form.adapter.onchange();
 }

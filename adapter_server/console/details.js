@@ -1,7 +1,7 @@
 // One adapter: its versions side by side, the changes to them, and its history.
 
 import * as api from "./api.js";
-import { confirming, counted, element, find, formatCount, formatTime, kindLabel, redraw, setText, versionNames } from "./dom.js";
+import { confirming, counted, element, find, formatCount, formatTime, kindLabel, redraw, setText, vectorFacts, versionNames } from "./dom.js";
 import { refreshHistory } from "./history.js";
 import { change } from "./pages.js";
 
@@ -84,7 +84,7 @@ function card(adapter, { version, kind, digest, created_at: createdAt, origin, s
     element("p", { className: "use" }),
     ...Object.entries(labels).map(([key, text]) => element("p", {}, element("span", { className: "quiet" }, `${key}: `), text)),
     element("p", { className: "quiet fill" }, `${kindLabel(kind)} ${digest.slice(0, 12)}, added ${formatTime(createdAt)} by ${addedBy ?? origin}${source ? ` from ${source}` : ""}`),
-    element("label", { className: "changes" }, "Share in a split, %", input),
+    ...(adapter.pooling || kind === "embedder" ? [] : [element("label", { className: "changes" }, "Share in a split, %", input)]),
     element("div", { className: "bar changes" }, ...actions.filter(Boolean)),
   );
   made.dataset.version = version;
@@ -94,7 +94,7 @@ function card(adapter, { version, kind, digest, created_at: createdAt, origin, s
 function controls(adapter) {
   const { name, traffic } = adapter;
   const split = async () => {
-    const shares = [...find("#versions").children].map((each) => [each.dataset.version, find("input", each).valueAsNumber || 0]);
+    const shares = [...find("#versions").querySelectorAll("input")].map((input) => [input.closest("article").dataset.version, input.valueAsNumber || 0]);
     const reply = await send(adapter, "PATCH", "", { traffic: Object.fromEntries(shares) });
     return Object.keys(reply.traffic).length ? `The traffic of ${name} is split.` : `Version ${reply.version} has all the traffic.`;
   };
@@ -104,10 +104,11 @@ function controls(adapter) {
     location.hash = "#adapters";
     return dropped.length ? `Removed ${name}. This deleted ${versionNames(name, dropped)}.` : `Removed ${name}.`;
   };
+  const whyNoSplit = `An embedder is never split, since vectors of two versions must not share an index. Build a new index with ${name}@N, and then promote that version.`;
   return [
-    button("Apply shares", null, split, "primary"),
+    ...(adapter.pooling ? [] : [button("Apply shares", null, split, "primary")]),
     ...(Object.keys(traffic).length ? [button("End split", null, endSplit)] : []),
-    element("span", { className: "fill" }),
+    element("p", { className: "quiet fill" }, adapter.pooling ? whyNoSplit : ""),
     dangerous("Remove", "Confirm: remove every version", remove),
   ];
 }
@@ -131,6 +132,7 @@ function facts(adapter) {
     adapter.has_tokenizer && "its own tokenizer",
     adapter.vocabulary && `${formatCount(adapter.vocabulary)} token ids`,
     adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
+    ...vectorFacts(adapter),
     adapter.is_text_only && "for text alone",
     adapter.keep_loaded && "kept loaded",
     adapter.is_transient && "a transient load on one replica",

@@ -61,9 +61,12 @@ export const tableRow = (...cells) =>
 export const formatTime = (seconds) => new Date(1000 * seconds).toLocaleString();
 export const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
-const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embedding: "Embedding table", token_rows: "Token rows", classifier: "Classifier", pair: "Pair" };
+const KINDS = { lora: "LoRA", soft_prompt: "Soft prompt", prefix: "Prefix", embedding: "Embedding table", token_rows: "Token rows", classifier: "Classifier", embedder: "Embedder", pair: "Pair" };
 export const kindLabel = (kind) => KINDS[kind] ?? kind ?? "";
 export const formatCount = (number) => number.toLocaleString("en");
 export const counted = (number, noun) => `${formatCount(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const vectorFacts = ({ pooling, dimensions, prompt_names: prompts }) =>
+  [pooling && `${pooling} pooling`, dimensions && counted(dimensions, "dimension"), prompts?.length && `saved prompts: ${prompts.join(", ")}`].filter(Boolean);
 
 export const versionNames = (name, numbers) => numbers.map((number) => `${name}@${number}`).join(", ");

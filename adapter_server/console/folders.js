@@ -13,16 +13,26 @@ const SHARED = [
   ...[...TOKENIZER, ...TEMPLATES, ...SWIFT, "generation_config.json"],
   ...["config.json", "adapter_server.json", "chat_template.json", "preprocessor_config.json"],
 ];
+const MODULES = "modules.json";
+// What sentence-transformers saves. It names each later module's subfolder after its place and type.
+const SENTENCE = [
+  ...[MODULES, "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json", "1_LogitScore/config.json"],
+  ...["2_Dense/config.json", "2_Dense/model.safetensors", "2_Normalize/config.json"],
+  ...["3_Dense/config.json", "3_Dense/model.safetensors", "3_Normalize/config.json"],
+  ...["4_Dense/config.json", "4_Dense/model.safetensors", "4_Normalize/config.json"],
+  ...["5_Dense/config.json", "5_Dense/model.safetensors", "5_Normalize/config.json"],
+];
 // What the server reads of an upload. A checkpoint's optimiser state stays here.
-const UPLOADED = [CONFIG, "adapter_model.safetensors", "adapters.safetensors", "value_head.safetensors", ...SHARED];
+const UPLOADED = [CONFIG, "adapter_model.safetensors", "adapters.safetensors", "value_head.safetensors", ...SHARED, ...SENTENCE];
 const SHARD = /^adapter_model-\d{5}-of-\d{5}\.safetensors$/;
 // Other weights are sent empty, so that the server can name them.
 const WEIGHTS = /^(?!.*(training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp))\w[\w.-]*\.(safetensors|bin|pt|pth|ckpt)$/;
 const MAX_OTHER_WEIGHTS = 8;
-// A run's folder, its checkpoint, and the checkpoint's templates.
+// A run's folder, its checkpoint, and the checkpoint's templates and modules.
 const MAX_DEPTH = 3;
 
 // `found` has a path and a file for each. As on the server, the topmost adapter counts, if it is alone.
+// Gives its folder, and its files by the names that the server knows them by.
 export function adapterAmong(found) {
   const folders = found.filter(([, file]) => file.name === CONFIG).map(([path]) => path.slice(0, -CONFIG.length));
   const depth = (folder) => folder.split("/").length;
@@ -38,10 +48,14 @@ export function adapterAmong(found) {
   const inside = (top) => new Map(found.filter(([path]) => path.startsWith(top)).map(([path, file]) => [path.slice(top.length), file]));
   const own = inside(folder);
   const above = inside(folder.replace(/[^/]*\/$/, ""));
+  if (above.has(MODULES) && !own.has(MODULES)) {
+    throw new Error(`sentence-transformers saved it, but its adapter lies in ${folder}; move that subfolder's files up, beside ${MODULES}`);
+  }
   const isRead = (name) => UPLOADED.includes(name) || SHARD.test(name) || (name === "trainer_state.json" && own.has("value_head.safetensors"));
   const others = [...own.keys()].filter((name) => !isRead(name) && WEIGHTS.test(name)).slice(0, MAX_OTHER_WEIGHTS);
   const shared = wantedFromAbove(own).filter((name) => above.has(name));
-  return [folder, [...[...own.keys()].filter(isRead).map((name) => own.get(name)), ...shared.map((name) => above.get(name)), ...others.map((name) => new File([], name))]];
+  const read = [...own].filter(([name]) => isRead(name));
+  return [folder, new Map([...read, ...shared.map((name) => [name, above.get(name)]), ...others.map((name) => [name, new File([], name)])])];
 }
 
 // PEFT's model card or a trainer's arguments lie at the top of each save.
@@ -57,7 +71,7 @@ function wantedFromAbove(own) {
 export function lacksItsTop(found, folder, files) {
   const names = found.map(([path]) => path.slice(folder.length));
   const isAlone = found.every(([path]) => path.startsWith(folder));
-  return Boolean(folder) && isAlone && !isWholeSave(names) && !files.some((file) => TOKENIZER.includes(file.name));
+  return Boolean(folder) && isAlone && !isWholeSave(names) && !TOKENIZER.some((name) => files.has(name));
 }
 
 // A trainer's other arguments stay here, since they may hold its token for the Hub.

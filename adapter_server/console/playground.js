@@ -1,7 +1,8 @@
-// One prompt, streamed side by side from the base model and chosen adapters.
+// One prompt, answered side by side by the base model and chosen adapters.
 
 import * as api from "./api.js";
 import { element, find, setText, setUsable } from "./dom.js";
+import { RERANK, offerPrompts, rank, rankingRequest } from "./ranking.js";
 import { caller } from "./session.js";
 
 // A browser opens six connections to a server. Further columns would wait, and show false timings.
@@ -15,6 +16,8 @@ const columns = new Map();
 // Each column's request. Only the one that is in here may write into its column.
 const runs = new Map();
 
+const isRanking = () => form.route.value === RERANK;
+
 export function refresh() {
   if (!columns.size) find(".dismiss", addColumn(caller.base_model)).remove();
 }
@@ -23,9 +26,11 @@ form.onsubmit = (event) => {
   event.preventDefault();
   for (const [model, column] of columns) run(model, column);
 };
-form.prompt.onkeydown = ({ key, ctrlKey, metaKey }) => {
+form.prompt.onkeydown = form.texts.onkeydown = ({ key, ctrlKey, metaKey }) => {
   if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
 };
+form.route.onchange = showRoute;
+showRoute();
 find("#stop").onclick = () => runs.forEach((each) => each.abort());
 setUsable(find("#stop"), false);
 
@@ -50,6 +55,21 @@ chooser.model.onfocus = chooser.model.oninput = async () => {
   find("#suggestions").replaceChildren(...page.data.map(({ name }) => element("option", { value: first + name })));
 };
 
+// A field that is disabled is not required.
+function showRoute() {
+  find("#playground-page").classList.toggle("is-ranking", isRanking());
+  setText(find("#asked"), isRanking() ? "Query" : "Prompt");
+  form.texts.disabled = !isRanking();
+  form.tokens.disabled = form.temperature.disabled = isRanking();
+}
+
+// What the model is now. If that is not known, its request will say why.
+async function cardOf(model, column, signal) {
+  const card = await api.call(`models/${encodeURIComponent(model)}`, { signal }).catch(() => ({}));
+  if (card.id) await offerPrompts(column, card, signal).catch(() => {});
+  return card;
+}
+
 function addColumn(model) {
   const column = find("#column").content.firstElementChild.cloneNode(true);
   column.ariaLabel = model;
@@ -63,14 +83,20 @@ function addColumn(model) {
   find(".copy", column).onclick = () => copyCurl(model, column);
   columns.set(model, column);
   find("#columns").append(column);
+  cardOf(model, column).then(({ pooling }) => {
+    // An embedder answers nothing else. A base model that embeds may generate too.
+    if (!pooling || model === caller.base_model) return;
+    form.route.value = RERANK;
+    showRoute();
+  });
   return column;
 }
 
-// The route and the body. A name may have become a classifier since the last run.
-async function requestFor(model, signal) {
+// The route and the body. A name may have become another kind since the last run.
+function requestFor(model, card, column) {
+  if (isRanking()) return rankingRequest(model, column, form);
   const text = form.prompt.value;
   const messages = form.route.value === "completions" ? undefined : [{ role: "user", content: text }];
-  const card = await api.call(`models/${encodeURIComponent(model)}`, { signal }).catch(() => ({}));
   if (card.classes) return [CLASSIFY, { model, ...(messages ? { messages } : { input: text }) }];
   const sampling = { max_tokens: form.tokens.valueAsNumber, temperature: form.temperature.valueAsNumber };
   return [form.route.value, { model, ...(messages ? { messages } : { prompt: text }), ...sampling }];
@@ -88,7 +114,7 @@ async function run(model, column) {
   const own = new AbortController();
   runs.set(column, own);
   setUsable(find("#stop"), true);
-  for (const part of [".answer", ".refusal", ".timings", ".curl", ".copied"]) setText(find(part, column), "");
+  for (const part of [".answer", ".ranking", ".refusal", ".timings", ".curl", ".copied"]) setText(find(part, column), "");
   const failure = await answer(model, column, own.signal).catch((error) => error);
   if (runs.get(column) !== own) return;
   runs.delete(column);
@@ -98,7 +124,13 @@ async function run(model, column) {
 }
 
 async function answer(model, column, signal) {
-  const [route, body] = await requestFor(model, signal);
+  const card = await cardOf(model, column, signal);
+  if (isRanking()) {
+    // Most base models rank nothing, and their column cannot be dismissed. So that is said quietly.
+    const quietly = (error) => (model === caller.base_model && error.status === 400 ? error.message : Promise.reject(error));
+    return setText(find(".timings", column), await rank(model, card, column, form, signal).catch(quietly));
+  }
+  const [route, body] = requestFor(model, card, column);
   const started = performance.now();
   const elapsed = () => performance.now() - started;
   const streamed = route === CLASSIFY ? body : { ...body, stream: true, stream_options: { include_usage: true } };
@@ -130,7 +162,7 @@ async function copyCurl(model, column) {
   const variable = caller.needs_key && (caller.prefix ? "ADAPTER_SERVER_KEY" : KEY_VARIABLES[caller.role]);
   const key = variable ? ` -H "Authorization: Bearer $${variable}"` : "";
   const hint = variable ? `. It takes your key from $${variable}.` : "";
-  const [route, body] = await requestFor(model);
+  const [route, body] = requestFor(model, await cardOf(model, column), column);
   const json = quoted(JSON.stringify(body));
   const line = `curl ${quoted(api.url(route))}${key} -H 'Content-Type: application/json' -d ${json}`;
   try {

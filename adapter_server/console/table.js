@@ -1,7 +1,7 @@
 // One page of adapters. The server searches and pages, so the catalog's size does not matter here.
 
 import * as api from "./api.js";
-import { element, find, formatCount, isUsable, kindLabel, setText, setUsable } from "./dom.js";
+import { element, find, formatCount, isUsable, kindLabel, setText, setUsable, vectorFacts } from "./dom.js";
 import { adapterLink, refresh } from "./pages.js";
 
 const PAGE_SIZE = 50;
@@ -59,7 +59,7 @@ function show(adapters, replica) {
     const { requests, active, waiting } = adapter.use;
     const place = adapter.residency ?? "refused";
     const texts = [
-      kindLabel(adapter.kind),
+      kindLabel(adapter.kind) + (adapter.pooling ? ` (${adapter.pooling}, ${adapter.dimensions})` : ""),
       (adapter.is_transient ? "transient" : Object.keys(adapter.traffic).join(" + ")) || (adapter.version ?? (adapter.kind ? "staged" : "")),
       adapter.error && adapter.kind ? `${place}, has an error` : place,
       formatCount(requests),
@@ -68,6 +68,7 @@ function show(adapters, replica) {
       waiting || "",
     ];
     texts.forEach((text, column) => setText(row.line.cells[column + 1], text));
+    row.line.cells[1].title = vectorFacts(adapter).join(" · ");
     row.line.cells[3].dataset.place = adapter.error ? "refused" : place;
   });
 }

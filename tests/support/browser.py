@@ -38,7 +38,7 @@ def console(browser, url, key=None):
         picture(page)
         context.close()
     assert problems == []
-    own = tuple(f"{url}/{path}" for path in ("ui", "v1/", "classify"))
+    own = tuple(f"{url}/{path}" for path in ("ui", "v1/", "classify", "rerank"))
     assert all(sent.startswith(own) for sent in fetched)
 
 
@@ -81,14 +81,26 @@ def add_source(page, name, source):
 
 
 def try_in_playground(page, model, tokens=4):
-    page.get_by_role("link", name="Playground").click()
-    expect(page.get_by_role("article").first).to_be_visible()
-    page.get_by_label("Compare with").fill(model)
-    page.keyboard.press("Enter")
+    add_column(page, model)
     page.get_by_label("New tokens").fill(str(tokens))
     page.get_by_label("Prompt", exact=True).fill("Hello")
     page.keyboard.press("Control+Enter")
     return page.get_by_role("article", name=model, exact=True)
+
+
+def rank_in_playground(page, model, query, texts):
+    """The route must be the one that ranks."""
+    page.get_by_label("Query", exact=True).fill(query)
+    page.get_by_label("Texts, one a line").fill("\n\n".join(texts))
+    page.keyboard.press("Control+Enter")
+    return page.get_by_role("article", name=model, exact=True)
+
+
+def add_column(page, model):
+    page.get_by_role("link", name="Playground").click()
+    expect(page.get_by_role("article").first).to_be_visible()
+    page.get_by_label("Compare with").fill(model)
+    page.keyboard.press("Enter")
 
 
 def drop(page, folder):
