@@ -49,7 +49,7 @@ def add_trust_commands(commands: Any) -> None:
     )
     verify.add_argument("--model", help="the base model (the one that the adapter's config names)")
     verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")
-    verify.add_argument("--tolerance", type=float, help="the largest logprob difference to pass")
+    verify.add_argument("--tolerance", type=float, help="the largest difference to pass")
     add_url_flag(verify)
     add_inference_key_flags(verify)
     verify.set_defaults(run=_verify)

@@ -15,7 +15,7 @@ from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.store.files import digest_of
 from adapter_server.client.api import Json
 from adapter_server.kinds import read_adapter
-from adapter_server.trust.reference import read_config
+from adapter_server.trust.reference import read_config, unknown_base
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
 from prompt_adapter.prefix.reader import PEFT_TYPES as PREFIX_TYPES
 from prompt_adapter.soft.reader import MULTITASK
@@ -51,6 +51,12 @@ def digest_problems(
     ]
 
 
+def read_source(folder: Path, options: Options, card: Json, base_source: str) -> CanonicalAdapter:
+    """As the server would."""
+    base = _base_model(card, base_source, _cache_shape([read_config(folder)]))
+    return read_adapter(folder, base, options=options)
+
+
 def _holds_a_product(part: CanonicalAdapter, whole: CanonicalAdapter, base: BaseModel) -> bool:
     """The last bits of a matrix product depend on the CPU and on the number of threads."""
     if part.vocabulary > base.vocabulary:
@@ -71,7 +77,10 @@ def _cache_shape(configs: Sequence[Any]) -> CacheShape:
 
 
 def _base_model(card: Json, source: str, shape: CacheShape) -> BaseModel:
-    config = transformers.AutoConfig.from_pretrained(source).get_text_config()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source).get_text_config()
+    except (OSError, ValueError) as error:
+        raise unknown_base(source, error) from error
     return BaseModel(
         checkpoint=Checkpoint(source),
         served_names=(card["id"],),

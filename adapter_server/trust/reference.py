@@ -17,7 +17,9 @@ from adapter_server.proof.miniature import plain_kernels
 
 
 class Reference:
-    def __init__(self, source: str, folders: Sequence[Path], labels: int) -> None:
+    def __init__(
+        self, source: str, folders: Sequence[Path], labels: int, *, pools: bool = False
+    ) -> None:
         """In the class that `folders` were trained on. With `labels`, that is a classifier."""
         # It has the files that were saved beside a classifier.
         self._folder = folders[0]
@@ -26,14 +28,13 @@ class Reference:
         options = {"num_labels": labels} if labels else {}
         try:
             config = transformers.AutoConfig.from_pretrained(source)
-            self._model: Any = _auto_class(config, folders, labels).from_pretrained(
+            is_bare = pools and _is_headless(config, self._folder)
+            auto = transformers.AutoModel if is_bare else _auto_class(config, folders, labels)
+            self._model: Any = auto.from_pretrained(
                 source, dtype=torch.float32, **plain_kernels(config), **options
             )
         except (OSError, ValueError) as error:
-            raise RefusalError(
-                f"Transformers cannot load the base model {quote(source)} "
-                f"({type(error).__name__}); give --model"
-            ) from error
+            raise unknown_base(source, error) from error
         self._arguments: dict[str, Any] = {}
         self._base_pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
 
@@ -79,6 +80,19 @@ class Reference:
         return rows
 
     @torch.no_grad()
+    def hidden_states(self, tokens: Sequence[int]) -> torch.Tensor:
+        """`[len(tokens), width]`, after the last norm."""
+        ids = torch.tensor([tokens])
+        output = self._model(input_ids=ids, output_hidden_states=True, **self._arguments)
+        rows: torch.Tensor = output.hidden_states[-1][0, -len(tokens) :]
+        return rows
+
+    def drop_adapter(self) -> None:
+        if not self._model.active_peft_config.is_prompt_learning:
+            self._model.base_model.disable_adapter_layers()
+        self._model, self._arguments = self._model.get_base_model(), {}
+
+    @torch.no_grad()
     def class_logits(self, tokens: Sequence[int], pad: int | None) -> torch.Tensor:
         """`pad` is the padding token of the saved tokenizer, which training gives to the model."""
         if head := self._value_head:
@@ -91,6 +105,13 @@ class Reference:
             input_ids=torch.tensor([tokens]), **self._arguments
         ).logits
         return logits[0]
+
+
+def unknown_base(source: str, error: Exception) -> RefusalError:
+    return RefusalError(
+        f"Transformers cannot load the base model {quote(source)} ({type(error).__name__}); "
+        "give --model"
+    )
 
 
 def without_shards(folder: Path, scratch: Path) -> Path:
@@ -127,6 +148,14 @@ def _pad_token(folder: Path, of_tokenizer: int | None, of_base: int | None) -> i
     trained = next((token for token in choices if token is not None), None)
     token: int | None = saved("adapter_server.json").get("pad_token_id", trained)
     return token
+
+
+def _is_headless(config: Any, folder: Path) -> bool:
+    """Whether an embedder was trained on the model without its head, whose names are shorter."""
+    start = f"base_model.model.{transformers.MODEL_MAPPING[type(config)].base_model_prefix}."
+    keys = peft.load_peft_weights(str(folder), device="cpu")
+    is_causal = read_config(folder).task_type == "CAUSAL_LM"
+    return not is_causal and not any(key.startswith(start) for key in keys)
 
 
 def _auto_class(config: Any, folders: Sequence[Path], labels: int) -> Any:

@@ -16,6 +16,7 @@ from adapter_commons.errors import RefusalError
 from adapter_commons.identity.options import Options
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console
+from adapter_server.trust import vectors
 from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
 from adapter_server.trust.classifiers import ClassifierReport, class_logits, compare_logits
 from adapter_server.trust.digests import digest_problems
@@ -65,36 +66,54 @@ def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> No
     base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
     own = server.call("GET", f"/v1/models/{quote(args.name)}")
     # All requests go to one version, even during a split or a change.
-    model, classes = own.get("versions") or args.name, own.get("classes") or {}
-    # The labels' names are no part of the source, so the server's stand unless others are given.
-    options = Options.model_validate(classes | options.model_dump(exclude_none=True))
-    if any(folders[0].glob("value_head.*")) and not options.value_head:
-        options = options.model_copy(update={"value_head": "reward" if classes else "ignore"})
-    reference = Reference(base_source, folders, len(classes.get("label_names", ())))
-    speech = Speech(folders, base_source, None if classes else reference.end_tokens)
-    tolerance = _QUANTISED_TOLERANCE if card["quantization"] else TOLERANCES[card["dtype"]]
-    limit = (card["dtype"], tolerance if args.tolerance is None else args.tolerance)
-    digests = partial(digest_problems, own.get("digests", []), folders, options, card, base_source)
-    report: Report | ClassifierReport
-    if classes:
-        reference.adapt(folders, options)
-        logits = class_logits(server, model, reference, speech, args.prompt or PROMPTS)
-        report = compare_logits(*logits, *limit, digests())
-    else:
-        texts = {text: _complete(server, model, text) for text in args.prompt or PROMPTS}
-        chats = {text: _chat(server, model, text) for text in QUESTIONS if speech.can_chat}
-        choices = [*texts.values(), *chats.values()]
-        base_scores = _base_scores(reference, choices)
-        reference.adapt(folders, options)
-        rows = _without_banned(_rows(reference, choices), choices, folders, sorted(speech.ends))
-        problems = speech.problems(server, model, texts, chats) + digests()
-        report = _compare(choices, rows, base_scores, *limit, problems)
+    subject = vectors.Subject(server, own.get("versions") or args.name, own, card)
+    limit = _tolerance(subject) if args.tolerance is None else args.tolerance
+    verify = vectors.verify_encoder if vectors.is_encoder(folders, own) else _verify_with_peft
+    report = verify(subject, folders, options, base_source, args.prompt or PROMPTS, limit)
     if args.json:
         print(json.dumps(asdict(report), indent=2))
     else:
         _show(report)
     if not report.passed:
         sys.exit(1)
+
+
+def _tolerance(subject: vectors.Subject) -> float:
+    usual, quantised = TOLERANCES, _QUANTISED_TOLERANCE
+    if subject.card.get("pooling"):
+        usual, quantised = vectors.TOLERANCES, vectors.QUANTISED_TOLERANCE
+    return quantised if subject.base["quantization"] else usual[subject.base["dtype"]]
+
+
+def _verify_with_peft(
+    subject: vectors.Subject,
+    folders: Sequence[Path],
+    options: Options,
+    base_source: str,
+    prompts: Sequence[str],
+    tolerance: float,
+) -> Report | ClassifierReport:
+    server, model, classes = subject.server, subject.model, subject.card.get("classes") or {}
+    # The labels' names are no part of the source, so the server's stand unless others are given.
+    options = Options.model_validate(classes | options.model_dump(exclude_none=True))
+    if any(folders[0].glob("value_head.*")) and not options.value_head:
+        options = options.model_copy(update={"value_head": "reward" if classes else "ignore"})
+    reference = Reference(base_source, folders, len(subject.label_names))
+    speech = Speech(folders, base_source, None if classes else reference.end_tokens)
+    limit, served = (subject.base["dtype"], tolerance), subject.card.get("digests", [])
+    digests = partial(digest_problems, served, folders, options, subject.base, base_source)
+    if classes:
+        reference.adapt(folders, options)
+        logits = class_logits(server, model, reference, speech, prompts)
+        return compare_logits(*logits, *limit, digests())
+    texts = {text: _complete(server, model, text) for text in prompts}
+    chats = {text: _chat(server, model, text) for text in QUESTIONS if speech.can_chat}
+    choices = [*texts.values(), *chats.values()]
+    base_scores = _base_scores(reference, choices)
+    reference.adapt(folders, options)
+    rows = _without_banned(_rows(reference, choices), choices, folders, sorted(speech.ends))
+    problems = speech.problems(server, model, texts, chats) + digests()
+    return _compare(choices, rows, base_scores, *limit, problems)
 
 
 def _complete(server: Connection, name: str, text: str) -> Json:
@@ -188,7 +207,7 @@ def _compare(
     )
 
 
-def _show(report: Report | ClassifierReport) -> None:
+def _show(report: Report | ClassifierReport | vectors.VectorReport) -> None:
     console.print(str(report))
     verdict = "Passed." if report.passed else f"Failed: {'; and '.join(report.problems)}."
     console.print(verdict, style="green" if report.passed else "red", soft_wrap=True)

@@ -94,6 +94,9 @@ def describe_models_with(
             card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
             card.versions = str(lease)
             card.classes = msgspec.to_builtins(lease.selection.classes)
+            pooling = lease.selection.pooling
+            card.pooling = pooling and pooling.mode.value
+            card.normalize = pooling and pooling.normalizes
             return card
 
     # In front of vLLM's route, which stays for the OpenAPI schema.
