@@ -106,7 +106,7 @@ def against_our_base() -> list[str]:
 def against_stock() -> list[str]:
     loras = [f"{name}={adapters.folder(name)}" for name in adapters.names("lora")]
     with_loras = ["--enable-lora", "--max-loras", len(loras), "--lora-modules", *loras]
-    dtype = _quicker_dtype()
+    dtype = quicker_dtype()
     # OpenMP's own count, and our default.
     spinning = {dtype: [{"GOMP_SPINCOUNT": "300000"}], f"{dtype}, short spins": [{}]}
     with _results() as results:
@@ -121,7 +121,7 @@ def against_stock() -> list[str]:
 
 
 def against_prompt_embeds() -> list[str]:
-    dtype = _quicker_dtype()
+    dtype = quicker_dtype()
     peft = Peft(dtype)
 
     def rate(server: Ours, workload: Workload) -> float:
@@ -146,7 +146,7 @@ def against_llama_cpp() -> list[str]:
     return [results.table()]
 
 
-def _quicker_dtype() -> str:
+def quicker_dtype() -> str:
     """For vLLM and PEFT."""
     is_slow = not torch.cuda.is_available() and needs_widening(torch.bfloat16)
     return "float32" if is_slow else "bfloat16"
