@@ -64,6 +64,15 @@ def check_attention(folder: PeftFolder) -> None:
 
 
 def check_hidden_states(base: BaseModel) -> None:
+    checkpoint = base.checkpoint
+    if (
+        "AutoModel" in (checkpoint.saved_config.get("auto_map") or ())
+        and checkpoint.sentence_folder
+    ):
+        raise AdapterError(
+            "the base model embeds with code of its own, whose attention may be bidirectional; "
+            "run it with sentence-transformers"
+        )
     if base.model_type in _OTHER_HIDDEN_STATES:
         raise AdapterError(
             f"it reads the last hidden states, and for {base.model_type} vLLM's are not those of "

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from adapter_commons.errors import AdapterError, quote, reading_source
+from adapter_commons.errors import reading_source
 from adapter_commons.sources import peft_layout as layout
-from adapter_commons.sources.companions import adapter_files, other_weights
+from adapter_commons.sources.companions import adapter_files, check_above, other_weights
 
 
 def can_upload(source: Path) -> bool:
@@ -24,23 +24,15 @@ def files_of(source: Path) -> Iterator[dict[str, Path]]:
     with TemporaryDirectory() as scratch:
         with reading_source():
             files = adapter_files(source)
-            _check_has_modules(source, files)
+            if (source / layout.MODULES_FILE).is_file() and layout.MODULES_FILE not in files:
+                # PEFT's named adapter in a subfolder would be sent without its pooling.
+                check_above([layout.MODULES_FILE], layout.locate(source).name)
             contents = dict.fromkeys(other_weights(files), b"")
             contents |= {n: _template_settings(files[n]) for n in layout.SWIFT_FILES if n in files}
         for name, content in contents.items():
             files[name] = Path(scratch, name)
             files[name].write_bytes(content)
         yield files
-
-
-def _check_has_modules(source: Path, files: dict[str, Path]) -> None:
-    """PEFT puts a named adapter into a subfolder, which would be sent without its pooling."""
-    if (source / layout.MODULES_FILE).is_file() and layout.MODULES_FILE not in files:
-        raise AdapterError(
-            "sentence-transformers saved it, but its adapter lies in "
-            f"{quote(layout.locate(source).name)}; move that subfolder's files up, beside "
-            f"{layout.MODULES_FILE}"
-        )
 
 
 def _template_settings(file: Path) -> bytes:

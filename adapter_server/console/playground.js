@@ -66,7 +66,7 @@ function showRoute() {
 // What the model is now. If that is not known, its request will say why.
 async function cardOf(model, column, signal) {
   const card = await api.call(`models/${encodeURIComponent(model)}`, { signal }).catch(() => ({}));
-  if (card.id) await offerPrompts(column, card, signal).catch(() => {});
+  if (card.id) offerPrompts(column, card);
   return card;
 }
 

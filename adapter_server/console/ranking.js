@@ -6,15 +6,9 @@ import { counted, element, find, redraw } from "./dom.js";
 export const RERANK = "../rerank";
 const EMBED = "embeddings";
 
-// An adapter's description has those of its current version alone, and not every key may read it.
-async function savedPrompts({ versions }, signal) {
-  const adapter = await api.call(api.adapterRoute(versions.split("@")[0]), { signal }).catch((error) => (error.status ? {} : Promise.reject(error)));
-  return (versions === `${adapter.name}@${adapter.version}` && adapter.prompt_names) || [];
-}
-
 // A column's choice of saved prompts. Each choice is named after the prompt that it starts with.
-export async function offerPrompts(column, card, signal) {
-  const names = card.pooling && card.versions ? await savedPrompts(card, signal) : [];
+export function offerPrompts(column, card) {
+  const names = (card.pooling && card.prompt_names) || [];
   find(".prompts", column).hidden = !names.length;
   for (const choice of column.querySelectorAll(".prompts select")) {
     redraw(choice, names, () => [

@@ -1,5 +1,6 @@
 """The fields that all such queries share. They are vLLM's, but for `prompt_name`."""
 
+import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
@@ -11,7 +12,13 @@ Pair = tuple[str, str]
 
 class _Function(BaseModel, extra="allow"):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: dict[str, Any] = {}
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _parsed(cls, given: object) -> object:
+        """vLLM would drop arguments that are no JSON object, and a guard would not see them."""
+        return json.loads(given or "{}") if isinstance(given, str) else given
 
 
 class _ToolCall(BaseModel, extra="allow"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.crowd.requests import ACTIVATIONS, Request
+from benchmarks.crowd.requests import ACTIVATIONS, RERANK, Request
 
 # The status that stands for no reply at all.
 NO_REPLY = 599
@@ -39,6 +39,9 @@ def send(http: httpx.Client, request: Request, salt: str, key: str) -> Reply:
         return Reply(NO_REPLY, repr(error))
     if not reply.is_success:
         return Reply(reply.status_code, reply.text[:400])
+    if request.route == RERANK:
+        # Documents that nearly tie may swap places.
+        return Reply(200, [each["relevance_score"] for each in reply.json()["results"]])
     if "event-stream" not in reply.headers["Content-Type"]:
         return Reply(200, reply.json())
     events = [json.loads(x[6:]) for x in reply.text.split("\n") if x.startswith("data: {")]

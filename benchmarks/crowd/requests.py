@@ -1,4 +1,4 @@
-"""Draws whole requests for every generating route."""
+"""Draws whole requests for every route that runs the model."""
 
 import random
 from collections.abc import Sequence
@@ -15,10 +15,11 @@ from tests.support.server import as_prompt_embeds
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/inference/v1/generate"
 BATCH, RESPONSES, MESSAGES = f"{CHAT}/batch", "/v1/responses", "/v1/messages"
 SCORING, ACTIVATIONS, DECISIONS = "/generative_scoring", "/v1/activations", "/v1/systemone"
+EMBED, RERANK, CLASSIFY = READING = "/v1/embeddings", "/rerank", "/classify"
 # This one has no schema of its own, and takes the bodies of the first two.
 INVOCATIONS = "/invocations"
 _SHARES = {COMPLETIONS: 12, CHAT: 6, GENERATE: 3, RESPONSES: 2, MESSAGES: 2, BATCH: 1, SCORING: 1}
-_SHARES |= {ACTIVATIONS: 0.5, DECISIONS: 0.5}
+_SHARES |= {ACTIVATIONS: 0.5, DECISIONS: 0.5, EMBED: 3, RERANK: 1.5, CLASSIFY: 1}
 # A request without them runs to the end of the context, which takes long.
 _LENGTHS = ("max_tokens", "max_output_tokens", "sampling_params")
 _GRAMMARS = (
@@ -45,7 +46,7 @@ class Request:
     def is_repeatable(self) -> bool:
         """Whether it must give the same answer every time."""
         sampling = self.body.get("sampling_params") if self.route == GENERATE else self.body
-        if self.route in (SCORING, ACTIVATIONS) or not isinstance(sampling, dict):
+        if self.route in (SCORING, ACTIVATIONS, *READING) or not isinstance(sampling, dict):
             return True
         is_seeded = sampling.get("seed") not in (None, -1) and self.route != MESSAGES
         return is_seeded or sampling.get("temperature") == 0
@@ -91,6 +92,9 @@ _HINTS: dict[str, Hint] = {
     "token_ids": _tokens,
     "items": lambda rng: [_text(rng) for _ in range(rng.randint(1, 3))],
     "layers": _one_of([0], [1], [0, 1]),
+    "documents": lambda rng: [_text(rng) for _ in range(rng.randint(1, 3))],
+    "dimensions": _one_of(1, 16),
+    "prompt_name": _one_of("query", "document"),
     "format": _one_of("json"),
     "n": lambda rng: rng.choices((1, 2, 3, 18), (4, 8, 4, 1))[0],
     "min_tokens": _one_of(0, 1),
@@ -109,8 +113,11 @@ _HINTS: dict[str, Hint] = {
 
 
 class Requests:
-    def __init__(self, openapi: Schema, models: Sequence[str], seed: int) -> None:
-        self._rng, self._models = random.Random(seed), models
+    def __init__(
+        self, openapi: Schema, models: Sequence[str], readers: Sequence[str], seed: int
+    ) -> None:
+        """`readers` are the embedders, rerankers and classifiers."""
+        self._rng, self._models, self._readers = random.Random(seed), models, readers
         self._drawer = Drawer(openapi["components"]["schemas"], _HINTS, self._rng)
         self._schemas = {
             route: openapi["paths"][route]["post"]["requestBody"]["content"]["application/json"][
@@ -130,8 +137,9 @@ class Requests:
         for name, value in self._essentials(route).items():
             if name not in body or rng.random() < (0.98 if name in _LENGTHS else 0.85):
                 body[name] = value
-        # Its bytes cannot be compared within a tolerance.
+        # Their bytes cannot be compared within a tolerance.
         body.pop("format", None)
+        body.pop("encoding_format", None)
         if rng.random() < 0.04:
             body["soft_prompt"] = _rows(rng).tolist()
         is_invoked = route in (COMPLETIONS, CHAT) and rng.random() < 0.05
@@ -159,8 +167,10 @@ class Requests:
             MESSAGES: {"messages": _chat(rng), "max_tokens": length, "temperature": 0, **streams},
             GENERATE: {"sampling_params": self._engine_params() | sampling, **streams},
             ACTIVATIONS: {"prompt": _tokens(rng)[-8:]},
+            **{each: {"input": prompt} for each in (EMBED, CLASSIFY)},
         }
-        return {"model": rng.choice(self._models), **by_route.get(route, {})}
+        models = self._readers if route in READING else self._models
+        return {"model": rng.choice(models), **by_route.get(route, {})}
 
     def _engine_params(self) -> dict[str, Any]:
         """The schema leaves these open. Most have the names of a completion's fields."""

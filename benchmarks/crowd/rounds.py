@@ -13,7 +13,8 @@ from benchmarks.crowd.flood import flooding
 from benchmarks.crowd.loud import Call
 from benchmarks.crowd.replies import Reply, difference, send
 from benchmarks.crowd.requests import DECISIONS, Request, Requests
-from benchmarks.crowd.tenants import ADMIN_KEY, LOUD, Tenants
+from benchmarks.crowd.tenants import ADMIN_KEY, LOUD, Sources, Tenants
+from tests.support.embedders import PROMPTS, Embedders
 from tests.support.parity import every_model
 from tests.support.server import ONE_PROCESS
 from tests.support.zoo import TIGHT_FLAGS, Zoo
@@ -38,6 +39,20 @@ class Failure:
     detail: str
 
 
+def _readers(zoo: Zoo, hostile: dict[str, Path]) -> Sources:
+    """Embedders and rerankers, some of them with hostile values."""
+    made = Embedders(zoo.model, zoo.folder)
+    return {
+        "search": (made.add("search", prompts=PROMPTS, length=50), {}),
+        "average": (made.add("average", "mean", chat=False, dense=24, prompts=PROMPTS), {}),
+        "rank": (made.add_reranker("rank"), {}),
+        "rank-by-head": (made.add_reranker("rank-by-head", by_tokens=False), {}),
+        "prefix-vectors": (zoo.prompts.get("prefix", zoo.loras["qv"]), {"pooling": "mean"}),
+        "rare-vectors": (hostile["rare"], {"pooling": "mean"}),
+        "rare-last": (hostile["rare"], {"pooling": "lasttoken"}),
+    }
+
+
 class Rounds:
     """On a server with `FLAGS`, whose client has the admin key."""
 
@@ -48,8 +63,10 @@ class Rounds:
         # Every kind of adapter, pairs, and hostile values.
         models = [*every_model(zoo) * 2, "base", "base", *hostile, *pairs]
         self._server = server
-        self._requests = Requests(server.http.get("/openapi.json").json(), models, seed)
-        self.tenants = Tenants(server, zoo, zoo.loras | zoo.prompts | hostile, _CONTEXT, seed)
+        readers = _readers(zoo, hostile)
+        self._requests = Requests(server.http.get("/openapi.json").json(), models, [*readers], seed)
+        usual = {name: (folder, {}) for name, folder in (zoo.loras | zoo.prompts | hostile).items()}
+        self.tenants = Tenants(server, zoo, usual, readers, _CONTEXT, seed)
         # vLLM lists this route for every model, but has it for a few.
         if self._send(Request(DECISIONS, {"state": "a", "questions": {}}), "probe").status == 501:
             self._requests.leave_out(DECISIONS)

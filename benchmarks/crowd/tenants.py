@@ -14,19 +14,21 @@ from tests.support.zoo import Zoo
 ADMIN_KEY = "crowd-admin"
 CALM, LOUD = ("ant/", "bee/"), "loud/"
 _LOUD_CLIENTS = 4
+# By name: a folder, and the options that it is added with.
+Sources = dict[str, tuple[Path, dict[str, Any]]]
 
 
 class Tenants:
     def __init__(
-        self, server: Any, zoo: Zoo, folders: dict[str, Path], context: int, seed: int
+        self, server: Any, zoo: Zoo, served: Sources, more: Sources, context: int, seed: int
     ) -> None:
-        """Each calm tenant gets all of `folders`."""
+        """Each calm tenant gets all that the operator has `served`, and all three get `more`."""
         self._server, self._rng, admin = server, Random(seed), Client(server.url, ADMIN_KEY)
         self.keys = {t: admin.create_key(t[:-1], t, "manage").key for t in (*CALM, LOUD)}
-        self.keys[""], self._names = ADMIN_KEY, set(folders)
-        for tenant in CALM:
-            for name, folder in folders.items():
-                admin.add_adapter(tenant + name, folder)
+        self.keys[""], self._names = ADMIN_KEY, {*served, *more}
+        for tenant in ("", *CALM):
+            for name, (folder, options) in (served | more if tenant else more).items():
+                admin.add_adapter(tenant + name, folder, **options)
         admin.add_adapter(f"{LOUD}lora", zoo.loras["qv"])
         self._loud = Loud(LOUD, context, zoo.loras["qv"], Path(zoo.model), self._rng)
 

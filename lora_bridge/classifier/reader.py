@@ -71,6 +71,11 @@ def read_cross_encoder(
         rest, head = replace(whole, beside=whole.beside[:-1]), whole.beside[-1]
         tensors, classes = head.tensors, head.classes
         assert classes
+    elif base.checkpoint.lacks_head:
+        raise AdapterError(
+            "it scores by the logits of tokens, and the base model was saved without an output "
+            "head; serve it on the model that it was trained for"
+        )
     else:
         rest = read_rest(folder, base, options.model_copy(update=_NO_CLASSES))
         if max(tokens) >= (max(part.vocabulary for part in rest.stored) or base.vocabulary):

@@ -22,7 +22,8 @@ from tests.support.browser import (
     row,
     version,
 )
-from tests.support.embedders import PROMPTS, Embedders, vectors_of
+from tests.support.embedders import PROMPTS, Embedders
+from tests.support.pooled import vectors_of
 from tests.support.server import run_cli
 
 pytestmark = pytest.mark.slow
@@ -168,7 +169,7 @@ def test_an_inference_key_gets_the_usual_prompts(browser, server, saved, admin):
         column = rank_in_playground(page, "vectors/usual", QUERY, TEXTS)
         assert_ranked(column, cosines(saved, "finder"))
         expect(column.locator(".timings")).to_contain_text("24 dimensions · vectors/usual@1")
-        expect(column.get_by_label("Saved prompt of the query")).to_be_hidden()
+        expect(column.get_by_label("Saved prompt of the query")).to_have_value("query")
 
 
 def test_a_promotion_during_a_run_mixes_no_versions(page, llama_zoo, saved, admin, tmp_path):

@@ -2,13 +2,17 @@
 
 import openai
 import pytest
+import torch
 
 from adapter_server import Client
 from tests.cluster.conftest import ADMIN_KEY
-from tests.support.routers import GATEWAY_KEY, litellm, vllm_router
+from tests.support.parity import TOLERANCES
+from tests.support.pooled import vectors_of
+from tests.support.routers import GATEWAY_KEY, cohere_reranks, litellm, vllm_router
 
 pytestmark = pytest.mark.slow
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 12}
+DOCUMENTS, EXACT = ["Goodbye", "Hello there", "12345"], TOLERANCES["float32"]
 MODELS = ("acme/lora", "acme/soft", "acme/lora+acme/soft", "acme/lora@1")
 
 
@@ -17,6 +21,7 @@ def key(pods, llama_zoo):
     admin = Client(pods[0].url, ADMIN_KEY)
     for name, folder in (("lora", "qv"), ("lora", "wide"), ("soft", "twin-a")):
         admin.add_adapter(f"acme/{name}", (llama_zoo.loras | llama_zoo.prompts)[folder])
+    admin.add_adapter("acme/vectors", llama_zoo.loras["qv"], pooling="mean")
     admin.wait_for_replicas()
     return admin.create_key("acme", "acme/").key
 
@@ -49,3 +54,19 @@ def test_vllm_router(pods, key):
 def test_litellm(pods, key):
     with litellm([pod.url for pod in pods], key) as url:
         assert_passes_through(url, GATEWAY_KEY, pods)
+        gateway = openai.OpenAI(base_url=f"{url}/v1", api_key=GATEWAY_KEY, max_retries=0)
+        reply = gateway.embeddings.create(model="acme/vectors@1", input=DOCUMENTS)
+        found = torch.tensor([each.embedding for each in reply.data])
+        assert found.allclose(vectors_of(pods[0], "acme/vectors", DOCUMENTS), atol=EXACT)
+        assert_coheres_clients_rerank(url, GATEWAY_KEY, pods)
+
+
+def test_coheres_clients(pods, key):
+    assert_coheres_clients_rerank(pods[0].url, key, pods)
+
+
+def assert_coheres_clients_rerank(url, key, pods):
+    body = {"model": "acme/vectors", "query": "Hello", "documents": DOCUMENTS, "top_n": 2}
+    results = pods[0].post("/rerank", **body)["results"]
+    expected = [[r["index"], pytest.approx(r["relevance_score"], abs=EXACT)] for r in results]
+    assert cohere_reranks(url, key, body) == [expected, expected]

@@ -38,7 +38,8 @@ def test_each_known_release(version):
 def test_each_listed_route_is_in_some_release_or_is_ours():
     found = set().union(*(routes_of(release(version) / "vllm") for version in KNOWN))
     files = [*ROOT.glob("adapter_server/http/*_routes.py"), *ROOT.glob("a*/*/frontend/http/*.py")]
-    ours = re.findall(r'@\w+\.\w+\("([^"]*)"', "".join(file.read_text() for file in files))
+    decorators = re.findall(r"@(?:\w+\.\w+|posted)\(.*", "".join(f.read_text() for f in files))
+    ours = re.findall(r'"(/[^"]*|)"', "".join(decorators))
     found |= {prefix + path for path in ours for prefix in ("", "/v1", "/ui")}
     # FastAPI makes these, and the others are mounted.
     unnamed = {"/docs/oauth2-redirect", "/openapi.json", "/redoc"}

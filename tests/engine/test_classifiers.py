@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import openai
 import peft
 import pytest
 import torch
@@ -13,6 +14,7 @@ from adapter_server.cli import main
 from tests.support.classifiers import Classifiers
 from tests.support.models import CONTEXT, VOCAB, save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, random_tokens
+from tests.support.pooled import assert_vectors
 from tests.support.saved import GROWN, lora
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
 from tests.support.trainers import reward_of, save_value_head, save_with_trainer
@@ -157,6 +159,57 @@ def test_chats_use_the_saved_template_and_padding_token(server, heads, tokenizer
     as_vllm_takes_it = {"messages": parts, "request_id": "mine", "priority": 0}
     assert logits(server, "reward", **as_vllm_takes_it)[0].allclose(expected, atol=EXACT)
     main(["verify", "own", "--source", str(folder), "--url", server.url, "--admin-key", KEY])
+
+
+def test_a_chat_may_have_tools_and_their_calls(server, heads, tmp_path):
+    folder = shutil.copytree(heads.folders["guard"], tmp_path / "tools")
+    own = transformers.AutoTokenizer.from_pretrained(heads.model)
+    own.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content or '' }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }}({{ c.function.arguments.city }})"
+        "{% endfor %}{% endfor %}"
+    )
+    own.save_pretrained(folder)
+    Client(server.url, KEY).add_adapter("tools", folder)
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+
+    def chat(arguments):
+        call = {"id": "1", "type": "function"}
+        call["function"] = {"name": "weather", "arguments": arguments}
+        answer = {"role": "tool", "tool_call_id": "1", "content": "Rain"}
+        return [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [call]}, answer]
+
+    prompt = own.apply_chat_template(chat({"city": "Oslo"}), tools=tools)["input_ids"]
+    chats = [chat('{"city": "Oslo"}'), chat({"city": "Oslo"})]
+    found = logits(server, "tools", messages=chats, tools=tools)
+    assert found.allclose(heads.logits("guard", prompt).expand(2, -1), atol=EXACT)
+    for broken in ("{", '["rm -rf"]'):
+        assert "arguments" in server.refusal("/classify", 400, model="tools", messages=chat(broken))
+
+
+def test_a_moderation_flags_by_the_labels(server, heads, tokenizer):
+    labels, texts = ["hate", "safe", "spam"], [f"Text {'abc' * at}{at}" for at in range(12)]
+    admin = Client(server.url, KEY)
+    admin.add_adapter("one-of", heads.folders["guard"], label_names=labels)
+    each = {"label_names": labels, "problem_type": "multi_label_classification"}
+    admin.add_adapter("any-of", heads.folders["guard"], **each)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="client", max_retries=0)
+    expected = torch.stack([heads.logits("guard", tokenizer.encode(text)) for text in texts])
+    for name, probs, flags in (
+        ("one-of", expected.softmax(1), expected == expected.amax(1, keepdim=True)),
+        ("any-of", expected.sigmoid(), expected > 0),
+    ):
+        reply = client.moderations.create(model=name, input=texts)
+        assert reply.model == f"{name}@1"
+        for found, own, (hate, _, spam) in zip(reply.results, probs, flags.tolist(), strict=True):
+            scores = [found.category_scores.hate, found.category_scores.spam]
+            assert scores == pytest.approx(own[::2].tolist(), abs=EXACT)
+            assert (found.categories.hate, found.categories.spam) == (hate, spam)
+            assert found.flagged == (hate or spam)
+
+
+def test_embedders_beside_speculation(server, zoo):
+    assert_vectors(server, zoo, modes={"chat": "mean", "soft": "lasttoken"})
 
 
 def test_the_files_that_a_trainer_saved_above_a_named_adapter(server, heads, tmp_path):

@@ -14,10 +14,12 @@ from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.options import NO_OPTIONS
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
 from adapter_server.bridge.frontend.startup.model import load_model_config
+from adapter_server.kinds import read_adapter
 from adapter_server.trust.check import run_check
 from lora_bridge.embedder.reader import base_embedder
-from tests.support.embedders import PROMPTS, Embedders, sentence_model, vectors_of
+from tests.support.embedders import PROMPTS, Embedders, sentence_model
 from tests.support.models import CONTEXT, WIDTH, describe, load_model, save_tiny_model
+from tests.support.pooled import vectors_of
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
 
 pytestmark = pytest.mark.slow
@@ -165,3 +167,19 @@ def test_an_encoder_is_refused(tmp_path, architecture, is_embedder):
         (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(StartupError, match=r"bidirectional attention \(bert is an encoder\)"):
         configured(tmp_path)
+
+
+def test_a_reranker_that_scores_by_tokens_needs_a_head(headless, tiny_llama, tmp_path):
+    folder = Embedders(tiny_llama, tmp_path).add_reranker("rank")
+    with pytest.raises(AdapterError, match="without an output head"):
+        read_adapter(folder, describe(headless))
+
+
+def test_an_embedder_that_runs_its_own_code_gives_no_vectors(tiny_llama, tmp_path):
+    """That code may attend in both directions, with no sign of it in the config."""
+    model = save_whole(tiny_llama, tmp_path / "own")
+    edit(model, auto_map={"AutoModel": "modeling.Own"})
+    with pytest.raises(AdapterError, match="code of its own"):
+        base_embedder(describe(model))
+    with pytest.raises(AdapterError, match="code of its own"):
+        read_adapter(Embedders(tiny_llama, tmp_path).add("adapter"), describe(model))

@@ -2,18 +2,23 @@
 
 import base64
 import json
+import shutil
 
+import openai
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import normalize
 
-from adapter_server import Client
+from adapter_server import Client, RefusalError
+from adapter_server.cli import main
 from tests.support.classifiers import Classifiers
-from tests.support.embedders import PROMPTS, Embedders, scores_of, vectors_of
+from tests.support.embedders import PROMPTS, Embedders, scores_of, sentence_model
 from tests.support.models import CONTEXT, WIDTH, save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, random_tokens
+from tests.support.pooled import vectors_of
 from tests.support.saved import lora
 from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server
 from tests.support.zoo import Zoo
@@ -52,7 +57,8 @@ def server(zoo, embedders):
     flags = [*zoo.flags(), "--lora-modules", *given, "--dtype", "float32", *SMALL_CACHE]
     flags += ["--admin-key", KEY, "--api-key", "client", "--adapter-roots", zoo.folder]
     flags += ["--max-loras", 3, "--max-num-seqs", 8, "--max-num-batched-tokens", 64]
-    with Server([*flags, "--max-reply-mib", 1], ONE_PROCESS, KEY) as server:
+    flags += ["--max-reply-mib", 1, "--enable-prefix-adapters"]
+    with Server(flags, ONE_PROCESS, KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log
 
@@ -99,6 +105,13 @@ def test_the_reply_is_openais_and_names_its_version(server, embedders):
         assert gap(values, expected[index]) <= EXACT
 
 
+def test_openais_client(server, embedders):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="client", max_retries=0)
+    reply = client.embeddings.create(model="last", input=TEXTS, extra_body={"prompt_name": "query"})
+    found = torch.tensor([each.embedding for each in reply.data])
+    assert gap(found, embedders.vectors("last", TEXTS, prompt_name="query")) <= EXACT
+
+
 def test_dimensions_cut_a_vector_and_keep_it_normalised(server, embedders):
     expected = embedders.vectors("last", TEXTS, truncate_dim=16, normalize_embeddings=True)
     assert gap(vectors_of(server, "last", TEXTS, dimensions=16), expected) <= EXACT
@@ -132,7 +145,7 @@ def test_an_embedder_that_takes_messages_reads_a_chat(server, embedders):
 def test_a_bare_folder_takes_options(server, admin, embedders, pooling, config):
     if config:
         config.task_type = "FEATURE_EXTRACTION"
-    admin.add("bare", embedders.add_bare("bare", config), pooling=pooling)
+    admin.add_adapter("bare", embedders.add_bare("bare", config), pooling=pooling)
     prompts = [random_tokens(length, length) for length in (1, 3, 150)]
     states = [embedders.hidden_states("bare", ids)[-len(ids) :] for ids in prompts]
     pooled = torch.stack([each.mean(0) if pooling == "mean" else each[-1] for each in states])
@@ -141,13 +154,13 @@ def test_a_bare_folder_takes_options(server, admin, embedders, pooling, config):
 
 
 def test_a_pinned_version_keeps_its_vectors_and_a_split_is_refused(server, admin, embedders):
-    admin.add("search", embedders.folders["last"])
+    admin.add_adapter("search", embedders.folders["last"])
     pinned = server.post("/v1/embeddings", model="search", input="a")["model"]
-    admin.add("search", embedders.folders["dense"])
+    admin.add_adapter("search", embedders.folders["dense"])
     assert server.post("/v1/embeddings", model="search", input="a")["model"] == "search@2"
     assert gap(vectors_of(server, pinned, TEXTS), embedders.vectors("last", TEXTS)) <= EXACT
-    with pytest.raises(Exception, match="index"):
-        admin.split("search", {1: 50, 2: 50})
+    with pytest.raises(RefusalError, match="never share an index"):
+        admin.update_adapter("search", traffic={1: 50, 2: 50})
 
 
 def test_a_rerank_orders_cuts_and_returns_documents(server, embedders):
@@ -197,7 +210,7 @@ def test_an_embedder_scores_by_the_cosine(server, embedders, name):
 
 def test_a_plain_classifier_reads_pairs_as_its_tokenizer_joins_them(server, admin, zoo):
     heads = Classifiers(zoo.model, zoo.folder)
-    admin.add("plain", heads.add("plain", lora(), labels=1))
+    admin.add_adapter("plain", heads.add("plain", lora(), labels=1))
     tokenizer = transformers.AutoTokenizer.from_pretrained(zoo.model)
     expected = torch.cat([heads.logits("plain", tokenizer(QUERY, t).input_ids) for t in TEXTS])
     assert gap(scores_of(server, "plain", QUERY, TEXTS), expected.sigmoid()) <= EXACT
@@ -208,7 +221,7 @@ def test_a_plain_classifier_reads_pairs_as_its_tokenizer_joins_them(server, admi
 @pytest.mark.parametrize("name", ["by-tokens", "plain-too"])
 def test_the_documents_of_a_rerank_read_their_query_from_the_cache(server, admin, zoo, name):
     if name == "plain-too":
-        admin.add(name, Classifiers(zoo.model, zoo.folder).add(name, lora(), labels=1))
+        admin.add_adapter(name, Classifiers(zoo.model, zoo.folder).add(name, lora(), labels=1))
     query, documents = "A long question. " * 16, [f"Answer {at}" for at in range(12)]
     before = server.metric("vllm:prefix_cache_hits_total")
     scores_of(server, name, query, documents)
@@ -261,16 +274,140 @@ def test_a_text_may_be_cut_to_what_fits(server, embedders):
         assert gap(found, embedders.vectors("mean", [kept])) <= EXACT
 
 
-@pytest.mark.parametrize("pooling", ["lasttoken", "mean"])
+@pytest.mark.parametrize(
+    ("name", "pooling"), [("diverged", "lasttoken"), ("diverged", "mean"), ("flat", "mean")]
+)
 def test_an_embedder_that_overflows_is_refused_and_harms_nobody(
-    server, admin, embedders, hostile, pooling
+    server, admin, embedders, hostile, name, pooling
 ):
-    admin.add("wild", hostile["overflowing-lora"], pooling=pooling)
+    admin.add_adapter("wild", hostile[name], pooling=pooling)
     assert "overflowed" in server.refusal("/v1/embeddings", 400, model="wild", input=TEXTS)
     assert gap(vectors_of(server, "mean", TEXTS), embedders.vectors("mean", TEXTS)) <= EXACT
 
 
-def test_usage_counts_the_tokens_that_were_read(server, admin, embedders):
-    admin.add("counted", embedders.folders["mean"])
-    tokens = server.post("/v1/embeddings", model="counted", input=TEXTS)["usage"]["total_tokens"]
-    assert json.dumps(tokens)
+SETTINGS, WEIGHTS = "config_sentence_transformers.json", "adapter_model.safetensors"
+
+
+@pytest.fixture
+def verify(server, capsys):
+    def run(name, folder, *flags, server=server):
+        """The report, once its exit status has been checked."""
+        flags = ["--source", folder, *flags, "--url", server.url, "--key", KEY, "--json"]
+        capsys.readouterr()
+        status = 0
+        try:
+            main(["verify", name, *map(str, flags)])
+        except SystemExit as end:
+            status = end.code
+        out, err = capsys.readouterr()
+        report = json.loads(out) if out else {"passed": False, "problems": [f"{status} {err}"]}
+        assert report["passed"] == (not status)
+        return report | {"problems": "; ".join(report["problems"])}
+
+    return run
+
+
+def edited(folder, copy, file, **changes):
+    path = shutil.copytree(folder, copy) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [("last", 13), ("mean", 12), ("dense", 13), ("by-tokens", 13), ("by-head", 9)],
+)
+def test_verify_passes_with_each_prompt_and_a_cut_text(verify, embedders, name, inputs):
+    report = verify(name, embedders.folders[name])
+    assert (report["problems"], report["inputs"]) == ("", inputs)
+    assert report["reference"] == "sentence-transformers"
+    assert report["largest_difference"] <= EXACT
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "changes", "words"),
+    [
+        ("last", "1_Pooling/config.json", {"pooling_mode": "mean"}, "explains for the texts"),
+        ("last", SETTINGS, {"prompts": {"query": "Ask: "}}, "explains for the prompt 'query';"),
+        ("last", SETTINGS, {"prompts": {"code": "Code: "}}, "refuses the prompt 'code'"),
+        ("last", "tokenizer_config.json", {"model_max_length": 99}, "for a text that is cut;"),
+        ("dense", SETTINGS, {"truncate_dim": 16}, "gives 20 values, and the source 16"),
+        ("by-tokens", SETTINGS, {"prompts": {"strict": "Be lax."}}, "for the prompt 'strict';"),
+        ("by-tokens", "1_LogitScore/config.json", {"true_token_id": 71}, "for the texts"),
+        ("by-head", SETTINGS, {"activation_fn": "torch.nn.Identity"}, "explains for the scores;"),
+    ],
+)
+def test_verify_fails_for_other_settings(verify, embedders, tmp_path, name, file, changes, words):
+    folder = edited(embedders.folders[name], tmp_path / "copy", file, **changes)
+    problems = verify(name, folder)["problems"]
+    assert words in problems
+    assert "the digests differ" in problems
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("last", WEIGHTS), ("dense", "2_Dense/model.safetensors"), ("by-head", WEIGHTS)],
+)
+def test_verify_fails_for_other_weights(verify, embedders, tmp_path, name, file):
+    path = shutil.copytree(embedders.folders[name], tmp_path / "copy") / file
+    save_file({key: tensor * 1.1 for key, tensor in load_file(path).items()}, path)
+    problems = verify(name, tmp_path / "copy")["problems"]
+    assert "more than rounding explains" in problems
+    assert "the digests differ" in problems
+
+
+def test_verify_takes_another_path_for_the_base_model(verify, zoo, embedders, tmp_path):
+    changes = {"base_model_name_or_path": str(tmp_path / "gone")}
+    folder = edited(embedders.folders["dense"], tmp_path / "copy", "adapter_config.json", **changes)
+    assert "give --model" in verify("dense", folder)["problems"]
+    assert verify("dense", folder, "--model", zoo.model)["passed"]
+
+
+def test_verify_refuses_another_kind_and_runs_no_code(verify, embedders, tmp_path):
+    for name, source in (("chat", "last"), ("last", "by-head"), ("by-tokens", "last")):
+        assert "not the kind of adapter" in verify(name, embedders.folders[source])["problems"]
+    folder = shutil.copytree(embedders.folders["last"], tmp_path / "copy")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    modules = json.loads((folder / "modules.json").read_text())
+    modules[1]["type"] = "own.Pooling"
+    (folder / "modules.json").write_text(json.dumps(modules))
+    assert "its own code, which never runs" in verify("last", folder)["problems"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_verify_compares_a_reranker_with_several_labels(verify, admin, zoo, tmp_path):
+    folder = Embedders(zoo.model, tmp_path).add_reranker("nli", by_tokens=False, labels=3)
+    admin.add_adapter("verified-nli", folder, label_names=["yes", "no", "maybe"])
+    assert verify("verified-nli", folder)["problems"] == ""
+
+
+def test_verify_compares_a_bare_folder_with_peft(verify, admin, zoo, tmp_path):
+    made = Embedders(zoo.model, tmp_path)
+    prompt = peft.PromptTuningConfig(task_type="FEATURE_EXTRACTION", num_virtual_tokens=3)
+    cases = [
+        (zoo.folder / "chat", {"pooling": "lasttoken"}),
+        (made.add_bare("prompted", prompt), {"pooling": "lasttoken"}),
+        (made.add_bare("bare"), {"pooling": "mean", "normalize": False}),
+    ]
+    for folder, options in cases:
+        admin.add_adapter("verified", folder, **options)
+        report = verify("verified", folder)
+        assert (report["problems"], report["reference"]) == ("", "PEFT")
+    for flags in (("--pooling", "lasttoken"), ("--normalize",)):
+        assert "more than rounding explains" in verify("verified", folder, *flags)["problems"]
+
+
+def test_verify_knows_that_a_bare_folder_inherits_the_pooling(verify, zoo, tmp_path):
+    options = {"dense": 24, "length": 60, "prompts": PROMPTS, "default_prompt_name": "query"}
+    base = str(tmp_path / "base")
+    sentence_model(zoo.model, "mean", **options).save_pretrained(base, create_model_card=False)
+    folder = Embedders(base, tmp_path).add_bare("bare")
+    flags = [base, "--dtype", "float32", "--admin-key", KEY, *SMALL_CACHE]
+    with Server(flags, ONE_PROCESS, KEY) as server:
+        admin, own = Client(str(server.url), KEY), ("--pooling", "last", "--no-normalize")
+        admin.add_adapter("heir", folder)
+        admin.add_adapter("own", folder, pooling="lasttoken", normalize=False)
+        report = verify("heir", folder, server=server)
+        assert (report["problems"], report["inputs"]) == ("", 13)
+        assert verify("own", folder, *own, server=server)["problems"] == ""
+        assert "more than rounding explains" in verify("own", folder, server=server)["problems"]

@@ -4,6 +4,7 @@ import pytest
 from vllm.platforms import current_platform
 
 from tests.support.parity import assert_core_cases, assert_parity, every_model
+from tests.support.pooled import assert_vectors
 from tests.support.server import ASSUMED_PROOF, Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import TIGHT_FLAGS
@@ -47,6 +48,7 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
 
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_core_cases(server, llama_zoo)
+        assert_vectors(server, llama_zoo)
         assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
         for rank in range(2) if kind == "data" else ():
             server.http.headers["X-data-parallel-rank"] = str(rank)

@@ -15,6 +15,7 @@ from adapter_commons.store.folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
 from tests.support.classifiers import Classifiers
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
+from tests.support.pooled import expected_vector
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds
 from tests.support.tensors import OUTPUTS, embeds_of, expected_activations, rows_of
 from tests.unit.test_store import add, canonical
@@ -76,6 +77,24 @@ class TestLLM:
             llm.classify("a", adapter="wide")
         for name in heads.folders:
             llm.remove_adapter(name)
+
+    def test_embed_and_score(self, llm, llama_zoo):
+        modes = {"wide": "mean", "qv": "lasttoken"}
+        for name, pooling in modes.items():
+            llm.add_adapter(f"{name}-vectors", llama_zoo.loras[name], pooling=pooling)
+        names, texts = ["wide", "qv", "wide"], ["One text", "Another", "A third"]
+        tokens = [llm.get_tokenizer().encode(text) for text in texts]
+        for at, found in enumerate(llm.embed(texts, adapter=[f"{n}-vectors" for n in names])):
+            expected = expected_vector(llama_zoo, names[at], modes[names[at]], tokens[at]).tolist()
+            assert (found.index, found.model) == (at, f"{names[at]}-vectors@1")
+            assert found.embedding == pytest.approx(expected, abs=EXACT)
+        first, *others = (expected_vector(llama_zoo, "wide", "mean", ids) for ids in tokens)
+        scores = [each.score for each in llm.score(texts[0], texts[1:], adapter="wide-vectors")]
+        assert scores == pytest.approx([float(first @ other) for other in others], abs=EXACT)
+        with pytest.raises(RefusalError, match="the base model is no embedder"):
+            llm.embed("a")
+        for name in modes:
+            llm.remove_adapter(f"{name}-vectors")
 
     def test_it_works_within_a_running_event_loop(self, llm, llama_zoo):
         async def notebook_cell():

@@ -12,6 +12,7 @@ from tests.support.isolation import (
     assert_seeds_hold,
 )
 from tests.support.parity import assert_core_cases, assert_parity, assert_preemption, every_model
+from tests.support.pooled import assert_vectors
 from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.saved import assert_own_tokenizer, assert_saved_parts
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, run_cli
@@ -47,6 +48,7 @@ def test_v2_runner(rig, llama_zoo, hostile, version):
         assert_core_cases(server, llama_zoo)
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
+        assert_vectors(server, llama_zoo)
         assert_preemption(server, llama_zoo)
         assert_overflows_fail_alone(server, llama_zoo, hostile, rounds=1)
         assert_seeds_hold(server, max_tokens=4)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.isolation import assert_overflows_fail_alone
 from tests.support.parity import assert_core_cases, assert_preemption
+from tests.support.pooled import assert_vectors
 from tests.support.saved import assert_saved_parts, saved_zoo
 from tests.support.server import Server
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
@@ -27,6 +28,7 @@ def test_core_cases_and_preemption(tiny_llama, tmp_path, dtype, mode):
     with Server([*flags, "--num-gpu-blocks-override", "20"]) as server:
         assert_core_cases(server, zoo, dtype)
         assert_preemption(server, zoo, dtype)
+        assert_vectors(server, zoo, dtype)
 
 
 def test_requests_do_not_harm_each_other(llama_zoo, hostile):

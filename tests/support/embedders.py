@@ -133,11 +133,6 @@ def _with_noise(model):
     return model
 
 
-def vectors_of(server, model, texts, **body):
-    data = server.post("/v1/embeddings", model=model, input=texts, **body)["data"]
-    return torch.tensor([each["embedding"] for each in data])
-
-
 def scores_of(server, model, query, documents, **body):
     reply = server.post("/score", model=model, queries=query, documents=documents, **body)
     return torch.tensor([each["score"] for each in reply["data"]])

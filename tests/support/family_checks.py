@@ -14,6 +14,7 @@ from tests.support.classifiers import Classifiers
 from tests.support.experts import add_expert_loras
 from tests.support.models import save_tiny_model
 from tests.support.parity import TOLERANCES, assert_parity, concurrently, gap_to_peft, random_tokens
+from tests.support.pooled import assert_vectors
 from tests.support.vision import as_url, picture, save_vision_model
 from tests.support.zoo import Zoo
 
@@ -68,6 +69,8 @@ class FamilyZoo(Zoo):
         for name, gap in gaps.items():
             print(f"gap of the classifier {name}: {gap.result():.2g}")
             assert gap.result() <= TOLERANCES[dtype], name
+        if families.CLASSIFIER in self.kinds and not brief:
+            assert_vectors(server, self, dtype, {"usual": "mean", "soft": "lasttoken"})
         for _ in range(0 if brief else 2):
             assert_parity(server, self, models, dtype=dtype, seed=1)
         if dtype == "bfloat16":

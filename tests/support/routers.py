@@ -1,5 +1,6 @@
-"""The real LiteLLM proxy and vllm-router on loopback, with all that they would fetch turned off."""
+"""The real LiteLLM proxy, vllm-router and Cohere client on loopback. None of them may fetch."""
 
+import json
 import os
 import subprocess
 import sys
@@ -17,6 +18,21 @@ from tests.support.services import RIGS, free_ports
 _OWN_COPIES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS")
 _OFFLINE = {f"LITELLM_LOCAL_{name}": "True" for name in (*_OWN_COPIES, "POLICY_TEMPLATES")}
 GATEWAY_KEY = "sk-gateway-of-the-tests"
+
+_COHERE = """
+import json, sys, cohere
+url, key, body = sys.argv[1:]
+clients = (kind(key, base_url=url) for kind in (cohere.Client, cohere.ClientV2))
+replies = (client.rerank(**json.loads(body)).results for client in clients)
+print(json.dumps([[[r.index, r.relevance_score] for r in results] for results in replies]))
+"""
+
+
+def cohere_reranks(url, key, body):
+    """The index and score of each result, from both versions of the client."""
+    command = [sys.executable, "-c", _COHERE, str(url), key, json.dumps(body)]
+    env = os.environ | {"PYTHONPATH": str(RIGS / "routers")}
+    return json.loads(subprocess.check_output(command, env=env, timeout=120))
 
 
 def vllm_router(urls):

@@ -21,6 +21,13 @@ _CHAT = [{"role": "user", "content": "a"}]
 _BODY = {"prompt": "a", "messages": _CHAT, "input": "a", "max_tokens": 1, "tokens": [5]}
 _BODY |= {"query": "a", "items": ["b"], "label_token_ids": [5], "lora_name": "rival/secret"}
 
+# Our own routes refuse fields that they do not know.
+_OWN_BODIES = {
+    **dict.fromkeys(("classify", "embeddings", "moderations"), ("input",)),
+    "rerank": ("query", "documents"),
+    "score": ("queries", "documents"),
+}
+
 
 @pytest.fixture(scope="module")
 def routes(server):
@@ -36,6 +43,8 @@ def walk(caller, routes):
         body |= {"messages": [_CHAT]} if path.endswith("batch") else {}
         if path == "/v1/responses":
             del body["prompt"]
+        if fields := _OWN_BODIES.get(path.rpartition("/")[2]):
+            body = {"model": "rival/secret", **dict.fromkeys(fields, "a")}
         target = re.sub(r"(?<!keys/)\{(name|model)\}", "rival/secret", path)
         target = re.sub(r"\{\w+\}", "x", target)
         headers = {"X-Amzn-SageMaker-Adapter-Identifier": "rival/secret"}
@@ -59,7 +68,7 @@ def test_with_another_tenants_key(admin, new_tenant, rival, routes, role):
     for method, path, reply in walk(new_tenant(f"nosy-{role}", role=role), routes):
         if path in PROBES or (path in ABOUT_ONESELF and method == "GET"):
             assert reply.status_code != 400 and "rival" not in reply.text, path
-        elif path in ("/v1/systemone", "/v1/decisions", "/classify", "/cohere/v2/chat"):
+        elif path in ("/v1/systemone", "/v1/decisions", "/cohere/v2/chat"):
             assert reply.is_error, path
         else:
             assert reply.status_code in (403, 404), (method, path, reply.text)

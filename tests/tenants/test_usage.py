@@ -26,6 +26,7 @@ def test_each_request_counts_once_with_the_tokens_of_its_reply(
     tenant.client.add_adapter(
         "billed/guard", Classifiers(llama_zoo.model, tmp_path).add("g", lora())
     )
+    tenant.client.add_adapter("billed/vectors", llama_zoo.loras["qv"], pooling="mean")
     chat = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     sampled = {"prompt": ["ab", "cde"], "max_tokens": 5, "ignore_eos": True}
@@ -50,6 +51,8 @@ def test_each_request_counts_once_with_the_tokens_of_its_reply(
         send("/v1/chat/completions", model, chat | {"stop": ["e"]})
         send("/v1/responses", model, {"input": "a", "max_output_tokens": 3})
     send("/classify", "billed/guard", {"input": ["ab", "cde"]})
+    send("/v1/embeddings", "billed/vectors", {"input": ["ab", "cde"]})
+    send("/rerank", "billed/vectors", {"query": "a", "documents": ["ab", "cde"]})
     assert tenant.ask("billed/absent").status_code == 404
     assert tenant.ask("billed/lora", "a" * 600).status_code == 400
     tenant.http.post("/tokenize", json={"model": "billed/lora", "prompt": "a"}).raise_for_status()

@@ -1,6 +1,8 @@
 """Parity under everything that the scheduler can do to a request."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +18,7 @@ from tests.support.parity import (
     gap_to_peft,
     random_tokens,
 )
+from tests.support.pooled import as_embedders, assert_vectors, vector_gap
 from tests.support.server import read_choice, wait_until
 from tests.support.tensors import rows_of
 
@@ -29,6 +32,22 @@ def cached_tokens(reply):
 
 def test_core_cases_with_more_adapters_than_slots(server, llama_zoo):
     assert_core_cases(server, llama_zoo)
+
+
+def test_embedders_pool_over_several_steps(server, llama_zoo):
+    assert_vectors(server, llama_zoo)
+
+
+def test_a_mean_starts_again_after_a_preemption(server, llama_zoo):
+    """Each text takes five steps, and nothing else runs, so a reset preempts one in the middle."""
+    before = server.metric(counter := "vllm:num_preemptions_total")
+    with as_embedders(server, llama_zoo, {"wide": "mean"}) as modes, ThreadPoolExecutor() as pool:
+        gap = pool.submit(vector_gap, server, llama_zoo, modes, [300] * 40)
+        for _ in range(30):
+            server.http.post("/reset_prefix_cache?reset_running_requests=true").raise_for_status()
+            time.sleep(0.02)
+        assert gap.result() <= EXACT
+    wait_until(lambda: server.metric(counter) > before)
 
 
 def test_more_soft_prompts_than_slots_within_one_step(server, llama_zoo):

@@ -97,6 +97,7 @@ def describe_models_with(
             pooling = lease.selection.pooling
             card.pooling = pooling and pooling.mode.value
             card.normalize = pooling and pooling.normalizes
+            card.prompt_names = lease.selection.framing and lease.selection.framing.prompt_names
             return card
 
     # In front of vLLM's route, which stays for the OpenAPI schema.

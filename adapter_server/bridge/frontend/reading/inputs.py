@@ -67,7 +67,7 @@ class Inputs:
         # A body has a prompt or a query only once, and each input repeats it.
         shared = len(self.prompt) + len(str(self.query.chat_variables))
         size = sum(shared + _characters(each) for each in inputs)
-        if size > limits.max_request_bytes and current_context.get(None):
+        if size > limits.max_request_bytes and current_context.get(None) is not None:
             raise RequestError(
                 f"its inputs, each with the query and the prompt, have over "
                 f"{limits.max_request_bytes} characters; split the request, or raise "

@@ -54,4 +54,4 @@ async def _cosines(
         vectors, read = await embedder.embed(query.model_copy(update=changes), list(places))
         sides.append(vectors[[places[text] for text in texts]])
         tokens += read
-    return torch.cosine_similarity(*sides).tolist(), tokens
+    return torch.cosine_similarity(sides[0], sides[1]).tolist(), tokens
