@@ -42,8 +42,8 @@ def against_many() -> list[str]:
     names, dtype = adapters.names("lasttoken"), quicker_dtype()
     with embed_sides.ours(names, dtype) as server, embed_sides.stock_loras(names, dtype) as stock:
         peers = {
-            "stock vLLM, 8 LoRAs": partial(embed_sides.over_http, stock),
             "sentence-transformers": embed_sides.in_process(names, dtype),
+            "stock vLLM, 8 LoRAs": partial(embed_sides.over_http, stock),
         }
         rows = _rows("8 embedders, last token", server, names, peers, 1)
     return [page.table(_HEADINGS, rows), f"All sides ran in {dtype}."]

@@ -4,6 +4,7 @@ import base64
 import json
 import random
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
 from benchmarks.adapters import WORK
@@ -23,6 +25,7 @@ from tests.support.models import SMOLLM
 # Each has an embedder's name and its texts.
 Batches = Sequence[tuple[str, list[str]]]
 Side = Callable[[Batches], torch.Tensor]
+_WEIGHTS = "adapter_model.safetensors"
 _STOCK_MODES = {"lasttoken": "LAST", "mean": "MEAN"}
 
 
@@ -56,8 +59,20 @@ def ours(names: Sequence[str], dtype: str, *others: str) -> Ours:
 
 
 def stock_loras(names: Sequence[str], dtype: str) -> Stock:
-    loras = ("--enable-lora", "--max-loras", len(names), "--lora-modules", *_given(names))
+    given = [f"{name}={_with_causal_names(name)}" for name in names]
+    loras = ("--enable-lora", "--max-loras", len(names), "--lora-modules", *given)
     return _stock(SMOLLM, names[0], dtype, *loras)
+
+
+def _with_causal_names(name: str) -> Path:
+    """Stock vLLM loads the tensors under the names that they were saved with, and applies none."""
+    (copy := WORK / "adapters" / f"{name}-renamed").mkdir(exist_ok=True)
+    shutil.copy(folder(name) / "adapter_config.json", copy)
+    saved = load_file(folder(name) / _WEIGHTS)
+    save_file(
+        {k.replace(".layers.", ".model.layers."): t for k, t in saved.items()}, copy / _WEIGHTS
+    )
+    return copy
 
 
 def stock_merged(name: str, dtype: str) -> Stock:

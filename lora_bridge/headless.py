@@ -64,11 +64,8 @@ def check_attention(folder: PeftFolder) -> None:
 
 
 def check_hidden_states(base: BaseModel) -> None:
-    checkpoint = base.checkpoint
-    if (
-        "AutoModel" in (checkpoint.saved_config.get("auto_map") or ())
-        and checkpoint.sentence_folder
-    ):
+    own_classes = base.checkpoint.saved_config.get("auto_map") or ()
+    if "AutoModel" in own_classes and base.checkpoint.sentence_folder:
         raise AdapterError(
             "the base model embeds with code of its own, whose attention may be bidirectional; "
             "run it with sentence-transformers"

@@ -26,7 +26,7 @@ _LIMITS = (
     ("--max-cache-mib", 10240, "local copies of the files of an s3:// store"),
     ("--max-adapter-mib", DEFAULT_ADAPTER_MIB, "the size of an adapter's weights file"),
     ("--max-request-mib", 32, "the size of a request body with prompts"),
-    ("--max-reply-mib", 128, "memory for the replies that one tenant has under way"),
+    ("--max-reply-mib", 128, "memory for one tenant's replies, or for one reply with vectors"),
     ("--max-request-sequences", 16384, "prompts times `n` in one request"),
     ("--max-activation-tokens", 4096, "the prompt of a request for activations"),
     ("--max-activation-mib", 256, "the size of a reply with activations"),
