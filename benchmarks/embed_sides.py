@@ -65,7 +65,7 @@ def stock_loras(names: Sequence[str], dtype: str) -> Stock:
 
 
 def _with_causal_names(name: str) -> Path:
-    """Stock vLLM loads the tensors under the names that they were saved with, and applies none."""
+    """With the tensors named as they were saved, stock vLLM starts and gives wrong vectors."""
     (copy := WORK / "adapters" / f"{name}-renamed").mkdir(exist_ok=True)
     shutil.copy(folder(name) / "adapter_config.json", copy)
     saved = load_file(folder(name) / _WEIGHTS)

@@ -36,6 +36,5 @@ def alternate(
                 started = time.monotonic()
                 samples[side].append(sides[side]())
                 spent[side] += time.monotonic() - started
-    for side, values in samples.items():
-        print(side, *(f"{value:.4g}" for value in values), flush=True)
+                print(f"round {number + 1}, {side}: {samples[side][-1]:.4g}", flush=True)
     return Medians(samples)

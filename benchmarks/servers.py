@@ -32,6 +32,8 @@ class Ours(Server):
     ) -> None:
         self._started = time.monotonic()
         super().__init__([model, *_COMMON, *flags], env, show_log=False)
+        # With LoRAs on a CPU, stock vLLM takes many minutes for one round of embeddings.
+        self.http.timeout = httpx.Timeout(1800)
 
     def __enter__(self) -> "Ours":
         super().__enter__()
