@@ -1,5 +1,6 @@
 """Refusals. Each message names the cause and the remedy, and is fit to show to a user."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 _NAMES_SHOWN = 5
 _QUOTED_LENGTH = 160
+# How pydantic names one member of a union, in the place of a key.
+_FORM = re.compile(r"str|int|float|bool|[\w-]+\[.+\]")
 
 
 class RefusalError(Exception):
@@ -182,7 +185,12 @@ def with_cause(error: BaseException) -> str:
 
 
 def first_complaint(error: "ValidationError") -> str:
-    first = error.errors()[0]
+    """Of a field that has several forms, it is about the form that fitted furthest."""
+    first, *others = error.errors()
+    if _FORM.fullmatch(str(first["loc"][1]) if first["loc"][1:] else ""):
+        rivals = (each for each in others if each["loc"][:1] == first["loc"][:1])
+        first = max([first, *rivals], key=lambda e: [at for at in e["loc"] if isinstance(at, int)])
+        first["loc"] = (first["loc"][0], *first["loc"][2:])
     key = f"{quote('.'.join(map(str, first['loc'])))}: " if first["loc"] else ""
     return key + first["msg"]
 

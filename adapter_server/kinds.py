@@ -17,7 +17,7 @@ from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.peft_keys import unknown_key_warnings
 from adapter_commons.sources.peft_layout import CONFIG_FILE
-from adapter_commons.sources.sentence_folder import read_sentence_folder
+from adapter_commons.sources.sentence_folder import read_sentence_folder, reloading_warnings
 from adapter_commons.sources.unapplied import unapplied_warnings
 from adapter_commons.templates.chat_template import own_templates
 from adapter_commons.templates.inputs import check_template
@@ -77,6 +77,7 @@ def read_adapter(
             if part.framing and part.framing.messages:
                 check_template(part.framing, templates, base.checkpoint, of_pairs=not part.pooling)
         warnings += [*of_chats, *unknown_key_warnings(folder.config_text)]
+        warnings += reloading_warnings(folder)
         warnings += unapplied_warnings(path, base.checkpoint)
         if read_facts(path).is_text_only and adapter.kind is Kind.LORA:
             adapter = for_text_only(adapter)

@@ -45,6 +45,8 @@ class Stage:
 
 
 NORMALIZE = Stage("Normalize")
+# How two vectors give a score.
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class Pooling:
     dimensions: int
     includes_prompt: bool = True
     stages: tuple[Stage, ...] = ()
+    similarity: Similarity = "cosine"
 
     @property
     def normalizes(self) -> bool:

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, JsonValue, PositiveInt, TypeAdapter
 
 from adapter_commons.errors import AdapterError, TooLargeError, quote, quote_some
 from adapter_commons.identity.checkpoint import Checkpoint
-from adapter_commons.identity.encoding import Framing
+from adapter_commons.identity.encoding import Framing, Similarity
 from adapter_commons.sources import peft_layout as layout
-from adapter_commons.sources.peft_folder import read_text, validating
+from adapter_commons.sources.peft_folder import PeftFolder, read_text, validating
 
 SchemaT = TypeVar("SchemaT")
 ELSEWHERE = "run it with sentence-transformers"
@@ -43,13 +43,15 @@ class _Modality(BaseModel):
 
 
 class _Cutting(BaseModel, extra="allow"):
-    """Padding changes no vector, and so is read only to be ignored."""
-
     max_length: PositiveInt | None = None
     truncation: Literal[True, False, "longest_first", "do_not_truncate"] | None = None
     padding: JsonValue = None
     padding_side: JsonValue = None
     pad_to_multiple_of: JsonValue = None
+
+    @property
+    def pads_alone(self) -> bool:
+        return self.padding == "max_length" or bool(self.pad_to_multiple_of)
 
 
 class _Template(_Cutting):
@@ -83,6 +85,7 @@ class ModelSettings(BaseModel):
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
     activation_fn: str | None = None
+    similarity_fn_name: Similarity | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class SentenceFolder:
     modules: list[tuple[str, str]]
     settings: ModelSettings
     framing: Framing
+    # Whether even an input without a batch is padded. That changes no vector.
+    pads_alone: bool
 
     @property
     def is_reranker(self) -> bool:
@@ -153,7 +158,19 @@ def read_sentence_folder(folder: Path, base: Checkpoint) -> SentenceFolder | Non
     if is_adapter and framing.messages and not has_template:
         raise _missing(layout.TEMPLATE_FILE)
     later = [module for module in modules[1:] if module[0] != "Dropout"]
-    return SentenceFolder(folder, first.transformer_task, later, settings, framing)
+    processing = first.processing_kwargs
+    pads = processing.text.pads_alone or processing.chat_template.pads_alone
+    return SentenceFolder(folder, first.transformer_task, later, settings, framing, pads)
+
+
+def reloading_warnings(folder: PeftFolder) -> list[str]:
+    is_dora = json.loads(folder.config_text).get("use_dora")
+    if not (is_dora and (folder.path / layout.MODULES_FILE).is_file()):
+        return []
+    return [
+        "it is served as it was trained, but sentence-transformers drops a DoRA's magnitudes when "
+        "it loads the folder; do not mix its answers with the server's"
+    ]
 
 
 def _missing(name: str) -> AdapterError:

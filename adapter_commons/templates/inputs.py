@@ -65,7 +65,9 @@ def check_template(
     """Refuses a template that would give all inputs the same tokens."""
     template, variables = template_of(own, base), variables_of(framing, base.plain_tokenizer)
     inputs = [("a", "b"), ("c", "b"), ("a", "d")] if of_pairs else [("a",), ("c",)]
-    prompt = dict(framing.prompts).get(framing.default_prompt_name or "", "")
+    # A template may need a system message.
+    prompts = dict(framing.prompts)
+    prompt = prompts.get(framing.default_prompt_name or "") or max(prompts.values(), default="")
     chats = [as_chat(texts, prompt, framing) for texts in inputs]
     first, *others = template_sandbox.trial_texts(template, variables, chats)
     if first in others:

@@ -10,9 +10,12 @@ from pydantic import BaseModel
 from adapter_commons.errors import RequestError, quote_some
 from adapter_commons.identity.classes import Classes, ProblemType, numbered_labels
 
-_HARMLESS = re.compile(r"safe|ok|benign|harmless|clean|no[nt][-_ ].+", re.IGNORECASE)
-# A label such as `not_safe` is no harmless one.
-_DENIED = re.compile(r"no[nt][-_ ](?:safe|ok|benign|harmless|clean)\b.*", re.IGNORECASE)
+# The list is closed, since many a negation is a harm: `non-consensual`, `Non-Violent Crimes`.
+_HARMLESS = re.compile(
+    r"safe|ok|benign|harmless|clean|neutral|normal"
+    r"|no[nt][-_ ]?(?:toxic|spam|hate|hateful|offensive|abusive|harmful)",
+    re.IGNORECASE,
+)
 _THRESHOLD = 0.5
 
 
@@ -37,7 +40,7 @@ class Categories:
         labels = classes.label_names
         if classes.problem_type is ProblemType.REGRESSION:
             raise RequestError(f"{who} gives scores, and no probabilities; send it to /classify")
-        names = {name: at for at, name in enumerate(labels) if not _is_harmless(name)}
+        names = {name: at for at, name in enumerate(labels) if not _HARMLESS.fullmatch(name)}
         is_each = classes.problem_type is ProblemType.MULTI_LABEL or len(labels) == 1
         is_named = labels != numbered_labels(len(labels))
         if not (names and is_named and (is_each or len(names) < len(labels))):
@@ -57,7 +60,3 @@ class Categories:
             category_scores={name: probs[at] for name, at in self.names.items()},
             category_applied_input_types={name: ["text"] for name in self.names},
         )
-
-
-def _is_harmless(label: str) -> bool:
-    return bool(_HARMLESS.fullmatch(label)) and not _DENIED.fullmatch(label)

@@ -48,6 +48,12 @@ class Message(BaseModel, extra="allow"):
     def as_sent(self) -> dict[str, Any]:
         return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
 
+    def with_other_calls(self) -> Self:
+        other = self.model_copy(deep=True)
+        for call in other.tool_calls or ():
+            call.function.name += "_other"
+        return other
+
 
 Chat = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 # One thing to read.

@@ -1,6 +1,7 @@
 """The vectors and scores that sentence-transformers gives for a source, or PEFT for a bare one."""
 
 import json
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from adapter_commons.errors import RefusalError, quote
 from adapter_commons.identity.encoding import PoolingMode
 from adapter_commons.identity.options import Options
 from adapter_commons.sources import peft_layout as layout
+from adapter_commons.sources.peft_folder import PeftFolder
 from adapter_server.proof.miniature import plain_kernels
 from adapter_server.trust.chats import Speech
 from adapter_server.trust.reference import Reference
@@ -112,9 +114,22 @@ def saved_encoder(folder: Path, base_source: str, labels: int) -> SavedEncoder:
         config = json.loads((folder / layout.CONFIG_FILE).read_bytes())
         config |= {"base_model_name_or_path": base_source, "revision": None}
         Path(scratch, layout.CONFIG_FILE).write_text(json.dumps(config))
-        if not labels:
-            return SavedEncoder(_load("SentenceTransformer", scratch, base_source))
-        return SavedEncoder(_load("CrossEncoder", scratch, base_source, num_labels=labels))
+        if labels:
+            model = _load("CrossEncoder", scratch, base_source, num_labels=labels)
+        else:
+            model = _load("SentenceTransformer", scratch, base_source)
+    if config.get("use_dora"):
+        _restore_magnitudes(model[0].model, folder)
+    return SavedEncoder(model)
+
+
+def _restore_magnitudes(model: Any, folder: Path) -> None:
+    """Transformers drops a DoRA's when it loads one. PEFT keeps them, and so does the server."""
+    for key, tensor in PeftFolder.open(folder, sys.maxsize).tensors().items():
+        module, is_magnitude, _ = key.partition(".lora_magnitude_vector")
+        if is_magnitude:
+            layer = model.get_submodule(module.removeprefix("base_model.model."))
+            layer.lora_magnitude_vector["default"].weight.data.copy_(tensor)
 
 
 def _load(kind: str, source: str, base_source: str, **options: Any) -> Any:

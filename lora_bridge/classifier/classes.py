@@ -10,7 +10,8 @@ from adapter_commons.identity.classes import Classes, ProblemType, numbered_labe
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import validating
-from adapter_commons.sources.peft_layout import FACTS_FILE, MODEL_CONFIG_FILE
+from adapter_commons.sources.peft_layout import FACTS_FILE, FIRST_MODULE_FILE, MODEL_CONFIG_FILE
+from adapter_commons.sources.sentence_folder import SentenceFolder
 from adapter_commons.sources.swift import read_swift
 from adapter_commons.tokenizer.files import read_json
 from adapter_commons.tokenizer.padding import base_pad_token, saved_pad_token
@@ -42,6 +43,25 @@ def saved_classes(
         return Classes(names, problem, facts.pad_token_id), []
     pad, warnings = _pad_token(folder, config, base)
     return Classes(names, problem, pad), warnings
+
+
+def cross_encoder_padding(saved: SentenceFolder, base: Checkpoint) -> tuple[int | None, list[str]]:
+    """Unlike `Trainer`, sentence-transformers leaves the model its own padding token."""
+    if "pad_token_id" in (facts := read_facts(saved.path)).model_fields_set:
+        return facts.pad_token_id, []
+    usual, of_tokenizer = base_pad_token(base), saved_pad_token(saved.path, base)
+    if of_tokenizer in (None, usual):
+        return usual, []
+    pads = f"its tokenizer pads with token {of_tokenizer} and the base model with {usual}"
+    if saved.pads_alone:
+        raise AdapterError(
+            f"{pads}, so sentence-transformers scores its own padding; remove the padding from "
+            f"processing_kwargs in {FIRST_MODULE_FILE}"
+        )
+    return usual, [
+        f"{pads}, and only that is what sentence-transformers skips when it has loaded the folder; "
+        f"an input that ends with token {of_tokenizer} may score otherwise than in training"
+    ]
 
 
 def _read_config(folder: Path) -> _ModelConfig:

@@ -19,7 +19,7 @@ from adapter_commons.kind import Reader
 from adapter_commons.sources.facts import read_facts
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.sentence_folder import SentenceFolder
-from lora_bridge.classifier.classes import saved_classes
+from lora_bridge.classifier.classes import cross_encoder_padding, saved_classes
 from lora_bridge.classifier.cross_encoder import saved_problem_type, scoring_tokens
 from lora_bridge.classifier.value_head import gives_rewards, read_value_head, value_head_file
 from lora_bridge.headless import check_attention, check_hidden_states, without_task
@@ -67,16 +67,21 @@ def read_cross_encoder(
     check_attention(folder)
     facts = read_facts(folder.path)
     if (tokens := scoring_tokens(saved)) is None:
-        whole = _read_classifier(read_rest, folder, base, options)
-        rest, head = replace(whole, beside=whole.beside[:-1]), whole.beside[-1]
-        tensors, classes = head.tensors, head.classes
-        assert classes
+        rest, tensors = _apart(read_rest, folder, base, options)
+        count = len(tensors[WEIGHT])
+        classes, _ = saved_classes(folder.path, count, base.checkpoint, options, sees_padding=False)
+        if _sees_padding(rest):
+            pad, warnings = cross_encoder_padding(saved, base.checkpoint)
+            rest, classes = rest.with_warnings(*warnings), replace(classes, pad_token_id=pad)
     elif base.checkpoint.lacks_head:
         raise AdapterError(
             "it scores by the logits of tokens, and the base model was saved without an output "
             "head; serve it on the model that it was trained for"
         )
     else:
+        # The task changes nothing in a model that sentence-transformers has built.
+        if folder.config(PeftConfig).task_type == "SEQ_CLS":
+            folder = without_task(folder, folder.tensors(), base)
         rest = read_rest(folder, base, options.model_copy(update=_NO_CLASSES))
         if max(tokens) >= (max(part.vocabulary for part in rest.stored) or base.vocabulary):
             raise MisfitError(
@@ -107,15 +112,24 @@ def _is_classifier(folder: PeftFolder) -> bool:
 def _read_classifier(
     read_rest: Reader, folder: PeftFolder, base: BaseModel, options: Options
 ) -> CanonicalAdapter:
-    head = _take_head(tensors := folder.tensors())
-    without_head = without_task(folder, tensors, base)
-    rest = read_rest(without_head, base, options.model_copy(update=_NO_CLASSES))
-    # Behind a soft prompt, Transformers gets embeddings, and cannot see padding.
-    sees_padding = rest.kind is not Kind.SOFT_PROMPT
+    rest, head = _apart(read_rest, folder, base, options)
     classes, warnings = saved_classes(
-        folder.path, len(head[WEIGHT]), base.checkpoint, options, sees_padding=sees_padding
+        folder.path, len(head[WEIGHT]), base.checkpoint, options, sees_padding=_sees_padding(rest)
     )
     return rest.with_parts(_canonical(head, classes, rest.peft_type, base)).with_warnings(*warnings)
+
+
+def _apart(
+    read_rest: Reader, folder: PeftFolder, base: BaseModel, options: Options
+) -> tuple[CanonicalAdapter, dict[str, torch.Tensor]]:
+    head = _take_head(tensors := folder.tensors())
+    without_head = without_task(folder, tensors, base)
+    return read_rest(without_head, base, options.model_copy(update=_NO_CLASSES)), head
+
+
+def _sees_padding(rest: CanonicalAdapter) -> bool:
+    """Behind a soft prompt, Transformers gets embeddings, and cannot see padding."""
+    return rest.kind is not Kind.SOFT_PROMPT
 
 
 def _read_reward_model(

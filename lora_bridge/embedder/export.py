@@ -30,6 +30,7 @@ def export_embedder(
         config["use_residual"] = stage.has_residual
         acting = {"activation_function": f"torch.nn.{stage.activation}"}
         into.modules.append(Module("Dense", config | acting, own))
+    into.sentence_settings["similarity_fn_name"] = pooling.similarity
     if pooling.dimensions < width:
         into.sentence_settings["truncate_dim"] = pooling.dimensions
 

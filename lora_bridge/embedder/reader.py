@@ -114,7 +114,8 @@ def _saved_part(saved: SentenceFolder, base: BaseModel, max_bytes: int) -> Canon
         )
     stages, tensors, width = read_stages(saved, base.embedding_width, max_bytes)
     dimensions = min(saved.settings.truncate_dim or width, width)
-    pooling = Pooling(PoolingMode(config.modes[0]), dimensions, config.include_prompt, stages)
+    mode, similarity = PoolingMode(config.modes[0]), saved.settings.similarity_fn_name or "cosine"
+    pooling = Pooling(mode, dimensions, config.include_prompt, stages, similarity)
     return _canonical(pooling, saved.framing, tensors, base)
 
 

@@ -185,6 +185,8 @@ def test_a_chat_may_have_tools_and_their_calls(server, heads, tmp_path):
     assert found.allclose(heads.logits("guard", prompt).expand(2, -1), atol=EXACT)
     for broken in ("{", '["rm -rf"]'):
         assert "arguments" in server.refusal("/classify", 400, model="tools", messages=chat(broken))
+    blind = server.refusal("/classify", 400, model="guard", messages=chat({"city": "Oslo"}))
+    assert "leaves out tool calls" in blind
 
 
 def test_a_moderation_flags_by_the_labels(server, heads, tokenizer):

@@ -28,6 +28,7 @@ EXACT, KEY = TOLERANCES["float32"], "admin-secret"
 # The longest takes several steps, and is past the saved lengths.
 TEXTS = ["é", "The soup was cold.", " The ferry leaves at nine. " * 9]
 QUERY = "When does the ferry leave?"
+CALLING = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "sh"}}]}]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def server(zoo, embedders):
     flags = [*zoo.flags(), "--lora-modules", *given, "--dtype", "float32", *SMALL_CACHE]
     flags += ["--admin-key", KEY, "--api-key", "client", "--adapter-roots", zoo.folder]
     flags += ["--max-loras", 3, "--max-num-seqs", 8, "--max-num-batched-tokens", 64]
-    flags += ["--max-reply-mib", 1, "--enable-prefix-adapters"]
+    flags += ["--max-reply-mib", 1, "--enable-prefix-adapters", "--enable-scaled-adapters"]
     with Server(flags, ONE_PROCESS, KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log
@@ -71,6 +72,12 @@ def admin(server):
 def gap(found, expected):
     assert found.shape == expected.shape
     return float((found - expected).abs().max())
+
+
+def similarities(model):
+    options = {"batch_size": 1, "convert_to_tensor": True}
+    sides = model.encode_query([QUERY], **options), model.encode_document(TEXTS, **options)
+    return model.similarity(*sides)[0]
 
 
 def test_all_answer_as_sentence_transformers_beside_generation(server, zoo, embedders):
@@ -203,9 +210,62 @@ def test_each_text_of_a_pair_may_be_cut_first(server, embedders):
 
 @pytest.mark.parametrize("name", ["last", "mean", "dense"])
 def test_an_embedder_scores_by_the_cosine(server, embedders, name):
-    model, options = embedders.reference(name), {"batch_size": 1, "convert_to_tensor": True}
-    sides = model.encode_query([QUERY], **options), model.encode_document(TEXTS, **options)
-    assert gap(scores_of(server, name, QUERY, TEXTS), model.similarity(*sides)[0]) <= EXACT
+    expected = similarities(embedders.reference(name))
+    assert gap(scores_of(server, name, QUERY, TEXTS), expected) <= EXACT
+
+
+@pytest.mark.parametrize("measure", ["dot", "euclidean", "manhattan"])
+def test_an_embedder_scores_by_its_saved_similarity(server, admin, zoo, tmp_path, measure):
+    made = Embedders(zoo.model, tmp_path)
+    admin.add_adapter("own", made.add("own", normalize=False, similarity_fn_name=measure))
+    expected = similarities(made.reference("own"))
+    assert gap(scores_of(server, "own", QUERY, TEXTS), expected) <= EXACT
+
+
+@pytest.mark.parametrize("saved", [{}, {"task": "retrieval"}])
+def test_a_template_gets_the_task_that_sentence_transformers_gives_it(
+    server, admin, zoo, tmp_path, saved
+):
+    made, template = Embedders(zoo.model, tmp_path), "{{ messages[0].content }} as {{ task }}"
+    first = {"processor_kwargs": {"chat_template": template}}
+    first["processing_kwargs"] = {"chat_template": saved}
+    admin.add_adapter("own", made.add("own", first=first))
+    model = made.reference("own")
+    assert gap(scores_of(server, "own", QUERY, TEXTS), similarities(model)) <= EXACT
+    found = vectors_of(server, "own", [QUERY], chat_template_kwargs={"task": "query"} | saved)
+    assert gap(found, model.encode_query([QUERY], convert_to_tensor=True)) <= EXACT
+
+
+def test_a_template_may_need_a_prompt(server, admin, zoo, tmp_path):
+    template = "{{ messages[0].content + messages[1].content }}"
+    made, first = Embedders(zoo.model, tmp_path), {"processor_kwargs": {"chat_template": template}}
+    admin.add_adapter("own", made.add("own", first=first, prompts=PROMPTS))
+    expected = made.vectors("own", TEXTS, prompt_name="query")
+    assert gap(vectors_of(server, "own", TEXTS, prompt_name="query"), expected) <= EXACT
+
+
+def test_token_ids_are_not_cut_to_the_saved_length(server):
+    reply = server.post("/v1/embeddings", model="last", input=random_tokens(0, 150))
+    assert reply["usage"]["total_tokens"] == 150
+
+
+def test_a_head_skips_the_padding_that_predict_skips(server, admin, zoo, tmp_path):
+    made, first = Embedders(zoo.model, tmp_path), {"processor_kwargs": {"pad_token": "</s>"}}
+    info = admin.add_adapter("own", made.add_reranker("own", by_tokens=False, first=first))
+    assert "sentence-transformers skips" in "".join(info.warnings)
+    texts = ["The end.</s>", "No end."]
+    expected = made.scores("own", [(QUERY, text) for text in texts])
+    assert gap(scores_of(server, "own", QUERY, texts), expected) <= EXACT
+    first["processing_kwargs"] = {"text": {"pad_to_multiple_of": 8}}
+    with pytest.raises(RefusalError, match="scores its own padding"):
+        admin.add_adapter("own", made.add_reranker("padded", by_tokens=False, first=first))
+
+
+def test_a_reranker_by_tokens_may_name_a_classifiers_task(server, admin, zoo, tmp_path):
+    made = Embedders(zoo.model, tmp_path)
+    admin.add_adapter("own", made.add_reranker("own", task="SEQ_CLS"))
+    expected = made.scores("own", [(QUERY, text) for text in TEXTS])
+    assert gap(scores_of(server, "own", QUERY, TEXTS), expected) <= EXACT
 
 
 def test_a_plain_classifier_reads_pairs_as_its_tokenizer_joins_them(server, admin, zoo):
@@ -234,7 +294,7 @@ def test_the_documents_of_a_rerank_read_their_query_from_the_cache(server, admin
     [
         ("/v1/embeddings", {"model": "mean", "input": "a" * CONTEXT}, "truncate_prompt_tokens"),
         ("/v1/embeddings", {"model": "mean", "input": []}, "not an empty one"),
-        ("/v1/embeddings", {"model": "mean", "input": ["a", ""]}, "input 1 is empty"),
+        ("/v1/embeddings", {"model": "mean", "input": ["a", ""]}, "input 1 is empty; leave"),
         ("/v1/embeddings", {"model": "mean", "input": [[]]}, "input 0 is empty"),
         ("/v1/embeddings", {"model": "mean", "input": [[5, 10**6]]}, "leave that token out"),
         ("/v1/embeddings", {"model": "mean", "input": [["a", "b"]]}, "single texts"),
@@ -255,7 +315,10 @@ def test_the_documents_of_a_rerank_read_their_query_from_the_cache(server, admin
         ("/rerank", {"model": "by-head", "query": "a", "documents": [{"a": 1}]}, "rank_fields"),
         ("/rerank", {"model": "by-head", "query": "a" * 10**5, "documents": ["b"] * 999}, "split"),
         ("/score", {"model": "by-head", "queries": ["a", "b"], "documents": "c"}, "one for each"),
-        ("/v1/moderations", {"model": "by-head", "input": "a"}, "label_names"),
+        ("/v1/moderations", {"model": "by-head", "input": "a"}, "reads pairs"),
+        ("/classify", {"model": "by-tokens", "input": ["a", "b"]}, "reads pairs"),
+        ("/classify", {"model": "by-tokens", "messages": CALLING}, "reads pairs"),
+        ("/v1/embeddings", {"model": "last", "messages": CALLING}, "leaves out tool calls"),
     ],
 )
 def test_a_wrong_request_is_told_what_to_do(server, route, body, words):
@@ -379,6 +442,18 @@ def test_verify_compares_a_reranker_with_several_labels(verify, admin, zoo, tmp_
     folder = Embedders(zoo.model, tmp_path).add_reranker("nli", by_tokens=False, labels=3)
     admin.add_adapter("verified-nli", folder, label_names=["yes", "no", "maybe"])
     assert verify("verified-nli", folder)["problems"] == ""
+
+
+def test_a_dora_keeps_the_magnitudes_of_its_training(server, verify, admin, zoo, tmp_path):
+    made = Embedders(zoo.model, tmp_path)
+    config = peft.LoraConfig(r=4, target_modules=["v_proj", "down_proj"], use_dora=True)
+    info = admin.add_adapter("dora", made.add("dora", config=config))
+    assert "magnitudes" in "".join(info.warnings)
+    expected = made.trained["dora"].encode(TEXTS, batch_size=1, convert_to_tensor=True)
+    assert gap(vectors_of(server, "dora", TEXTS), expected) <= EXACT
+    assert verify("dora", made.folders["dora"])["problems"] == ""
+    # The warning holds for as long as this does.
+    assert gap(made.vectors("dora", TEXTS), expected) > 10 * EXACT
 
 
 def test_verify_compares_a_bare_folder_with_peft(verify, admin, zoo, tmp_path):

@@ -24,11 +24,10 @@ _loading = threading.Lock()
 
 
 def sentence_model(model, mode="lasttoken", *, chat=True, length=None, dense=None, **options):
-    """Without an adapter. `options` are those of `SentenceTransformer`, and two of its modules'."""
+    """Without an adapter. `options` are those of `SentenceTransformer` and its modules."""
     plain = {"modality_config": PLAIN_TEXT, "module_output_name": "token_embeddings"}
-    first = Transformer(
-        str(model), model_kwargs=dict(_EXACT), max_seq_length=length, **{} if chat else plain
-    )
+    own = options.pop("first", {}) | ({} if chat else plain)
+    first = Transformer(str(model), model_kwargs=dict(_EXACT), max_seq_length=length, **own)
     width = first.get_embedding_dimension()
     modules = [first, Pooling(width, mode, options.pop("include_prompt", True))]
     modules += [Dense(width, dense)] if dense else []
@@ -40,7 +39,8 @@ class Embedders:
     def __init__(self, model, folder):
         self.model, self.folder = model, folder
         self.folders = {}
-        self._references = {}
+        # The models as they were saved, and as they load again.
+        self.trained, self._references = {}, {}
 
     def add(self, name, mode="lasttoken", config=None, **options):
         """`options` are those of `sentence_model`."""
@@ -48,13 +48,13 @@ class Embedders:
         model = sentence_model(self.model, mode, **options)
         return self._save(name, model, config or _lora("FEATURE_EXTRACTION"))
 
-    def add_reranker(self, name, *, by_tokens=True, labels=1, **options):
+    def add_reranker(self, name, *, by_tokens=True, labels=1, task="CAUSAL_LM", **options):
         """It scores by the logits of two tokens, or else with a classifier's head."""
         torch.manual_seed(zlib.crc32(name.encode()))
         options |= {"device": "cpu", "model_kwargs": dict(_EXACT)}
         if by_tokens:
             model = _token_reranker(self.model, **options)
-            return self._save(name, model, _lora("CAUSAL_LM"))
+            return self._save(name, model, _lora(task))
         plain = {"text": {"method": "forward", "method_output_name": "logits"}}
         first = Transformer(
             str(self.model),
@@ -64,6 +64,7 @@ class Embedders:
             max_seq_length=options.pop("max_length", None),
             modality_config=plain,
             module_output_name="scores",
+            **options.pop("first", {}),
         )
         model = CrossEncoder(modules=[first], **options)
         return self._save(name, model, _lora("SEQ_CLS", modules_to_save=["score"]))
@@ -106,7 +107,7 @@ class Embedders:
     def _save(self, name, model, config):
         model.add_adapter(config)
         _with_noise(model).save_pretrained(str(self.folder / name), create_model_card=False)
-        self.folders[name] = self.folder / name
+        self.folders[name], self.trained[name] = self.folder / name, model
         return self.folder / name
 
 

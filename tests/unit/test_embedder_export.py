@@ -30,6 +30,7 @@ def sources(saved, tmp_path_factory):  # noqa: F811
     more.add("dora", config=peft.LoraConfig(**task, **ranks))
     more.add("table", config=peft.LoraConfig(**task, modules_to_save=["embed_tokens"]))
     more.add("ia3", config=peft.IA3Config(**task, feedforward_modules=["down_proj"]))
+    more.add("dot", similarity_fn_name="dot")
     more.add_reranker("labels", by_tokens=False, labels=3)
     return more
 
@@ -61,7 +62,7 @@ def test_a_bare_folder_gets_the_pooling_of_its_options(saved, exports):  # noqa:
     torch.testing.assert_close(actual, saved.hidden_states("bare", tokens).mean(0))
 
 
-@pytest.mark.parametrize("name", ["last", "dense", "tokens", "head", "labels", "bare"])
+@pytest.mark.parametrize("name", ["last", "dense", "dot", "tokens", "head", "labels", "bare"])
 def test_an_export_adds_back_as_the_same_adapter(sources, exports, tiny_base, name):
     options = Options(**OPTIONS.get(name, {}))
     before = read_adapter(sources.folders[name], tiny_base, options=options)

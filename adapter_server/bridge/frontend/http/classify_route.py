@@ -62,6 +62,7 @@ def classify_router(running: Running) -> APIRouter:
     async def moderate(body: ModerateBody, lease: Lease) -> ModerateReply:
         """Flag texts with a classifier, whose labels are the categories."""
         classifier = Classifier(running, lease)
+        classifier.check_reads(body.inputs[0])
         categories = Categories.of(classifier.classes, lease.who)
         found, _ = await classifier.classify(body, body.inputs)
         results = [categories.judge(each.probs) for each in found]

@@ -32,10 +32,20 @@ class Classifier:
             raise RequestError(f"{self.lease.who} is no classifier; {remedy}")
         return classes
 
+    def check_reads(self, given: Input) -> None:
+        """A reranker's template would leave any other text out."""
+        is_ids = isinstance(given, list) and all(isinstance(each, int) for each in given)
+        if self.classes and self.lease.selection.framing and not (is_ids or type(given) is tuple):
+            raise RequestError(
+                f"{self.lease.who} is a CrossEncoder, which reads pairs of texts; send them to "
+                'POST /rerank, or to /classify as in [["query", "document"]]'
+            )
+
     async def classify(
         self, query: Reading, given: Sequence[Input], *, activates: bool = True
     ) -> tuple[list[Classification], int]:
         """Also returns how many tokens it has read."""
+        self.check_reads(given[0])
         classes, count = self.classes, len(self.classes.label_names)
         inputs = Inputs(self.running, self.lease, query, self.lease.selection.framing or Framing())
         prompts = [

@@ -76,7 +76,10 @@ class Embedder:
         skipped = await inputs.prompt_tokens() if has_prompt else 0
         for index, ids in enumerate(prompts):
             if len(ids) <= skipped:
-                raise RequestError(f"input {index} has no token behind its prompt; send a text")
+                raise RequestError(
+                    f"input {index} has no token behind its prompt; send a text, and truncate it "
+                    f"to more than {skipped} tokens"
+                )
         first = skipped if self.pooling.mode is PoolingMode.MEAN else -1
         pooled = await run_each(inputs, prompts, vector_in, pools_from=first)
         vectors = await asyncio.to_thread(self._finished, pooled, dimensions)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ class Inputs:
         given: Any = inputs
         is_chat = _is_chat(first := inputs[0])
         if isinstance(first, list) and not is_chat:
-            found = self._of_ids(given)
+            found = self._of_ids(given, self._asked)
         elif self.framing.messages:
             found = await self._through_own_template(given)
         elif is_chat:
@@ -50,6 +50,8 @@ class Inputs:
             encoder = self._encoder(adds_special_tokens=True)
             found = await self._each(partial(_with_prompt, encoder, self.prompt), given)
         for index, ids in enumerate(found):
+            if not (ids or _characters(inputs[index])):
+                raise RequestError(f"input {index} is empty; leave it out")
             if not 0 < len(ids) <= self._room:
                 raise RequestError(
                     f"input {index} is empty or over {self._room} tokens; send 1 to {self._room}, "
@@ -107,10 +109,14 @@ class Inputs:
         """One position is for the token that ends the request."""
         return self.running.base.max_model_len - self.lease.selection.virtual_tokens - 1
 
+    @property
+    def _asked(self) -> int:
+        asked = self.query.truncate_prompt_tokens or 0
+        return self._room if asked < 0 else asked
+
     @cached_property
     def _kept(self) -> int:
-        asked = self.query.truncate_prompt_tokens or 0
-        limits = (self._room if asked < 0 else asked, self.framing.max_tokens)
+        limits = (self._asked, self.framing.max_tokens)
         # More than fit is no reason to cut more: that would read other tokens than were meant.
         return min(min(filter(None, limits), default=0), self._room + 1)
 
@@ -133,10 +139,10 @@ class Inputs:
             threads = self.running.client.vocabularies.threads
             return await threads.run(lambda _, each: [*map(work, each)], self.prompt, items)
 
-    def _of_ids(self, inputs: Sequence[list[int]]) -> list[list[int]]:
+    def _of_ids(self, inputs: Sequence[list[int]], kept: int) -> list[list[int]]:
         if self.query.prompt_name or self.query.instruction:
             raise RequestError("token ids are read as they are, with no prompt; send texts")
-        return [cutting.cut(ids, self._kept or len(ids), is_left=self._is_left) for ids in inputs]
+        return [cutting.cut(ids, kept or len(ids), is_left=self._is_left) for ids in inputs]
 
     async def _of_chats(self, inputs: Sequence[list[Message]]) -> list[list[int]]:
         """They are rendered as for generation."""
@@ -144,12 +150,14 @@ class Inputs:
             raise RequestError(f"{self.lease.who} puts its prompt only before a text; send input")
         usual = {"add_generation_prompt": False, "continue_final_message": False, "tools": None}
         style = self.running.chat_style.with_variables(usual | self.query.chat_variables)
-        rendered: list[Any] = [
-            await rendering.chat_text(self.running, style, [m.as_sent() for m in chat], self.lease)
-            for chat in inputs
-        ]
+
+        async def render(some: Sequence[list[Message]]) -> list[Any]:
+            sent = ([message.as_sent() for message in chat] for chat in some)
+            return [await rendering.chat_text(self.running, style, c, self.lease) for c in sent]
+
+        rendered = await self._with_their_calls(render, inputs)
         if isinstance(rendered[0], list):
-            return self._of_ids(rendered)
+            return self._of_ids(rendered, self._kept)
         return await self._each(self._encoder(adds_special_tokens=False).of_text, rendered)
 
     async def _through_own_template(self, inputs: Sequence[Input]) -> list[list[int]]:
@@ -166,20 +174,36 @@ class Inputs:
                 job = partial(render_each, template, variables, some)
                 return await in_turn(current_tenant(), job, FULL)
 
+        async def render(some: Sequence[Input]) -> list[str]:
+            return await texts_of([*map(self._as_chat, some)])
+
         found: list[list[int]] = []
         endings: dict[str, list[int]] = {}
         for some in _in_jobs(inputs, len(self.prompt)):
-            made = [self._as_chat(each) for each in some]
-            tokenized = await self._each(encoder.of_text, await texts_of(made))
-            for chat, ids in zip(made, tokenized, strict=True):
+            texts = await self._with_their_calls(render, some)
+            for each, ids in zip(some, await self._each(encoder.of_text, texts), strict=True):
                 if self.framing.keeps_ending and 0 < self._kept <= len(ids):
-                    samples = chats.with_other_texts(chat, self.framing)
+                    samples = chats.with_other_texts(self._as_chat(each), self.framing)
                     if (key := json.dumps(samples)) not in endings:
                         one, other = await self._each(encoder.bare, await texts_of(samples))
                         endings[key] = cutting.common_ending(one, other)
                     ids = cutting.with_ending(ids, endings[key])
                 found.append(ids)
         return found
+
+    async def _with_their_calls(
+        self, render: Callable[[Sequence[Any]], Awaitable[list[ResultT]]], inputs: Sequence[Any]
+    ) -> list[ResultT]:
+        """Renders `inputs`. A guard must not pass a tool call that it has never seen."""
+        rendered = await render(inputs)
+        for given, text in zip(inputs, rendered, strict=True):
+            has_calls = _is_chat(given) and any(message.tool_calls for message in given)
+            if has_calls and [text] == await render([[m.with_other_calls() for m in given]]):
+                raise RequestError(
+                    f"the chat template of {self.lease.who} leaves out tool calls; write them "
+                    "into the content as in training, or add it with a template that reads them"
+                )
+        return rendered
 
     def _as_chat(self, given: Any) -> chats.Chat:
         if _is_chat(given):

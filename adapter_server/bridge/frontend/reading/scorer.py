@@ -1,11 +1,12 @@
 """Scores pairs of a query and a document, with a classifier of one label or with an embedder."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 
 import torch
 
 from adapter_commons.errors import RequestError
-from adapter_commons.identity.encoding import Framing
+from adapter_commons.identity.encoding import Framing, Similarity
 from adapter_server.bridge.frontend.reading.classifier import Classifier
 from adapter_server.bridge.frontend.reading.embedder import Embedder
 from adapter_server.bridge.frontend.reading.inputs import Inputs
@@ -13,6 +14,13 @@ from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.queries.reading import Pair
 from adapter_server.queries.scoring import PairsQuery
 from adapter_server.serving.lease import Lease
+
+_MEASURES: dict[Similarity, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "cosine": torch.cosine_similarity,
+    "dot": lambda one, other: (one * other).sum(1),
+    "euclidean": lambda one, other: -(one - other).norm(dim=1),
+    "manhattan": lambda one, other: -(one - other).abs().sum(1),
+}
 
 
 async def score(
@@ -33,20 +41,21 @@ async def score(
     inputs = Inputs(running, lease, query, framing or Framing())
     pairs = await inputs.shortened(pairs, (query.max_tokens_per_query, query.max_tokens_per_doc))
     if embedder:
-        return await _cosines(embedder, query, pairs)
+        return await _similarities(embedder, query, pairs)
     found, tokens = await Classifier(running, lease).classify(
         query, pairs, activates=query.use_activation
     )
     return [each.probs[0] for each in found], tokens
 
 
-async def _cosines(
+async def _similarities(
     embedder: Embedder, query: PairsQuery, pairs: Sequence[Pair]
 ) -> tuple[list[float], int]:
     """The texts are read as by `encode_query` and `encode_document`."""
     sides, tokens = [], 0
+    variables = json.loads(embedder.framing.variables) | query.chat_variables
     for role, texts in zip(("query", "document"), zip(*pairs, strict=True), strict=True):
-        changes: dict[str, object] = {"chat_template_kwargs": {"task": role} | query.chat_variables}
+        changes: dict[str, object] = {"chat_template_kwargs": {"task": role} | variables}
         if role == "document" or (query.prompt_name is None and query.instruction is None):
             name = role if role in embedder.framing.prompt_names else None
             changes |= {"prompt_name": name, "instruction": None}
@@ -54,4 +63,6 @@ async def _cosines(
         vectors, read = await embedder.embed(query.model_copy(update=changes), list(places))
         sides.append(vectors[[places[text] for text in texts]])
         tokens += read
-    return torch.cosine_similarity(sides[0], sides[1]).tolist(), tokens
+    # Products of float32 values may overflow.
+    measure = _MEASURES[embedder.pooling.similarity]
+    return measure(sides[0].double(), sides[1].double()).tolist(), tokens
