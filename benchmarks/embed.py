@@ -10,18 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from random import uniform
-from statistics import mean
+from statistics import geometric_mean, mean
 
 import torch
 
 from benchmarks import adapters, embed_sides, page
+from benchmarks.duels import duel
 from benchmarks.embed_sides import Batches, Side, new_texts
 from benchmarks.peers import quicker_dtype
 from benchmarks.rounds import alternate
 from benchmarks.servers import Ours
 
 TEXTS, TOKENS, ROUNDS, SECONDS_PER_SIDE = 256, 128, 4, 35
-_MERGED_TARGET, _CHAT_TARGET, _CHAT_TOKENS = 0.95, 1.2, 16
+_MERGED, _MERGED_TARGET, _CHAT_TARGET, _CHAT_TOKENS = "stock vLLM, merged", 0.95, 1.2, 16
 # The largest distance between two sides' unit vectors for one text.
 _ROUNDING = 0.1
 _HEADINGS = ["Case", "Against", "Texts per second", "Ratio", "Target", "Result"]
@@ -32,9 +33,11 @@ def against_merged() -> list[str]:
     with embed_sides.ours(["lasttoken-0", "lasttoken-1", "mean-0", "mean-1"], dtype) as server:
         for mode, title in (("lasttoken", "last token"), ("mean", "mean")):
             with embed_sides.stock_merged(name := f"{mode}-0", dtype) as stock:
-                peers = {"stock vLLM, merged": partial(embed_sides.over_http, stock)}
-                case = f"One embedder, {title}"
-                rows += _rows(case, server, [name] * adapters.FEW, peers, _MERGED_TARGET)
+                ours, theirs = (partial(embed_sides.over_http, each) for each in (server, stock))
+                _check_agreement(ours, {_MERGED: theirs}, names := [name] * adapters.FEW)
+                found = duel(*(partial(_rate, s, names) for s in (ours, theirs)), _MERGED_TARGET)
+            rates = f"{geometric_mean(found.ours):.1f} / {geometric_mean(found.theirs):.1f}"
+            rows.append([f"One embedder, {title}", _MERGED, rates, *found.cells])
     return [page.table(_HEADINGS, rows), f"All sides ran in {dtype}."]
 
 
@@ -45,7 +48,13 @@ def against_many() -> list[str]:
             "sentence-transformers": embed_sides.in_process(names, dtype),
             "stock vLLM, 8 LoRAs": partial(embed_sides.over_http, stock),
         }
-        rows = _rows("8 embedders, last token", server, names, peers, 1)
+        _check_agreement(ours := partial(embed_sides.over_http, server), peers, names)
+        sides = {name: partial(_rate, s, names) for name, s in {"ours": ours, **peers}.items()}
+        rates, rows = alternate(sides, ROUNDS, SECONDS_PER_SIDE), []
+    for peer in peers:
+        ratio = rates.ratio("ours", peer)
+        figures = (f"{rates['ours']:.1f} / {rates[peer]:.1f}", f"{ratio:.2f}", "1")
+        rows.append(["8 embedders, last token", peer, *figures, page.verdict(ratio >= 1)])
     return [page.table(_HEADINGS, rows), f"All sides ran in {dtype}."]
 
 
@@ -74,20 +83,6 @@ def beside_a_chat() -> list[str]:
     ]
     headings = [*_HEADINGS[:2], "First token, ms", *_HEADINGS[3:]]
     return [page.table(headings, [row]), f"On the idle server, it took {idle:.0f} ms."]
-
-
-def _rows(
-    case: str, server: Ours, names: Sequence[str], peers: Mapping[str, Side], target: float
-) -> list[list[str]]:
-    ours = partial(embed_sides.over_http, server)
-    _check_agreement(ours, peers, names)
-    sides = {name: partial(_rate, side, names) for name, side in {"ours": ours, **peers}.items()}
-    rates, rows = alternate(sides, ROUNDS, SECONDS_PER_SIDE), []
-    for peer in peers:
-        ratio = rates.ratio("ours", peer)
-        figures = (f"{rates['ours']:.1f} / {rates[peer]:.1f}", f"{ratio:.2f}", f"{target:g}")
-        rows.append([case, peer, *figures, page.verdict(ratio >= target)])
-    return rows
 
 
 def _check_agreement(ours: Side, peers: Mapping[str, Side], names: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from numba import carray
 
 from adapter_cpu.native.primitives import (
     address_of,
+    borrowed,
     convert,
     exp,
     inner_loop,
@@ -34,6 +35,7 @@ _FIELDS = (
     *("caches", "block_stride", "head_stride", "kv_heads", "group", "block", "head"),
 )
 STEP = np.dtype([*((name, np.int64) for name in _FIELDS), ("scale", np.float64)])
+_MOST_TILES = 16
 
 
 @inner_loop
@@ -76,7 +78,7 @@ def _cache(stage: Any, call: Any, kv_head: int) -> Any:
 
 @inner_loop
 def attend(stage: Any, counter: int, raw: Any, of_y: Any) -> None:
-    """A thread takes one tile at a time: a few queries of one request and KV head."""
+    """A tile is a few queries of one request and KV head. In a long step, a claim has several."""
     call = carray(pointer(stage.weight), 1, STEP)[0]
     starts = carray(pointer(call.starts), call.requests + 1, np.int32)
     lengths = carray(pointer(call.lengths), call.requests, np.int32)
@@ -87,6 +89,7 @@ def attend(stage: Any, counter: int, raw: Any, of_y: Any) -> None:
         np.empty(TILE_ROWS * longest, np.float32),
     )
     scratch = (rows, scores, np.empty((3, TILE_ROWS), np.int64))
+    claimed = TILE_ROWS * min(1 + call.tokens // (16 * thread_count()), _MOST_TILES)
     mine, item = take_next(counter), 0
     for request in range(call.requests):
         first, end = np.int64(starts[request]), np.int64(starts[request + 1])
@@ -94,21 +97,23 @@ def attend(stage: Any, counter: int, raw: Any, of_y: Any) -> None:
         shift = max(lengths[request] - end, -first) + 1
         while first < end and places[first, 0] < 0:
             first += 1
-        tiles = -(-(end - first) * call.group // TILE_ROWS)
-        while mine < item + tiles * call.kv_heads:
-            kv_head, tile = divmod(mine - item, tiles)
-            top = first * call.group + tile * TILE_ROWS
-            height = min(TILE_ROWS, end * call.group - top)
-            _attend(stage, call, (request, kv_head, top, height, shift), scratch, raw, of_y)
+        claims = -(-(end - first) * call.group // claimed)
+        while mine < item + claims * call.kv_heads:
+            kv_head, claim = divmod(mine - item, claims)
+            start = first * call.group + claim * claimed
+            last = min(start + claimed, end * call.group)
+            for top in range(start, last, TILE_ROWS):
+                tile = (request, kv_head, top, min(TILE_ROWS, last - top), shift)
+                _attend(stage, call, tile, scratch, raw, of_y)
             mine = take_next(counter)
-        item += tiles * call.kv_heads
+        item += claims * call.kv_heads
 
 
 @inner_loop
 def _attend(stage: Any, call: Any, tile: Any, scratch: Any, raw: Any, of_y: Any) -> None:
     """Query i of the tile is number `(top + i) % group` of the token `(top + i) // group`."""
     request, kv_head, top, height, shift = tile
-    rows, scores, places = scratch
+    rows, scores, places = borrowed(scratch[0]), borrowed(scratch[1]), borrowed(scratch[2])
     like, seen = raw(0), (top + height - 1) // call.group + shift
     size, padded = size_of(like), seen + -seen % PANEL
     scores[: height * padded] = 0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import cfunc, njit, types
+from numba import carray, cfunc, njit, types
 from numba.extending import intrinsic
 
 from adapter_cpu.native import tiles
@@ -111,6 +111,12 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 def address_of(array: Any) -> int:
     """Numba frees an array after its last use by name, so it must be the caller's argument."""
     return int(np.int64(array.ctypes.data))
+
+
+@inner_loop
+def borrowed(array: Any) -> Any:
+    """A view of the caller's argument, whose slices cost no atomic count of references."""
+    return carray(pointer(address_of(array)), array.shape, array.dtype)
 
 
 @inner_loop
