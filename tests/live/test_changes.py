@@ -120,6 +120,6 @@ def test_a_remove_frees_memory_after_n_requests_beams_and_dropped_streams(server
         assert server.http.delete(f"/v1/adapters/{name}").json() == removal
     wait_until(lambda: server.metric("adapter_server_loaded_adapters") == 0 and not stored(home))
     reports = server.post("/collective_rpc", method="slot_reports")["results"][0]
-    assert [report["digests"] for report in reports.values()] == [[]] * 5
+    assert [report["digests"] for report in reports.values()] == [[]] * 6
     assert server.post("/collective_rpc", method="list_loras")["results"] == [[]]
     assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["base"]
