@@ -218,11 +218,17 @@ def _check_first(first: _FirstModule) -> None:
 
 
 def check_is_causal(config: Any) -> None:
-    if isinstance(config, dict) and (
-        config.get("is_causal") is False
-        or config.get("use_bidirectional_attention") in (True, "all")
-    ):
+    if isinstance(config, dict) and bidirectional_setting(config):
         raise bidirectional()
+
+
+def bidirectional_setting(config: dict[str, Any]) -> str | None:
+    """What in a model's config turns that attention on, for a message."""
+    if config.get("is_causal") is False:
+        return "is_causal is false"
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        return "use_bidirectional_attention is set"
+    return None
 
 
 def bidirectional() -> AdapterError:

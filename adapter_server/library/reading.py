@@ -52,7 +52,7 @@ async def embed(
 ) -> list[Embedding]:
     embedder = await Embedder.required(running, lease)
     vectors, _ = await embedder.embed(query, inputs, query.dimensions)
-    model = str(lease) or running.base.served_names[0]
+    model = running.name_of(lease)
     return [
         Embedding(index=at, embedding=row, model=model) for at, row in enumerate(vectors.tolist())
     ]
@@ -62,5 +62,5 @@ async def score(
     running: Running, lease: Lease, query: ScoreQuery, inputs: list[Any]
 ) -> list[Score]:
     scores, _ = await scorer.score(running, lease, query, inputs)
-    model = str(lease) or running.base.served_names[0]
+    model = running.name_of(lease)
     return [Score(index=at, score=value, model=model) for at, value in enumerate(scores)]

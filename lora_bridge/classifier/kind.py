@@ -1,19 +1,14 @@
 """The kind `classifier`."""
 
-from argparse import Namespace
-from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
 
-from adapter_commons.admission.limits import Room
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
-from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.identity.classes import ProblemType
 from adapter_commons.identity.peft_files import Module, PeftFiles
-from adapter_commons.kind import AdapterKind, Claim, Machine, Probe, Sized
+from adapter_commons.kind import Claim, Probe
 from adapter_commons.worker.holder import Site, Tensors
 from lora_bridge.classifier.holder import Heads
 from lora_bridge.classifier.reader import (
@@ -26,9 +21,7 @@ from lora_bridge.classifier.reader import (
 )
 from lora_bridge.classifier.value_head import VALUE_HEAD
 from lora_bridge.export import without_head
-from lora_bridge.factors import HEAD
-
-_LOADED = 1024
+from lora_bridge.head_kind import HeadKind
 
 
 def _head(site: Site, *_: list[int]) -> Tensors:
@@ -36,19 +29,11 @@ def _head(site: Site, *_: list[int]) -> Tensors:
     return {WEIGHT: noise / site.width**0.5} if site.adapts_head else {}
 
 
-class Classifiers(AdapterKind):
+class Classifiers(HeadKind):
     name = Kind.CLASSIFIER
     # PEFT saves a head as a part of another adapter, where `read_with_head` finds it.
     readers = MappingProxyType({STORED_TYPE: read_stored_head})
     probes = (Probe("a classifier", Claim.CHANGES_ANSWER, _head),)
-
-    def size(
-        self, flags: Namespace, base: BaseModel, machine: Machine, adapters: Sequence[Sized]
-    ) -> Room:
-        return Room(0, 0, _LOADED, _LOADED)
-
-    def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
-        return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
 
     def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
         has_sigmoid = stored.config[CLASSES_KEY]["problem_type"] in (None, ProblemType.MULTI_LABEL)

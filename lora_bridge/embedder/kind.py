@@ -1,25 +1,17 @@
 """The kind `embedder`."""
 
-from argparse import Namespace
-from collections.abc import Sequence
 from types import MappingProxyType
 
 import msgspec
 
-from adapter_commons.admission.limits import Room
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
-from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.identity.encoding import Pooling
 from adapter_commons.identity.peft_files import PeftFiles
-from adapter_commons.kind import AdapterKind, Machine, Sized
 from adapter_commons.worker.holder import Holder, Site, Tensors
 from lora_bridge.embedder.export import export_embedder
 from lora_bridge.embedder.reader import STORED_TYPE, read_stored_pooling
-from lora_bridge.factors import HEAD
-
-_LOADED = 1024
+from lora_bridge.head_kind import HeadKind
 
 
 class _Nothing(Holder):
@@ -35,20 +27,12 @@ class _Nothing(Holder):
         return False
 
 
-class Embedders(AdapterKind):
+class Embedders(HeadKind):
     name = Kind.EMBEDDER
     # A pooling is saved beside another adapter, where `read_embedder` finds it.
     readers = MappingProxyType({STORED_TYPE: read_stored_pooling})
     # The self-check of pooling needs no adapter.
     probes = ()
-
-    def size(
-        self, flags: Namespace, base: BaseModel, machine: Machine, adapters: Sequence[Sized]
-    ) -> Room:
-        return Room(0, 0, _LOADED, _LOADED)
-
-    def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
-        return {HEAD: LinearShape(base.vocabulary, base.embedding_width)}
 
     def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
         pooling = msgspec.convert(stored.config["adapter_server_pooling"], Pooling)

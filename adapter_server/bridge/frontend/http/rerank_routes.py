@@ -46,7 +46,7 @@ class ScoreReply(ListReply):
 
 
 def rerank_router(running: Running) -> APIRouter:
-    router, base_name = own_router("Rerankers", prefix=""), running.base.served_names[0]
+    router = own_router("Rerankers", prefix="")
 
     @posted(router, ["/rerank", "/v1/rerank", "/v2/rerank"], RerankBody, RerankReply)
     async def rerank(body: RerankBody, lease: Lease) -> RerankReply:
@@ -60,7 +60,7 @@ def rerank_router(running: Running) -> APIRouter:
             return Ranked(index=at, document=shown, relevance_score=scores[at])
 
         best = sorted(range(len(scores)), key=lambda at: -scores[at])[: body.top_n or None]
-        id, model = f"rerank-{body.request_id}", str(lease) or base_name
+        id, model = f"rerank-{body.request_id}", running.name_of(lease)
         return RerankReply(id=id, model=model, usage=Usage.of(tokens), results=[*map(ranked, best)])
 
     @posted(router, ["/score", "/v1/score"], ScoreBody, ScoreReply)
@@ -68,7 +68,7 @@ def rerank_router(running: Running) -> APIRouter:
         """Score pairs of a query and a document, in their order."""
         scores, tokens = await score(running, lease, body, body.inputs)
         data = [Scored(index=at, score=value) for at, value in enumerate(scores)]
-        id, model = f"score-{body.request_id}", str(lease) or base_name
+        id, model = f"score-{body.request_id}", running.name_of(lease)
         return ScoreReply(id=id, model=model, usage=Usage.of(tokens), data=data)
 
     return router

@@ -52,7 +52,7 @@ def vector_router(running: Running) -> APIRouter:
             )
         with current_context.get().budget.growing_by(lambda: size):
             vectors, tokens = await embedder.embed(body, body.inputs, body.dimensions)
-        id, model = f"embd-{body.request_id}", str(lease) or running.base.served_names[0]
+        id, model = f"embd-{body.request_id}", running.name_of(lease)
         opening = ListReply(id=id, model=model, usage=Usage.of(tokens))
         content = await asyncio.to_thread(_reply, opening, vectors, body.encoding_format)
         return Response(content, media_type="application/json")

@@ -170,7 +170,7 @@ class Inputs:
         variables = chats.variables_of(self.framing, encoder.tokenizer) | given
 
         async def texts_of(some: list[chats.Chat]) -> list[str]:
-            with naming(str(self.lease) or self.running.base.served_names[0]):
+            with naming(self.running.name_of(self.lease)):
                 job = partial(render_each, template, variables, some)
                 return await in_turn(current_tenant(), job, FULL)
 

@@ -63,6 +63,6 @@ async def _similarities(
         vectors, read = await embedder.embed(query.model_copy(update=changes), list(places))
         sides.append(vectors[[places[text] for text in texts]])
         tokens += read
-    # Products of float32 values may overflow.
     measure = _MEASURES[embedder.pooling.similarity]
+    # Products of float32 values may overflow.
     return measure(sides[0].double(), sides[1].double()).tolist(), tokens

@@ -10,6 +10,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.checkpoint import Checkpoint
+from adapter_commons.sources.sentence_folder import bidirectional_setting
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.startup.config_edits import overridden
 
@@ -36,10 +37,8 @@ def adapt_flags(args: Namespace) -> None:
 def _bidirectional_sign(settings: dict[str, Any], *, is_embedder: bool) -> str | None:
     # Some models that generate read only their prompt in both directions. The proof judges those.
     for each in (settings, (is_embedder and settings.get("text_config")) or {}):
-        if each.get("is_causal") is False:
-            return "is_causal is false"
-        if each.get("use_bidirectional_attention") in (True, "all"):
-            return "use_bidirectional_attention is set"
+        if setting := bidirectional_setting(each):
+            return setting
     is_masked = (kind := settings.get("model_type")) in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if is_masked and not (settings.get("is_decoder") or settings.get("is_encoder_decoder")):
         return f"{kind} is an encoder"

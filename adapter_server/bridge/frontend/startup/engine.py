@@ -44,6 +44,7 @@ from adapter_server.manager import AdapterManager
 from adapter_server.proof.verdict import Verdict
 from adapter_server.releases.replicas import Replicas
 from adapter_server.serving.checker import Checker
+from adapter_server.serving.lease import Lease
 from adapter_server.serving.stats import Stats
 from adapter_server.startup import preflight
 from adapter_server.startup.base_weights import WeightsAtStart
@@ -79,6 +80,10 @@ class Running:
     @property
     def limits(self) -> Limits:
         return self.manager.checker.limits
+
+    def name_of(self, lease: Lease) -> str:
+        """The versions that answer, or else the base model's name."""
+        return str(lease) or self.base.served_names[0]
 
     async def hide_abandoned(self) -> None:
         """The last step of a start, so that one which fails hides nothing."""
