@@ -38,6 +38,8 @@ class Claim(Enum):
     ADDS_A_TOKEN = auto()
     # It changes the answer, and in the same way whether it runs alone or beside another request.
     CHANGES_ANSWER = auto()
+    # Given a start, it changes nothing before that position.
+    WAITS = auto()
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from lora_bridge.embedder.kind import Embedders
 from lora_bridge.embedder.reader import is_embedder, read_embedder
 from lora_bridge.factors import HEAD, last_name
 from lora_bridge.fit import check_modules
+from lora_bridge.lora.activation import check_invocation
 from lora_bridge.lora.kind import Loras
 from lora_bridge.lora.towers import for_text_only
 from lora_bridge.table.kind import EmbeddingTables, TokenRows
@@ -73,6 +74,7 @@ def read_adapter(
             tokenizer, warnings = own_tokenizer(path, base, adapter)
         reasons.raise_any()
         assert adapter
+        check_invocation(adapter, base)
         for part in adapter.beside:
             if part.framing and part.framing.messages:
                 check_template(part.framing, templates, base.checkpoint, of_pairs=not part.pooling)

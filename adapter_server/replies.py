@@ -62,6 +62,7 @@ class AdapterInfo(BaseModel):
     vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
     is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
     is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
+    invocation_tokens: list[int] | None = Field(default=None, description="Of an activated LoRA.")
     label_names: list[str] | None = Field(default=None, description="Of a classifier.")
     problem_type: ProblemType | None = None
     pooling: PoolingMode | None = Field(default=None, description="Of an embedder.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, TypeVar
 
-from pydantic import Field, FiniteFloat, NonNegativeInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, StrictInt
 
 from adapter_commons.errors import Reasons, quote
 from lora_bridge.targets import TargetsConfig
@@ -19,11 +19,10 @@ _REFUSED_OPTIONS = {
     "use_bdlora": MERGE_REMEDY,
     "use_qalora": "train it without that option",
     "kasa_config": MERGE_REMEDY,
-    "alora_invocation_tokens": "train it without that option",
     # The package that came before PEFT's own activated LoRA writes this.
     "invocation_string": (
-        "it is an activated LoRA, so train it as a plain one, or run it in PEFT with that text's "
-        "token ids as alora_invocation_tokens"
+        "it is an activated LoRA of the older `alora` package, so replace that key with "
+        "alora_invocation_tokens, the text's token ids, and check the answers in PEFT"
     ),
     "velora_config": MERGE_REMEDY,
     "monteclora_config": MERGE_REMEDY,
@@ -36,6 +35,7 @@ _MISTAKEN_TASK = "SEQ_2_SEQ_LM"
 EMBEDDING_TASK = "FEATURE_EXTRACTION"
 ValueT = TypeVar("ValueT")
 TokenIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
+_Invocation = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=1024)]
 Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
 
@@ -46,6 +46,7 @@ class UpdateConfig(TargetsConfig, frozen=True, extra="allow"):
     ensure_weight_tying: bool = False
     use_dora: bool | None = False
     lora_bias: bool | None = False
+    alora_invocation_tokens: _Invocation | None = None
     # Only a stored LoRA has this key; see `lora/towers.py`.
     adapter_server_text_only: bool = False
 

@@ -21,7 +21,7 @@ from lora_bridge.factors import (
 from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 from lora_bridge.table.table import Rows, Table
 
-_START = "base_model.model."
+_START, _INVOCATION = "base_model.model.", "alora_invocation_tokens"
 
 
 def export_lora(stored: PeftFiles, into: PeftFiles, base: Checkpoint) -> None:
@@ -31,6 +31,8 @@ def export_lora(stored: PeftFiles, into: PeftFiles, base: Checkpoint) -> None:
     if (stored.trained_as == "IA3" and roles) or Role.INPUT_SCALE in roles:
         return _put_ia3(factors, vectors, into)
     _put_factors(factors, into, base)
+    if invocation := stored.config.get(_INVOCATION):
+        into.config[_INVOCATION] = invocation
     if Role.SCALE in roles:
         into.config["use_dora"] = True
         for module, lora in factors.items():
@@ -104,7 +106,8 @@ def _put_biases(
     factors: Mapping[str, Factors], vectors: ModuleVectors, into: PeftFiles, base: Checkpoint
 ) -> None:
     shifts = {module: v for (module, role), v in vectors.items() if role is Role.SHIFT}
-    if all(f"{module}.bias" in base.parameters for module in shifts):
+    # A layer's own bias would act before an invocation too.
+    if all(f"{m}.bias" in base.parameters and _INVOCATION not in into.config for m in shifts):
         for module, shift in shifts.items():
             into.config["bias"] = "lora_only"
             into.tensors[f"{_START}{module}.base_layer.bias"] = base.weight(module, "bias") + shift

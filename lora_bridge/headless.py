@@ -16,6 +16,7 @@ from adapter_commons.sources.sentence_folder import bidirectional, check_is_caus
 from adapter_commons.tokenizer.files import read_json
 from lora_bridge.config import EMBEDDING_TASK
 from lora_bridge.factors import EMBEDDING, HEAD
+from lora_bridge.lora.activation import check_not_activated
 
 # PEFT puts all of these into a classifier's `modules_to_save`. Causal models have the first.
 _HEAD_NAMES = ("score", "classifier", "pre_classifier")
@@ -39,6 +40,7 @@ def without_task(
 ) -> PeftFolder:
     """The adapter as the readers of causal ones take it. `is_bare` if its model had no head."""
     fields, config = json.loads(folder.config_text), folder.config(PeftConfig)
+    check_not_activated(fields)
     whole = [name for name in config.modules_to_save or () if name not in _HEAD_NAMES]
     task = EMBEDDING_TASK if is_bare and "num_virtual_tokens" not in fields else "CAUSAL_LM"
     text = json.dumps(fields | {"task_type": task, "modules_to_save": whole})

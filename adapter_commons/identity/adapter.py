@@ -8,6 +8,7 @@ from enum import StrEnum
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.classes import Classes
 from adapter_commons.identity.encoding import Framing, Pooling
+from adapter_commons.identity.invocation import start_in
 
 
 class Kind(StrEnum):
@@ -73,6 +74,8 @@ class Adapter:
     expert_rank: int = 0
     # Whether it has trained a vision tower, which is left out, so that it must not see images.
     is_text_only: bool = False
+    # An activated LoRA acts from the last occurrence of these tokens in a prompt on.
+    invocation: tuple[int, ...] = ()
     classes: Classes | None = None
     pooling: Pooling | None = None
     # An embedder has one, and so has a classifier that sentence-transformers saved.
@@ -112,6 +115,8 @@ class Selection:
     prompt: Adapter | None = None
     # Those that were saved with them. Only one can be used, so a lease refuses more.
     tokenizers: tuple[Adapter, ...] = ()
+    # The first position that the LoRA acts on. Only `for_prompt` gives another than 0.
+    lora_start: int = 0
 
     @classmethod
     def of(cls, adapters: Iterable[Adapter]) -> "Selection | None":
@@ -161,6 +166,19 @@ class Selection:
         return next((part.framing for part in self.weights if part.framing), None)
 
     @property
+    def invocation(self) -> tuple[int, ...]:
+        """Empty unless it has an activated LoRA."""
+        return next((part.invocation for part in self.weights if part.invocation), ())
+
+    def for_prompt(self, tokens: Sequence[int]) -> "Selection":
+        """An activated LoRA gets its start, or is left out if the prompt does not invoke it."""
+        if not self.invocation:
+            return self
+        if (start := start_in(tokens, self.invocation)) is not None:
+            return replace(self, lora_start=start)
+        return replace(self, weights=tuple(part for part in self.weights if not part.invocation))
+
+    @property
     def generates(self) -> bool:
         return not (self.classes or self.pooling)
 
@@ -169,6 +187,13 @@ class Selection:
             raise AdapterError(
                 "the adapters have different tokenizers or generation settings; add them with the "
                 "same files, or one of them without its own"
+            )
+
+    def check_pair(self) -> None:
+        if self.prompt and self.invocation:
+            raise AdapterError(
+                "PEFT cannot put an activated LoRA behind a soft prompt or a prefix; use one of "
+                "the two alone"
             )
 
     def as_one(self, made_from: str | None = None) -> Adapter:
@@ -191,6 +216,7 @@ class Selection:
             is_scaled=any(part.is_scaled for part in parts),
             expert_rank=max(part.expert_rank for part in parts),
             is_text_only=any(part.is_text_only for part in parts),
+            invocation=self.invocation,
             classes=self.classes,
             pooling=self.pooling,
             framing=self.framing,

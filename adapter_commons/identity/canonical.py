@@ -33,6 +33,7 @@ class CanonicalAdapter:
     is_scaled: bool = False
     expert_rank: int = 0
     is_text_only: bool = False
+    invocation: tuple[int, ...] = ()
     classes: Classes | None = None
     pooling: Pooling | None = None
     framing: Framing | None = None

@@ -17,6 +17,8 @@ class Stamp(NamedTuple):
     virtual_tokens: int = 0
     # Of the request's cache. What was computed under one salt is not reused under another.
     salt: str | None = None
+    # The first position that the adapter acts on.
+    start: int = 0
 
 
 Stamps = Mapping[Kind, Stamp]
@@ -34,6 +36,10 @@ class Segment:
     sampled: range = range(0)
     # For each position of a prompt that came with embeddings, whether it is a token.
     is_token: Sequence[bool] = ()
+
+    def rows_of(self, kind: Kind) -> range:
+        """Those of `rows` that its adapter of this kind acts on."""
+        return self.rows[max(self.stamps[kind].start - self.computed, 0) :]
 
     @property
     def token_rows(self) -> Sequence[int]:

@@ -53,8 +53,10 @@ def widen(config: Any) -> None:
 
 
 def stamps_for(selection: Selection, salt: str | None = None) -> dict[str, list[Any]]:
+    starts = {Kind.LORA: selection.lora_start}
     return {
-        each.kind.value: [each.digest, each.virtual_tokens, salt] for each in selection.adapters
+        each.kind.value: [each.digest, each.virtual_tokens, salt, starts.get(each.kind, 0)]
+        for each in selection.adapters
     }
 
 
@@ -65,6 +67,16 @@ def read(sent: dict[str, list[Any]]) -> Stamps:
 def stamps_in(params: Any) -> Stamps:
     """The stamps in a request's `SamplingParams`."""
     return read(params.extra_args.get(STAMPS_KEY, {})) if params and params.extra_args else {}
+
+
+def lora_start_in(params: Any) -> int:
+    """The first position that the LoRA in a request's `SamplingParams` acts on."""
+    return stamp.start if (stamp := stamps_in(params).get(Kind.LORA)) else 0
+
+
+def has_foreign_connector(config: Any) -> bool:
+    """Whether the `VllmConfig` has another KV connector than ours."""
+    return getattr(config.kv_transfer_config, "kv_connector", None) not in (None, "PrefixConnector")
 
 
 def tenant_in(params: Any) -> str:

@@ -133,6 +133,7 @@ function facts(adapter) {
     adapter.vocabulary && `${formatCount(adapter.vocabulary)} token ids`,
     adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
     ...vectorFacts(adapter),
+    adapter.invocation_tokens && `activated by the tokens ${adapter.invocation_tokens.join(", ")}`,
     adapter.is_text_only && "for text alone",
     adapter.keep_loaded && "kept loaded",
     adapter.is_transient && "a transient load on one replica",

@@ -135,7 +135,8 @@ async function answer(model, column, signal) {
   const elapsed = () => performance.now() - started;
   const streamed = route === CLASSIFY ? body : { ...body, stream: true, stream_options: { include_usage: true } };
   const reply = await api.request(route, { method: "POST", body: streamed, signal });
-  const report = (...facts) => setText(find(".timings", column), [...facts, reply.headers.get("X-Adapter-Versions")].filter(Boolean).join(" · "));
+  const idle = reply.headers.get("X-Adapter-Activated") === "false" && "not activated: the prompt lacks the invocation";
+  const report = (...facts) => setText(find(".timings", column), [...facts, reply.headers.get("X-Adapter-Versions"), idle].filter(Boolean).join(" · "));
   if (route === CLASSIFY) {
     const took = Math.round(elapsed());
     setText(find(".answer", column), await scores(model, reply, signal));

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from adapter_commons.errors import RefusalError, UnavailableError
 from adapter_server.http.access import AccessControl
 from adapter_server.http.context import Context, current_context
-from adapter_server.http.headers import VERSIONS_HEADER
+from adapter_server.http.headers import ACTIVATED_HEADER, VERSIONS_HEADER
 from adapter_server.http.picker import Scrapes
 from adapter_server.http.reply import Reply
 from adapter_server.http.routes import Body
@@ -88,3 +88,5 @@ def _add_headers(start: Message, context: Context | None) -> None:
         context.account.has_failed = True
     elif lease.versions and context.is_claimed:
         headers[VERSIONS_HEADER] = str(lease)
+        if found := lease.activated:
+            headers[ACTIVATED_HEADER] = "partly" if len(found) > 1 else str(all(found)).lower()

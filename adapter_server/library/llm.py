@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from adapter_commons.errors import RequestError
 from adapter_server.activations.query import Activations, Query
+from adapter_server.bridge.frontend.generation.score_from import SCORE_FROM, asking_for
 from adapter_server.bridge.frontend.offline import names as vllm
 from adapter_server.bridge.frontend.offline import prompts as rendering
 from adapter_server.bridge.frontend.offline.batch import Item, run_batch
@@ -89,12 +90,14 @@ class LLM(Managing):
         lora_request: LoraRequests = None,
         prompt_adapter_request: PromptRequests = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        score_from: int | Sequence[int | None] | None = None,
     ) -> list[RequestOutput]:
-        """As vLLM's. Give each of the adapter arguments once for all prompts, or in a list."""
+        """As vLLM's. Give the adapter arguments and `score_from` once, or for each prompt."""
         render = partial(rendering.completion, self._running, tokenization_kwargs or {})
         adapters = (adapter, lora_request, prompt_adapter_request, soft_prompt)
+        listed = vllm.prompt_to_seq(prompts)
         return self._call(
-            self._run(vllm.prompt_to_seq(prompts), render, sampling_params, adapters, use_tqdm)
+            self._run(listed, render, sampling_params, adapters, use_tqdm, score_from)
         )
 
     def chat(
@@ -215,16 +218,18 @@ class LLM(Managing):
         params: Params,
         adapters: tuple[Any, Any, Any, Any],
         use_tqdm: bool | Callable[..., Any],
+        score_from: Any = None,
     ) -> list[RequestOutput]:
         self._check_awake()
         columns = [_one_each("sampling_params", params or None, len(prompts))]
+        columns.append(_one_each(SCORE_FROM, score_from, len(prompts)))
         for argument, given in zip(_ADAPTER_ARGUMENTS, adapters, strict=True):
             columns.append(_one_each(argument, given, len(prompts)))
         manager, items = self._manager, []
         # By identity, so that what all prompts share is read once.
         names: dict[int, str] = {}
         inlines: dict[int, Any] = {id(None): None}
-        for prompt, params, name, lora, virtual, rows in zip(prompts, *columns, strict=True):
+        for prompt, params, first, name, lora, virtual, rows in zip(prompts, *columns, strict=True):
             requests = [
                 request for request in (lora, virtual) if request and request.adapter_id > 0
             ]
@@ -239,6 +244,7 @@ class LLM(Managing):
                 own = self._running.client.vocabularies.of(lease)
                 rendered = await render(prompt, lease)
             params = params or SamplingParams.from_optional(**own.sampling_defaults)
+            params = asking_for(params, first)
             items.append(Item(rendered, params, str(lease), inlines[id(rows)], lora))
         return await run_batch(self._running, items, use_tqdm)
 

@@ -37,8 +37,9 @@ class Combiner:
                 lora, *others = version.adapter.stored
                 tokenizers |= {part.digest: part for part in others}
                 kinds = {part.kind for part in version.adapter.stored} - {Kind.LORA, Kind.TOKENIZER}
-                if kinds or lora.is_scaled:
-                    what = ", ".join(sorted(kind.label for kind in kinds)) or "it scales layers"
+                if kinds or lora.is_scaled or lora.invocation:
+                    own = "it is activated" if lora.invocation else "it scales layers"
+                    what = ", ".join(sorted(kind.label for kind in kinds)) or own
                     raise AdapterError(
                         f"{quote(version.name)} is no plain LoRA ({what}); merge LoRAs only"
                     )
@@ -71,6 +72,7 @@ class Combiner:
                     "its parts are no pair; compose one LoRA and one soft prompt or prefix"
                 )
             selection.check_one_tokenizer()
+            selection.check_pair()
             await self.verifier.templates.of(selection)
             return await self.changes.add_stored(
                 name, selection.as_one("+".join(map(str, versions))), adding

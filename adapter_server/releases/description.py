@@ -119,6 +119,7 @@ class Descriptions:
             vocabulary=adapter.vocabulary or None,
             is_scaled=adapter.is_scaled,
             is_text_only=adapter.is_text_only,
+            invocation_tokens=list(adapter.invocation) or None,
             label_names=list(adapter.classes.label_names) if adapter.classes else None,
             problem_type=adapter.classes.problem_type if adapter.classes else None,
             pooling=adapter.pooling.mode if adapter.pooling else None,

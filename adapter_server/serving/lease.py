@@ -1,7 +1,7 @@
 """One request's claim on the versions that its `model` stood for when it arrived."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,10 @@ class Lease:
             article, kind = ("a", "classifier") if selection.classes else ("an", "embedder")
             raise RequestError(f"{quote(str(self))} pairs {article} {kind}; name the {kind} alone")
         selection.check_one_tokenizer()
+        selection.check_pair()
         self.selection = selection
+        # With an activated LoRA: whether some prompt has invoked it, and whether some has not.
+        self.activated: set[bool] = set()
         # The front end's own objects for its tokenizer and token ids, unless the base model's do.
         self.vocabulary: Any = None
         self._residency, self._stats = residency, stats
@@ -66,6 +69,13 @@ class Lease:
     def __str__(self) -> str:
         """A `model` that asks for exactly these versions."""
         return "+".join(map(str, self.versions))
+
+    def selection_for(self, tokens: Sequence[int]) -> Selection:
+        """What one of the request's prompts runs with."""
+        selection = self.selection.for_prompt(tokens)
+        if self.selection.invocation:
+            self.activated.add(bool(selection.invocation))
+        return selection
 
     def check_generates(self) -> None:
         if self.selection.classes:

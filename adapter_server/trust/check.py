@@ -32,6 +32,7 @@ class Verdict:
     vocabulary: int | None = None
     is_scaled: bool = False
     is_text_only: bool = False
+    invocation_tokens: list[int] | None = None
     label_names: list[str] | None = None
     is_reranker: bool = False
     pooling: str | None = None
@@ -65,6 +66,7 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     verdict.has_tokenizer = any(part.kind is Kind.TOKENIZER for part in adapter.stored)
     verdict.vocabulary = max(part.vocabulary for part in adapter.stored) or None
     verdict.is_scaled, verdict.is_text_only = adapter.is_scaled, adapter.is_text_only
+    verdict.invocation_tokens = list(adapter.invocation) or None
     verdict.label_names = next(
         (list(p.classes.label_names) for p in adapter.stored if p.classes), None
     )
@@ -110,6 +112,8 @@ def _show(verdict: Verdict) -> None:
         template += ", with its own tokenizer" if verdict.has_tokenizer else ""
         if verdict.label_names and not verdict.is_reranker:
             template += f", with the labels {quote(verdict.label_names)}"
+        if verdict.invocation_tokens:
+            template += f", activated by the tokens {quote(verdict.invocation_tokens)}"
         if verdict.pooling:
             template += f", with {verdict.pooling} pooling and {verdict.dimensions} dimensions"
         kind = "reranker" if verdict.is_reranker else verdict.kind.label

@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.tuners.lora.variants import calculate_alora_offsets
 from safetensors.torch import load_file, save_file
 
 from adapter_commons.errors import RefusalError, quote
@@ -73,9 +74,15 @@ class Reference:
         return self._model.generation_config.eos_token_id
 
     @torch.no_grad()
-    def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
+    def logprobs(self, tokens: Sequence[int], generated: int = 0) -> torch.Tensor:
         """`[len(tokens), vocabulary]`: row i is the distribution of the token after the i-th."""
-        output = self._model(input_ids=torch.tensor([tokens]), labels=None, **self._arguments)
+        ids, arguments = torch.tensor([tokens]), dict(self._arguments)
+        # As in `generate`, only the prompt can invoke an activated LoRA.
+        configs = getattr(self._model, "peft_config", {})
+        if generated and getattr(configs.get("default"), "alora_invocation_tokens", None):
+            (offset,) = calculate_alora_offsets(configs, "default", ids[:, :-generated])
+            arguments["alora_offsets"] = [offset and offset + generated]
+        output = self._model(input_ids=ids, labels=None, **arguments)
         rows: torch.Tensor = output.logits[0, -len(tokens) :].log_softmax(-1)
         return rows
 

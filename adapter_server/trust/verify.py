@@ -109,6 +109,9 @@ def _verify_with_peft(
     texts = {text: _complete(server, model, text) for text in prompts}
     chats = {text: _chat(server, model, text) for text in QUESTIONS if speech.can_chat}
     choices = [*texts.values(), *chats.values()]
+    if invocation := getattr(read_config(folders[0]), "alora_invocation_tokens", None):
+        invoking = [choice["prompt_token_ids"] + invocation for choice in choices]
+        choices += [_complete(server, model, tokens) for tokens in invoking]
     base_scores = _base_scores(reference, choices)
     reference.adapt(folders, options)
     rows = _without_banned(_rows(reference, choices), choices, folders, sorted(speech.ends))
@@ -116,8 +119,8 @@ def _verify_with_peft(
     return _compare(choices, rows, base_scores, *limit, problems)
 
 
-def _complete(server: Connection, name: str, text: str) -> Json:
-    body = {"model": name, "prompt": text, **_GREEDY, "ignore_eos": True, "logprobs": 0}
+def _complete(server: Connection, name: str, prompt: str | list[int]) -> Json:
+    body = {"model": name, "prompt": prompt, **_GREEDY, "ignore_eos": True, "logprobs": 0}
     choice = server.call("POST", "/v1/completions", json=body)["choices"][0]
     return {**choice, "scores": choice["logprobs"]["token_logprobs"]}
 
@@ -143,9 +146,9 @@ def _rows(reference: Reference, choices: Sequence[Json]) -> torch.Tensor:
     """`[generated tokens, vocabulary]`."""
     rows = []
     for choice in choices:
-        tokens = choice["prompt_token_ids"] + choice["token_ids"]
+        tokens, new = choice["prompt_token_ids"] + choice["token_ids"], len(choice["token_ids"])
         try:
-            rows.append(reference.logprobs(tokens)[-len(choice["token_ids"]) - 1 : -1])
+            rows.append(reference.logprobs(tokens, new)[-new - 1 : -1])
         except IndexError as error:
             raise RefusalError(
                 "the server has tokens that the source lacks; check --source and --model"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.crowd.schema import Drawer, Hint, Schema
+from tests.support.activated import INVOCATION
 from tests.support.hostile import RARE_TOKEN
 from tests.support.models import WIDTH
 from tests.support.server import as_prompt_embeds
@@ -56,6 +57,9 @@ def _tokens(rng: random.Random) -> list[int]:
     """Many start alike, so that they share blocks, and some repeat, so that drafts are right."""
     start = random.Random(rng.randrange(4)).choices(range(3, 259), k=rng.choice((0, 31, 33, 70)))
     own = rng.choices(range(3, 259), k=rng.choice((1, 1, 2, 5, 20))) * rng.choice((1, 1, 3))
+    for _ in range(rng.choice((0, 1, 1, 2))):
+        at = rng.randint(0, len(own))
+        own[at:at] = INVOCATION
     return start + own + rng.choices(([], [0], [RARE_TOKEN, 9]), (8, 1, 1))[0]
 
 
@@ -108,6 +112,7 @@ _HINTS: dict[str, Hint] = {
     "structured_outputs": _one_of(*_GRAMMARS),
     "prompt_embeds": lambda rng: as_prompt_embeds(_rows(rng)),
     "questions": _one_of({"q": {"type": "noul", "instructions": "Is it so?"}}),
+    "score_from": _one_of(1, 20, 33, 34, 65, 71),
     "cache_salt": _one_of("one", "two"),
 }
 
@@ -153,6 +158,7 @@ class Requests:
         sampling = {**mode, "max_tokens": length}
         streams = {"stream": True} if rng.random() < 0.15 else {}
         scored = rng.random() < 0.5
+        ends = {"echo": True, "score_from": _HINTS["score_from"](rng)}
         prompt = rng.choice((_tokens(rng), _tokens(rng), _text(rng), [_tokens(rng), _tokens(rng)]))
         by_route: dict[str, dict[str, Any]] = {
             COMPLETIONS: {
@@ -160,6 +166,7 @@ class Requests:
                 **sampling,
                 **streams,
                 **({"logprobs": 2} if scored else {}),
+                **(ends if scored and rng.random() < 0.4 else {}),
             },
             CHAT: {"messages": _chat(rng), "logprobs": scored, **sampling, **streams},
             BATCH: {"messages": [_chat(rng), _chat(rng)], **sampling},

@@ -14,7 +14,9 @@ from benchmarks.crowd.loud import Call
 from benchmarks.crowd.replies import Reply, difference, send
 from benchmarks.crowd.requests import DECISIONS, Request, Requests
 from benchmarks.crowd.tenants import ADMIN_KEY, LOUD, Sources, Tenants
+from tests.support.activated import activated, activated_zoo
 from tests.support.embedders import PROMPTS, Embedders
+from tests.support.models import byte_tokenizer
 from tests.support.parity import every_model
 from tests.support.server import ONE_PROCESS
 from tests.support.zoo import TIGHT_FLAGS, Zoo
@@ -53,19 +55,30 @@ def _readers(zoo: Zoo, hostile: dict[str, Path]) -> Sources:
     }
 
 
+def _activated(zoo: Zoo) -> dict[str, Path]:
+    """Activated LoRAs. One overflows, and one is invoked by a letter, and so by texts too."""
+    made = activated_zoo(zoo.model, zoo.folder)
+    made.add("burnt", activated(), noise=1e9)
+    made.add("lettered", activated(byte_tokenizer().encode("e", add_special_tokens=False)))
+    return dict(made.loras)
+
+
 class Rounds:
     """On a server with `FLAGS`, whose client has the admin key."""
 
     def __init__(self, server: Any, zoo: Zoo, hostile: dict[str, Path], seed: int) -> None:
-        for name, folder in hostile.items():
+        invoked = _activated(zoo)
+        for name, folder in (hostile | invoked).items():
             server.add(name, folder)
         pairs = ["rare+prefix", "rare+short", "diverged+long"] if "prefix" in zoo.prompts else []
         # Every kind of adapter, pairs, and hostile values.
         models = [*every_model(zoo) * 2, "base", "base", *hostile, *pairs]
+        models += [*invoked, "base"] * 3
         self._server = server
         readers = _readers(zoo, hostile)
         self._requests = Requests(server.http.get("/openapi.json").json(), models, [*readers], seed)
-        usual = {name: (folder, {}) for name, folder in (zoo.loras | zoo.prompts | hostile).items()}
+        folders = zoo.loras | zoo.prompts | hostile | invoked
+        usual = {name: (folder, {}) for name, folder in folders.items()}
         self.tenants = Tenants(server, zoo, usual, readers, _CONTEXT, seed)
         # vLLM lists this route for every model, but has it for a few.
         if self._send(Request(DECISIONS, {"state": "a", "questions": {}}), "probe").status == 501:

@@ -61,6 +61,7 @@ def _on_head(site: Site, *_: list[int]) -> Tensors:
 
 PROBES = (
     Probe("a LoRA", Claim.CHANGES_ANSWER, _on_linear_layers),
+    Probe("an activated LoRA", Claim.WAITS, _on_linear_layers),
     Probe("a LoRA with biases", Claim.CHANGES_ANSWER, _with_shifts),
     Probe("a scaled LoRA", Claim.CHANGES_ANSWER, _with_scales),
     Probe("a LoRA on experts", Claim.CHANGES_ANSWER, _on_experts),

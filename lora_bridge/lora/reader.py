@@ -24,6 +24,7 @@ from lora_bridge.factors import (
     summed,
 )
 from lora_bridge.fit import check_shapes
+from lora_bridge.lora.activation import activated, check_activated_config
 from lora_bridge.lora.converters import CONVERTERS, tokens
 from lora_bridge.lora.scales import check_saved_modules, check_targeted, take_vectors
 from lora_bridge.lora.towers import for_text_only, take_tower
@@ -46,6 +47,7 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
     config = folder.config(CONVERTERS[method][0])
     warnings = base.mismatch_warnings(config.base_model_name_or_path)
     warnings += tuple(config.check_supported(reasons))
+    check_activated_config(config, method, reasons)
     with reasons.gathering():
         tensors = folder.tensors()
         has_tower = take_tower(tensors, base.checkpoint) or config.adapter_server_text_only
@@ -77,6 +79,8 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
             f"language model; {MERGE_REMEDY}"
         )
     lora = for_text_only(lora) if lora and has_tower else lora
+    if lora and config.alora_invocation_tokens:
+        lora = activated(lora, table, config.alora_invocation_tokens)
     if not (first := lora or table):
         raise AdapterError("it adapts no module; save it again with all weights gathered")
     if lora and not (table or lora.is_scaled or _changes_weights(lora)):

@@ -8,6 +8,7 @@ from adapter_commons.errors import AdapterError, MisfitError, Reasons, quote, qu
 from adapter_commons.identity.base_model import BaseModel
 from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
 from lora_bridge.factors import EMBEDDING, HEAD, Factors, last_name
+from lora_bridge.lora.activation import saved_from_the_start
 from lora_bridge.lora.vectors import NORM_MODELS, NORMS, SCALED_INPUTS, ModuleVectors, Role
 from lora_bridge.saved import SavedTensors, is_copy
 from lora_bridge.table.ends import Ends
@@ -59,7 +60,7 @@ def take_vectors(
         _dora(saved, config, factors),
         _ia3(saved, config),
         _lora_biases(saved, config, ends),
-        _parameters(saved, base),
+        _parameters(saved, config, base),
         _stored(saved),
     )
     for source in sources:
@@ -111,7 +112,7 @@ def _lora_biases(saved: SavedTensors, config: UpdateConfig, ends: Ends) -> _Foun
                 yield module, Role.SHIFT, shift
 
 
-def _parameters(saved: SavedTensors, base: BaseModel) -> _Found:
+def _parameters(saved: SavedTensors, config: UpdateConfig, base: BaseModel) -> _Found:
     """PEFT loads every weight and bias that it finds. Unchanged, they have no effect."""
     for name, role in (("weight", Role.WEIGHT), ("bias", Role.SHIFT)):
         for module in saved.modules_with(name):
@@ -122,6 +123,8 @@ def _parameters(saved: SavedTensors, base: BaseModel) -> _Found:
                 saved.take_if_there(module, f"original_module.{name}", *shape)
                 own, original = saved.take(module, name, *shape), saved.base.weight(target, name)
                 if not is_copy(own, original):
+                    if config.alora_invocation_tokens:
+                        raise saved_from_the_start(module)
                     yield module, role, own if role is Role.WEIGHT else own - original
 
 

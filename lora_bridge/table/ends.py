@@ -173,7 +173,9 @@ class Ends:
                 f"it trains tokens of an embedding that is tied to its saved {HEAD}, which PEFT "
                 f"itself cannot load; train it with modules_to_save=['{EMBEDDING}', '{HEAD}']"
             )
-        is_plain = self.size == self._vocabulary and not self._config.use_dora
+        # They act before an activated LoRA's invocation too, so they cannot be a part of it.
+        is_special = self._config.use_dora or self._config.alora_invocation_tokens
+        is_plain = self.size == self._vocabulary and not is_special
         fits = all(len(ids) <= LARGEST_RANK for ids in self._tokens.values())
         on_base = all(
             end.matrix is None or (end.is_whole and end not in self._tokens) for end in self._both

@@ -3,6 +3,7 @@
 import pytest
 from vllm.platforms import current_platform
 
+from tests.support.activated import assert_activation
 from tests.support.parity import assert_core_cases, assert_parity, every_model
 from tests.support.pooled import assert_vectors
 from tests.support.server import ASSUMED_PROOF, Server, wait_until
@@ -63,3 +64,6 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
         for name in folders:
             server.http.delete(f"/v1/adapters/{name}").raise_for_status()
         wait_until(lambda: [rank & stored for rank in held()] == [set(), set()])
+        # With two engines, each has a cache of its own.
+        if kind != "data":
+            assert_activation(server, llama_zoo)

@@ -13,6 +13,7 @@ import torch
 from adapter_commons.catalog.records import Origin
 from adapter_commons.store.folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
+from tests.support.activated import INVOCATION, Invoked, activated_zoo
 from tests.support.classifiers import Classifiers
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.pooled import expected_vector
@@ -58,6 +59,26 @@ class TestLLM:
         outputs = llm.generate([PROMPT] * len(models), GREEDY, adapter=models)
         assert_answers(llama_zoo, outputs, models)
         assert "21/21" in capsys.readouterr().err
+
+    def test_activated_loras_and_scores_from_the_cache(self, llm, llama_zoo):
+        zoo, prompt = activated_zoo(llama_zoo.model, llama_zoo.folder), [*PROMPT, *INVOCATION, 9]
+        llm.add_adapter("judge", zoo.loras["judge"])
+        llm.generate([PROMPT], GREEDY)
+        scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        prompts, names, firsts = [prompt, PROMPT, prompt], ["judge", "judge", None], [38, 39, 35]
+        outputs = llm.generate(prompts, scoring, adapter=names, score_from=firsts)
+        assert [output.is_activated for output in outputs] == [True, False, None]
+        for output, tokens, name, first in zip(outputs, prompts, names, firsts, strict=True):
+            assert (output.num_cached_tokens, output.prompt_logprobs[:first]) == (
+                32,
+                [None] * first,
+            )
+            rows = Invoked(zoo, tokens).logprobs(name or "base", tokens)
+            for at in range(first, len(tokens)):
+                found = output.prompt_logprobs[at][tokens[at]].logprob
+                assert found == pytest.approx(float(rows[at - 1, tokens[at]]), abs=EXACT)
+        with pytest.raises(RefusalError, match="also give prompt_logprobs"):
+            llm.generate([PROMPT], GREEDY, score_from=3)
 
     def test_classify(self, llm, llama_zoo, tmp_path):
         heads = Classifiers(llama_zoo.model, tmp_path)

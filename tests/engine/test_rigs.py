@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 from vllm.platforms import current_platform
 
+from tests.support.activated import assert_activation
 from tests.support.decisions import assert_decisions_use_own_templates, save_deciding_model
 from tests.support.isolation import (
     assert_logprobs_are_ones_own,
@@ -15,6 +16,7 @@ from tests.support.parity import assert_core_cases, assert_parity, assert_preemp
 from tests.support.pooled import assert_vectors
 from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.saved import assert_own_tokenizer, assert_saved_parts
+from tests.support.scoring import assert_scoring
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, run_cli
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo
@@ -49,6 +51,8 @@ def test_v2_runner(rig, llama_zoo, hostile, version):
         assert_activations(server, llama_zoo, ["wide+prefix", "table"])
         assert_rows_in(server, llama_zoo, ["ends", "table", "short"])
         assert_vectors(server, llama_zoo)
+        assert_activation(server, llama_zoo)
+        assert_scoring(server, llama_zoo, ["ends", "prefix", "short"])
         assert_preemption(server, llama_zoo)
         assert_overflows_fail_alone(server, llama_zoo, hostile, rounds=1)
         assert_seeds_hold(server, max_tokens=4)
@@ -70,6 +74,7 @@ def test_the_gpu_kernels_for_lora(rig, llama_zoo, tmp_path, version):
         assert_parity(server, llama_zoo, ["base", "short", "base"], dtype="float16", max_tokens=2)
         assert (tmp_path / "mappings").read_text() == mappings
         assert_parity(server, llama_zoo, ["qv", "base"], dtype="float16", seed=1, max_tokens=2)
+        assert_activation(server, llama_zoo, "float16")
 
 
 @ON_BOTH

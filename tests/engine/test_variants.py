@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.activated import INVOCATION, ask, assert_activation, serve_activated
 from tests.support.decisions import assert_decisions_use_own_templates, save_deciding_model
 from tests.support.hostile import hostile_adapters
 from tests.support.isolation import (
@@ -14,6 +15,7 @@ from tests.support.isolation import (
 )
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.parity import assert_core_cases, assert_parity, every_model
+from tests.support.scoring import assert_scoring
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo, standard_zoo
@@ -45,6 +47,7 @@ def test_architecture(architecture, tmp_path):
 def test_dtype(llama_zoo, dtype):
     with Server([*llama_zoo.flags(), *TIGHT_FLAGS, "--dtype", dtype], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo, dtype)
+        assert_activation(server, llama_zoo, dtype)
 
 
 def test_compiled(tiny_llama, tmp_path):
@@ -64,10 +67,12 @@ def connector_flags(name):
 
 
 @pytest.mark.wide
-def test_prefixes_beside_another_kv_connector(llama_zoo):
+def test_beside_another_kv_connector(llama_zoo):
     flags = connector_flags("IdleConnector")
     with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo)
+        assert_activation(server, llama_zoo, shares=False)
+        assert_scoring(server, llama_zoo, ["base", "prefix"])
 
 
 @pytest.mark.wide
@@ -94,6 +99,11 @@ def test_ngram_speculation(llama_zoo):
         assert_core_cases(server, llama_zoo)
         assert_parity(server, llama_zoo, every_model(llama_zoo), seed=2, max_tokens=60)
         wait_until(lambda: server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0)
+        assert_activation(server, llama_zoo)
+        zoo, repeating = serve_activated(server, llama_zoo), [20, 21, 22] * 9 + INVOCATION
+        for model in zoo.loras:
+            ask(server, zoo, model, repeating, max_tokens=60)
+        assert_scoring(server, llama_zoo, ["ends", "prefix"])
         assert_seeds_hold(server)
         assert_logprobs_are_ones_own(server)
         # Greedy requests with drafts, beside one that samples from its best tokens.

@@ -4,10 +4,12 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.support.activated import assert_activation
 from tests.support.isolation import assert_overflows_fail_alone
 from tests.support.parity import assert_core_cases, assert_preemption
 from tests.support.pooled import assert_vectors
 from tests.support.saved import assert_saved_parts, saved_zoo
+from tests.support.scoring import assert_scoring
 from tests.support.server import Server
 from tests.support.zoo import TIGHT_FLAGS, standard_zoo
 
@@ -29,6 +31,9 @@ def test_core_cases_and_preemption(tiny_llama, tmp_path, dtype, mode):
         assert_core_cases(server, zoo, dtype)
         assert_preemption(server, zoo, dtype)
         assert_vectors(server, zoo, dtype)
+        assert_scoring(server, zoo, ["prefix", "long", *["ends"] * bool(zoo.loras)], dtype)
+        if zoo.loras:
+            assert_activation(server, zoo, dtype)
 
 
 def test_requests_do_not_harm_each_other(llama_zoo, hostile):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from adapter_server import RefusalError
+from tests.support.activated import INVOCATION, activated_zoo, cached_tokens
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.server import run_cli, wait_until
 from tests.tenants.conftest import ADMIN_KEY
@@ -65,6 +66,16 @@ def test_tenants_share_no_cache_blocks(acme, rival, new_tenant):
 
     assert [cached(acme), cached(rival), cached(rival, cache_salt="acme")] == [0, 0, 0]
     assert cached(new_tenant("acme-app", "acme/", "use")) > 0
+
+
+def test_an_activated_lora_shares_blocks_within_its_tenant_alone(new_tenant, llama_zoo):
+    folder = activated_zoo(llama_zoo.model, llama_zoo.folder).loras["guard"]
+    prompt, found = random_tokens("invoking", 300) + INVOCATION, []
+    for name in ("first", "second"):
+        tenant = new_tenant(name)
+        tenant.client.add_adapter(f"{name}/guard", folder)
+        found += [cached_tokens(tenant.ask(m, prompt).json()) for m in (f"{name}/guard", "base")]
+    assert found == [0, 288, 0, 288]
 
 
 def test_tenants_share_no_stored_responses(acme, rival):

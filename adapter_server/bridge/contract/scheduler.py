@@ -8,6 +8,7 @@ _BACKEND = "v1.structured_output.backend_"
 _COMPILE = "compile_grammar(request_type, grammar_spec, ...)"
 _LEFT = "A thread whose mask was given up still has it."
 _BAN = "It bans every cache for a scored prompt, and would compute a prefix's placeholders as text."
+_SCORE_FROM = "With `score_from`, a scored prompt reads the cache up to its first scored token."
 
 CLEAR_BLOCKS = Patch(
     "v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
@@ -28,6 +29,19 @@ REASONER = Patch(f"{_GRAMMARS}._get_reasoner(request)", "It takes the base model
 ONE_BACKEND = Use(_GRAMMARS, "backend", until="0.34")
 CACHE_BAN = Patch(f"{_REQUEST}.skip_reading_prefix_cache", _BAN, until="0.33")
 CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
+CACHED_BLOCKS = Patch(
+    "v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks(request, ...)", _SCORE_FROM
+)
+LONGEST_HIT = Patch(
+    "v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit"
+    "(block_hashes, max_cache_hit_length, ...)",
+    _SCORE_FROM,
+)
+BLOCK_KEYS = Patch(
+    "v1.core.kv_cache_utils:generate_block_hash_extra_keys"
+    "(request, start_token_idx, end_token_idx, start_mm_idx)",
+    "Every block gets its LoRA's name, though an activated LoRA acts only on the last ones.",
+)
 
 TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
 USES = (
@@ -80,8 +94,9 @@ USES = (
     Use(_SCHEDULER, "prefill_chunk_alignment", since="0.36"),
     Use("v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens"),
     Use(_REQUEST, "next_decode_eligible_step is_prefill_chunk arrival_time mm_features"),
-    Use("v1.core.kv_cache_manager:KVCacheManager", "block_pool num_kv_cache_groups"),
+    Use("v1.core.kv_cache_manager:KVCacheManager", "block_pool num_kv_cache_groups coordinator"),
     Use("v1.outputs:ModelRunnerOutput", "num_nans_in_logits req_ids pooler_output"),
+    Use("v1.outputs:ModelRunnerOutput", "prompt_logprobs_dict"),
     Use(
         "distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
         "__init__(vllm_config, role, kv_cache_config) build_connector_meta(scheduler_output) "

@@ -15,6 +15,10 @@ NEW_STREAM = Patch(f"{_FAST}.__init__(tokenizer, request)", _STALLS)
 STREAM_STEP = Patch(f"{_FAST}._protected_step(next_token_id)", _STALLS)
 HF_COPIES = Patch("renderers.hf:maybe_make_thread_pool", _COPIES, until="0.34")
 BASE_COPIES = Patch("renderers.base:maybe_make_thread_pool", _COPIES, since="0.35")
+COMPLETION_PARAMS = Patch(
+    "entrypoints.openai.completion.protocol:CompletionRequest.to_sampling_params",
+    "It would ignore `score_from`.",
+)
 SCORING_PROMPTS = Patch(
     "entrypoints.generate.generative_scoring.serving:ServingGenerativeScoring._build_prompts"
     "(request, tokenizer, max_model_len)",

@@ -35,8 +35,9 @@ V2_ADD = Patch(f"{_V2}.add_requests(scheduler_output)", _PENALTY)
 
 V1_EMBED = Patch(f"{_V1}._preprocess", _EDIT, until=_LAST_V1)
 V1_SCORE = Patch(
-    f"{_V1}._get_prompt_logprobs_dict(hidden_states, ...)",
-    f"{_SCORE} And for a prefix's tokens, vLLM returns rows that it never wrote.",
+    f"{_V1}._get_prompt_logprobs_dict(hidden_states, num_scheduled_tokens)",
+    f"{_SCORE} And for a prefix's tokens, vLLM returns rows that it never wrote. It also "
+    "scores the rows before `score_from`.",
     until=_LAST_V1,
 )
 V1_SAMPLE_TOKENS = Patch(f"{_V1}.sample_tokens(grammar_output)", _OVERFLOW, until=_LAST_V1)
@@ -175,7 +176,7 @@ USES = (
     Use(_V1, "num_prompt_logprobs speculative_config is_pooling_model", until=_LAST_V1),
     Use(_V1_BATCH, "generators num_computed_tokens_cpu is_token_ids_tensor", until=_LAST_V1),
     Use("model_executor.models.interfaces:SupportsLoRA", "embedding_modules"),
-    Use(_LORAS, "lora_index_to_id lora_slots modules packed_modules get_adapter"),
+    Use(_LORAS, "lora_index_to_id lora_slots modules packed_modules get_adapter _last_mapping"),
     Use(_LORA_LAYER, "set_mapping slice_lora_a slice_lora_b lora_a_stacked output_slices"),
     Use("lora.lora_model:LoRAModel", "from_lora_tensors(lora_model_id, tensors, peft_helper, ...)"),
     Use(_ATTENTION, "impl sliding_window kv_cache kv_sharing_target_layer_name head_size_v"),

@@ -38,7 +38,7 @@ class ActivationService:
         self._check_awake()
         async with lease.running(), self._turn:
             self._check_awake()
-            job = self._job(lease.selection, token_ids, layers, outputs)
+            job = self._job(lease.selection_for(token_ids), token_ids, layers, outputs)
             try:
                 replies = await self._engine.collective_rpc("activations", args=(asdict(job),))
             except Exception as error:  # vLLM passes a worker's error on as a plain Exception.

@@ -15,14 +15,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from adapter_commons.identity.adapter import Kind
-from adapter_server.bridge.contract import scheduler as patches
 from adapter_server.bridge.messages import stamps_in
+from adapter_server.bridge.scheduler.sharing import BAN, LIFTED
 from prompt_adapter.prefix.writer import PrefixLoad, place
-
-# What keeps a scored prompt from reading any cache, and the value that lifts the ban.
-_BAN, _LIFTED = (
-    (patches.CACHE_BAN, False) if patches.CACHE_BAN.applies else (patches.CACHE_LIMIT, None)
-)
 
 
 @dataclass
@@ -67,7 +62,7 @@ class PrefixConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: Any) -> PrefixLoads:
         """The scheduler calls it at the end of each round."""
         while self._bans:
-            _BAN.set(*self._bans.pop())
+            BAN.set(*self._bans.pop())
         loads, self._loads = self._loads, []
         return PrefixLoads(loads)
 
@@ -86,7 +81,7 @@ class PrefixConnector(KVConnectorBase_V1, SupportsHMA):
     def _lift_cache_ban(self, request: Any) -> None:
         """Under the ban vLLM would compute the placeholders as text, and cache them as the prefix.
 
-        It has already skipped the local cache by now. The ban returns before it looks again, so
-        every real token is still computed and scored.
+        It has already passed the local cache by now. The ban returns before it looks again, so
+        every token that is to be scored is still computed.
         """
-        self._bans.append((request, _BAN.set(request, _LIFTED)))
+        self._bans.append((request, BAN.set(request, LIFTED)))

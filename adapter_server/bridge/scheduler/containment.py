@@ -17,6 +17,7 @@ from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
 from adapter_server.bridge.contract.scheduler import TWO_RUNNERS
 from adapter_server.bridge.engine_log import watch_vllm_log
+from adapter_server.bridge.scheduler import sharing
 from adapter_server.bridge.scheduler.fairness import FairScheduler
 from adapter_server.bridge.scheduler.grammars import separate_grammars
 from adapter_server.bridge.temperatures import allow_high_temperatures
@@ -34,6 +35,7 @@ def make_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     watch_vllm_log()
     clear_new_blocks()
     allow_high_temperatures()
+    sharing.share_blocks_before_invocations()
     messages.widen(vllm_config)
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
@@ -52,6 +54,7 @@ class _ContainingScheduler(FairScheduler):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         separate_grammars(self.structured_output_manager)
+        sharing.read_cache_up_to_scores(self.kv_cache_manager)
         self._is_v2 = not TWO_RUNNERS.applies or self.use_v2_model_runner
         # The ids of the requests that have overflowed once, and run again on blocks of their own.
         self._suspects: set[str] = set()
@@ -85,6 +88,7 @@ class _ContainingScheduler(FairScheduler):
         # Our worker put these there, and vLLM would take their requests for its pooling ones.
         vectors = dict(zip(results.req_ids, results.pooler_output or (), strict=False))
         results.pooler_output = None
+        sharing.drop_unasked_scores(results.prompt_logprobs_dict, self.requests)
         by_client = super().update_from_output(step, results)
         for outputs in by_client.values():
             for output in outputs.outputs:
@@ -137,6 +141,7 @@ class _ContainingScheduler(FairScheduler):
         groups = self.kv_cache_manager.get_block_ids(request_id)
         self.kv_cache_manager.evict_blocks({block for group in groups for block in group})
         # Prompt logprobs are sent only once, but such a request has not read the prefix cache.
+        # If it has, for `score_from`, the API process sends it again.
         is_own = request.sampling_params.skip_reading_prefix_cache
         if request_id in self._suspects or (
             is_own and request_id not in step.scheduled_spec_decode_tokens

@@ -30,16 +30,18 @@ class FirstLayers:
         self._pieces: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._weights: dict[str, torch.Tensor] = {}
 
-    def run(self, embeds: torch.Tensor, set_lora: Callable[[int], None]) -> dict[str, torch.Tensor]:
+    def run(
+        self, embeds: torch.Tensor, set_lora: Callable[[range], None]
+    ) -> dict[str, torch.Tensor]:
         """The real tokens' activations, in float32 on the CPU. Weights are of this rank's heads.
 
-        `set_lora` gets the length of each chunk. None is longer than a step, for which the
+        `set_lora` gets the positions of each chunk. None is longer than a step, for which the
         engine's buffers are sized.
         """
         with ExitStack() as hooks:
             self._attach(hooks)
             for chunk in torch.split(embeds, self._config.scheduler_config.max_num_batched_tokens):
-                set_lora(len(chunk))
+                set_lora(range(self._position, self._position + len(chunk)))
                 positions = torch.arange(len(chunk), device=chunk.device) + self._position
                 context = set_forward_context(None, self._config, skip_compiled=True)
                 with context, suppress(_DeepEnoughError):

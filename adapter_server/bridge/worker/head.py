@@ -87,5 +87,5 @@ class Head:
             first, rows = 0, segment.sampled
             if self._scored is not None:
                 offset = hidden.storage_offset() - self._scored.storage_offset()
-                first, rows = int(offset) // self._scored.stride(0), segment.rows
+                first, rows = int(offset) // self._scored.stride(0), segment.rows_of(kind)
             yield digest, range(max(rows.start - first, 0), min(rows.stop - first, len(hidden)))

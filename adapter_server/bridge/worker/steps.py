@@ -31,7 +31,7 @@ class StepReader:
             stamps = stamps_in(request.sampling_params)
             if Kind.SOFT_PROMPT in stamps:
                 treat_like_text(request)
-            if any(self._holders[kind].needs_steps(stamp.digest) for kind, stamp in stamps.items()):
+            if any(s.start or self._holders[k].needs_steps(s.digest) for k, s in stamps.items()):
                 self._requests[request.req_id] = stamps, token_positions(request)
 
     def step(

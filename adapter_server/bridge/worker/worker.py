@@ -231,12 +231,15 @@ class AdapterWorker(PlatformWorker):
     def activations(self, fields: dict[str, Any]) -> bytes:
         """Returns safetensors. Every rank has heads of its own, and the same hidden states."""
         job, prefix = Job(**fields), None
-        if stamp := messages.read(job.stamps).get(Kind.PREFIX):
+        stamps = messages.read(job.stamps)
+        if stamp := stamps.get(Kind.PREFIX):
             prefix = cast(PrefixWriter, self._holders[Kind.PREFIX]).host[stamp.digest]
 
-        def set_lora(tokens: int) -> None:
+        def set_lora(positions: range) -> None:
             if self.lora_config:
-                self._loras.map_tokens(job.lora and LoRARequest(*job.lora), [True] * tokens)
+                start = stamps[Kind.LORA].start if job.lora else 0
+                uses_it = [position >= start for position in positions]
+                self._loras.map_tokens(job.lora and LoRARequest(*job.lora), uses_it)
 
         embeds = self._embed(job, 0 if stamp else job.virtual_tokens)
         found = FirstLayers(self.get_model(), self.vllm_config, job, prefix).run(embeds, set_lora)
@@ -257,6 +260,8 @@ class AdapterWorker(PlatformWorker):
 
     def _edit_batch(self, *batch: Any) -> None:
         step = self._steps.step(*batch)
+        if self.lora_config:
+            self._loras.wait_for_invocations(step)
         self._pooler.plan(*batch[:3])
         self._backend.plan(step, batch, self._pooler.rows.values())
         if self._head:

@@ -10,8 +10,9 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import OverflowedError, RequestError
-from adapter_commons.identity.adapter import InlinePrompt
+from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import PYTHON
+from adapter_server.bridge.frontend.generation.activation import selection_for
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
 from adapter_server.bridge.frontend.generation.meter import meter_for, meter_sequences
@@ -25,11 +26,13 @@ from adapter_server.bridge.frontend.generation.request import (
     with_ids_for_embeds,
     without_placeholders,
 )
+from adapter_server.bridge.frontend.generation.score_from import again_after_overflow, with_nulls
 from adapter_server.bridge.frontend.generation.ticket import Ticket
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, Vocabulary, using
 from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.scored_rows import first_scored_row
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.bridge.vectors import pooling_from
 from adapter_server.http.context import Context, current_context
@@ -84,13 +87,13 @@ class AdapterEngineClient:
             # A route calls this for all its prompts in one go, so later ones are checked in turn.
             if is_checked := budget.is_empty:
                 self.check(sampling_params, own, **options)
-            prompt, params = self.prepare(prompt, sampling_params, lease, reads=reads)
+            prompt, params, selection = self.prepare(prompt, sampling_params, lease, reads=reads)
             if pools_from is not None:
                 positions = range(lease.selection.virtual_tokens, len(prompt["prompt_token_ids"]))
                 params = pooling_from(params, positions[pools_from], positions.stop)
             budget.announce(params.n)
         outputs = self._outputs(
-            prompt, params, request_id, lease, budget, is_checked, reads, **options
+            prompt, params, request_id, lease, selection, budget, is_checked, reads, **options
         )
         return _detached(outputs, lease.vocabulary) if lora_request else outputs
 
@@ -128,12 +131,13 @@ class AdapterEngineClient:
 
     def prepare(
         self, prompt: EngineInput, params: SamplingParams, lease: Lease, *, reads: bool = False
-    ) -> tuple[EngineInput, SamplingParams]:
-        """The request as the engine gets it, or a refusal."""
-        selection, own = lease.selection, self.vocabularies.of(lease)
+    ) -> tuple[EngineInput, SamplingParams, Selection]:
+        """The request as the engine gets it, with the adapters that act on it, or a refusal."""
+        own = self.vocabularies.of(lease)
         if prompt["type"] == "embeds":
             prompt = with_ids_for_embeds(prompt, self._base)
         _check_ids(prompt, size := own.model_config.get_vocab_size())
+        selection = selection_for(prompt, lease)
         if size < self._base.vocabulary + self._leasing.limits.extra_tokens:
             params = _with_logprobs_within(params, size)
         if own.rules and not reads:
@@ -141,7 +145,7 @@ class AdapterEngineClient:
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
         params = _safe_params(prompt, params)
-        return stamped(prompt, params, selection, lease.tenant, self._base.max_model_len)
+        return *stamped(prompt, params, selection, lease.tenant, self.vllm_config), selection
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -165,13 +169,15 @@ class AdapterEngineClient:
         params: SamplingParams,
         request_id: str,
         lease: Lease,
+        selection: Selection,
         budget: SequenceBudget,
         is_checked: bool,
         reads: bool,
         **options: Any,
     ) -> Outputs:
-        own, selection = self.vocabularies.of(lease), lease.selection
-        length = len(prompt["prompt_token_ids"]) - selection.virtual_tokens
+        own, positions = self.vocabularies.of(lease), len(prompt["prompt_token_ids"])
+        length, first_row = positions - selection.virtual_tokens, first_scored_row(params)
+        scored = min(positions - 1 - first_row, length)
 
         async def submit(piece: SamplingParams) -> Outputs:
             """vLLM aborts a cancelled request before its generator ends, so before its place does.
@@ -183,7 +189,7 @@ class AdapterEngineClient:
             with (
                 meter.piece() as made,
                 budget.growing_by(
-                    lambda: reply_size(piece, length, made(), self._base.vocabulary),
+                    lambda: reply_size(piece, (length, scored), made(), self._base.vocabulary),
                     is_kept=not meter.is_search,
                 ),
             ):
@@ -196,6 +202,13 @@ class AdapterEngineClient:
                         async for output in outputs:
                             yield output
 
+        async def checked(params: SamplingParams) -> Outputs:
+            allowed = frozenset(params.allowed_token_ids or ())
+            async with aclosing(fan_out(submit, params, budget)) as outputs:
+                async for output in outputs:
+                    check_output(output, allowed)
+                    yield output
+
         account, meter = lease.account, meter_for(lease.account, length)
         if reads:
             meter.reply_tokens = 0
@@ -203,10 +216,10 @@ class AdapterEngineClient:
             # The last checks, of `params` with the adapter's own settings in them.
             check_ends(params, own.input_processor)
             params = await with_checked_grammar(params, own)
-            allowed = frozenset(params.allowed_token_ids or ())
-            async with aclosing(fan_out(submit, params, budget)) as outputs:
+            async with aclosing(again_after_overflow(checked, params)) as outputs:
                 async for output in outputs:
-                    check_output(output, allowed)
+                    if first_row:
+                        output = with_nulls(output, positions, scored)
                     if output.metrics and not meter.first_token_s:
                         meter.first_token_s = output.metrics.first_token_latency
                     if selection.virtual_tokens:

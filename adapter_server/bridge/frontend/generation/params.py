@@ -87,7 +87,8 @@ class ParamsCheck:
         except (OverflowError, ValueError, TypeError, RecursionError) as error:
             fields = {**msgspec.structs.asdict(params), **options}
             name = next((key for key, value in fields.items() if not self._encodes(value)), "")
-            field = {"extra_args": "vllm_xargs or a transfer parameter"}.get(name, name)
+            extras = "vllm_xargs, score_from or a transfer parameter"
+            field = extras if name == "extra_args" else name
             raise RequestError(
                 f"{field} holds a value that the engine cannot take, such as an integer of over "
                 "64 bits; correct it"

@@ -1,5 +1,6 @@
 """Puts adapters into a vLLM request, and takes their placeholders out of its output."""
 
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,14 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.identity.base_model import BaseModel
-from adapter_server.bridge.messages import RESERVED, STAMPS_KEY, TENANT_KEY, stamps_for
+from adapter_server.bridge.frontend.generation.score_from import with_scored_rows
+from adapter_server.bridge.messages import (
+    RESERVED,
+    STAMPS_KEY,
+    TENANT_KEY,
+    has_foreign_connector,
+    stamps_for,
+)
 from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
@@ -44,9 +52,12 @@ def stamped(
     params: SamplingParams,
     selection: Selection,
     tenant: str,
-    max_model_len: int,
+    config: Any,
 ) -> tuple[EngineInput, SamplingParams]:
-    """The request as the engine gets it. The arguments stay as they are: callers reuse them."""
+    """The request as the engine gets it. `config` is the `VllmConfig`.
+
+    The arguments stay as they are, since callers reuse them.
+    """
     for key in params.extra_args or ():
         if str(key).startswith(RESERVED):
             raise RequestError(
@@ -54,16 +65,28 @@ def stamped(
             )
     if prompt["type"] == "multimodal":
         _check_takes_images(selection)
-    digests = (adapter.digest for adapter in selection.adapters)
-    salt = cache_salt(digests, prompt.get("cache_salt"), tenant)
+    salt = cache_salt(_salted(selection, config), prompt.get("cache_salt"), tenant)
     prompt = {**prompt, "cache_salt": salt}
     ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: tenant}
     if ours := {key: value for key, value in ours.items() if value}:
         params = copy(params)
         params.extra_args = {**(params.extra_args or {}), **ours}
-    if selection.virtual_tokens:
-        _add_placeholders(prompt, params, selection.virtual_tokens, max_model_len)
+    params = with_scored_rows(params, len(prompt["prompt_token_ids"]), selection.virtual_tokens)
+    if count := selection.virtual_tokens:
+        _add_placeholders(prompt, params, count, config.model_config.max_model_len)
     return prompt, params
+
+
+def _salted(selection: Selection, config: Any) -> Iterator[str]:
+    """An activated LoRA is left out, since the scheduler marks the blocks that it changes.
+
+    Another's KV connector may know nothing of those marks, so there it shares no block.
+    """
+    for adapter in selection.adapters:
+        if not adapter.invocation:
+            yield adapter.digest
+        elif has_foreign_connector(config):
+            yield f"{adapter.digest} from {selection.lora_start}"
 
 
 def text_ids(prompt: EngineInput) -> list[int]:

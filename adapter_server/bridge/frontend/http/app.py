@@ -23,6 +23,7 @@ from adapter_server.bridge.frontend.http.engine_routes import engine_router
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
 from adapter_server.bridge.frontend.http.rerank_routes import rerank_router
+from adapter_server.bridge.frontend.http.scoring import take_score_from
 from adapter_server.bridge.frontend.http.stats import mend_stats
 from adapter_server.bridge.frontend.http.tenants import separate_tenants
 from adapter_server.bridge.frontend.http.vector_routes import vector_router
@@ -71,6 +72,7 @@ async def create_app(
     decide_with_own_templates(app.state)
     describe_models_with(manager.leasing, manager.follower, running.proof, app)
     mend_other_apis(app.state)
+    take_score_from(app)
     keys, host = inference_keys(args), None if args.uds else args.host or ""
     access = AccessControl(admin_key, keys, host, manager.follower, args.public_metrics)
     separate_tenants(app.state)

@@ -18,6 +18,7 @@ from adapter_commons.errors import quote
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.base_model import BaseModel
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.bridge.frontend.generation.activation import selection_for
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.meter import metered_search
 from adapter_server.bridge.frontend.generation.request import room_to_generate
@@ -80,9 +81,12 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
                 lease.check_generates()
             with _shortened(plain, virtual_tokens, model or base.served_names[0]) as shorter:
                 rendered = await render(shorter, request, *args, **options)
-            if virtual_tokens:
-                for prompt in rendered[1] if render is render_chat else rendered:
+            for prompt in rendered[1] if render is render_chat else rendered:
+                if virtual_tokens:
                     room_to_generate(prompt, virtual_tokens, plain.model_config.max_model_len)
+                if lease:
+                    # A stream of the Responses API sends its headers before it generates.
+                    selection_for(prompt, lease)
             if grammar := getattr(request, "extract_structured_outputs", lambda: None)():
                 known = state.engine_client.vocabularies
                 await check_grammar(grammar, known.of(lease) if lease else known.base)
@@ -128,6 +132,11 @@ def _beam_search(config: Any, search: Any, *, prompt: Any, params: Any, **option
         raise VLLMValidationError(
             f"{quote(str(ticket.lease))} has stop strings, banned tokens or a least length in its "
             "generation settings, which beam search cannot follow; leave use_beam_search out"
+        )
+    if ticket and ticket.lease.selection.invocation:
+        raise VLLMValidationError(
+            f"{quote(str(ticket.lease))} is an activated LoRA, for which PEFT has no beam search; "
+            "leave use_beam_search out"
         )
     if virtual_tokens := ticket.lease.selection.virtual_tokens if ticket else 0:
         room = room_to_generate(prompt, virtual_tokens, config.max_model_len)

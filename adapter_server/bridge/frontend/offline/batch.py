@@ -62,6 +62,7 @@ async def _generate(running: Running, item: Item) -> RequestOutput:
             item.prompt, params, uuid.uuid4().hex, lora_request=ticket
         )
         last = [output async for output in outputs][-1]
+    last.is_activated = all(lease.activated) if lease.activated else None
     if any(choice.finish_reason == "error" for choice in last.outputs):
         raise UnavailableError("the engine could not run a prompt; see its log for the cause")
     last.lora_request, last.prompt = item.lora_request, item.prompt.get("prompt")

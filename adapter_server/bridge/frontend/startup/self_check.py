@@ -8,6 +8,7 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -83,7 +84,9 @@ class _Trial:
         # For a prefix, the workers record this run.
         self._of_base = self._of_base or await self._score(self._head, _BASE)
         exists, problem = await self._workers.load_probe(probe, number, self._head, self._aliases)
-        if exists and not problem:
+        if exists and not problem and claim is Claim.WAITS:
+            problem = await self._check_start(Selection((probe,)))
+        elif exists and not problem:
             problem = await self._compare(Selection.of([probe]) or _BASE, claim)
         await self._workers.unload(probe)
         return problem
@@ -107,6 +110,13 @@ class _Trial:
     def _tolerance(self) -> float:
         config = self._config
         return _QUANTISED_TOLERANCE if config.quantization else _TOLERANCES[config.dtype]
+
+    async def _check_start(self, selection: Selection) -> str | None:
+        """A LoRA that starts at the last token may change only the score of the next one."""
+        last = len(self._head) + len(self._tail) - 1
+        scores = await self._score(self._head, replace(selection, lora_start=last))
+        gap = _gaps(scores[:-1], self._of_base[:-1])[0]
+        return None if gap <= self._tolerance else f"its earlier logprobs are {gap:.3g} off"
 
     async def _compare(self, selection: Selection, claim: Claim) -> str | None:
         config, expected = self._config, self._of_base
@@ -150,7 +160,7 @@ class _Trial:
             SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options),
             selection,
             "",
-            self._config.max_model_len,
+            self._engine.vllm_config,
         )
         if pools_from is not None:
             params = pooling_from(params, pools_from, len(tokens))

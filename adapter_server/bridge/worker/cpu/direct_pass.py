@@ -14,6 +14,7 @@ from adapter_commons.worker.step import Step
 from adapter_cpu.decoder.stages import Program, address
 from adapter_cpu.lora.kernel import Plan
 from adapter_server.bridge.contract import cpu as patches
+from adapter_server.bridge.messages import has_foreign_connector
 from adapter_server.bridge.worker.cpu.attention import OwnAttention
 from adapter_server.bridge.worker.cpu.decoder_stages import DecoderStages, why_no_stages
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
@@ -55,8 +56,7 @@ class DirectPass:
         self._trunk, self._tip, self._whole = (Program(s, dtype) for s in (trunk, tip, trunk + tip))
         self._pieces = [Program(piece, dtype) for piece in stages.around_attention(decoder)]
         # Another KV connector than ours may act between the layers.
-        connector = getattr(config.kv_transfer_config, "kv_connector", None)
-        self._must_pause = connector not in (None, "PrefixConnector")
+        self._must_pause = has_foreign_connector(config)
         for attention in self.attentions:
             patches.CALL_DIRECTLY.set(attention, value=True)
         patches.DECODE.around(decoder)(self._forward)

@@ -1,6 +1,7 @@
 """The LoRAs that a worker has loaded, and which of them have one of vLLM's slots."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 
+from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.device_slots import SlotReport
 from adapter_commons.worker.holder import Tensors
+from adapter_commons.worker.step import Step
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.lora.layout import Layout
 from adapter_server.bridge.worker.lora.scales import Scales
@@ -91,6 +94,16 @@ class LoadedLoras:
         lora_id = request.lora_int_id if request else 0
         mapping = LoRAMapping(tuple(lora_id * on for on in uses_it), (lora_id,), is_prefill=True)
         self._loader.set_active_adapters({request} if request else set(), mapping)
+
+    def wait_for_invocations(self, step: Step) -> None:
+        """Takes the rows before an activated LoRA's start out of the mapping that vLLM has set."""
+        lengths = ((s.rows, len(s.rows_of(Kind.LORA))) for _, s in step.of(Kind.LORA))
+        if early := [rows[: len(rows) - active] for rows, active in lengths if active < len(rows)]:
+            mapping = self.manager._last_mapping
+            ids = list(mapping.index_mapping)
+            for rows in early:
+                ids[rows.start : rows.stop] = [0] * len(rows)
+            self.manager.set_adapter_mapping(replace(mapping, index_mapping=tuple(ids)))
 
     def track(self, output: Any) -> None:
         """A new request is a hit if its LoRA has a slot, unless it was just loaded for it."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.worker.device_slots import device_indices
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import stamps_in
+from adapter_server.bridge.scored_rows import first_scored_row
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
 from adapter_server.bridge.worker.steps import Edit
@@ -36,9 +38,17 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
         return ids
 
     @patches.V1_SCORE.around(runner)
-    def score_real_tokens(score: Any, hidden: torch.Tensor, *args: Any) -> Any:
+    def score_real_tokens(score: Any, hidden: torch.Tensor, counts: dict[str, int]) -> Any:
+        scores: dict[str, Any] = {}
         with head.scoring(hidden) if head else nullcontext():
-            scores = score(hidden, *args)
+            for request_id in runner.num_prompt_logprobs.keys() & counts:
+                request = runner.requests[request_id]
+                computed = request.num_computed_tokens
+                unasked = max(first_scored_row(request.sampling_params) - computed, 0)
+                if left := max(counts[request_id] - unasked, 0):
+                    # vLLM then takes the step to have begun at the first row that is asked for.
+                    with patch.object(request, "num_computed_tokens", computed + unasked):
+                        scores |= score(hidden[unasked:], {request_id: left})
         for request_id, rows in scores.items():
             if prefix := stamps_in(runner.requests[request_id].sampling_params).get(Kind.PREFIX):
                 scores[request_id] = type(rows)(*(f[prefix.virtual_tokens :] for f in rows[:3]))
