@@ -21,7 +21,9 @@ from benchmarks import (
     page,
     peers,
     prefix,
+    profile,
     pushes,
+    real_size,
     saved,
     scale,
     scrapes,
@@ -31,6 +33,11 @@ from benchmarks import (
 )
 
 SECTIONS = {
+    "1b-context": real_size.shared_context,
+    "1b-stock": real_size.against_stock,
+    "1b-lora": real_size.against_our_base,
+    "1b-llama-cpp": real_size.against_llama_cpp,
+    "1b-profile": profile.run,
     "shares": peers.against_our_base,
     "peers": peers.against_stock,
     "embeds": peers.against_prompt_embeds,

@@ -29,15 +29,22 @@ PREFIX_TOKENS = 2048
 FEW = 8
 _LORAS = {"lora": {}, "dora": {"use_dora": True}, "headed": {"modules_to_save": ["lm_head"]}}
 _LORAS["rank64"] = {"r": 64}
+# No prompt of a `Workload` has these tokens.
+INVOCATION = [4, 5, 6]
+_LORAS["activated"] = {"alora_invocation_tokens": INVOCATION}
 
 
 def names(family: str, count: int = FEW) -> list[str]:
     return [f"{family}-{number}" for number in range(count)]
 
 
-def folder(name: str) -> Path:
+def home(model: str) -> Path:
+    return WORK if model == SMOLLM else WORK / f"for-{Path(model).name}"
+
+
+def folder(name: str, model: str = SMOLLM) -> Path:
     """Such as `lora-3` or `soft100-3`, saved by PEFT on first use."""
-    zoo, family = Zoo(SMOLLM, WORK / "adapters"), name.partition("-")[0]
+    zoo, family = Zoo(model, home(model) / "adapters"), name.partition("-")[0]
     if not (zoo.folder / name / "adapter_config.json").exists():
         if family in _LORAS:
             config = peft.LoraConfig(target_modules="all-linear", **{"r": 16} | _LORAS[family])
@@ -53,14 +60,14 @@ def soft_rows(name: str) -> torch.Tensor:
     return load_file(folder(name) / "adapter_model.safetensors")["prompt_embeddings"]
 
 
-def store(prefix: str = "", /, **counts: int) -> Path:
+def store(prefix: str = "", model: str = SMOLLM, /, **counts: int) -> Path:
     """A store with that many adapters of each family, built on first use."""
-    path = WORK / prefix / "-".join(f"{count}x{family}" for family, count in counts.items())
+    path = home(model) / prefix / "-".join(f"{count}x{family}" for family, count in counts.items())
     if not (path / ".complete").exists():
         shutil.rmtree(path, ignore_errors=True)
-        with open_store(path, SMOLLM, 1) as opened:
+        with open_store(path, model, 1) as opened:
             for family, count in counts.items():
-                first = read_adapter(folder(f"{family}-0"), base_model())
+                first = read_adapter(folder(f"{family}-0", model), base_model(model))
                 for number, name in enumerate(names(family, count)):
                     # Another digest, and so another adapter for every cache.
                     tensors = {key: t * (1 + number / 2**15) for key, t in first.tensors.items()}
@@ -90,9 +97,9 @@ def scratch_copy(path: Path) -> Iterator[Path]:
         yield copy
 
 
-def base_model() -> BaseModel:
-    config = transformers.AutoConfig.from_pretrained(SMOLLM)
+def base_model(model: str = SMOLLM) -> BaseModel:
+    config = transformers.AutoConfig.from_pretrained(model)
     cache = CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim)
     width, context = config.hidden_size, config.max_position_embeddings
     facts = (width, torch.bfloat16, context, cache, config.vocab_size)
-    return BaseModel(Checkpoint(SMOLLM), (), "llama", *facts)
+    return BaseModel(Checkpoint(model), (), "llama", *facts)

@@ -39,10 +39,10 @@ SETTINGS = {
 
 
 class LlamaCpp(Ours):
-    def __init__(self, *flags: object, loras: Sequence[str] = ()) -> None:
+    def __init__(self, *flags: object, loras: Sequence[str] = (), model: str = SMOLLM) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port, self._loras = probe.getsockname()[1], list(loras)
-        self._flags = ["--model", _model_file(), *flags]
+        self._flags = ["--model", _model_file(model), *flags]
         if loras:
             self._flags += ["--lora", ",".join(str(_lora_file(name)) for name in loras)]
         super().__init__()
@@ -96,10 +96,10 @@ def _gguf() -> Any:
 
 
 @cache
-def _model_file() -> Path:
-    writer = _gguf().GGUFWriter(path := _HOME / "model.gguf", "llama")
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM)
-    config, tokenizer = model.config, transformers.AutoTokenizer.from_pretrained(SMOLLM)
+def _model_file(source: str) -> Path:
+    writer = _gguf().GGUFWriter(path := _HOME / f"{Path(source).name}.gguf", "llama")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    config, tokenizer = model.config, transformers.AutoTokenizer.from_pretrained(source)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

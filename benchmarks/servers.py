@@ -12,6 +12,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 import httpx
+import psutil
 
 from adapter_server.bench.load import Result, run_load
 from adapter_server.bench.workload import Workload
@@ -66,6 +67,15 @@ class Ours(Server):
         """Of one request that finds nothing in the prefix cache."""
         (body,) = replace(workload, requests=1, new_tokens=1).bodies()
         return self.load([{**body, "cache_salt": uuid.uuid4().hex}], 1).first_token_ms.median
+
+    def engine_use(self) -> tuple[float, float]:
+        """The CPU seconds of the engine's processes so far, and the number of its steps."""
+        with self.thawed():
+            # The engine's last report may still be on its way.
+            time.sleep(0.05)
+            steps = self.metric("vllm:iteration_tokens_total_count")
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return sum(sum(child.cpu_times()[:2]) for child in children), steps
 
     def use_once(self, models: Sequence[str]) -> None:
         self.rate(Workload(models, requests=len(models), prompt_tokens=1, new_tokens=1))

@@ -1,5 +1,7 @@
 """Activated LoRAs that real PEFT saved, and what every runner must do with them."""
 
+import threading
+
 import peft
 import torch
 from peft.tuners.lora.variants import calculate_alora_offsets
@@ -9,11 +11,13 @@ from tests.support.zoo import Zoo
 
 # `random_tokens` has none of them.
 INVOCATION = [4, 5, 6]
+# PEFT hands the offsets to a model's layers through hooks, which all threads would share.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def activated(invocation=INVOCATION, **options):
     options = {"r": 8, "lora_alpha": 8, "target_modules": "all-linear", **options}
-    return peft.LoraConfig(alora_invocation_tokens=invocation, **options)
+    return peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=invocation, **options)
 
 
 def activated_zoo(model, folder):
@@ -37,7 +41,8 @@ class Invoked:
         prompt = torch.tensor([self._prompt])
         (offset,) = calculate_alora_offsets(reference.peft_config, "default", prompt)
         offsets = [offset and offset + later]
-        output = reference(input_ids=torch.tensor([tokens]), alora_offsets=offsets)
+        with _ONE_AT_A_TIME:
+            output = reference(input_ids=torch.tensor([tokens]), alora_offsets=offsets)
         return output.logits[0].log_softmax(-1)
 
 

@@ -34,7 +34,7 @@ def test_the_start_is_pefts():
     rng, ids = random.Random(0), (0, 1, 65536, 65537, 55296)
     for _ in range(500):
         prompt, tokens = (rng.choices(ids, k=rng.randint(1, most)) for most in (12, 3))
-        configs = {"default": activated(tokens, task_type="CAUSAL_LM")}
+        configs = {"default": activated(tokens)}
         (offset,) = calculate_alora_offsets(configs, "default", torch.tensor([prompt]))
         assert start_in(prompt, tokens) == (offset and len(prompt) - offset)
 
