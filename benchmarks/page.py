@@ -59,7 +59,8 @@ def _kind() -> str:
 
 
 def _machine() -> str:
-    cpu = cpuinfo.get_cpu_info()["brand_raw"]
+    # A virtual machine may give every generation of a CPU the same brand.
+    cpu = "{brand_raw}, family {family}".format(**cpuinfo.get_cpu_info())
     device = f"{psutil.cpu_count()} cores of {cpu}"
     if torch.cuda.is_available():
         device = torch.cuda.get_device_name()

@@ -127,13 +127,13 @@ def _in_team(body: Any, *fields: int) -> float:
 def _limits() -> tuple[float, float]:
     """Multiplications per second of a tile in the first cache, and bytes per second of a sum."""
     raw, of_rows = (primitives.RAW_TYPES[each] for each in (_DTYPE, row_dtype(_DTYPE)))
-    columns, lines = max(tiles.TILE_PANELS) * tiles.PANEL, 96
+    columns, lines = tiles.GROUP, 96
 
     def multiply(call: Any) -> None:
         own, rows = np.zeros(2**14, np.float32), np.empty(tiles.TILE_ROWS, np.int64)
         rows.fill(address_of(own))
-        listed, panel = address_of(rows), (address_of(own) + 1024, 64, 64 * lines)
-        fields = (listed, 0, listed, listed, 512, *panel, lines, panel[0], 0, 0)
+        listed, panel = address_of(rows), (address_of(own) + 1024, 4 * columns, 64)
+        fields = (listed, 0, listed, listed, 512, *panel, lines, panel[0], 0)
         for _ in range(call[0]):
             tiles.add_packed_tile(tiles.TILE_ROWS, columns, fields, raw(0), of_rows(0))
         call[1] = int(own[128]) + rows[0]

@@ -5,6 +5,7 @@ engine's processes took for each step.
 """
 
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from statistics import geometric_mean
 
 from adapter_server.bench.workload import Workload
 from benchmarks import adapters, llama_cpp, page
-from benchmarks.duels import FEWEST_ROUNDS, HEADINGS, duel
+from benchmarks.duels import HEADINGS, duel
 from benchmarks.large_model import large_model
 from benchmarks.peers import quicker_dtype
 from benchmarks.rounds import alternate
@@ -27,7 +28,6 @@ _WORKLOADS = {
     _SINGLE: Workload(["base"], requests=1),
 }
 _WARM_UP = Workload(["base"], requests=adapters.FEW, prompt_tokens=8, new_tokens=2)
-_CLOSE_ROUNDS = 8
 
 
 @dataclass
@@ -60,10 +60,19 @@ def _loading(server: Ours, workload: Workload) -> _Side:
     return _Side(server, lambda: partial(server.load, workload.bodies(), workload.concurrency))
 
 
-def _row(case: str, ours: _Side, theirs: _Side, target: float, fewest: int) -> list[str]:
-    found = duel(ours.rate, theirs.rate, target, fewest)
+def _row(case: str, ours: _Side, theirs: _Side, target: float) -> list[str]:
+    found = duel(ours.rate, theirs.rate, target)
     seconds = (f"{1 / geometric_mean(rates):.2f}" for rates in (found.ours, found.theirs))
     return [case, " / ".join(seconds), f"{ours.step_ms} / {theirs.step_ms}", *found.cells]
+
+
+def _far_row(case: str, ours: _Side, theirs: _Side, target: float) -> list[str]:
+    """For a side that takes minutes, and so runs few rounds."""
+    rates = alternate({"ours": ours.rate, "theirs": theirs.rate}, seconds_per_side=60)
+    seconds = " / ".join(f"{1 / rate:.2f}" for rate in rates.values())
+    ratio = rates["ours"] / rates["theirs"]
+    cells = (f"{ratio:.0f}", f"{target:g}", page.verdict(ratio >= target))
+    return [case, seconds, f"{ours.step_ms} / {theirs.step_ms}", *cells]
 
 
 def _table(rows: list[list[str]]) -> list[str]:
@@ -80,19 +89,21 @@ def _ours() -> Iterator[Ours]:
 
 
 def shared_context() -> list[str]:
-    """Before each round, the base model reads a new context."""
+    """Before each round, the base model reads the context. Questions and answers are new."""
+    (reading,) = _WORKLOADS[_LONG].bodies()
 
     def read_context() -> list[int]:
-        (body,) = _WORKLOADS[_LONG].bodies()
-        ours.load([body], 1)
-        return body["prompt"]
+        ours.load([reading], 1)
+        return reading["prompt"]
 
     def checks(family: str) -> Callable[[], object]:
         """Each asks a question of 16 tokens, and gets an answer of one."""
         models, context = adapters.names(family, _CHECKS), read_context()
         bodies = Workload(models, requests=_CHECKS, prompt_tokens=13, new_tokens=1).bodies()
+        # Or plain LoRAs would find their own blocks of an earlier round.
+        salt = {"cache_salt": uuid.uuid4().hex} if family == "lora" else {}
         for body in bodies:
-            body["prompt"] = [*context, *adapters.INVOCATION, *body["prompt"]]
+            body |= {"prompt": [*context, *adapters.INVOCATION, *body["prompt"]], **salt}
         return partial(ours.load, bodies, _CHECKS)
 
     def ranking(**fields: int) -> Callable[[], object]:
@@ -114,7 +125,7 @@ def shared_context() -> list[str]:
             ("Five activated LoRAs, against five plain ones", activated, plain, 15),
             ("Ten answers with `score_from`, against without", ends, whole, 6),
         ]
-        return _table([_row(*case, FEWEST_ROUNDS) for case in cases])
+        return _table([_far_row(*case) for case in cases])
 
 
 def against_stock() -> list[str]:
@@ -126,7 +137,7 @@ def against_stock() -> list[str]:
             # Stock vLLM prepares its kernels for each new shape.
             stock.rate(workload)
             sides = (_loading(server, workload) for server in (ours, stock))
-            rows.append(_row(case, *sides, targets[case], _CLOSE_ROUNDS))
+            rows.append(_row(case, *sides, targets[case]))
     return _table(rows)
 
 
@@ -135,7 +146,7 @@ def against_our_base() -> list[str]:
         rows = []
         for case, workload in _WORKLOADS.items():
             adapted = _loading(ours, replace(workload, models=adapters.names("lora")))
-            rows.append(_row(case, adapted, _loading(ours, workload), 0.95, _CLOSE_ROUNDS))
+            rows.append(_row(case, adapted, _loading(ours, workload), 0.95))
     return _table(rows)
 
 
@@ -146,4 +157,4 @@ def against_llama_cpp() -> list[str]:
         trials = alternate({server: partial(server.rate, stream) for server in (on, off)}, 3)
         peer = _loading(max(trials, key=trials.__getitem__), stream)
         case = f"{_SINGLE}, against {llama_cpp.title()}"
-        return _table([_row(case, _loading(ours, stream), peer, 1, _CLOSE_ROUNDS)])
+        return _table([_row(case, _loading(ours, stream), peer, 1)])

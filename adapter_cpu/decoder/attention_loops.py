@@ -22,7 +22,7 @@ from adapter_cpu.native.primitives import (
     thread_count,
     thread_number,
 )
-from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_plain_tile
+from adapter_cpu.native.tiles import GROUP, PANEL, TILE_ROWS, add_plain_tile
 
 # `starts`, `lengths` and `tables` are vLLM's, in int32, and `slots` in int64. `caches` lists the
 # layers' addresses. A `group` is the query heads of one KV head. Strides are in bytes.
@@ -138,7 +138,7 @@ def _attend(stage: Any, call: Any, tile: Any, scratch: Any, raw: Any, of_y: Any)
         column, columns = 0, min(call.block, seen - first)
         while column < columns:
             panel = (keys + column * size, call.block * size, line, call.head)
-            fetched = (ahead + column * call.head * size, line, call.head * line)
+            fetched = (ahead + column * call.head * size, min(call.block, GROUP) * size)
             listed = (queries, 0, weights, weights, 4 * (first + column))
             column += add_plain_tile(height, columns - column, listed + panel + fetched, like, wide)
     for row in range(height):
@@ -149,7 +149,7 @@ def _attend(stage: Any, call: Any, tile: Any, scratch: Any, raw: Any, of_y: Any)
         column = 0
         while column < call.head:
             panel = (values + column * size, call.head * size, line, min(call.block, seen - first))
-            fetched = (ahead + column * call.block * size, line, call.block * line)
+            fetched = (ahead + column * call.block * size, min(call.head, GROUP) * size)
             listed = (weights, 4 * first, sums, sums, 4 * column)
             column += add_plain_tile(
                 height, call.head - column, listed + panel + fetched, like, wide

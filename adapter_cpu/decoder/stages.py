@@ -14,7 +14,7 @@ from adapter_cpu.lora.kernel import Plan
 from adapter_cpu.native.panels import as_rows
 from adapter_cpu.native.primitives import row_dtype, run_in_team
 from adapter_cpu.native.records import CALL, STAGE, Op
-from adapter_cpu.native.tiles import PANEL, TILE_ROWS
+from adapter_cpu.native.tiles import GROUP, PANEL, TILE_ROWS
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,9 @@ def product(
     parts: range = range(0),
 ) -> list[Stage]:
     """`parts` are the layer's in the LoRAs' tables. Each must be made of whole panels."""
-    outputs, of_rows, is_gated = (
-        len(panels) * PANEL,
-        row_dtype(panels.dtype),
-        op == Op.GATED_PRODUCT,
-    )
-    assert (x.shape[1], y.shape[1] * (1 + is_gated)) == (_inputs(panels), outputs)
+    of_rows, is_gated = row_dtype(panels.dtype), op == Op.GATED_PRODUCT
+    outputs = y.shape[1] * (1 + is_gated)
+    assert (x.shape[1], -(-outputs // GROUP), GROUP) == (_inputs(panels), *panels.shape[::2])
     assert (x.dtype, y.dtype) == (of_rows, of_rows if is_gated else torch.float32)
     assert y.shape[1] % PANEL == 0 and len(parts) <= MOST_PARTS
     if bias is not None:
@@ -106,7 +103,7 @@ def packed_linear(
 ) -> torch.Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once."""
     rows = as_rows(x.flatten(0, -2) if x.ndim > 1 else x[None], panels.dtype)
-    y = torch.empty(len(rows), len(panels) * PANEL, dtype=torch.float32)
+    y = torch.empty(len(rows), outputs + -outputs % PANEL, dtype=torch.float32)
     Program(product(Op.PRODUCT, rows, y, panels, bias), panels.dtype).run(rows)
     return y[:, :outputs].to(x.dtype).contiguous().view(*x.shape[:-1], outputs)
 

@@ -10,7 +10,7 @@ from numba import carray
 
 from adapter_cpu.lora.loops import PART, add_product, same_adapter
 from adapter_cpu.native.primitives import address_of, inner_loop, pointer, size_of, take_next
-from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_packed_tile
+from adapter_cpu.native.tiles import GROUP, PANEL, TILE_ROWS, add_packed_tile
 
 # A fused QKV has the most.
 MOST_PARTS = 3
@@ -65,16 +65,8 @@ def expand(stage: Any, call: Any, tokens: Any, lists: Any, area: Any, raw: Any) 
             while part.rank and column < end:
                 panel = part.b + (column - part.column) // PANEL * stride
                 listed = (lows + 8 * first, 4 * at * call.rank, rows, rows, offset + 4 * column)
-                lines = (
-                    panel,
-                    line,
-                    stride,
-                    part.rank,
-                    panel + leap // PANEL * stride,
-                    line,
-                    stride,
-                )
-                fields = listed + lines
+                ahead = (panel + leap // PANEL * stride, GROUP // PANEL * line)
+                fields = (*listed, panel, line, stride, part.rank, *ahead)
                 column += add_packed_tile(last - first, end - column, fields, raw(0), np.float32(0))
         first = last
 

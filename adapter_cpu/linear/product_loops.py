@@ -1,6 +1,6 @@
 """The compiled matrix product: rows times packed weights of any float type, summed in float32.
 
-The weights lie in panels of 16 outputs. One row reads them at the speed of memory, and a batch
+The weights lie in groups of panels. One row reads them at the speed of memory, and a batch
 reads them once for up to six rows.
 """
 
@@ -22,13 +22,12 @@ from adapter_cpu.native.primitives import (
     thread_count,
 )
 from adapter_cpu.native.records import Op
-from adapter_cpu.native.tiles import PANEL, TILE_PANELS, TILE_ROWS, add_packed_tile
+from adapter_cpu.native.tiles import GROUP, PANEL, TILE_ROWS, add_packed_tile
 
 # A block of rows over that many lines stays in the second cache.
 BLOCK_ROWS, _BLOCK_LINES = 96, 768
-_WIDEST = max(TILE_PANELS) * PANEL
 # A thread takes this many columns at a time, so an interrupted one holds up no other for long.
-_CLAIM = 96 // _WIDEST * _WIDEST
+_CLAIM = 96 // GROUP * GROUP
 # The lists of addresses that a block has. The last two are of its tokens that have a LoRA.
 _XS, _YS, _BIASES, _LOWS, _ADAPTED_YS = range(5)
 
@@ -95,23 +94,26 @@ def _add_weights(stage: Any, places: Any, area: Any, raw: Any, of_rows: Any) -> 
         for at in range(len(sums)):
             sums[at] += bias[at]
     size, depths = 4 * PANEL * size_of(raw(0)) // size_of(of_rows(0)), -(-lines // _BLOCK_LINES)
-    tiles, stride, start = -(-rows // TILE_ROWS), lines * size, address_of(places)
-    pace, done = -(-size // tiles), 0
+    tiles, step, start = -(-rows // TILE_ROWS), GROUP // PANEL * size, address_of(places)
+    pace, done = -(-step // tiles), 0
     for depth in range(depths):
-        first, column = lines * depth // depths, left
-        count, starts = lines * (depth + 1) // depths - first, _YS if keeps or depth else _BIASES
+        first, last, column = lines * depth // depths, lines * (depth + 1) // depths, left
+        count, starts = last - first, _YS if keeps or depth else _BIASES
         while column < right:
-            panel = stage.weight + column // PANEL * stride + first * size
-            coming = _WIDEST if column + _WIDEST < right else then - column
-            # Each tile fetches its share of the coming panels, so memory is read while it adds.
+            group, within = divmod(column, GROUP)
+            panel = stage.weight + (group * lines + first) * step + within // PANEL * size
+            columns, coming = min(right - column, GROUP - within), (group + 1) * lines + first
+            if column + columns == right:
+                coming = left // GROUP * lines + last if last < lines else then // GROUP * lines
+            # Each tile fetches its share of the coming lines, so memory is read while it adds.
             for tile in range(tiles):
                 row = rows * tile // tiles
                 xs, each = start + 8 * row, 8 * BLOCK_ROWS
                 listed = (xs, 4 * first, xs + starts * each, xs + _YS * each, offset + 4 * column)
-                ahead = panel + coming // PANEL * stride + tile * count * pace
-                fields = (*listed, panel, size, stride, count, ahead, pace, stride)
+                ahead = stage.weight + coming * step + tile * count * pace
+                fields = (*listed, panel, step, size, count, ahead, pace)
                 height = rows * (tile + 1) // tiles - row
-                done = add_packed_tile(height, right - column, fields, raw(0), of_rows(0))
+                done = add_packed_tile(height, columns, fields, raw(0), of_rows(0))
             column += done
 
 

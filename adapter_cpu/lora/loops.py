@@ -19,7 +19,7 @@ from adapter_cpu.native.primitives import (
     source_digest,
     take_next,
 )
-from adapter_cpu.native.tiles import PANEL, TILE_ROWS, add_packed_tile
+from adapter_cpu.native.tiles import GROUP, PANEL, TILE_ROWS, add_packed_tile
 
 # Adds `b @ a @ x` to the `width` columns of y from `column`. Both factors are packed in panels. A
 # rank of 0 means that the adapter leaves this part of the layer alone.
@@ -124,5 +124,6 @@ def add_product(
     line, lines = PANEL * together * size_of(like), -(-inputs // together)
     while column < outputs:
         panel, steps = first + column // PANEL * lines * line, (line, lines * line)
-        fields = (xs, 0, ys, ys, 4 * column, panel, *steps, lines, panel + _AHEAD_BYTES, *steps)
+        pace = min(-((column - outputs) // PANEL), GROUP // PANEL) * line
+        fields = (xs, 0, ys, ys, 4 * column, panel, *steps, lines, panel + _AHEAD_BYTES, pace)
         column += add_packed_tile(rows, outputs - column, fields, like, row_like)

@@ -22,7 +22,7 @@ from adapter_cpu.native.primitives import (
     thread_number,
     widen,
 )
-from adapter_cpu.native.tiles import HAS_AVX512, PANEL
+from adapter_cpu.native.tiles import GROUP, HAS_AVX512, PANEL
 
 _CACHE_LINE = 64
 
@@ -44,7 +44,8 @@ class Memory:
 
 
 def pack(weight: torch.Tensor, memory: Memory | None = None) -> torch.Tensor:
-    return pack_all([(weight, row_dtype(weight.dtype))], weight.dtype, memory)[0]
+    """A layer's own weight, in groups of panels."""
+    return pack_all([(weight, row_dtype(weight.dtype))], weight.dtype, memory, GROUP)[0]
 
 
 def as_rows(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -57,8 +58,9 @@ def pack_all(
     matrices: Sequence[tuple[torch.Tensor, torch.dtype]],
     dtype: torch.dtype,
     memory: Memory | None = None,
+    width: int = PANEL,
 ) -> list[torch.Tensor]:
-    """Each `[outputs, inputs]` as `[panels, lines, 16, inputs of a line]`, filled up with zeros.
+    """Each `[outputs, inputs]` as `[outputs / width, lines, width, inputs of a line]`, with zeros.
 
     A matrix comes with the dtype of the rows that it will meet. The copies lie one behind another.
     """
@@ -66,21 +68,21 @@ def pack_all(
         return []
     given = matrices[0][0].dtype
     weights = [weight.to(given).contiguous() for weight, _ in matrices]
-    shapes = [_shape.py_func(*weight.shape, 4 // of_rows.itemsize) for weight, of_rows in matrices]
+    shapes = [_shape.py_func(*each.shape, width, 4 // rows.itemsize) for each, rows in matrices]
     sizes = list(map(prod, shapes))
     aligned = (memory or Memory()).take(sum(sizes) * dtype.itemsize)
     packed = list(map(torch.Tensor.view, torch.split(aligned.view(dtype), sizes), shapes))
     call = [len(weights)]
     for weight, panels in zip(weights, packed, strict=True):
-        call += (weight.data_ptr(), *weight.shape, panels.data_ptr(), panels.shape[3])
+        call += (weight.data_ptr(), *weight.shape, panels.data_ptr(), *panels.shape[2:])
     fields = np.array(call, np.int64)
     run_in_team(_thread_body(given, dtype).address, fields.ctypes.data, torch.get_num_threads(), 0)
     return packed
 
 
 @inner_loop
-def _shape(outputs: int, inputs: int, together: int) -> tuple[int, int, int, int]:
-    return -(-outputs // PANEL), -(-inputs // together), PANEL, together
+def _shape(outputs: int, inputs: int, width: int, together: int) -> tuple[int, int, int, int]:
+    return -(-outputs // width), -(-inputs // together), width, together
 
 
 @cache
@@ -91,23 +93,23 @@ def _thread_body(given: torch.dtype, dtype: torch.dtype) -> Any:
 
     def run_share(call: Any) -> None:
         _ = sources
-        matrices = carray(call, 1 + 5 * call[0])[1:].reshape(-1, 5)
-        for source, outputs, inputs, target, together in matrices:
+        matrices = carray(call, 1 + 6 * call[0])[1:].reshape(-1, 6)
+        for source, outputs, inputs, target, width, together in matrices:
             weight = carray(pointer(source), (outputs, inputs), of_source)
-            panels = carray(pointer(target), _shape(outputs, inputs, together), raw)
+            panels = carray(pointer(target), _shape(outputs, inputs, width, together), raw)
             for at in range(thread_number(), len(panels), thread_count()):
-                _fill(panels[at], weight[at * PANEL : (at + 1) * PANEL], ways)
+                _fill(panels[at], weight[at * width : (at + 1) * width], ways)
 
     return compile_for_team(run_share)
 
 
 @inner_loop
 def _fill(panel: Any, rows: Any, ways: int) -> None:
-    together = panel.shape[2]
+    _, width, together = panel.shape
     if rows.size < panel.size:
         panel.fill(0)
     for output in range(len(rows)):
-        lane, row = output * ways % PANEL + output * ways // PANEL, rows[output]
+        lane, row = output * ways % width + output * ways // width, rows[output]
         for within in range(together):
             for line in range(-((within - len(row)) // together)):
                 panel[line, lane, within] = narrow(widen(row[line * together + within]), panel)

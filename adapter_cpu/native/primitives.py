@@ -131,8 +131,8 @@ def exp(x: Any) -> Any:
     x = LEAST_EXPONENT if x < LEAST_EXPONENT else x
     twos = np.floor(x * np.float32(1 / np.log(2)) + np.float32(0.5))
     rest = x - twos * np.float32(np.log(2))
-    series = np.float32(1)
-    for order in range(6, 0, -1):
-        series = np.float32(1) + series * rest * np.float32(1 / order)
+    series = np.float32(1 / 720)
+    for factorial in (120, 24, 6, 2, 1, 1):
+        series = series * rest + np.float32(1 / factorial)
     power = twos if twos >= 2 * LEAST_EXPONENT else np.float32(0)
     return series * np.int32((np.int32(power) + 127) << 23).view(np.float32)

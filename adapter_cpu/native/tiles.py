@@ -2,7 +2,8 @@
 
 A panel has 16 outputs, and a line of their weights for every four bytes of a row. For float32 rows
 the weights are widened in registers, once for all rows. Where the CPU multiplies bfloat16 itself,
-the rows may be bfloat16 too, and a line then has two inputs. Sums are always float32.
+the rows may be bfloat16 too, and a line then has two inputs. Sums are always float32. A *group* is
+as many panels as a tile takes, with their lines in turn, so that memory is read as one stream.
 
 The loop is written in LLVM's own terms, since Numba would not keep the sums in registers.
 """
@@ -23,10 +24,12 @@ PANEL = 16
 # Their sums over one panel fill 12 of AVX2's 16 registers, and over four 24 of AVX-512's 32.
 TILE_ROWS = 6
 TILE_PANELS = (4, 2, 1) if HAS_AVX512 else (1,)
+GROUP = max(TILE_PANELS) * PANEL
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _F32, _LANES = ir.FloatType(), PANEL if HAS_AVX512 else PANEL // 2
-_INTO_SECOND_CACHE = (_I32(0), _I32(2), _I32(1))
+_INTO_SECOND_CACHE, _CACHE_LINE = (_I32(0), _I32(2), _I32(1)), 64
+_KEEPS_A_NUMBER = ir.FunctionType(_I64, [_I64])
 _FLOATS, _WORDS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 
 
@@ -57,7 +60,7 @@ def _tile(is_packed: bool) -> Any:
 #   starts, ys, y_offset: the same for what the sums start from, and for where they go
 #   panel, step, stride: the first line, and the bytes to the next line and to the next panel
 #   count: how many lines a panel has
-#   ahead, pace, ahead_stride: what to fetch into the cache meanwhile, in the terms of a panel
+#   ahead, pace: what to fetch into the cache meanwhile, and how many bytes of it for each line
 add_packed_tile, add_plain_tile = _tile(is_packed=True), _tile(is_packed=False)
 
 
@@ -69,6 +72,7 @@ class _Tile:
         self._xs, self._x_offset, self._starts, self._ys, self._y_offset = fields[:5]
         self._weights, self._count, self._ahead = fields[5:8], fields[8], fields[9:]
         self._has_pairs = row_like == types.uint16
+        self._line_bytes = PANEL * like.bitwidth // 8 * (1 + self._has_pairs)
 
     def emit(self, rows: int, panels: int) -> None:
         builder, sources = self._builder, self._listed(self._xs, self._x_offset, rows)
@@ -100,13 +104,16 @@ class _Tile:
 
     def _add_line(self, line: Any, sources: list[Any], sums: list[Any], panels: int) -> None:
         builder, vectors, totals = self._builder, [], iter(sums)
-        for panel in range(panels):
-            ahead = self._at(self._place(self._ahead, line, panel), _I8)
+        for offset in range(0, panels * self._line_bytes, _CACHE_LINE):
+            ahead = self._at(self._place([*self._ahead, _I64(1)], line, offset), _I8)
             self._call("llvm.prefetch.p0", ir.VoidType(), ahead, *_INTO_SECOND_CACHE)
+        for panel in range(panels):
             vectors += self._load(self._place(self._weights, line, panel))
         kind = _WORDS if self._has_pairs else _FLOATS
+        # LLVM would keep a running address for each row, and run out of registers for them.
+        within = builder.asm(_KEEPS_A_NUMBER, "", "=r,0", [builder.mul(line, _I64(4))], False)
         for source in sources:
-            place = self._at(builder.add(source, builder.mul(line, _I64(4))), kind.element)
+            place = self._at(builder.add(source, within), kind.element)
             first_lane = builder.insert_element(kind(None), builder.load(place, align=2), _I32(0))
             spread = builder.shuffle_vector(first_lane, first_lane, _WORDS(None))
             for weights, total in zip(vectors, totals, strict=False):
