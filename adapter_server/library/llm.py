@@ -263,7 +263,7 @@ def _one_each(argument: str, given: Any, count: int) -> Sequence[Any]:
             f"soft_prompt may be {count} rows for all prompts, or one row for each; give one "
             "tensor, or a list of tensors"
         )
-    if is_rows or not isinstance(given, list | tuple):
+    if is_rows or not isinstance(given, list | tuple | range):
         return [given] * count
     if len(given) != count:
         raise RequestError(

@@ -59,6 +59,11 @@ def activated(
             f"{_ACTIVATED} on {EMBEDDING}, which PEFT cannot switch off before the invocation; "
             "leave that module out of target_modules"
         )
+    if lora.expert_rank:
+        raise AdapterError(
+            f"{_ACTIVATED} on experts, which PEFT cannot switch off before the invocation; leave "
+            "them out of target_modules"
+        )
     if HEAD in modules and table and (table.has_head or table.vocabulary):
         raise AdapterError(
             f"{_ACTIVATED} on {HEAD}, and has its own rows or a bias there too; leave that module "

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import peft
 import psutil
 import pytest
@@ -66,6 +67,7 @@ class TestLLM:
         llm.generate([PROMPT], GREEDY)
         scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
         prompts, names, firsts = [prompt, PROMPT, prompt], ["judge", "judge", None], [38, 39, 35]
+        firsts[0] = np.int64(firsts[0])
         outputs = llm.generate(prompts, scoring, adapter=names, score_from=firsts)
         assert [output.is_activated for output in outputs] == [True, False, None]
         for output, tokens, name, first in zip(outputs, prompts, names, firsts, strict=True):

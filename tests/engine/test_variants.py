@@ -5,7 +5,13 @@ from functools import partial
 
 import pytest
 
-from tests.support.activated import INVOCATION, ask, assert_activation, serve_activated
+from tests.support.activated import (
+    INVOCATION,
+    activated_zoo,
+    ask,
+    assert_activation,
+    serve_activated,
+)
 from tests.support.decisions import assert_decisions_use_own_templates, save_deciding_model
 from tests.support.hostile import hostile_adapters
 from tests.support.isolation import (
@@ -14,8 +20,8 @@ from tests.support.isolation import (
     assert_seeds_hold,
 )
 from tests.support.models import ARCHITECTURES, save_tiny_model
-from tests.support.parity import assert_core_cases, assert_parity, every_model
-from tests.support.scoring import assert_scoring
+from tests.support.parity import assert_core_cases, assert_parity, every_model, random_tokens
+from tests.support.scoring import assert_scoring, score
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, Server, wait_until
 from tests.support.tensors import assert_activations
 from tests.support.zoo import NGRAM, TIGHT_FLAGS, Zoo, standard_zoo
@@ -109,6 +115,16 @@ def test_ngram_speculation(llama_zoo):
         # Greedy requests with drafts, beside one that samples from its best tokens.
         with server.stream("base", [5, 6], temperature=1.5, top_k=5, max_tokens=400):
             assert_parity(server, llama_zoo, ["base", "long"] * 4, seed=3, max_tokens=60)
+
+
+def test_a_sliding_window_keeps_the_end_of_a_shared_context(tmp_path):
+    zoo = activated_zoo(save_tiny_model("mistral", tmp_path / "mistral"), tmp_path)
+    with Server([*zoo.flags(), *FLOAT32], ONE_PROCESS) as server:
+        context = random_tokens("scored", 140)
+        prompts = [context + random_tokens(answer, 60) for answer in range(2)]
+        assert [score(server, zoo, "base", prompt, 140) for prompt in prompts] == [0, 128]
+        prompt = [*random_tokens("guarded", 140), *INVOCATION, *random_tokens("question", 60)]
+        assert [ask(server, zoo, model, prompt) for model in ("guard", "judge")] == [0, 128]
 
 
 @pytest.mark.wide

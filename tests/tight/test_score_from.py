@@ -41,6 +41,32 @@ def test_the_scores_are_the_end_of_those_without_it(server):
             assert found == {id: pytest.approx(each, abs=1e-4) for id, each in expected.items()}
 
 
+def test_characters_that_take_several_tokens(server):
+    body = {"model": "base", "prompt": "héllo 日本語 🙂 ok", "max_tokens": 0, "echo": True}
+    (whole,) = server.post(COMPLETIONS, **body, logprobs=3)["choices"]
+    expected = whole["logprobs"]
+    assert "" in expected["tokens"]
+    for first in range(2, len(expected["tokens"])):
+        (choice,) = server.post(COMPLETIONS, **body, logprobs=3, score_from=first)["choices"]
+        found = choice["logprobs"]
+        for field in ("tokens", "text_offset"):
+            assert found[field] == expected[field]
+        assert found["top_logprobs"][:first] == [None] * first
+        tops = (map(set, each["top_logprobs"][first:]) for each in (found, expected))
+        assert [*next(tops)] == [*next(tops)]
+
+
+def test_a_chat(server):
+    body = {"model": "long", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 1}
+    whole, ends = (
+        server.post("/v1/chat/completions", **body, prompt_logprobs=0, score_from=first)
+        for first in (None, 5)
+    )
+    assert ends["prompt_logprobs"][:5] == [None] * 5
+    for expected, found in zip(*(r["prompt_logprobs"][5:] for r in (whole, ends)), strict=True):
+        assert found == {id: pytest.approx(each, abs=1e-4) for id, each in expected.items()}
+
+
 def test_a_stream(server):
     options = {"echo": True, "score_from": 68, "max_tokens": 2}
     with server.stream("long", PROMPT, **options) as reply:
@@ -74,6 +100,7 @@ def test_another_requests_overflow_in_the_cached_blocks(server, llama_zoo, hosti
         ({"score_from": 10**30}, "score_from"),
         *(({"score_from": odd}, "give a token's position") for odd in (-1, 1.5, "3", True, [3])),
         ({"score_from": 3, "prompt_logprobs": None}, "also give prompt_logprobs"),
+        ({"score_from": 3, "use_beam_search": True}, "beam search"),
         ({"vllm_xargs": {"adapter_server_scores_from": 99}}, "is reserved"),
     ],
 )

@@ -16,6 +16,7 @@ from adapter_commons.store.files import Store, digest_of
 from adapter_server.kinds import read_adapter
 from tests.support.activated import INVOCATION, activated
 from tests.support.classifiers import Classifiers
+from tests.support.experts import save_per_expert
 from tests.support.folders import edit_config
 from tests.support.models import describe, save_tiny_model
 from tests.support.saved import GROWN, give_biases
@@ -87,6 +88,14 @@ def test_one_on_the_embedding_is_refused(zoo, tiny_base):
     edit_config(folder, alora_invocation_tokens=INVOCATION)
     with pytest.raises(AdapterError, match="on embed_tokens"):
         read_adapter(folder, tiny_base)
+
+
+def test_one_on_experts_in_the_older_layout_is_refused(tmp_path):
+    model = save_tiny_model("qwen3_moe", tmp_path / "model")
+    folder = save_per_expert(Zoo(model, tmp_path), "a")
+    edit_config(folder, alora_invocation_tokens=INVOCATION)
+    with pytest.raises(AdapterError, match="on experts"):
+        read_adapter(folder, describe(model))
 
 
 def test_one_that_would_not_generate_is_refused(zoo, tiny_base, tmp_path):

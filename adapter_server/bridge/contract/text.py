@@ -8,6 +8,9 @@ _FAST = "v1.engine.detokenizer:FastIncrementalDetokenizer"
 _STALLS = "While tokens give no text, each step decodes all of them again, and the prompt too."
 _CONNECTOR = "multimodal.media.connector:MediaConnector"
 _REDIRECTS = "It follows a redirect to any address."
+_COMPLETION = "entrypoints.openai.completion.protocol:CompletionRequest"
+_CHAT = "entrypoints.openai.chat_completion.protocol:ChatCompletionRequest"
+_SCORE_FROM = "It would ignore `score_from`."
 
 DETOKENIZE = Patch("v1.engine.detokenizer:BaseIncrementalDetokenizer.update", _SHARED_LOOP)
 DECODE_LOGPROBS = Patch("v1.engine.logprobs:LogprobsProcessor.update_from_output", _SHARED_LOOP)
@@ -15,9 +18,14 @@ NEW_STREAM = Patch(f"{_FAST}.__init__(tokenizer, request)", _STALLS)
 STREAM_STEP = Patch(f"{_FAST}._protected_step(next_token_id)", _STALLS)
 HF_COPIES = Patch("renderers.hf:maybe_make_thread_pool", _COPIES, until="0.34")
 BASE_COPIES = Patch("renderers.base:maybe_make_thread_pool", _COPIES, since="0.35")
-COMPLETION_PARAMS = Patch(
-    "entrypoints.openai.completion.protocol:CompletionRequest.to_sampling_params",
-    "It would ignore `score_from`.",
+COMPLETION_PARAMS = Patch(f"{_COMPLETION}.to_sampling_params", _SCORE_FROM)
+COMPLETION_BEAMS = Patch(f"{_COMPLETION}.to_beam_search_params", _SCORE_FROM)
+CHAT_PARAMS = Patch(f"{_CHAT}.to_sampling_params", _SCORE_FROM)
+CHAT_BEAMS = Patch(f"{_CHAT}.to_beam_search_params", _SCORE_FROM)
+ECHOED_TOKENS = Patch(
+    "entrypoints.openai.completion.serving:OpenAIServingCompletion._create_completion_logprobs"
+    "(..., token_ids, top_logprobs, tokenizer)",
+    "It decodes each unscored token alone, which breaks characters and shifts later offsets.",
 )
 SCORING_PROMPTS = Patch(
     "entrypoints.generate.generative_scoring.serving:ServingGenerativeScoring._build_prompts"
@@ -40,6 +48,10 @@ OPEN_IMAGE = Patch(
     "multimodal.media.image:open_image", "A few kilobytes of images can decode to gigabytes."
 )
 USES = (
+    Use(
+        "v1.engine.logprobs:LogprobsProcessor",
+        "_verify_tokens(decoded_tokens_list, tokens, context_token_ids)",
+    ),
     Use(_FAST, "stream tokenizer skip_special_tokens"),
     Use("tokenizers.hf", "maybe_make_thread_pool(tokenizer, copies)"),
     Use("tokenizers.protocol:TokenizerLike", "max_chars_per_token truncation_side"),

@@ -55,6 +55,7 @@ class _ContainingScheduler(FairScheduler):
         super().__init__(**options)
         separate_grammars(self.structured_output_manager)
         sharing.read_cache_up_to_scores(self.kv_cache_manager)
+        sharing.keep_ends_of_shared_contexts(self.kv_cache_manager, self.block_size)
         self._is_v2 = not TWO_RUNNERS.applies or self.use_v2_model_runner
         # The ids of the requests that have overflowed once, and run again on blocks of their own.
         self._suspects: set[str] = set()

@@ -50,6 +50,17 @@ def read_cache_up_to_scores(cache: Any) -> None:
             BAN.set(request, banned)
 
 
+def keep_ends_of_shared_contexts(cache: Any, block_size: int) -> None:
+    """A sliding window or a Mamba layer keeps its state only where others are known to go on."""
+
+    @patches.CACHED_BLOCKS.around(cache)
+    def cached_blocks(look_up: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks, hit, junction, *rest = look_up(request, *args, **kwargs)
+        ends = (find(request.sampling_params) for find in (first_scored_row, lora_start_in))
+        end = min(filter(None, ends), default=0) // block_size * block_size
+        return blocks, hit, end if end > hit else junction, *rest
+
+
 def drop_unasked_scores(scores: dict[str, Any], requests: dict[str, Any]) -> None:
     """The runners return rows for the tokens that they computed, or even for all."""
     for request_id, rows in scores.items():

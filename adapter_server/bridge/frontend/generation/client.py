@@ -219,7 +219,8 @@ class AdapterEngineClient:
             async with aclosing(again_after_overflow(checked, params)) as outputs:
                 async for output in outputs:
                     if first_row:
-                        output = with_nulls(output, positions, scored)
+                        ids = prompt["prompt_token_ids"]
+                        output = with_nulls(output, ids, scored, own.renderer.tokenizer)
                     if output.metrics and not meter.first_token_s:
                         meter.first_token_s = output.metrics.first_token_latency
                     if selection.virtual_tokens:

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from contextlib import aclosing
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
 from adapter_commons.errors import OverflowedError, RequestError, quote
 from adapter_server.bridge.frontend.generation.fan_out import Outputs
+from adapter_server.bridge.frontend.generation.token_texts import REACH, texts_at
 from adapter_server.bridge.scored_rows import first_scored_row, scoring_from_row
 
 # The field's name. From a route or from `LLM` to the engine client, it travels in `extra_args`.
@@ -19,7 +22,8 @@ SCORE_FROM = "score_from"
 def asking_for(params: SamplingParams, score_from: Any) -> SamplingParams:
     if score_from is not None:
         params = copy(params)
-        params.extra_args = {**(params.extra_args or {}), SCORE_FROM: score_from}
+        first = int(score_from) if isinstance(score_from, np.integer) else score_from
+        params.extra_args = {**(params.extra_args or {}), SCORE_FROM: first}
     return params
 
 
@@ -48,11 +52,18 @@ def with_scored_rows(params: SamplingParams, tokens: int, virtual_tokens: int) -
     return scoring_from_row(params, virtual_tokens + first - 1) if first > 1 else params
 
 
-def with_nulls(output: RequestOutput, tokens: int, scored: int) -> RequestOutput:
-    """`output` with an entry for each of the prompt's `tokens`, of which the last are `scored`."""
+def with_nulls(
+    output: RequestOutput, prompt: list[int], scored: int, tokenizer: Any
+) -> RequestOutput:
+    """`output` with an entry for each token of `prompt`, of which the last are `scored`."""
     if scores := output.prompt_logprobs:
-        output = copy(output)
-        output.prompt_logprobs = [*[None] * (tokens - scored), *scores[len(scores) - scored :]]
+        output, first = copy(output), len(prompt) - scored
+        output.prompt_logprobs = entries = [*[None] * first, *scores[len(scores) - scored :]]
+        # vLLM has decoded these without the tokens before them.
+        for at, entry in enumerate(entries[first : first + REACH], first):
+            if entry and all(each.decoded_token is not None for each in entry.values()):
+                texts = zip(entry, texts_at(tokenizer, prompt, at, list(entry)), strict=True)
+                entries[at] = {id: replace(entry[id], decoded_token=text) for id, text in texts}
     return output
 
 
