@@ -50,6 +50,7 @@ SECTIONS = {
     "embed-many": embed.against_many,
     "embed-chat": embed.beside_a_chat,
     "scale": scale.run,
+    "cold-loras": scale.cold_loras,
     "tenants": tenants.run,
     "floods": floods.run,
     "change": change.run,

@@ -1,12 +1,13 @@
 """Where a step of the direct pass goes at 1B's shape, and how near that is to the machine's limits.
 
-It runs the kernels alone, with a LoRA and without in turns. Each figure is a median.
+It runs the kernels of the layers alone, without the head. Each figure is a median.
 """
 
 import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from math import prod
 from statistics import median
 from typing import Any
 
@@ -17,8 +18,6 @@ from numba import carray
 
 from adapter_cpu.decoder.attention_loops import STEP
 from adapter_cpu.decoder.stages import Program, Stage, attending, product
-from adapter_cpu.lora.factors import FactorPair, Layer
-from adapter_cpu.lora.kernel import Kernel
 from adapter_cpu.native import primitives, tiles
 from adapter_cpu.native.panels import Memory, pack
 from adapter_cpu.native.primitives import address_of, pointer, row_dtype
@@ -30,10 +29,14 @@ _DTYPE, _BLOCK, _MOST_ROWS = torch.bfloat16, 32, 2048
 _WIDTH, _INNER, _HEAD = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.head_dim
 _KV_HEADS, _LAYERS = CONFIG.num_key_value_heads, CONFIG.num_hidden_layers
 _KV_WIDTH = _KV_HEADS * _HEAD
-# The inputs of each linear layer, and the outputs of its parts.
-_SHAPES = [(_WIDTH, (_WIDTH, _KV_WIDTH, _KV_WIDTH)), (_WIDTH, (_WIDTH,))]
-_SHAPES += [(_WIDTH, (_INNER, _INNER)), (_INNER, (_WIDTH,))]
-_WEIGHTS = _LAYERS * sum(inputs * sum(widths) for inputs, widths in _SHAPES)
+# The outputs and the inputs of each linear layer.
+_SHAPES = [
+    (_WIDTH + 2 * _KV_WIDTH, _WIDTH),
+    (_WIDTH, _WIDTH),
+    (2 * _INNER, _WIDTH),
+    (_WIDTH, _INNER),
+]
+_WEIGHTS = _LAYERS * sum(map(prod, _SHAPES))
 # Requests, their tokens in this step, their lengths, and how many rounds to run.
 _STEPS = {
     "One prompt of 2,048": (1, 2048, 2048, 3),
@@ -54,16 +57,13 @@ class _Decoder:
         )
         self._residual, self._record = wide(_WIDTH), np.zeros(1, STEP)
         self._caches = torch.zeros(_LAYERS, 64, _KV_HEADS, _BLOCK, 2 * _HEAD, dtype=_DTYPE)
-        self._factors: dict[Layer, list[FactorPair]] = {}
         buffers = (wide(_WIDTH + 2 * _KV_WIDTH), narrow(_WIDTH), narrow(_WIDTH), narrow(_INNER))
-        self._memory, self._parts = Memory(2**28), 0
+        self._memory = Memory(2**28)
         self._programs = [
             (share, Program(stages, _DTYPE), stages[0].x)
             for layer in range(_LAYERS)
             for share, stages in self._layer(layer, *buffers)
         ]
-        self._kernel = Kernel(_DTYPE)
-        self._loras = {n: self._kernel.hold(self._factors, self._parts) for n in range(1, 9)}
 
     def _layer(self, layer: int, *buffers: torch.Tensor) -> Iterator[tuple[str, list[Stage]]]:
         (qkv, normed, mixed, gated), residual = buffers, self._residual
@@ -81,15 +81,9 @@ class _Decoder:
         yield "Products", self._linear(3, Op.ADD_PRODUCT, gated, residual)
 
     def _linear(self, number: int, op: Op, x: torch.Tensor, y: torch.Tensor) -> list[Stage]:
-        (inputs, widths), first = _SHAPES[number], self._parts
-        self._parts += len(widths)
-        self._factors[Layer(first, inputs, widths)] = [
-            FactorPair(_random(16, inputs), _random(width, 16)) for width in widths
-        ]
-        panels = pack(_random(sum(widths), inputs), self._memory)
-        return product(op, x, y, panels, None, range(first, self._parts))
+        return product(op, x, y, pack(_random(*_SHAPES[number]), self._memory), None)
 
-    def step(self, requests: int, new: int, length: int, *, has_loras: bool) -> Counter[str]:
+    def step(self, requests: int, new: int, length: int) -> Counter[str]:
         """The seconds of each share."""
         blocks, rows = -(-length // _BLOCK), requests * new
         starts = np.arange(requests + 1, dtype=np.int32) * new
@@ -103,12 +97,11 @@ class _Decoder:
         strides = [_DTYPE.itemsize * stride for stride in self._caches.stride()[1:3]]
         heads = (_KV_HEADS, _WIDTH // _KV_WIDTH, _BLOCK, _HEAD, _HEAD**-0.5)
         self._record[0] = (requests, *at[:3], 4 * blocks, at[3], rows, *at[4:], *strides, *heads)
-        self._kernel.plan((np.arange(requests).repeat(new) % 8 + 1) * has_loras, self._loras)
-        plan, seconds = self._kernel.planned(rows), Counter[str]()
+        seconds = Counter[str]()
         self._residual[:rows].normal_()
         for share, program, x in self._programs:
             started = time.perf_counter()
-            program.run(x[:rows], torch.from_numpy(positions), plan)
+            program.run(x[:rows], torch.from_numpy(positions))
             seconds[share] += time.perf_counter() - started
         return seconds
 
@@ -163,16 +156,12 @@ def run() -> list[str]:
     torch.set_num_threads(psutil.cpu_count())
     (peak, bandwidth), decoder, rows = _limits(), _Decoder(), []
     for case, (*shape, rounds) in _STEPS.items():
-        base, adapted = zip(
-            *([decoder.step(*shape, has_loras=on) for on in (False, True)] for _ in range(rounds)),
-            strict=True,
-        )
-        total = median(each.total() for each in base)
-        shares = [median(each[share] / each.total() for each in base) for share in _SHARES]
-        lora = median(a.total() / b.total() - 1 for a, b in zip(adapted, base, strict=True))
+        steps = [decoder.step(*shape) for _ in range(rounds)]
+        total = median(each.total() for each in steps)
+        shares = [median(each[share] / each.total() for each in steps) for share in _SHARES]
         reached = (_WEIGHTS * shape[0] * shape[1] / peak, _WEIGHTS * _DTYPE.itemsize / bandwidth)
-        cells = (*shares, *(seconds / (total * shares[0]) for seconds in reached), lora)
+        cells = (*shares, *(seconds / (total * shares[0]) for seconds in reached))
         rows.append([case, f"{1000 * total:.0f}", *(f"{cell:.1%}" for cell in cells)])
-    headings = ["Step", "ms", *_SHARES, "Of peak arithmetic", "Of memory speed", "LoRAs add"]
+    headings = ["Step", "ms", *_SHARES, "Of peak arithmetic", "Of memory speed"]
     limits = f"The limits were {2 * peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s."
     return [page.table(headings, rows), limits]

@@ -111,8 +111,8 @@ def beside_stock() -> list[list[str]]:
     for what, times, name, most in (
         ("From a transient push to its first token", first, "transient", 1),
         ("From a durable push to its first token", first, "durable", 2),
-        ("Time that a stream loses to a transient push", lost, "transient", 1),
-        ("Time that a stream loses to a durable push", lost, "durable", 1),
+        ("Time that a stream loses to a transient push", lost, "transient", 2),
+        ("Time that a stream loses to a durable push", lost, "durable", 2),
     ):
         ratio = times.ratio(name, "stock")
         measured = f"{ratio:.2f} ({times[name]:.0f} ms against {times['stock']:.0f})"

@@ -11,6 +11,7 @@ from benchmarks.duels import HEADINGS, duel
 from benchmarks.servers import Ours
 
 FEW, MANY, MANY_LORAS = adapters.FEW, 10_000, 200
+_FAMILIES = {"soft20": ("soft prompts", MANY, 0.95), "lora": ("LoRAs", MANY_LORAS, 0.85)}
 # A round's requests, and the new tokens of each.
 Shape = tuple[int, int]
 _SHAPES, _COLD_SHAPES = ((64, 4), (32, 32)), ((256, 4), (128, 32))
@@ -24,30 +25,35 @@ def run() -> list[str]:
         for family in ("soft20", "lora"):
             few.use_once(adapters.names(family))
 
-        def against_few(case: str, family: str, count: int, many: Measure, shape: Shape) -> Row:
-            ours, theirs = (_zipf(adapters.names(family, n), shape) for n in (count, FEW))
-            target = 0.85 if family == "lora" else 0.95
-            found = duel(partial(many, ours), partial(few.rate, theirs), target)
-            return [f"{case}, {shape[1]} new tokens", *found.cells]
-
-        soft = partial(against_few, "10,000 soft prompts against 8, from cold", "soft20", MANY)
-
-        def loras(state: str, many: Measure, shape: Shape) -> Row:
-            return against_few(f"200 LoRAs against 8, {state}", "lora", MANY_LORAS, many, shape)
-
-        unused = loras("never used", partial(_from_cold, is_packed=False), _COLD_SHAPES[0])
-        adapters.remove_packed_copies(_large_store())
-        with Ours("--store", _large_store()) as many:
+        with Ours("--store", adapters.store(soft20=MANY, lora=MANY_LORAS)) as many:
             many.use_once(adapters.names("soft20"))
-            rows = [_first_token(many), *(soft(many.rate, shape) for shape in _SHAPES)]
+            rows = [_first_token(many)]
+            rows += [_against_few(few, "soft20", "from cold", many.rate, s) for s in _SHAPES]
             many.use_once(adapters.names("lora", MANY_LORAS)[::-1])
-            rows += [loras("once loaded", many.rate, shape) for shape in _SHAPES]
-        rows += [loras("from cold, with packed copies", _from_cold, s) for s in _COLD_SHAPES]
+            rows += [_against_few(few, "lora", "once loaded", many.rate, s) for s in _SHAPES]
+    return [page.table(["Case", *HEADINGS], rows)]
+
+
+def cold_loras() -> list[str]:
+    with Ours("--store", adapters.store(lora=FEW)) as few:
+        few.use_once(adapters.names("lora"))
+        loras = partial(_against_few, few, "lora")
+        unused = loras("never used", partial(_from_cold, is_packed=False), _COLD_SHAPES[0])
+        with Ours("--store", _lora_store()) as many:
+            many.use_once(adapters.names("lora", MANY_LORAS))
+        rows = [loras("from cold, with packed copies", _from_cold, s) for s in _COLD_SHAPES]
     return [page.table(["Case", *HEADINGS], [*rows, unused])]
 
 
-def _large_store() -> Path:
-    return adapters.store(soft20=MANY, lora=MANY_LORAS)
+def _against_few(few: Ours, family: str, state: str, many: Measure, shape: Shape) -> Row:
+    title, count, target = _FAMILIES[family]
+    ours, theirs = (_zipf(adapters.names(family, n), shape) for n in (count, FEW))
+    found = duel(partial(many, ours), partial(few.rate, theirs), target)
+    return [f"{count:,} {title} against {FEW}, {state}, {shape[1]} new tokens", *found.cells]
+
+
+def _lora_store() -> Path:
+    return adapters.store(lora=MANY_LORAS)
 
 
 def _zipf(names: list[str], shape: Shape) -> Workload:
@@ -68,8 +74,8 @@ def _first_token(server: Ours) -> Row:
 def _from_cold(workload: Workload, *, is_packed: bool = True) -> float:
     """Each round has a new server, since a round leaves its LoRAs loaded."""
     if not is_packed:
-        adapters.remove_packed_copies(_large_store())
-    with Ours("--store", _large_store()) as server:
+        adapters.remove_packed_copies(_lora_store())
+    with Ours("--store", _lora_store()) as server:
         server.rate(Workload(["base"], requests=32, new_tokens=4))
         return server.rate(workload)
 

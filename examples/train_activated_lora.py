@@ -1,8 +1,9 @@
-"""Trains an activated LoRA that says whether a chat gives away a password, in a minute on a CPU.
+"""Trains an activated LoRA that says whether a chat gives away a password.
 
     python examples/train_activated_lora.py runs/guard
 
-Ask it by ending a chat with the system message "Check for passwords."
+It takes two minutes on a CPU. Ask it by ending a chat with the system message
+"Check for passwords."
 """
 
 import argparse
@@ -34,7 +35,7 @@ config = LoraConfig(
     task_type="CAUSAL_LM", r=16, target_modules="all-linear", alora_invocation_tokens=invocation
 )
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
-optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
 
 
 def loss_on(label: str) -> torch.Tensor:
@@ -46,7 +47,7 @@ def loss_on(label: str) -> torch.Tensor:
     return model(torch.tensor([prompt + answer]), labels=labels).loss
 
 
-for _ in range(60):
+for _ in range(100):
     loss = loss_on("safe") + loss_on("unsafe")
     loss.backward()
     optimiser.step()

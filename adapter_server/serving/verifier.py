@@ -3,10 +3,12 @@
 import asyncio
 import math
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from cachetools import TTLCache
@@ -51,6 +53,7 @@ class Verifier:
         # Digests that have passed the checks on this engine, and why others failed to load.
         self._checked: set[str] = set()
         self._outlines: set[bytes] = set()
+        self._checking: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._written: dict[str, tuple[object, float]] = {}
         self._failures: dict[str, str] = {}
         self._refusals: TTLCache[str, _Refusal] = TTLCache(math.inf, _REFUSAL_SECONDS)
@@ -116,7 +119,8 @@ class Verifier:
             if self.packed and adapter.kind is Kind.LORA and is_settled:
                 copy = await asyncio.to_thread(self.packed.find, digest)
             stamp = self._store.stamp(digest)
-            await self._verify(adapter, is_packed=bool(copy and not copy.is_new))
+            async with self._behind_the_first_of_its_outline(adapter):
+                await self._verify(adapter, is_packed=bool(copy and not copy.is_new))
         self._verified[digest] = _Verified(copy.stamp if copy else stamp, copy)
 
     async def _verify(self, adapter: Adapter, *, is_packed: bool = False) -> None:
@@ -154,6 +158,16 @@ class Verifier:
     def _is_checked(self, adapter: Adapter) -> bool:
         is_exempt = adapter.digest in self._checked or adapter.kind is Kind.TOKENIZER
         return is_exempt or self._outline(adapter) in self._outlines
+
+    @asynccontextmanager
+    async def _behind_the_first_of_its_outline(self, adapter: Adapter) -> AsyncIterator[None]:
+        """After a restart many LoRAs are asked for at once, and each would be read and checked."""
+        async with AsyncExitStack() as turn:
+            if not self._is_checked(adapter) and (outline := self._outline(adapter)):
+                await turn.enter_async_context(self._checking.setdefault(outline, asyncio.Lock()))
+                if outline in self._outlines:
+                    await turn.aclose()
+            yield
 
     def _outline(self, adapter: Adapter) -> bytes | None:
         """A LoRA's values were finite when it was stored, and only float16 has a much smaller

@@ -113,28 +113,33 @@ def test_the_most_used_are_loaded_once_the_server_is_idle(tmp_path, monkeypatch)
     restarted(tmp_path, steps)
 
 
+@pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize(("dtype", "checked"), [(torch.float32, "ac"), (torch.float16, "abc")])
 def test_loras_of_one_shape_are_checked_once_unless_they_could_overflow(
-    tmp_path, monkeypatch, dtype, checked
+    tmp_path, monkeypatch, dtype, checked, at_once
 ):
     async def run():
         async with manager_in_memory(tmp_path, replace(TINY_BASE, dtype=dtype)) as (manager, _):
 
             async def check(digest):
                 seen.append(names[digest])
+                await asyncio.sleep(0.05)
 
-            manager.residency._checker.check = check
+            manager.residency._checker.check, verifying = check, []
             for value, (name, rank) in enumerate({"a": 2, "b": 2, "c": 3}.items()):
                 factors = Factors(torch.full((rank, 128), value + 1.0), torch.ones(128, rank))
                 made = as_lora({"model.layers.0.self_attn.q_proj": factors}, "LORA", TINY_BASE)
                 with manager.store.put(made) as stored:
                     names[stored.digest] = name
-                    await manager.residency.verifier.verify(stored)
+                    verifying.append(asyncio.create_task(manager.residency.verifier.verify(stored)))
+                    if not at_once:
+                        await verifying[-1]
+            await asyncio.gather(*verifying)
 
     seen, names = [], {}
     monkeypatch.setattr(verifier, "read_adapter", lambda folder, _: folder.name)
     asyncio.run(run())
-    assert "".join(seen) == checked
+    assert "".join(sorted(seen)) == checked
 
 
 def test_names_are_fetched_on_demand_until_a_large_catalog_has_been_read(tmp_path, monkeypatch):
