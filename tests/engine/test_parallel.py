@@ -6,6 +6,7 @@ from vllm.platforms import current_platform
 from tests.support.activated import assert_activation
 from tests.support.parity import assert_core_cases, assert_parity, every_model
 from tests.support.pooled import assert_vectors
+from tests.support.scoring import assert_scoring
 from tests.support.server import ASSUMED_PROOF, Server, wait_until
 from tests.support.tensors import assert_activations, assert_rows_in
 from tests.support.zoo import TIGHT_FLAGS
@@ -67,3 +68,5 @@ def test_adapters_reach_and_leave_every_rank(llama_zoo, tmp_path, kind):
         # With two engines, each has a cache of its own.
         if kind != "data":
             assert_activation(server, llama_zoo)
+            server.add("ends", folders["ends"])
+            assert_scoring(server, llama_zoo, ["ends", "base"])

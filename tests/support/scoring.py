@@ -6,8 +6,12 @@ from tests.support.parity import TOLERANCES, concurrently, gap_to_peft, random_t
 
 def score(server, zoo, model, prompt, first, dtype="float32", new=1):
     """Checks the scores, and returns how many tokens came from the cache."""
-    reply = server.complete(model, prompt, echo=True, max_tokens=new, score_from=first)
+    # With `return_token_ids`, vLLM 0.36 echoes no logprobs.
+    ids = {"return_token_ids": False, "return_tokens_as_token_ids": True}
+    reply = server.complete(model, prompt, echo=True, max_tokens=new, score_from=first, **ids)
     choice, nulls = reply["choices"][0], max(first, 1)
+    generated = choice["logprobs"]["tokens"][len(prompt) :]
+    choice["token_ids"] = [int(token.removeprefix("token_id:")) for token in generated]
     scores = choice["logprobs"]["token_logprobs"]
     assert [each is None for each in scores] == [True] * nulls + [False] * (
         len(prompt) + new - nulls

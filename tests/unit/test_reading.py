@@ -99,7 +99,7 @@ def test_ordinary_variations_give_the_same_digest(copy_of, tmp_path, name, chang
         ("qv", {"lora_alpha": float("nan")}, "'lora_alpha'"),
         ("qv", {"alpha_pattern": {"(": 1}}, "not a regular expression"),
         ("qv", {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights='pissa_niter_4'"),
-        ("qv", {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ("qv", {"alora_invocation_tokens": [-1]}, "alora_invocation_tokens"),
     ],
 )
 def test_a_bad_config_is_refused_by_name(copy_of, name, changes, words, refusal):

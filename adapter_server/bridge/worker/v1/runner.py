@@ -41,7 +41,8 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
     def score_real_tokens(score: Any, hidden: torch.Tensor, counts: dict[str, int]) -> Any:
         scores: dict[str, Any] = {}
         with head.scoring(hidden) if head else nullcontext():
-            for request_id in runner.num_prompt_logprobs.keys() & counts:
+            # The ranks gather each request's logits together, and a set's order differs by process.
+            for request_id in sorted(runner.num_prompt_logprobs.keys() & counts):
                 request = runner.requests[request_id]
                 computed = request.num_computed_tokens
                 unasked = max(first_scored_row(request.sampling_params) - computed, 0)
