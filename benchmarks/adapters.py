@@ -19,6 +19,7 @@ from adapter_commons.identity.base_model import BaseModel, CacheShape
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import read_adapter
+from tests.support.activated import INVOCATION
 from tests.support.models import SMOLLM
 from tests.support.server import ROOT
 from tests.support.zoo import Zoo
@@ -30,7 +31,6 @@ FEW = 8
 _LORAS = {"lora": {}, "dora": {"use_dora": True}, "headed": {"modules_to_save": ["lm_head"]}}
 _LORAS["rank64"] = {"r": 64}
 # No prompt of a `Workload` has these tokens.
-INVOCATION = [4, 5, 6]
 _LORAS["activated"] = {"alora_invocation_tokens": INVOCATION}
 
 

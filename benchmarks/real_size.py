@@ -19,6 +19,7 @@ from benchmarks.large_model import large_model
 from benchmarks.peers import quicker_dtype
 from benchmarks.rounds import alternate
 from benchmarks.servers import Ours, Stock
+from tests.support.activated import INVOCATION
 
 _CONTEXT, _CHECKS, _ANSWERS, _ANSWER_TOKENS = 2048, 5, 10, 16
 _BATCH, _LONG, _SINGLE = "16 requests of 32 + 32 tokens", "One prompt of 2,048", "A single stream"
@@ -103,7 +104,7 @@ def shared_context() -> list[str]:
         # Or plain LoRAs would find their own blocks of an earlier round.
         salt = {"cache_salt": uuid.uuid4().hex} if family == "lora" else {}
         for body in bodies:
-            body |= {"prompt": [*context, *adapters.INVOCATION, *body["prompt"]], **salt}
+            body |= {"prompt": [*context, *INVOCATION, *body["prompt"]], **salt}
         return partial(ours.load, bodies, _CHECKS)
 
     def ranking(**fields: int) -> Callable[[], object]:

@@ -1,5 +1,7 @@
 """What the three processes tell each other inside vLLM's own messages."""
 
+from collections.abc import Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 from adapter_commons.identity.adapter import Kind, Selection
@@ -50,6 +52,13 @@ def widen(config: Any) -> None:
     """
     room = engine_room(config)
     config.model_config.model_arch_config.vocab_size = room.vocabulary + room.extra_tokens
+
+
+def with_extra_args(params: Any, more: Mapping[str, object]) -> Any:
+    """A copy of `SamplingParams`, since callers reuse theirs."""
+    params = copy(params)
+    params.extra_args = {**(params.extra_args or {}), **more}
+    return params
 
 
 def stamps_for(selection: Selection, salt: str | None = None) -> dict[str, list[Any]]:

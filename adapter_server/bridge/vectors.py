@@ -4,10 +4,9 @@ vLLM's own channel for vectors works only for requests that sample nothing.
 """
 
 from base64 import b64decode, b64encode
-from copy import copy
 from typing import Any
 
-from adapter_server.bridge.messages import RESERVED
+from adapter_server.bridge.messages import RESERVED, with_extra_args
 
 # In `SamplingParams.extra_args`: the first position of the mean, which ends with the prompt.
 _KEY = f"{RESERVED}pools_from"
@@ -16,8 +15,7 @@ _MARK = "adapter_server.vector:"
 
 def pooling_from(params: Any, first: int, length: int) -> Any:
     """A copy of `SamplingParams`, for a prompt of `length` positions."""
-    params = copy(params)
-    params.extra_args = {**(params.extra_args or {}), _KEY: first}
+    params = with_extra_args(params, {_KEY: first})
     # The cache has no hidden states, and the last position is always computed.
     if first < length - 1:
         params.skip_reading_prefix_cache = True

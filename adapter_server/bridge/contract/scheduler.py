@@ -30,7 +30,8 @@ ONE_BACKEND = Use(_GRAMMARS, "backend", until="0.34")
 CACHE_BAN = Patch(f"{_REQUEST}.skip_reading_prefix_cache", _BAN, until="0.33")
 CACHE_LIMIT = Patch(f"{_REQUEST}.prefix_cache_hit_limit", _BAN, since="0.34")
 CACHED_BLOCKS = Patch(
-    "v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks(request, ...)", _SCORE_FROM
+    "v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks(request, ...)",
+    f"{_SCORE_FROM} And a sliding window would not keep the end of a shared context.",
 )
 LONGEST_HIT = Patch(
     "v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit"

@@ -19,6 +19,7 @@ from adapter_server.bridge.messages import (
     TENANT_KEY,
     has_foreign_connector,
     stamps_for,
+    with_extra_args,
 )
 from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
@@ -69,8 +70,7 @@ def stamped(
     prompt = {**prompt, "cache_salt": salt}
     ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: tenant}
     if ours := {key: value for key, value in ours.items() if value}:
-        params = copy(params)
-        params.extra_args = {**(params.extra_args or {}), **ours}
+        params = with_extra_args(params, ours)
     params = with_scored_rows(params, len(prompt["prompt_token_ids"]), selection.virtual_tokens)
     if count := selection.virtual_tokens:
         _add_placeholders(prompt, params, count, config.model_config.max_model_len)

@@ -13,6 +13,7 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.errors import OverflowedError, RequestError, quote
 from adapter_server.bridge.frontend.generation.fan_out import Outputs
 from adapter_server.bridge.frontend.generation.token_texts import REACH, texts_at
+from adapter_server.bridge.messages import with_extra_args
 from adapter_server.bridge.scored_rows import first_scored_row, scoring_from_row
 
 # The field's name. From a route or from `LLM` to the engine client, it travels in `extra_args`.
@@ -21,9 +22,8 @@ SCORE_FROM = "score_from"
 
 def asking_for(params: SamplingParams, score_from: Any) -> SamplingParams:
     if score_from is not None:
-        params = copy(params)
         first = int(score_from) if isinstance(score_from, np.integer) else score_from
-        params.extra_args = {**(params.extra_args or {}), SCORE_FROM: first}
+        params = with_extra_args(params, {SCORE_FROM: first})
     return params
 
 

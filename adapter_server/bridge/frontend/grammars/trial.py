@@ -84,10 +84,9 @@ async def with_checked_grammar(params: SamplingParams, own: Vocabulary) -> Sampl
     if params.structured_outputs is None:
         return params
     passed = await check_grammar(params.structured_outputs, own)
-    params = copy(params)
+    params = messages.with_extra_args(params, {messages.GRAMMAR_KEY: list(passed.cost)})
     params.structured_outputs = copy(params.structured_outputs)
     vars(params.structured_outputs).update(passed.changes)
-    params.extra_args = {**(params.extra_args or {}), messages.GRAMMAR_KEY: list(passed.cost)}
     if own.folder:
         params.extra_args[messages.TOKENIZER_KEY] = str(own.folder)
     return params

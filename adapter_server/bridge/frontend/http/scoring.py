@@ -6,11 +6,10 @@ from fastapi import FastAPI
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.exceptions import VLLMValidationError
 from vllm.logprobs import Logprob
 
-from adapter_commons.errors import RequestError
 from adapter_server.bridge.contract import text as patches
-from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.score_from import SCORE_FROM, asking_for
 from adapter_server.bridge.frontend.generation.token_texts import texts_at
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
@@ -34,9 +33,8 @@ def take_score_from(app: FastAPI) -> None:
         return asking_for(convert(request, *args, **kwargs), getattr(request, SCORE_FROM, None))
 
     def to_beams(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        with as_vllm_errors():
-            if getattr(request, SCORE_FROM, None) is not None:
-                raise RequestError(f"beam search scores no prompt; leave out {SCORE_FROM}")
+        if getattr(request, SCORE_FROM, None) is not None:
+            raise VLLMValidationError(f"beam search scores no prompt; leave out {SCORE_FROM}")
         return convert(request, *args, **kwargs)
 
     def describe(plain: Any = app.openapi) -> Any:
