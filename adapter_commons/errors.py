@@ -33,6 +33,16 @@ class RequestError(RefusalError):
     """A request cannot be answered as it stands."""
 
 
+class FieldError(RequestError):
+    """One field of a body is not valid. A form shows `complaint` beside it."""
+
+    def __init__(self, message: str, error: "ValidationError") -> None:
+        super().__init__(message)
+        first = error.errors()[0]
+        self.field = str(first["loc"][0]) if first["loc"] else first.get("ctx", {}).get("field")
+        self.complaint = first["msg"].removeprefix("Value error, ")
+
+
 class OverflowedError(RequestError):
     """A forward pass left the range of its dtype, so its answer would mean nothing."""
 

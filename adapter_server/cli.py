@@ -12,11 +12,14 @@ from pathlib import Path
 from rich.progress import track
 
 from adapter_commons.errors import RefusalError
+from adapter_server.batch.commands import add_batch_command
 from adapter_server.bench.commands import add_bench_command
 from adapter_server.bridge.importing import import_vllm, uncollected
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.commands import add_client_commands
 from adapter_server.client.tenant_commands import add_tenant_commands
+from adapter_server.compare.commands import add_compare_command
+from adapter_server.compare.rollout import add_rollout_command
 from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
 from adapter_server.startup.progress import step
 from adapter_server.startup.repeats import refusing_repeats
@@ -63,7 +66,7 @@ def _run(arguments: list[str]) -> None:
         return
     parser = _parser()
     with refusing_repeats(parser):
-        if command in (["demo"], ["check"]):
+        if command in (["demo"], ["check"], ["run-batch"]):
             args, flags = parser.parse_known_args(arguments)
         else:
             args = parser.parse_args(arguments)
@@ -73,7 +76,7 @@ def _run(arguments: list[str]) -> None:
 
             run_demo(flags, once=args.once)
         return
-    if command == ["check"]:
+    if command in (["check"], ["run-batch"]):
         args.serve_flags, args.arguments = flags, arguments
     args.run(args)
 
@@ -111,6 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
     add_client_commands(commands)
+    add_compare_command(commands)
+    add_rollout_command(commands)
+    add_batch_command(commands, _vllm_loaded)
     add_tenant_commands(commands)
     add_trust_commands(commands)
     add_bench_command(commands)

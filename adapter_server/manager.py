@@ -17,9 +17,13 @@ from adapter_server.releases.collector import Collector
 from adapter_server.releases.combine import Combiner
 from adapter_server.releases.description import Descriptions
 from adapter_server.releases.export import Exporter
+from adapter_server.releases.feedback import Ratings
+from adapter_server.releases.figures import FleetFigures
 from adapter_server.releases.reconversions import Reconversions
+from adapter_server.releases.rollouts import Rollouts
 from adapter_server.releases.transients import Transients
 from adapter_server.serving.accounts import Accounts
+from adapter_server.serving.canaries import Canaries
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.keep_loaded import keep_loaded
 from adapter_server.serving.leasing import Leasing
@@ -48,7 +52,8 @@ class AdapterManager:
         self.quotas = Quotas(self.registry, catalog.keep_versions)
 
         self.residency = residency = Residency(checker, store, workers)
-        self.accounts = Accounts(self.ledger, stats.count)
+        self.canaries = Canaries(catalog.figures)
+        self.accounts = Accounts(self.ledger, stats.count, self.canaries.count)
         self.leasing = Leasing(store, checker, residency, follower, stats, self.accounts)
 
         self.collector = Collector(folder, self.registry, residency)
@@ -61,7 +66,12 @@ class AdapterManager:
             self.changes, follower, self.quotas, store, checker, residency.verifier
         )
         self.exporter = Exporter(follower, store, checker)
-        self.descriptions = Descriptions(follower, residency, checker, stats, self.reconversions)
+        self.figures = FleetFigures(catalog.figures, self.canaries)
+        self.descriptions = Descriptions(
+            follower, residency, checker, stats, self.reconversions, self.figures
+        )
+        self.ratings = Ratings(catalog.figures, self.changes)
+        self.rollouts = Rollouts(self.changes, self.registry, self.figures)
 
     @asynccontextmanager
     async def running(self, *, may_defer: bool = False) -> AsyncIterator[None]:
@@ -71,6 +81,7 @@ class AdapterManager:
         """
         await self.follower.start(may_defer)
         jobs = [self.follower.run(), self.ledger.run(), self._collect()]
+        jobs += [self.canaries.run(), self.rollouts.guard()]
         jobs.append(keep_loaded(self.registry, self.residency))
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
@@ -80,8 +91,9 @@ class AdapterManager:
                 task.cancel()
             for part in (self.changes, self.transients, self.reconversions, self.reports):
                 part.close()
+            self.figures.close()
             self.accounts.close()
-            await self.ledger.close()
+            await asyncio.gather(self.ledger.close(), self.canaries.close())
 
     async def preload(self) -> None:
         await preload(self.catalog.totals, self.follower, self.residency, self.accounts.has_open)

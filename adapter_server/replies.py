@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from adapter_commons.catalog.comparisons import Comparison
+from adapter_commons.catalog.plans import Rollout
 from adapter_commons.catalog.records import Origin
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import Key, KeyRole
@@ -23,6 +25,41 @@ class VersionUse(BaseModel):
     first_token_ms: float | None = Field(default=None, description="The median of recent ones.")
 
 
+class Scores(BaseModel):
+    count: int
+    mean: float | None
+
+
+class VersionFigures(BaseModel):
+    """Of the requests that a split gave to a version, on all replicas."""
+
+    requests: int
+    mistakes: int = Field(description="Refused for what the caller sent.")
+    failures: int = Field(description="Not answered for any other reason.")
+    cut_off_rate: float | None = Field(description="Of the answers, at the length limit.")
+    first_token_ms: float | None = Field(description="The geometric mean.")
+    per_token_ms: float | None = Field(description="The geometric mean.")
+    feedback: Scores
+
+
+class Period(VersionFigures):
+    time: int = Field(description="Its start, in seconds since 1970.")
+    version: int
+
+
+class Timeline(BaseModel):
+    object: Literal["list"] = "list"
+    period_seconds: int
+    data: list[Period]
+
+
+class Feedback(BaseModel):
+    id: str
+    score: float
+    model: str = Field(description="The versions that it counts for.")
+    is_new: bool = Field(description="False if the reply had this score already.")
+
+
 class VersionInfo(BaseModel):
     version: int
     kind: Kind
@@ -35,6 +72,13 @@ class VersionInfo(BaseModel):
     source: str | None = Field(default=None, description="Where its files came from.")
     added_by: str | None = None
     use: VersionUse = VersionUse()
+    warnings: list[str] = []
+    error: str | None = None
+    comparison: Comparison | None = None
+    figures: VersionFigures | None = Field(
+        default=None, description="Since the shares were last set. Not in a listing."
+    )
+    feedback: Scores | None = Field(default=None, description="All of it. Not in a listing.")
 
 
 class UseInfo(BaseModel):
@@ -76,6 +120,8 @@ class AdapterInfo(BaseModel):
     aliases: dict[str, int] = {}
     traffic: dict[int, int | float] = Field(default={}, description="Percentages, in a split.")
     keep_loaded: bool = False
+    rollout: Rollout | None = Field(default=None, description="The last one, running or not.")
+    waiting_for: str | None = Field(default=None, description="What that one needs to go on.")
     is_transient: bool = Field(default=False, description="Only this replica has it, as version 0.")
     etag: str | None = Field(default=None, description="For `If-Match`.")
     added_version: int | None = Field(

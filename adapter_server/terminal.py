@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 
@@ -20,6 +21,14 @@ error_console = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def new_table(*headings: str) -> Table:
     return Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+
+
+def progress_bar() -> Progress:
+    """It shows only on a terminal, and goes when it ends."""
+    _, *others = Progress.get_default_columns()
+    columns = (TextColumn("{task.description}", markup=False), *others, MofNCompleteColumn())
+    is_off = not error_console.is_terminal
+    return Progress(*columns, console=error_console, disable=is_off, transient=True)
 
 
 def show_notes(name: str, warnings: Iterable[str], error: str | None) -> None:

@@ -30,6 +30,8 @@ class Admission:
     place: ExitStack
     # How long the load took, for the one request that caused it.
     load_seconds: float | None
+    # How long this request has waited for a load, whoever caused it.
+    loading_seconds: float
 
 
 class HostCache:
@@ -97,15 +99,15 @@ class HostCache:
         await self.queue.enter(digest, tenant)
         with ExitStack() as place:
             place.callback(self.queue.leave, digest, tenant)
+            started = time.monotonic()
             # A load is shared, and ends even if all who wait for it give up.
             if digest in self._loading:
                 await asyncio.shield(self._loading[digest])
             elif digest not in self._loaded:
-                started = time.monotonic()
                 await asyncio.shield(self._start_loading(adapter, tenant))
                 load_seconds = time.monotonic() - started
             self._loaded.move_to_end(digest)
-            return Admission(place.pop_all(), load_seconds)
+            return Admission(place.pop_all(), load_seconds, time.monotonic() - started)
 
     async def drop(self, digest: str) -> bool:
         """Unload the adapter if it is loaded. False if it is in use: try again later."""

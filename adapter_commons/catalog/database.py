@@ -17,11 +17,14 @@ from adapter_commons.catalog import (
     quota,
     releases,
     removals,
+    rollouts,
     survey,
     upgrades,
 )
+from adapter_commons.catalog.comparisons import Comparison
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
 from adapter_commons.catalog.events import Events
+from adapter_commons.catalog.figures import Figures
 from adapter_commons.catalog.keys import Keys, check_is_valid
 from adapter_commons.catalog.prefixes import is_under
 from adapter_commons.catalog.quota import Holdings
@@ -61,7 +64,7 @@ class Catalog:
         self._database, self._has_bucket = database, isinstance(file, Postgres)
         self.events, self.keys, self.totals = Events(database), Keys(database), Totals(database)
         self.roster, self.verdicts = Roster(database), Verdicts(database)
-        self.starts = Starts(database)
+        self.starts, self.figures = Starts(database), Figures(database)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
@@ -171,6 +174,23 @@ class Catalog:
         done = self._edit(name, author, action, lambda entry: releases.updated(entry, update, pin))
         return done.entry(name)
 
+    def steer(
+        self, name: str, rule: Callable[[Entry], Entry], is_urgent: bool, author: Author
+    ) -> Entry:
+        """Applies one of the rules of `rollouts.py`."""
+        return self._edit(name, author, Action.ROLLOUT, rule, is_urgent=is_urgent).entry(name)
+
+    def keep_comparison(self, name: str, pin: str, found: Comparison, author: Author) -> Entry:
+        """No request is answered otherwise for it, so the name keeps its ETag and its owner."""
+
+        def compared(history: History) -> History:
+            entry = _existing(name, history)
+            own = entry.version(pin)
+            entry = entry.with_versions(lambda v: replace(v, comparison=found) if v is own else v)
+            return replace(history, entry=entry)
+
+        return self._change(name, author, Action.UPDATE, compared).entry(name)
+
     def retire(
         self, name: str, pin: str, author: Author | None = None
     ) -> tuple[Entry | None, tuple[Version, ...]]:
@@ -212,7 +232,13 @@ class Catalog:
             histories.write(db, name, None, history, has_bucket=self._has_bucket)
 
     def _edit(
-        self, name: str, by: Author | None, action: Action, edit: Callable[[Entry], Entry | None]
+        self,
+        name: str,
+        by: Author | None,
+        action: Action,
+        edit: Callable[[Entry], Entry | None],
+        *,
+        is_urgent: bool = False,
     ) -> _Outcome:
         def edited(history: History) -> History:
             if action is Action.PROMOTE:
@@ -220,10 +246,17 @@ class Catalog:
             entry = edit(_existing(name, history))
             return replace(history, entry=entry and replace(entry, owner=Origin.API))
 
-        return self._change(name, by or Author(Caller(Origin.API)), action, edited)
+        author = by or Author(Caller(Origin.API))
+        return self._change(name, author, action, edited, is_urgent=is_urgent)
 
     def _change(
-        self, name: str, author: Author, action: Action, make: Callable[[History], History | None]
+        self,
+        name: str,
+        author: Author,
+        action: Action,
+        make: Callable[[History], History | None],
+        *,
+        is_urgent: bool = False,
     ) -> _Outcome:
         """Every change of a name. If `make` gives None, nothing is written."""
         caller = author.caller
@@ -235,6 +268,7 @@ class Catalog:
             author.check_match(name, before.kept)
             if (after := make(before)) is None:
                 return _Outcome(before, is_made=False)
+            after = rollouts.settled(before, after, caller.name, time.time())
             _check_quota(db, caller, before.kept, after.kept)
             old = before.kept if action is Action.REMOVE else before.entry
             states = events.state(old, after.entry), events.state(after.entry, old)
@@ -247,7 +281,7 @@ class Catalog:
                 removals.record(db, name, caller.prefix)
             return _Outcome(histories.read(db, name) or after, _dropped(before.kept, after.kept))
 
-        return upgrades.change(self._database, change, is_urgent=action in _URGENT)
+        return upgrades.change(self._database, change, is_urgent=is_urgent or action in _URGENT)
 
 
 def _dropped(before: Entry | None, after: Entry | None) -> tuple[Version, ...]:

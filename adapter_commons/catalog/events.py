@@ -10,7 +10,7 @@ from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.prefixes import own_rows
 from adapter_commons.catalog.records import Entry
-from adapter_commons.catalog.reports import Action, Event, State
+from adapter_commons.catalog.reports import KEY_ACTIONS, Action, Event, State, Subject
 from adapter_commons.catalog.schema import events
 from adapter_commons.identity.callers import Caller
 
@@ -32,9 +32,13 @@ class Events:
         limit: int | None = None,
         *,
         newest_first: bool = False,
+        of: Subject | None = None,
     ) -> list[Event]:
         """Those that follow the event `after` in the chosen order."""
         some = select(events.c.id).filter_by(name=name) if name else select(events.c.id)
+        if of:
+            is_of_key = events.c.action.in_(KEY_ACTIONS)
+            some = some.where(is_of_key if of == "keys" else ~is_of_key)
         with upgrades.reading(self._database) as db:
             # A key's name has no slash, so no prefix shows a key's events.
             own = own_rows(db, some, events.c.name, prefix).c.id
@@ -80,7 +84,7 @@ def state(entry: Entry | None, other: Entry | None) -> State:
     labels = {
         str(v.number): v.labels for v in entry.versions if v.labels != theirs.get(v.number, {})
     }
-    return {
+    found: dict[str, object] = {
         "current": entry.current and entry.current.number,
         "versions": {str(version.number): version.adapter.digest for version in entry.versions},
         "aliases": entry.release.aliases,
@@ -88,6 +92,10 @@ def state(entry: Entry | None, other: Entry | None) -> State:
         "keep_loaded": entry.release.keep_loaded,
         "labels": labels,
     }
+    if rollout := entry.release.rollout:
+        where = rollout.reason or f"version {rollout.plan.version} at {rollout.share:g}%"
+        found["rollout"] = f"{rollout.state}: {where}"
+    return found
 
 
 def _next_id(db: Connection) -> int:

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from adapter_commons.catalog import copies
+from adapter_commons.catalog import copies, figures
+from adapter_commons.catalog.comparisons import Comparison
+from adapter_commons.catalog.plans import Rollout
 from adapter_commons.catalog.records import (
     NO_LABELS,
     NO_RELEASE,
@@ -46,6 +49,7 @@ def write(
     db: Connection, name: str, before: History | None, after: History, *, has_bucket: bool
 ) -> None:
     entry = after.kept
+    release = entry.release if entry else NO_RELEASE
     values = {
         "current_version": _current(after.entry),
         "hidden_version": (_current(after.hidden) or STAGED) if after.hidden else None,
@@ -53,7 +57,7 @@ def write(
         "owner": entry.owner if entry else Origin.API,
         "fingerprint": after.fingerprint,
         "revision": newest_revision(db) + 1,
-        "release": asdict(entry.release) if entry and entry.release != NO_RELEASE else None,
+        "release": None if release == NO_RELEASE else to_jsonable_python(release),
         "edition": after.edition,
         "removed_by": None,
     }
@@ -70,6 +74,7 @@ def _write_version(
     if old == new or not (version := new or old):
         return
     own = {name: getattr(version, name) for name in _OWN_COLUMNS}
+    own["comparison"] = to_jsonable_python(version.comparison)
     where = {"name": version.name, "number": version.number}
     digests = [part.digest for part in version.adapter.stored]
     if old and new:
@@ -80,6 +85,7 @@ def _write_version(
         db.execute(versions.insert().values(**as_row(new.adapter), **own))
     else:
         db.execute(versions.delete().filter_by(**where))
+        figures.forget(db, version.name, version.number)
         if has_bucket:
             copies.release(db, digests)
 
@@ -108,10 +114,15 @@ def _release(stored: dict[str, Any] | None) -> Release:
     if not stored:
         return NO_RELEASE
     traffic = {int(number): share for number, share in stored["traffic"].items()}
-    return Release(stored["aliases"], traffic, stored["keep_loaded"], stored["is_rolled_back"])
+    rollout = stored["rollout"] and Rollout(**stored["rollout"])
+    facts = (stored["keep_loaded"], stored["is_rolled_back"], stored["split"])
+    return Release(stored["aliases"], traffic, *facts, rollout)
 
 
 def as_version(row: Mapping[Any, Any]) -> Version:
     adapter, origin = from_row(row), Origin(row["origin"])
     extras = (row["replaced"], row["labels"] or NO_LABELS, row["source"], row["added_by"])
-    return Version(row["name"], row["number"], adapter, origin, row["created_at"], *extras)
+    compared = row["comparison"] and Comparison(**row["comparison"])
+    return Version(
+        row["name"], row["number"], adapter, origin, row["created_at"], *extras, compared
+    )

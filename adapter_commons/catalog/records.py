@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from adapter_commons.catalog.comparisons import Comparison
+from adapter_commons.catalog.plans import Rollout
 from adapter_commons.errors import ConflictError, NotFoundError, RequestError, quote
 from adapter_commons.identity.adapter import Adapter
 
@@ -35,6 +37,8 @@ class Version:
     # Where its files came from, and who added it. Versions from before revision 007 have neither.
     source: str | None = None
     added_by: str | None = None
+    # The last one in which it was not the incumbent.
+    comparison: Comparison | None = field(default=None, hash=False)
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -54,6 +58,14 @@ class Release:
     keep_loaded: bool = False
     # Whether a rollback has led here, and nothing has been released since.
     is_rolled_back: bool = False
+    # While there is `traffic`: the edition that set those shares, under which their figures count.
+    split: int = field(default=0, compare=False)
+    # The last one, running or not.
+    rollout: Rollout | None = None
+
+    @property
+    def running_rollout(self) -> Rollout | None:
+        return self.rollout if self.rollout and self.rollout.is_running else None
 
 
 NO_RELEASE = Release()

@@ -2,7 +2,7 @@
 
 from datetime import date
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -15,11 +15,17 @@ class Action(StrEnum):
     PROMOTE = "promote"
     UPDATE = "update"
     ROLLBACK = "rollback"
+    ROLLOUT = "rollout"
     RETIRE = "retire"
     HIDE = "hide"
     REMOVE = "remove"
     CREATE_KEY = "create_key"
     REVOKE_KEY = "revoke_key"
+
+
+KEY_ACTIONS = (Action.CREATE_KEY, Action.REVOKE_KEY)
+# A key may have the name of an adapter.
+Subject = Literal["adapters", "keys"]
 
 
 class Event(BaseModel):
@@ -30,6 +36,13 @@ class Event(BaseModel):
     name: str = Field(description="Of the adapter, or of the key.")
     before: State
     after: State
+
+
+class TenantUsage(BaseModel):
+    prefix: str = Field(description="Empty for the callers that have none.")
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class UsageRow(BaseModel):

@@ -4,16 +4,27 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, Json, StringConstraints, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, Json, TypeAdapter
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import StaleError, quote
 from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.complaints import matching
 
 MAX_LABELS, MAX_ALIASES = 16, 32
 
-_Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9._-]{0,63}$")]
-_Text = Annotated[str, StringConstraints(max_length=256, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+_Word = Annotated[
+    str,
+    matching(
+        r"[A-Za-z][A-Za-z0-9._-]{0,63}",
+        "start with a letter, and use at most 64 ASCII letters, digits, dots, dashes or "
+        "underscores",
+    ),
+]
+_Text = Annotated[
+    str,
+    matching(r"[^\x00-\x1f\x7f-\x9f]{0,256}", "use one line of at most 256 characters"),
+]
 _Number = Annotated[int, Field(gt=0, strict=True)]
 _Share = Annotated[int | float, Field(ge=0, le=100)]
 

@@ -6,6 +6,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     Date,
+    Double,
     ForeignKey,
     Index,
     Integer,
@@ -14,6 +15,8 @@ from sqlalchemy import (
     Table,
     text,
 )
+
+from adapter_commons.catalog.tallies import Measure, Sums
 
 metadata = MetaData()
 
@@ -88,6 +91,7 @@ versions = Table(
     Column("labels", JSON),
     Column("source", String),
     Column("added_by", String),
+    Column("comparison", JSON),
     _index("ix_versions_digest", "digest"),
     Index("ix_versions_with_parts", "number", sqlite_where=HAS_PARTS, postgresql_where=HAS_PARTS),
     _index("ix_versions_sizes", "name", "size_bytes", by_prefix=True),
@@ -149,6 +153,41 @@ usage = Table(
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
     _index("ix_usage_prefix", "prefix", by_prefix=True),
+)
+
+SUMS = [f"{measure}_{part}" for measure in Measure for part in Sums._fields]
+
+
+def _of_sums(name: str, *keys: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column("name", String, primary_key=True),
+        Column("version", Integer, primary_key=True),
+        *(Column(key, BigInteger, primary_key=True) for key in keys),
+        *(Column(column, Double, nullable=False) for column in SUMS),
+    )
+
+
+# Of each name's last split. The row of split 0 has all the feedback on a version.
+tallies = _of_sums("tallies", "split", "user_group")
+timeline = _of_sums("timeline", "minute")
+Index("ix_timeline_minute", timeline.c.minute)
+
+# The replies that have had their feedback, for as long as they could get more.
+ratings = Table(
+    "ratings",
+    metadata,
+    Column("reply", String, primary_key=True),
+    Column("score", Double, nullable=False),
+    Column("minute", BigInteger, nullable=False, index=True),
+)
+
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("value", String, nullable=False),
 )
 
 # See `roster.py`.

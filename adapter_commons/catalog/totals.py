@@ -2,20 +2,43 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from sqlalchemy import JSON, ColumnElement, Connection, Subquery, cast, func, literal, select
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    Select,
+    Subquery,
+    cast,
+    func,
+    literal,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.prefixes import own_rows
-from adapter_commons.catalog.reports import UsageRow
+from adapter_commons.catalog.reports import TenantUsage, UsageRow
 from adapter_commons.catalog.schema import usage
 from adapter_commons.identity.callers import Caller, KeyRole
 
 GROUPS = ("day", "key", "prefix", "model")
 COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+
+
+@dataclass(frozen=True)
+class UsageQuery:
+    caller: Caller
+    # Both days count.
+    since: date = date.min
+    until: date = date.max
+    # Only the rows with this prefix.
+    tenant: str | None = None
+    # Rows that `Totals.write` has not taken yet. They count too.
+    unwritten: Sequence[Mapping[str, Any]] = ()
 
 
 class Totals:
@@ -44,30 +67,31 @@ class Totals:
         with self._database.transaction(writes=False) as db:
             return list(db.scalars(query))
 
-    def read(
-        self,
-        caller: Caller,
-        since: date,
-        until: date,
-        offset: int,
-        limit: int,
-        unwritten: Sequence[Mapping[str, Any]] = (),
-    ) -> list[UsageRow]:
-        """Summed over the writers, from `since` up to and including `until`.
-
-        `unwritten` are rows that `write` has not taken yet. They count too.
-        """
+    def read(self, asked: UsageQuery, offset: int, limit: int) -> list[UsageRow]:
+        """Summed over the writers."""
         with self._database.transaction(writes=False) as db:
-            rows = own_rows(db, select(usage), usage.c.prefix, caller.prefix)
-            if own := [row for row in unwritten if caller.sees(row["prefix"])]:
-                rows = _as_if_written(db, rows, own)
-            groups = [rows.c[name] for name in GROUPS]
-            query = select(*groups, *(func.sum(rows.c[name]).label(name) for name in COUNTS))
-            query = query.where(rows.c.day.between(since, until))
-            if caller.key and caller.key.role is not KeyRole.MANAGE:
-                query = query.where(rows.c.key == caller.name)
-            query = query.group_by(*groups).order_by(*groups).offset(offset).limit(limit)
-            return [UsageRow(**row._mapping) for row in db.execute(query)]
+            rows = db.execute(_summed(db, asked, GROUPS).offset(offset).limit(limit))
+            return [UsageRow(**row._mapping) for row in rows]
+
+    def by_tenant(self, asked: UsageQuery) -> list[TenantUsage]:
+        with self._database.transaction(writes=False) as db:
+            rows = db.execute(_summed(db, asked, ["prefix"]))
+            return [TenantUsage(**row._mapping) for row in rows]
+
+
+def _summed(db: Connection, asked: UsageQuery, by: Sequence[str]) -> Select[Any]:
+    caller = asked.caller
+    rows = own_rows(db, select(usage), usage.c.prefix, caller.prefix)
+    if own := [row for row in asked.unwritten if caller.sees(row["prefix"])]:
+        rows = _as_if_written(db, rows, own)
+    groups = [rows.c[name] for name in by]
+    query = select(*groups, *(func.sum(rows.c[name]).label(name) for name in COUNTS))
+    query = query.where(rows.c.day.between(asked.since, asked.until))
+    if asked.tenant is not None:
+        query = query.where(rows.c.prefix == asked.tenant)
+    if caller.key and caller.key.role is not KeyRole.MANAGE:
+        query = query.where(rows.c.key == caller.name)
+    return query.group_by(*groups).order_by(*groups)
 
 
 def _as_if_written(

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
 
 from adapter_commons.errors import NotFoundError, UnauthorizedError, quote
+from adapter_commons.identity.complaints import complaint, matching
 from adapter_commons.identity.names import MAX_NAME_LENGTH, is_name
 
 # What events and usage call those who have no scoped key.
@@ -15,6 +16,14 @@ _RESERVED = ("admin", "api-key", "anonymous", "python", "api", "flag", "watch")
 _LATEST = 10**11
 _MOMENT = TypeAdapter(AwareDatetime)
 _Bound = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
+_Name = Annotated[
+    str,
+    matching(
+        r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}",
+        "start with a letter or digit, and use at most 64 ASCII letters, digits, dots, colons, "
+        "dashes or underscores",
+    ),
+]
 
 
 class KeyRole(StrEnum):
@@ -25,7 +34,7 @@ class KeyRole(StrEnum):
 
 
 class KeyTerms(BaseModel, frozen=True):
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$")
+    name: _Name
     prefix: str = Field(default="", max_length=MAX_NAME_LENGTH, description="Such as `acme/`.")
     role: KeyRole = KeyRole.USE
     max_adapters: _Bound | None = Field(default=None, description="Names under the prefix.")
@@ -46,19 +55,23 @@ class NewKey(KeyTerms, extra="forbid", frozen=True):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.name in _RESERVED:
-            raise ValueError(f"the name {self.name!r} is reserved")
+            raise complaint("name", f"the name {self.name!r} is reserved")
         if self.role is KeyRole.MONITOR and self.prefix:
-            raise ValueError("a monitor key reads the metrics of all names, and takes no prefix")
+            raise complaint("prefix", "a monitor key reads all names' metrics, and takes no prefix")
         quotas = (self.max_adapters, self.max_bytes, self.max_running)
         is_prefix = self.prefix.endswith("/") and is_name(f"{self.prefix}x")
         if not is_prefix and (self.prefix or self.role in (KeyRole.USE, KeyRole.MANAGE)):
-            raise ValueError("prefix must be the start of a name up to a slash, such as 'acme/'")
+            raise complaint(
+                "prefix", "prefix must be the start of a name up to a slash, such as 'acme/'"
+            )
         if not self.prefix and any(quota is not None for quota in quotas):
-            raise ValueError("a quota binds only a key with a prefix; give one, or no quota")
+            raise complaint(
+                "prefix", "a quota binds only a key with a prefix; give one, or no quota"
+            )
         if self.expires_at is not None and self.expires_at <= time.time():
-            raise ValueError("expires_at has passed")
+            raise complaint("expires_at", "the time of expiry has passed")
         if (self.expires_at or 0) > _LATEST:
-            raise ValueError("expires_at is after the year 5000; leave it out")
+            raise complaint("expires_at", "the time of expiry is after the year 5000; leave it out")
         return self
 
 
@@ -100,3 +113,5 @@ class Caller:
 
 
 ADMIN, API_KEY, ANONYMOUS, PYTHON = map(Caller, _RESERVED[:4])
+# Who ends a rollout on its evidence. No key can have this name.
+SERVER = Caller("the server")

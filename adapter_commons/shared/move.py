@@ -50,6 +50,7 @@ def move_store(
                     holds.enter_context(shared.store.hold(digest))
                     shared.remote.upload(digest, local.store.path(digest))
                 shared.catalog.adopt(name, ours[name])
+        shared.catalog.figures.adopt(local.catalog.figures)
         return sum(ours[name].kept is not None for name in new)
 
 

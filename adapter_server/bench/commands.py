@@ -12,10 +12,10 @@ from adapter_server.bench.load import Result, run_load
 from adapter_server.bench.workload import MIXES, Workload
 from adapter_server.client.api import Connection
 from adapter_server.client.commands import add_inference_key_flags, add_url_flag
+from adapter_server.client.sending import concurrency
 from adapter_server.startup.flags import positive
 from adapter_server.terminal import console, new_table
 
-_MAX_CONCURRENCY = 1024
 _MAX_PROMPT_TOKENS = 10**8
 _SIZES = {
     "requests": "how many to send",
@@ -41,7 +41,8 @@ def add_bench_command(commands: Any) -> None:
     for name, meaning in _SIZES.items():
         default = getattr(Workload, name)
         flag, meaning = "--" + name.replace("_", "-"), f"{meaning} ({default})"
-        bench.add_argument(flag, type=positive, default=default, metavar="N", help=meaning)
+        kind = concurrency if name == "concurrency" else positive
+        bench.add_argument(flag, type=kind, default=default, metavar="N", help=meaning)
     bench.add_argument("--seed", type=int, help="repeats the prompts, which may then be cached")
     add_url_flag(bench)
     add_inference_key_flags(bench)
@@ -50,8 +51,6 @@ def add_bench_command(commands: Any) -> None:
 
 
 def _bench(args: Namespace) -> None:
-    if args.concurrency > _MAX_CONCURRENCY:
-        raise RequestError(f"--concurrency is over the limit of {_MAX_CONCURRENCY}; lower it")
     if args.requests * args.prompt_tokens > _MAX_PROMPT_TOKENS:
         raise RequestError(f"the prompts have over {_MAX_PROMPT_TOKENS} tokens; send fewer")
     server = Connection(args.url, args.key, "--key")

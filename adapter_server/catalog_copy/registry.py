@@ -29,6 +29,7 @@ class Registry:
         # Sorted.
         self.names: list[str] = []
         self.kept_loaded: set[str] = set()
+        self.rolling_out: set[str] = set()
 
     @property
     def entries(self) -> Mapping[str, Entry]:
@@ -73,6 +74,9 @@ class Registry:
             self.kept_loaded.discard(name)
             if entry and entry.release.keep_loaded:
                 self.kept_loaded.add(name)
+            self.rolling_out.discard(name)
+            if entry and entry.release.running_rollout:
+                self.rolling_out.add(name)
             was_counted = not self._entries.is_packed(name)
             if old := self._entries.pop(name, None):
                 released |= set(old.digests)
@@ -93,6 +97,11 @@ class Registry:
         """`model` is `name`, `name@N` or `name@alias`, or two of those joined by `+`."""
         parts = model.split("+", 2)
         return tuple(self._for_request(part, caller, user) for part in parts)
+
+    def splits_of(self, model: str) -> dict[str, int]:
+        """`Release.split` of each name in `model` whose version a split chooses."""
+        entries = filter(None, map(self._entries.get, model.split("+", 2)))
+        return {entry.name: entry.release.split for entry in entries if entry.release.traffic}
 
     def entry(self, name: str, caller: Caller = ANONYMOUS) -> Entry:
         if name in self._base_names:

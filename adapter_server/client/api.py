@@ -38,7 +38,8 @@ class Connection:
         limits = httpx.Limits(keepalive_expiry=2)
         shared: Json = {"timeout": httpx.Timeout(1800, connect=5), "headers": self._headers}
         shared |= {"limits": limits, "verify": httpx.create_ssl_context()}
-        return [httpx.Client(base_url=self._url, **shared) for _ in range(count)]
+        with self.reaching():
+            return [httpx.Client(base_url=self._url, **shared) for _ in range(count)]
 
     def call(self, method: str, path: str, if_match: str | None = None, **options: Any) -> Json:
         with self.stream(method, path, if_match, **options) as reply:
@@ -53,20 +54,24 @@ class Connection:
         # An add may download or convert for a long time.
         timeout = httpx.Timeout(None if method == "PUT" else 300, connect=5)
         headers = self._headers | ({} if if_match is None else {b"If-Match": if_match.encode()})
+        url, options = self._url + path, options | {"headers": headers, "timeout": timeout}
+        with self.reaching(), httpx.stream(method, url, **options) as reply:
+            if not reply.is_success:
+                reply.read()
+                raise self.refusal(reply)
+            yield reply
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
         try:
-            url = self._url + path
-            with httpx.stream(method, url, headers=headers, timeout=timeout, **options) as reply:
-                if not reply.is_success:
-                    reply.read()
-                    raise self._refusal(reply)
-                yield reply
+            yield
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise UnreachableError(
                 f"no Adapter Server answered at {quote(self._url)} ({type(error).__name__}); "
                 "start one, or give --url"
             ) from error
 
-    def _refusal(self, reply: httpx.Response) -> Exception:
+    def refusal(self, reply: httpx.Response) -> Exception:
         try:
             message = str(reply.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):

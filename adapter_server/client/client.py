@@ -25,11 +25,13 @@ from adapter_server.replies import (
     AdapterInfo,
     CallerInfo,
     CreatedKey,
+    Feedback,
     Part,
     Removal,
     ReplicaInfo,
     ReplicaList,
     SlotList,
+    Timeline,
 )
 
 _PAGE = 1000
@@ -69,6 +71,29 @@ class Client(Changing):
     def remove_adapter(self, name: str, *, if_match: str | None = None) -> Removal:
         """All its versions, or `name@N` alone."""
         return Removal(**self._server.call("DELETE", _route("adapters", name), if_match))
+
+    def send_feedback(self, id: str, score: float) -> Feedback:
+        """Counts for the version that wrote the reply with that `id`. A higher score is better."""
+        return Feedback(
+            **self._server.call("POST", "/v1/feedback", json={"id": id, "score": score})
+        )
+
+    def list_figures(self, name: str) -> Timeline:
+        return Timeline(**self._server.call("GET", _route("figures", name)))
+
+    def start_rollout(
+        self, name: str, version: int, *, if_match: str | None = None, **plan: Any
+    ) -> AdapterInfo:
+        """`plan` has any other fields of the route's body, such as `steps`."""
+        route, body = _route("rollouts", name), {"version": version, **plan}
+        return AdapterInfo(**self._server.call("PUT", route, if_match, json=body))
+
+    def advance_rollout(self, name: str, id: int) -> AdapterInfo:
+        """Takes the next step if it is due. Call it until the `rollout` is no longer running."""
+        return AdapterInfo(**self._server.call("POST", _route("rollouts", name), json={"id": id}))
+
+    def stop_rollout(self, name: str) -> AdapterInfo:
+        return AdapterInfo(**self._server.call("DELETE", _route("rollouts", name)))
 
     def export_adapter(
         self, name: str, path: str | PathLike[str], *, part: Part | None = None

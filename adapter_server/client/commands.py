@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -51,11 +51,19 @@ def add_command(
 ) -> ArgumentParser:
     """`commands` is what `add_subparsers` returned. The command sets `run`."""
     parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
+    add_managing_flags(parser)
+    parser.set_defaults(run=lambda args: _run(args, call, show))
+    return parser
+
+
+def add_managing_flags(parser: ArgumentParser) -> None:
     add_url_flag(parser)
     _add_key_flags(parser, "--key", "--admin-key")
     parser.add_argument("--json", action="store_true", help="print the reply as JSON")
-    parser.set_defaults(run=lambda args: _run(args, call, show))
-    return parser
+
+
+def client_for(args: Namespace) -> Client:
+    return _TerminalClient(args.url, args.key)
 
 
 def add_client_commands(commands: Any) -> None:
@@ -135,7 +143,7 @@ def add_client_commands(commands: Any) -> None:
     export.add_argument("--part", choices=("weights", "prompt"), help="which half of a pair")
 
 
-def add_url_flag(parser: ArgumentParser) -> None:
+def add_url_flag(parser: _ActionsContainer) -> None:
     parser.add_argument(
         "--url",
         default=os.environ.get("ADAPTER_SERVER_URL", "http://127.0.0.1:8000"),
@@ -158,7 +166,7 @@ def _add_key_flags(parser: ArgumentParser, *flags: str) -> None:
 
 
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
-    reply = call(_TerminalClient(args.url, args.key), args)
+    reply = call(client_for(args), args)
     if args.json:
         print(json.dumps(to_jsonable_python(reply), indent=2))
     else:

@@ -8,6 +8,12 @@ from rich.filesize import decimal
 
 from adapter_commons.errors import quote
 from adapter_commons.identity.adapter import describe_size
+from adapter_server.client.evidence_tables import (
+    rollout_state,
+    scores,
+    show_comparison,
+    show_figures,
+)
 from adapter_server.replies import AdapterInfo, Removal, ReplicaInfo, VersionInfo
 from adapter_server.terminal import console, new_table, show_notes
 
@@ -55,7 +61,22 @@ def show_adapter(adapter: AdapterInfo) -> None:
         console.print(table)
         for version in adapter.versions:
             console.print(f"@{version.version}: {_facts(adapter, version)}", soft_wrap=True)
+        _show_evidence(adapter)
     _show_notes(adapter)
+    for version in adapter.versions:
+        # The name's own notes are those of its current version, or else of its newest.
+        if version.version != (adapter.version or adapter.versions[-1].version):
+            show_notes(f"{adapter.name}@{version.version}", version.warnings, version.error)
+
+
+def _show_evidence(adapter: AdapterInfo) -> None:
+    for version in adapter.versions:
+        if version.comparison and (version.staged or version is adapter.versions[-1]):
+            console.print()
+            show_comparison(f"{adapter.name}@{version.version}", version.comparison)
+    show_figures(adapter)
+    if adapter.rollout:
+        console.print(rollout_state(adapter), soft_wrap=True)
 
 
 def show_current(adapter: AdapterInfo) -> None:
@@ -110,8 +131,8 @@ def _facts(adapter: AdapterInfo, version: VersionInfo) -> str:
         *(f"alias {alias}" for alias, target in adapter.aliases.items() if target == number),
         f"{adapter.traffic[number]:g}% of the traffic" if number in adapter.traffic else "",
         pairs(version.labels),
-        f"requests: {use.requests}, errors: {use.errors}",
-        f"first token in {use.first_token_ms:g} ms" if use.first_token_ms else "",
+        f"requests on this replica: {use.requests}, errors: {use.errors}",
+        f"feedback: {rated}" if (rated := scores(version.feedback)) else "",
         f"from {quote(version.source)}" if version.source else "",
         f"added by {version.added_by}" if version.added_by else "",
     ]

@@ -1,11 +1,15 @@
 // Adds an adapter from a folder that is dropped or chosen, or from a source that is typed.
 
 import * as api from "./api.js";
-import { attempt, find, setText, versionNames } from "./dom.js";
+import { find, pause, setText, setUsable, versionNames } from "./dom.js";
 import { adapterAmong, contentOf, filesIn, lacksItsTop } from "./folders.js";
+import { attempt, complaintAbout, unsure } from "./forms.js";
 import { adapterLink, notify, refresh } from "./pages.js";
+import { announce, confirmed, existing, isBeingRead, lookUpSoon } from "./replacing.js";
 import { caller } from "./session.js";
 
+// For so long after a cancelled upload, the page looks whether its last bytes still got through.
+const WATCHED_SECONDS = 10;
 const OPTIONS = ["task", "scale", "label_names", "problem_type", "value_head", "pooling", "normalize"];
 const dialog = find("#add-dialog");
 const form = find("form", dialog);
@@ -14,9 +18,7 @@ const submit = find(".primary", form);
 const progress = find("progress", form);
 let files = new Map();
 let suggestedName = "";
-// The adapter that the form says it will replace, or null.
-let announced = null;
-// While an add is under way, the form belongs to it, and this stops it.
+// While an add is under way, the form belongs to it. It can be cancelled until it `isSent`.
 let adding = null;
 
 find("#open-add").onclick = open;
@@ -26,9 +28,11 @@ find("#folder").onchange = ({ target }) => {
   target.value = "";
 };
 form.source.oninput = forgetFolder;
-form.adapter.onchange = form.stage.onchange = () => lookUp().catch(() => {});
-// Only an upload can be called off. The server goes on with a source, and the result is reported.
-dialog.onclose = () => files.size && adding?.abort();
+dialog.onclose = () => {
+  if (dialog.open) return;
+  if (adding?.isSent) notify("It is too late to cancel, since the server has the request. Its answer will show here.", { stays: true });
+  else adding?.control.abort();
+};
 
 const bringsFiles = (event) => event.dataTransfer.types.includes("Files");
 addEventListener("dragover", (event) => bringsFiles(event) && event.preventDefault());
@@ -43,18 +47,50 @@ addEventListener("drop", async (event) => {
 
 form.onsubmit = (event) => {
   event.preventDefault();
-  attempt(submit, refusal, async () => {
-    const seen = announced;
-    const present = await lookUp();
-    // The form now says what it will replace, and the next press agrees to that.
-    if (present && (present.name !== seen?.name || present.etag !== seen.etag)) return;
-    const added = await send(present?.etag ?? api.NEW_NAME);
+  attempt(submit, refusal, add).then(() => isBeingRead() && setUsable(submit, false));
+};
+
+async function add() {
+  const name = form.adapter.value.trim();
+  if (!files.size && !form.source.value.trim()) throw new Error("there is nothing to add; give a folder or a source");
+  const { signal } = (adding = { control: new AbortController(), isSent: false }).control;
+  let present;
+  try {
+    // A field that is disabled would drop the focus.
+    submit.focus();
+    find("fieldset", form).disabled = true;
+    present = await confirmed(name, signal);
+    progress.hidden = false;
+    const added = await send(name, present?.etag ?? api.NEW_NAME, signal).catch(unsure);
+    adding = null;
     dialog.close();
     notify(outcome(added, present));
     if (added.warnings.length) location.hash = adapterLink(added.name);
-    await refresh();
-  });
-};
+    refresh();
+  } catch (error) {
+    if (signal.aborted) return present === undefined ? notify("Nothing was sent.") : void watchCancelled(name, present);
+    notify("");
+    if (!dialog.open) dialog.showModal();
+    if (error.status === 412) lookUpSoon();
+    throw error.status === 400 && error.message.includes("cannot name an adapter") ? complaintAbout(form.adapter, error.message) : error;
+  } finally {
+    adding = null;
+    find("fieldset", form).disabled = false;
+    progress.hidden = true;
+    progress.removeAttribute("value");
+  }
+}
+
+// The server calls an upload off when its client leaves, unless it has made the change by then.
+async function watchCancelled(name, before) {
+  notify("Cancelling the upload…", { stays: true });
+  for (let look = 0; look < WATCHED_SECONDS; look += 1) {
+    await pause(look ? 1000 : 300);
+    const now = await existing(name).catch(() => undefined);
+    if (now && now.etag !== before?.etag) return notify(`${name} has changed, so the upload may have come through before it was cancelled. Look at its page.`, { stays: true });
+    if (!look) notify(now === undefined ? `The upload was broken off, and it is not known whether ${name} has changed.` : "The upload was cancelled.");
+  }
+}
 
 function outcome({ name, version, added_version: number, dropped_versions: dropped }, before) {
   if (before?.versions.some((each) => each.version === number)) return `${name} already has these weights, as version ${number}.`;
@@ -62,58 +98,21 @@ function outcome({ name, version, added_version: number, dropped_versions: dropp
   return dropped.length ? `${state} This pushed out ${versionNames(name, dropped)}.` : state;
 }
 
-const read = (route) => api.call(route).catch((error) => (error.status ? null : Promise.reject(error)));
-
-// It keeps its versions, and an add brings it back. None of them is live.
-async function hiddenAdapter(name) {
-  const page = await read(`adapters?${new URLSearchParams({ hidden: true, search: name, limit: 1000 })}`);
-  const found = page?.data.find((each) => each.name === name);
-  return found && { ...found, version: null };
-}
-
-async function lookUp() {
-  const name = form.adapter.value.trim();
-  const found = name && ((await read(api.adapterRoute(name))) ?? (await hiddenAdapter(name)));
-  const present = found?.etag ? found : null;
-  if (name === form.adapter.value.trim()) announce(present);
-  return present;
-}
-
-function announce(present) {
-  announced = present;
-  const replaces = present?.version && !form.stage.checked;
-  const effect = replaces ? `This replaces its version ${present.version} for all requests.` : "This adds a version to it.";
-  const caution = replaces && present.pooling ? " The new vectors will not fit an index of the old ones, so stage it and build a new index first." : "";
-  setText(find("#replaces"), present ? `${present.name} exists. ${effect}${caution}` : "");
-  setText(submit, replaces ? "Replace" : "Add");
-}
-
-async function send(etag) {
-  const route = api.adapterRoute(form.adapter.value.trim());
-  const filled = OPTIONS.map((name) => form[name]).filter(({ value }) => value.trim());
-  const options = filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : name === "normalize" ? value === "true" : value]);
+async function send(name, etag, signal) {
+  const route = api.adapterRoute(name);
+  const filled = OPTIONS.map((option) => form[option]).filter(({ value }) => value.trim());
+  const options = filled.map(({ name: option, type, value }) => [option, type === "number" ? Number(value) : option === "normalize" ? value === "true" : value]);
   if (form.stage.checked) options.push(["activate", false]);
-  const source = form.source.value.trim();
-  if (!files.size && !source) throw new Error("there is nothing to add; give a folder or a source");
-  const { signal } = (adding = new AbortController());
-  find("fieldset", form).disabled = true;
-  progress.hidden = false;
-  try {
-    if (!files.size) return await api.call(route, { method: "PUT", body: { source, ...Object.fromEntries(options) }, etag });
-    const upload = new FormData();
-    for (const [name, file] of files) upload.append("files", await contentOf(file), name);
-    for (const option of options) upload.append(...option);
-    return await api.upload(route, upload, { etag, signal, onProgress: (share) => (progress.value = share) });
-  } catch (error) {
-    if (signal.aborted) notify("The upload was cancelled.");
-    else if (!dialog.open) dialog.showModal();
-    throw error;
-  } finally {
-    adding = null;
-    find("fieldset", form).disabled = false;
-    progress.hidden = true;
-    progress.removeAttribute("value");
+  const onSent = () => (adding.isSent = true);
+  if (!files.size) {
+    onSent();
+    const besideSource = (error) => Promise.reject([400, 403].includes(error.status) && !error.field ? Object.assign(error, { field: "source" }) : error);
+    return api.call(route, { method: "PUT", body: { source: form.source.value.trim(), ...Object.fromEntries(options) }, etag }).catch(besideSource);
   }
+  const upload = new FormData();
+  for (const [path, file] of files) upload.append("files", await contentOf(file), path);
+  for (const option of options) upload.append(...option);
+  return api.upload(route, upload, { etag, signal, onSent, onProgress: (share) => (progress.value = share) });
 }
 
 function open() {
@@ -146,5 +145,5 @@ function choose(found) {
   setText(refusal, "");
   const hint = lacksItsTop(found, folder, files) ? ". If its tokenizer lies in the folder above, give that folder" : "";
   setText(find("#chosen"), `${folder} ${[...files.keys()].sort().join(", ")}${hint}`);
-  form.adapter.onchange();
+  lookUpSoon();
 }

@@ -13,14 +13,14 @@ export async function useKey(key) {
     if (error.status !== 401 || error.message.startsWith("this key")) throw error;
     return { name: "anonymous" };
   });
-  if (name === "anonymous") throw new Error("that is not this server's key");
+  if (name === "anonymous") throw Object.assign(new Error("that is not this server's key"), { status: 401 });
   sessionStorage.setItem(KEY, key);
 }
 
 export function adapterRoute(name, kind = "adapters") {
   // A browser would resolve these, and so send the request to another name.
   if (name.split("/").some((part) => /^\.*$/.test(part))) {
-    throw new Error("this cannot name an adapter; put a letter or digit first and after each /");
+    throw Object.assign(new Error("this cannot name an adapter; put a letter or digit first and after each /"), { status: 400 });
   }
   return `${kind}/${name.split("/").map(encodeURIComponent).join("/")}`;
 }
@@ -34,8 +34,9 @@ function headersFor({ key = sessionStorage.getItem(KEY), etag }) {
 // An error without a `status` means that no server answered.
 function refusal(status, body) {
   const message = body?.error?.message;
-  if (!message && status >= 500) return new Error(NO_ANSWER);
-  return Object.assign(new Error(message ?? `the server answered with status ${status}`), { status });
+  if (!message && status >= 500) return new Error(`${NO_ANSWER} (status ${status})`);
+  const { param: field, complaint } = body?.error ?? {};
+  return Object.assign(new Error(message ?? `the server answered with status ${status}`), { status, field, complaint });
 }
 
 // `body` is sent as JSON. With `etag`, a change is made only to the state that the user saw.
@@ -49,16 +50,17 @@ export async function request(route, { method = "GET", body, signal, ...options 
 export const call = async (route, options) => (await request(route, options)).json().catch(brokenOff);
 
 function brokenOff(error) {
-  throw error.name === "AbortError" ? error : new Error(NO_ANSWER);
+  throw ["AbortError", "TimeoutError"].includes(error.name) ? error : new Error(NO_ANSWER);
 }
 
 // Only XMLHttpRequest tells how far an upload is.
-export function upload(route, form, { signal, onProgress, ...options }) {
+export function upload(route, form, { signal, onProgress, onSent, ...options }) {
   return new Promise((resolve, reject) => {
     const sent = Object.assign(new XMLHttpRequest(), { responseType: "json" });
     sent.open("PUT", url(route));
     for (const header of Object.entries(headersFor(options))) sent.setRequestHeader(...header);
     sent.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
+    sent.upload.onload = onSent;
     sent.onload = () => (sent.status === 200 ? resolve(sent.response) : reject(refusal(sent.status, sent.response)));
     // A browser will not upload a file that has changed since it was chosen.
     sent.onerror = () => reject(new Error(`${NO_ANSWER}, or give the folder again`));

@@ -83,7 +83,7 @@ export async function contentOf(file) {
     const given = JSON.parse(saved.replace(/^(\s*"\w+": )(-?Infinity|NaN)/gm, "$1null"));
     return new Blob([JSON.stringify(Object.fromEntries(SWIFT_KEYS.map((key) => [key, given[key]])))]);
   } catch {
-    throw new Error(`${file.name} is not valid JSON; correct or remove it`);
+    throw Object.assign(new Error(`${file.name} is not valid JSON; correct or remove it`), { status: 400 });
   }
 }
 

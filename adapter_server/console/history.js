@@ -1,16 +1,27 @@
-// Who changed an adapter, and how.
+// Who changed an adapter or the keys, and how.
 
 import * as api from "./api.js";
 import { find, formatTime, redraw, setText, tableRow } from "./dom.js";
 
 const SHOWN = 30;
 
+const newest = (query, signal) => api.call(`events?${new URLSearchParams({ ...query, order: "desc", limit: SHOWN })}`, { signal });
+
+export async function refreshKeyHistory(signal) {
+  const { data } = await newest({ of: "keys" }, signal);
+  redraw(find("#key-history"), data, (events) =>
+    events.map(({ time, actor, action, name }) => tableRow(formatTime(time), actor, `${action === "create_key" ? "created" : "revoked"} ${name}`)),
+  );
+}
+
+// Gives whether the name has any.
 export async function refreshHistory(signal, name) {
-  const page = await api.call(`events?${new URLSearchParams({ name, order: "desc", limit: SHOWN })}`, { signal });
+  const page = await newest({ name, of: "adapters" }, signal);
   redraw(find("#history"), page.data, (events) =>
     events.map(({ time, actor, action, before, after }) => tableRow(formatTime(time), actor, action, difference(before ?? {}, after ?? {}))),
   );
   setText(find("#older"), page.has_more ? "`adapter-server events` lists the older ones." : "");
+  return page.data.length > 0;
 }
 
 function difference(before, after) {

@@ -22,15 +22,15 @@ const promptOf = (column, side) => find(`.prompts [name="${side}"]`, column).val
 
 // The route and the body. With a choice of prompts it is the one for the texts, and the query follows.
 export function rankingRequest(model, column, { prompt, texts }) {
-  const lines = texts.value.split("\n").filter((line) => line.trim());
-  if (find(".prompts", column).hidden) return [RERANK, { model, query: prompt.value, documents: lines }];
+  const lines = texts.split("\n").filter((line) => line.trim());
+  if (find(".prompts", column).hidden) return [RERANK, { model, query: prompt, documents: lines }];
   return [EMBED, { model, input: lines, prompt_name: promptOf(column, "document") }];
 }
 
 // Draws the ranking, and gives the facts to report with it.
-export async function rank(model, card, column, form, signal) {
-  const [route, body] = rankingRequest(model, column, form);
-  const query = { input: form.prompt.value, prompt_name: promptOf(column, "query") };
+export async function rank(model, card, column, asked, signal) {
+  const [route, body] = rankingRequest(model, column, asked);
+  const query = { input: asked.prompt, prompt_name: promptOf(column, "query") };
   const reply = await api.call(route, { method: "POST", body, signal });
   // From the version that read the texts, whatever has been promoted since.
   const embedQuery = async () => (await api.call(EMBED, { method: "POST", body: { model: reply.model, ...query }, signal })).data[0].embedding;

@@ -1,10 +1,13 @@
 // Who is at the console, and whether the server answers. This is asked on every page, all the time.
 
 import * as api from "./api.js";
-import { attempt, find, pause, setText } from "./dom.js";
+import { areAllBusy } from "./connections.js";
+import { find, pause, setText } from "./dom.js";
+import { attempt } from "./forms.js";
 
 const BEAT_MS = 1500;
 const PATIENCE_MS = 4000;
+const ALL_BUSY = "Answers take up all of the browser's connections to this server, so this page waits until one ends.";
 const dialog = find("#key-dialog");
 let hasAsked = false;
 
@@ -25,6 +28,7 @@ export async function keepInTouch(onCaller) {
       caller = await api.call("caller", { signal: AbortSignal.timeout(PATIENCE_MS) });
     } catch (error) {
       trouble = error.status ? error.message : api.NO_ANSWER;
+      if (error.name === "TimeoutError" && (await areAllBusy())) trouble = ALL_BUSY;
       if (error.status === 401) {
         caller = null;
         trouble = trouble.startsWith("this key") ? trouble : "This server needs a key; press Key.";
@@ -36,13 +40,14 @@ export async function keepInTouch(onCaller) {
     if (before !== JSON.stringify(caller)) onCaller();
   }
 
+  dialog.onclose = () => find("form", dialog).reset();
   find("#change-key").onclick = () => dialog.showModal();
   find("form", dialog).onsubmit = (event) => {
     event.preventDefault();
     attempt(find(".primary", dialog), find(".refusal", dialog), async () => {
-      const key = event.target.key.value.trim();
-      event.target.reset();
-      await api.useKey(key);
+      // What is typed next replaces a key that is wrong.
+      event.target.key.select();
+      await api.useKey(event.target.key.value.trim());
       // Nothing that the last key saw stays on the page.
       location.reload();
     });

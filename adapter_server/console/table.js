@@ -1,7 +1,7 @@
 // One page of adapters. The server searches and pages, so the catalog's size does not matter here.
 
 import * as api from "./api.js";
-import { element, find, formatCount, isUsable, kindLabel, setText, setUsable, vectorFacts } from "./dom.js";
+import { element, find, focusOn, formatCount, isUsable, kindLabel, setText, setUsable, shares, vectorFacts } from "./dom.js";
 import { adapterLink, refresh } from "./pages.js";
 
 const PAGE_SIZE = 50;
@@ -44,15 +44,26 @@ export async function refreshTable(signal) {
   const range = `${formatCount(offset + 1)} to ${formatCount(offset + data.length)} of ${formatCount(total)}`;
   const nothing = search || loaded ? "No adapter matches." : "No adapters yet. Drop a folder here to add one.";
   setText(find("#count"), (total ? range : nothing) + (replica ? ` · traffic of replica ${replica}` : ""));
+  offerHistory(data.some(({ name }) => name === search) ? "" : search);
   setUsable(find("#previous"), offset > 0);
   setUsable(find("#next"), hasMore);
+}
+
+// A name that was removed is in no list, and still has its history.
+function offerHistory(name) {
+  Object.assign(find("#to-history"), { href: adapterLink(name), hidden: !name });
+  setText(find("#to-history"), `History of “${name}”, if it was removed`);
 }
 
 // Rows that stay are not made again or moved, so that they keep the focus.
 function show(adapters, replica) {
   const earlier = rows;
   rows = new Map(adapters.map(({ name }) => [name, earlier.get(name) ?? newRow(name)]));
-  for (const [name, row] of earlier) if (!rows.has(name)) row.line.remove();
+  for (const [name, { line }] of earlier) {
+    if (rows.has(name)) continue;
+    if (line.contains(document.activeElement)) focusOn(find("#adapters"));
+    line.remove();
+  }
   adapters.forEach((adapter, at) => {
     const row = rows.get(adapter.name);
     if (body.children[at] !== row.line) body.insertBefore(row.line, body.children[at] ?? null);
@@ -60,7 +71,7 @@ function show(adapters, replica) {
     const place = adapter.residency ?? "refused";
     const texts = [
       kindLabel(adapter.kind) + (adapter.pooling ? ` (${adapter.pooling}, ${adapter.dimensions})` : ""),
-      (adapter.is_transient ? "transient" : Object.keys(adapter.traffic).join(" + ")) || (adapter.version ?? (adapter.kind ? "staged" : "")),
+      (adapter.is_transient ? "transient" : shares(adapter.traffic)) || (adapter.version ?? (adapter.kind ? "staged" : "")),
       adapter.error && adapter.kind ? `${place}, has an error` : place,
       formatCount(requests),
       rate(row.samples, replica, requests),

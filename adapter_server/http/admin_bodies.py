@@ -4,6 +4,7 @@ from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat
 
+from adapter_commons.catalog.reports import TenantUsage, UsageRow
 from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.options import Options
 from adapter_server.replies import AdapterInfo
@@ -42,6 +43,15 @@ class RollbackBody(BaseModel, extra="forbid"):
     version: int | None = Field(default=None, strict=True, description="Default: the previous one.")
 
 
+class FeedbackBody(BaseModel, extra="forbid"):
+    id: str = Field(description="The `id` of a reply.")
+    score: float = Field(ge=-100, le=100, description="Such as 1 for good and 0 for bad.")
+
+
+class AdvanceBody(BaseModel, extra="forbid"):
+    id: int = Field(strict=True, description="The rollout's `id`.")
+
+
 class UnloadLoraBody(BaseModel, extra="forbid"):
     lora_name: str
     # vLLM takes the first, and operators repeat the second. Neither has an effect there.
@@ -60,6 +70,10 @@ class Page(BaseModel, Generic[ItemT]):
     object: Literal["list"] = "list"
     data: list[ItemT]
     has_more: bool = False
+
+
+class UsagePage(Page[UsageRow]):
+    totals: list[TenantUsage] | None = Field(default=None, description="Over all pages.")
 
 
 class AdapterPage(Page[AdapterInfo]):

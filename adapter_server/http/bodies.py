@@ -48,7 +48,7 @@ def model_in(fields: Fields) -> str:
 
 def user_in(fields: Fields) -> str:
     """Anthropic's API has the end user in the metadata."""
-    user = _field(fields, "user", str)
+    user = _field(fields, "user", str) or _field(fields, "safety_identifier", str)
     return user or _field(_field(fields, "metadata", Fields) or {}, "user_id", str) or ""
 
 

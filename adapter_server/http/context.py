@@ -1,5 +1,6 @@
 """The one context of an HTTP request: who calls, and a lease that ends when the request does."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_commons.identity.adapter import InlinePrompt
 from adapter_commons.identity.callers import Caller
 from adapter_server.http.routes import Rule
+from adapter_server.http.traces import Trace
 from adapter_server.serving.lease import Lease
 from adapter_server.serving.leasing import Leasing
 from adapter_server.serving.records import Account
@@ -34,6 +36,8 @@ class Context:
         # The lease on the adapters that the body names. None on a route that applies none.
         self.lease: Lease | None = None
         self.model = ""
+        # None on a route that takes no prompts.
+        self.trace: Trace | None = None
         # Whether a route has asked for the lease. Only then does the request count as a use.
         self.is_claimed = False
         self._leasing = leasing
@@ -54,9 +58,13 @@ class Context:
                 model, soft_prompt, caller=self.caller, user=user, account=self.account
             )
             self.lease = self.stack.enter_context(lease)
+            started = time.monotonic()
             await prepare(self.lease)
+            self.account.waits.tokenizer_s = time.monotonic() - started
         except RefusalError as error:
             self._refusal = error
+            if self.lease:
+                self._leasing.count_refusal(self.account, self.lease.versions, error)
 
     def lease_on(self, model: str | None) -> Lease:
         """The lease for the `model` that a route has read. A wrong one is never returned."""

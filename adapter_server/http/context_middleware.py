@@ -12,11 +12,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from adapter_commons.errors import RefusalError, UnavailableError
 from adapter_server.http.access import AccessControl
 from adapter_server.http.context import Context, current_context
-from adapter_server.http.headers import ACTIVATED_HEADER, VERSIONS_HEADER
+from adapter_server.http.headers import ACTIVATED_HEADER, REQUEST_ID_HEADER, VERSIONS_HEADER
 from adapter_server.http.picker import Scrapes
 from adapter_server.http.reply import Reply
 from adapter_server.http.routes import Body
+from adapter_server.http.traces import Trace
 from adapter_server.serving.leasing import Leasing
+from adapter_server.serving.records import Fault
 from adapter_server.tenants.allowances import Allowances
 from adapter_server.tenants.sequences import SequenceBudget
 
@@ -35,6 +37,7 @@ class ContextMiddleware:
     allowances: Allowances
     new_budget: Callable[[], SequenceBudget]
     scrapes: Scrapes
+    logs_requests: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def before_send(message: Message) -> None:
@@ -51,6 +54,8 @@ class ContextMiddleware:
         async with AsyncExitStack() as stack:
             try:
                 context = await self._open(scope, reply, stack)
+                if context.rule.body is Body.PROMPTS:
+                    self._start_counting(scope, context)
                 app = (context.rule.is_metrics and await self.scrapes.answer(scope)) or self.app
                 await app(scope, reply.receive, reply.send)
             except RefusalError as error:
@@ -70,23 +75,28 @@ class ContextMiddleware:
         )
         context.account.model = self.leasing.base.served_names[0]
         context.running.callback(budget.close)
-        if rule.body is Body.PROMPTS:
-            context.running.enter_context(self.leasing.accounts.kept_open(context.account))
-            if allowance and caller.key:
-                context.running.enter_context(allowance.running(caller.key))
         stack.callback(current_context.reset, current_context.set(context))
         return context
+
+    def _start_counting(self, scope: Scope, context: Context) -> None:
+        context.trace = Trace(scope, is_logged=self.logs_requests)
+        context.account.observers.append(context.trace.end)
+        context.running.enter_context(self.leasing.accounts.kept_open(context.account))
+        if context.allowance and context.caller.key:
+            context.running.enter_context(context.allowance.running(context.caller.key))
 
 
 def _add_headers(start: Message, context: Context | None) -> None:
     headers = MutableHeaders(scope=start)
     if start["status"] in _WORTH_RETRYING:
         headers.setdefault("Retry-After", _RETRY_AFTER_SECONDS)
-    if not (context and (lease := context.lease)):
+    if not (context and (trace := context.trace)):
         return
-    if start["status"] >= HTTPStatus.BAD_REQUEST:
-        context.account.has_failed = True
-    elif lease.versions and context.is_claimed:
+    headers[REQUEST_ID_HEADER], trace.status = trace.request_id, start["status"]
+    if trace.status >= HTTPStatus.BAD_REQUEST:
+        is_ours = trace.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        context.account.fail(Fault.FAILURE if is_ours else Fault.MISTAKE)
+    elif (lease := context.lease) and lease.versions and context.is_claimed:
         headers[VERSIONS_HEADER] = str(lease)
         if found := lease.activated:
             headers[ACTIVATED_HEADER] = "partly" if len(found) > 1 else str(all(found)).lower()

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from adapter_commons.errors import MethodError, RefusalError, UnauthorizedError
+from adapter_commons.errors import FieldError, MethodError, RefusalError, UnauthorizedError
 
 
 def error_response(error: RefusalError) -> JSONResponse:
@@ -23,4 +23,7 @@ def error_event(error: RefusalError) -> dict[str, Any]:
 
 def _described(error: RefusalError) -> dict[str, Any]:
     kind = error.status.phrase.replace(" ", "") + "Error"
-    return {"message": str(error), "type": kind, "param": None, "code": error.status.value}
+    found = {"message": str(error), "type": kind, "param": None, "code": error.status.value}
+    if isinstance(error, FieldError):
+        found |= {"param": error.field, "complaint": error.complaint}
+    return found

@@ -4,6 +4,7 @@
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 VERSIONS_HEADER = "X-Adapter-Versions"
 ACTIVATED_HEADER = "X-Adapter-Activated"
+REQUEST_ID_HEADER = "X-Request-Id"
 REPLICA_HEADER = "X-Adapter-Replica"
 # prometheus-client has a name for this content type only from 0.23.1.
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"

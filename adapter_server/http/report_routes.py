@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
 
-from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.catalog.reports import Event, Subject
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import RequestError
 from adapter_commons.identity.names import is_name
-from adapter_server.http.admin_bodies import MAX_PAGE, Page
+from adapter_server.http.admin_bodies import MAX_PAGE, Page, UsagePage
 from adapter_server.http.context import current_caller
 from adapter_server.http.routers import own_router
 from adapter_server.releases.replicas import Replicas
@@ -31,6 +32,7 @@ def report_router(reports: Reports) -> APIRouter:
         ] = 0,
         limit: _Limit = 100,
         order: Literal["asc", "desc"] = "asc",
+        of: Annotated[Subject | None, Query(description="Default: both.")] = None,
     ) -> Page[Event]:
         """List who changed what."""
         if "@" in name:
@@ -38,7 +40,7 @@ def report_router(reports: Reports) -> APIRouter:
         if name and not is_name(name):
             return Page(data=[])
         query = (current_caller(), name, after, limit + 1)
-        found = await reports.events(*query, newest_first=order == "desc")
+        found = await reports.events(*query, newest_first=order == "desc", of=of)
         return Page(data=found[:limit], has_more=len(found) > limit)
 
     @router.get("/usage")
@@ -47,11 +49,16 @@ def report_router(reports: Reports) -> APIRouter:
         until: Annotated[date | None, Query(description="The last day. Default: today.")] = None,
         offset: Annotated[int, Query(ge=0, le=_MAX_ID)] = 0,
         limit: _Limit = MAX_PAGE,
-    ) -> Page[UsageRow]:
+        tenant: Annotated[str | None, Query(description="Only this prefix, or none.")] = None,
+        totals: Annotated[bool, Query(description="Also each tenant's sums.")] = False,
+    ) -> UsagePage:
         """Count requests and tokens by day, key and model, for all replicas."""
-        query = (current_caller(), since, until or datetime.now(UTC).date(), offset, limit + 1)
-        found = await reports.usage(*query)
-        return Page(data=found[:limit], has_more=len(found) > limit)
+        if tenant and not is_name(f"{tenant}x"):
+            return UsagePage(data=[], totals=[] if totals else None)
+        asked = UsageQuery(current_caller(), since, until or datetime.now(UTC).date(), tenant)
+        found = await reports.usage(asked, offset, limit + 1)
+        sums = await reports.usage_by_tenant(asked) if totals else None
+        return UsagePage(data=found[:limit], has_more=len(found) > limit, totals=sums)
 
     return router
 

@@ -12,7 +12,14 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from adapter_commons.catalog.requests import Author
-from adapter_commons.errors import OutageError, RefusalError, RequestError, first_complaint, quote
+from adapter_commons.errors import (
+    FieldError,
+    OutageError,
+    RefusalError,
+    RequestError,
+    first_complaint,
+    quote,
+)
 from adapter_server.http.context import current_caller
 from adapter_server.http.errors import error_response
 from adapter_server.replies import AdapterInfo
@@ -97,9 +104,10 @@ async def parsed(request: Request, schema: type[BodyT]) -> BodyT:
         return schema.model_validate_json(await request.body() or b"{}")
     except ValidationError as error:
         fields = schema.model_fields
-        raise RequestError(
+        raise FieldError(
             f"the body is not valid ({first_complaint(error)}); send JSON with the fields "
-            f"{', '.join(sorted(fields, key=lambda name: not fields[name].is_required()))}"
+            f"{', '.join(sorted(fields, key=lambda name: not fields[name].is_required()))}",
+            error,
         ) from error
 
 

@@ -100,7 +100,7 @@ _TABLE = {
     """,
     Rule(_KEY, _SAMPLERS): "GET /v1/models  GET /v1/models/{model:path}",
     Rule(_KEY, _TENANTS): """
-        GET /v1/responses/{response_id}  POST /v1/responses/{response_id}/cancel
+        GET /v1/responses/{response_id}  POST /v1/responses/{response_id}/cancel  POST /v1/feedback
     """,
     Rule(_KEY): """
         GET /load  GET /tokenizer_info  GET /health_generate  GET /inference/v1/render_fingerprint
@@ -108,11 +108,13 @@ _TABLE = {
     # The adapters, and what is recorded of them.
     Rule(_ADMIN, _TENANTS): """
         GET /v1/adapters  GET /v1/adapters/{name:path}  GET /v1/slots  GET /v1/events  GET /v1/usage
+        GET /v1/figures/{name:path}
     """,
     Rule(_ADMIN, _MANAGERS, Body.UPLOAD): "PUT /v1/adapters/{name:path}",
     Rule(_ADMIN, _MANAGERS): """
         PATCH,DELETE /v1/adapters/{name:path}  POST /v1/adapters/{name:path}/rollback
         GET /v1/exports/{name:path}  GET /v1/replicas
+        PUT /v1/comparisons/{name:path}  PUT,POST,DELETE /v1/rollouts/{name:path}
     """,
     # The engine.
     Rule(_ADMIN, _TRAINERS): """

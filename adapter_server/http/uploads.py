@@ -10,7 +10,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from adapter_commons.errors import AdapterError, RequestError, first_complaint, quote
+from adapter_commons.errors import AdapterError, FieldError, RequestError, first_complaint, quote
 from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.companions import other_weights, read_among
 from adapter_server.http.admin_bodies import UploadFields
@@ -36,8 +36,8 @@ async def receive_upload(request: Request, folder: Path, max_adapter_bytes: int)
     except HTTPException as error:
         raise RequestError(f"the upload is malformed ({error.detail}); send it again") from error
     except ValidationError as error:
-        raise RequestError(
-            f"a field is not valid ({first_complaint(error)}); correct it"
+        raise FieldError(
+            f"a field is not valid ({first_complaint(error)}); correct it", error
         ) from error
 
 

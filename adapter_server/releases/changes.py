@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from adapter_commons.admission.threads import FairThreads
 from adapter_commons.catalog import releases
+from adapter_commons.catalog.comparisons import Comparison
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.errors import AdapterError, RequestError, naming_adapter, quote
@@ -151,12 +152,12 @@ class Changes:
         """`model` may name the version that gets the labels."""
         name, pinned, pin = model.partition("@")
         hidden = await self._hidden(name) if update.current else None
-        before = hidden or await self._latest(name, author)
+        before = hidden or await self.latest(name, author)
         after = releases.updated(before, update, pin if pinned else None)
         is_promoted = update.current or after.shown.number != before.shown.number
         current = {after.current.number} if is_promoted and after.current else set()
         for number in sorted(after.in_service - before.in_service | current):
-            await self._check_servable(after.version(number))
+            await self.check_servable(after.version(number))
         entry = await self._change(author, self._catalog.update, name, update, pin or None)
         shown = update.model_dump_json(exclude_unset=True)
         logger.info("Adapter %s was updated with %s", quote(model), quote(shown))
@@ -170,21 +171,40 @@ class Changes:
 
         Also returns whether that had been done already.
         """
-        entry = await self._latest(name, author)
+        entry = await self.latest(name, author)
         if number is None and entry.release.is_rolled_back:
             return entry, True
         target = entry.rollback_target(number)
-        await self._check_servable(target)
+        await self.check_servable(target)
         entry = await self._change(author, self._catalog.rollback, name, target.number)
         logger.info("Adapter %s was rolled back to version %d", quote(name), target.number)
         await self._follower.take_in(name, entry)
         return entry, False
 
+    async def steer(
+        self, name: str, rule: Callable[[Entry], Entry], is_urgent: bool, author: Author
+    ) -> Entry:
+        """A change that a rollout makes. An urgent one is made even if the disk is full."""
+        entry = await self._change(author, self._catalog.steer, name, rule, is_urgent)
+        await self._follower.take_in(name, entry)
+        return entry
+
+    async def keep_comparison(self, model: str, found: Comparison, author: Author) -> Entry:
+        name, pinned, pin = model.partition("@")
+        if not pinned:
+            raise RequestError(
+                f"a comparison is of one version; name it, as in {quote(f'{name}@2')}"
+            )
+        await self.latest(name, author)
+        entry = await self._change(author, self._catalog.keep_comparison, name, pin, found)
+        await self._follower.take_in(name, entry)
+        return entry
+
     async def remove(self, model: str, author: Author = _API) -> tuple[Version, ...]:
         """A name with all its versions, or `name@N` alone, which it returns. Requests run on."""
         name, pinned, pin = model.partition("@")
         if pinned:
-            await self._latest(name, author)
+            await self.latest(name, author)
             entry, dropped = await self._change(author, self._catalog.retire, name, pin)
         else:
             await self._follower.sync()  # So that it does not queue up for a catalog that is down.
@@ -253,14 +273,14 @@ class Changes:
     async def _history(self, name: str) -> History | None:
         return (await self.in_catalog(self._catalog.histories, [name])).get(name)
 
-    async def _latest(self, name: str, author: Author) -> Entry:
+    async def latest(self, name: str, author: Author) -> Entry:
         await self._follower.sync()
         author.check_match(name, self._registry.entries.get(name))
         entry = self._registry.entry(name, author.caller)
         entry.check_is_stored()
         return entry
 
-    async def _check_servable(self, version: Version) -> None:
+    async def check_servable(self, version: Version) -> None:
         """A version that this engine could not serve gets no traffic."""
         with naming_adapter(str(version)):
             await self._residency.verifier.check_servable(version.adapter)

@@ -9,6 +9,7 @@ from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.catalog.requests import Arrival
 from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.catalog_copy.follower import Follower
+from adapter_server.releases.figures import FleetFigures
 from adapter_server.releases.reconversions import Reconversions
 from adapter_server.replies import AdapterInfo, Removal, SlotList, UseInfo, VersionInfo
 from adapter_server.serving.checker import Checker
@@ -30,6 +31,7 @@ class Descriptions:
     checker: Checker
     stats: Stats
     reconversions: Reconversions
+    figures: FleetFigures
     # Why a name in the watched folder is not served as it stands there.
     source_errors: dict[str, str] = field(default_factory=dict)
 
@@ -57,7 +59,12 @@ class Descriptions:
             self.follower.check_is_current()
         if name in self.source_errors:
             return self.listed([name], caller)[0]
-        return self.of(self.follower.registry.entry(name, caller), caller)
+        return await self.with_figures(self.follower.registry.entry(name, caller), caller)
+
+    async def with_figures(self, entry: Entry, caller: Caller) -> AdapterInfo:
+        info = self.of(entry, caller)
+        await self.figures.add_to(info, entry, caller)
+        return info
 
     def listed(self, names: Iterable[str], caller: Caller = ADMIN) -> list[AdapterInfo]:
         entries, visible = self.follower.registry.entries, VisibleResidency(self.residency, caller)
@@ -131,6 +138,7 @@ class Descriptions:
             aliases=dict(release.aliases),
             traffic=dict(release.traffic),
             keep_loaded=release.keep_loaded,
+            rollout=release.rollout,
             etag=None if entry.is_transient else entry.etag,
             is_transient=entry.is_transient,
             use=use,
@@ -166,6 +174,9 @@ class Descriptions:
             source=version.source if is_visible else None,
             added_by=version.added_by,
             use=self.stats.versions.of(version),
+            warnings=self._warnings(version),
+            error=self._problem(version, caller),
+            comparison=version.comparison,
         )
 
 

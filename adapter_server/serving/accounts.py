@@ -12,9 +12,9 @@ logger = logging.getLogger(__name__)
 
 
 class Accounts:
-    def __init__(self, ledger: Ledger, count: Callable[[FinishedRequest], None]) -> None:
-        """`count` brings a request into the figures of its names and versions."""
-        self._ledger, self._count = ledger, count
+    def __init__(self, ledger: Ledger, *counts: Callable[[FinishedRequest], None]) -> None:
+        """`counts` bring a request into the figures of its names and versions."""
+        self._ledger, self._counts = ledger, counts
         self._open: Counter[Account] = Counter()
 
     def has_open(self) -> bool:
@@ -46,6 +46,7 @@ class Accounts:
         if request.billed_to and request.runs:
             tokens = (request.prompt_tokens, request.completion_tokens)
             self._ledger.add(request.billed_to, request.model, 1, *tokens)
-        self._count(request)
+        for count in (*self._counts, *account.observers):
+            count(request)
         if request.overflow:
             logger.warning("A request failed: %s", request.overflow.message)

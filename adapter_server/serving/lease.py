@@ -1,6 +1,7 @@
 """One request's claim on the versions that its `model` stood for when it arrived."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from adapter_commons.catalog.records import Version
 from adapter_commons.errors import (
+    BusyError,
     OverflowedError,
     RefusalError,
     RequestError,
@@ -17,7 +19,7 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.store.files import Store
-from adapter_server.serving.records import Account, Overflow
+from adapter_server.serving.records import Account, Fault, Overflow, Waits
 from adapter_server.serving.residency import Residency
 from adapter_server.serving.stats import Stats
 
@@ -65,6 +67,8 @@ class Lease:
         self._residency, self._stats = residency, stats
         self._was_admitted = False
         self._reserved: ExitStack | None = None
+        # The seconds that it has waited in `reserve`.
+        self._reserving_s = 0.0
 
     def __str__(self) -> str:
         """A `model` that asks for exactly these versions."""
@@ -119,16 +123,24 @@ class Lease:
     async def reserve(self) -> None:
         """Get the first run's admission early, while a refusal can still be an HTTP status."""
         if not self._was_admitted:
+            started = time.monotonic()
             self._reserved = await self._admit()
+            self._reserving_s = time.monotonic() - started
             # A client that does not read a stream's first events keeps its run from starting.
             asyncio.get_running_loop().call_later(_RESERVATION_SECONDS, self._cancel_reservation)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """The workers hold the adapters throughout. Leave only once the engine has let go."""
-        reserved, self._reserved = self._reserved, None
-        with reserved or (await self._admit() if self.selection.adapters else ExitStack()):
-            yield
+    async def running(self) -> AsyncIterator[float]:
+        """The workers hold the adapters throughout. Leave only once the engine has let go.
+
+        It gives the seconds that the run has waited for them.
+        """
+        if not self.selection.adapters:
+            yield 0
+            return
+        reserved, self._reserved, started = self._reserved, None, time.monotonic()
+        with reserved or await self._admit():
+            yield self._reserving_s + time.monotonic() - started
 
     def overflow(self, *, has_own_rows: bool) -> OverflowedError:
         """Records that a run overflowed, and returns the refusal.
@@ -143,6 +155,7 @@ class Lease:
             f"{self.who} overflowed on this input, so it has no answer; {remedy}"
         )
         self.account.overflow = self.account.overflow or Overflow(str(error), not has_own_rows)
+        self.account.fail(Fault.MISTAKE if has_own_rows else Fault.FAILURE)
         return error
 
     @contextmanager
@@ -153,6 +166,7 @@ class Lease:
             try:
                 yield
             except RefusalError as error:
+                self.account.fail(Fault.FAILURE)
                 self._residency.incidents.report(
                     f"Adapter {quote(name)} could not be loaded: {with_cause(error)}"
                 )
@@ -165,19 +179,34 @@ class Lease:
 
     async def _admit(self) -> ExitStack:
         demand = self._residency.demand
-        with demand.waiting(self._model), ExitStack() as waits:
+        with demand.waiting(self._model), self._timed() as own, ExitStack() as waits:
             for version in () if self._was_admitted else self.versions:
                 waits.enter_context(self._stats.waiting(version.name))
-            places = await self._take_places()
+            places = await self._take_places(own)
         if self._model:
             demand.note(self._model, self.versions)
         return places
 
-    async def _take_places(self) -> ExitStack:
+    @contextmanager
+    def _timed(self) -> Iterator[Waits]:
+        """All the time that the block does not put down to loads was a wait for a slot."""
+        own, longest, started = Waits(), self.account.waits, time.monotonic()
+        try:
+            yield own
+        except BusyError:
+            self.account.fail(Fault.FAILURE)
+            raise
+        finally:
+            if (took := time.monotonic() - started) > longest.slot_s + longest.load_s:
+                longest.slot_s, longest.load_s = took - own.load_s, own.load_s
+
+    async def _take_places(self, waits: Waits) -> ExitStack:
         for adapter in self.selection.adapters:
             if not self._residency.is_here(adapter):
+                started = time.monotonic()
                 with self.loading(adapter):
                     await self._residency.verifier.download(adapter)
+                waits.load_s += time.monotonic() - started
         # A request that has started is never turned away.
         if not self._was_admitted:
             self._residency.check_queue(self.selection, self.tenant)
@@ -189,6 +218,7 @@ class Lease:
                 with self.loading(adapter):
                     use = await self._residency.use(adapter, self.tenant)
                 stack.enter_context(use.place)
+                waits.load_s += use.loading_seconds
                 if name and use.load_seconds is not None:
                     self._stats.record_load(name, use.load_seconds)
             return stack.pop_all()

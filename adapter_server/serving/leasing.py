@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from adapter_commons.catalog.records import Version
+from adapter_commons.catalog.tallies import group_of
 from adapter_commons.errors import NotFoundError, RefusalError, RequestError, naming_adapter, quote
 from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import ANONYMOUS, Caller
@@ -13,7 +14,7 @@ from adapter_server.catalog_copy.follower import Follower
 from adapter_server.serving.accounts import Accounts
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.lease import Lease
-from adapter_server.serving.records import Account
+from adapter_server.serving.records import Account, Draw, Fault
 from adapter_server.serving.residency import Residency
 from adapter_server.serving.stats import Stats
 from prompt_adapter.soft.inline import inline_prompt
@@ -51,15 +52,24 @@ class Leasing:
         except NotFoundError:
             self._follower.check_is_current()
             raise
-        shared = (self._residency, self._stats, account or Account())
+        own = account or Account()
+        if splits := self._follower.registry.splits_of(model or "") if versions else {}:
+            own.draw = Draw(splits, group_of(user))
+        shared = (self._residency, self._stats, own)
         try:
             self._check(model, versions)
             return Lease(versions, inline, *shared, caller.prefix, model or "").held(self._store)
-        except RefusalError:
+        except RefusalError as error:
             if account:
-                with self._counting(account, tuple(dict.fromkeys(versions))):
-                    account.has_failed = True
+                self.count_refusal(account, versions, error)
             raise
+
+    def count_refusal(
+        self, account: Account, versions: tuple[Version, ...], error: RefusalError
+    ) -> None:
+        """Of a request that gets no lease on those versions."""
+        with self._counting(account, tuple(dict.fromkeys(versions))):
+            account.fail(Fault.MISTAKE if isinstance(error, RequestError) else Fault.FAILURE)
 
     def counting(self, lease: Lease) -> AbstractContextManager[None]:
         """Counts the lease as one request of each of its names, active until the block is left."""

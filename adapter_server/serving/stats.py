@@ -83,7 +83,7 @@ class Stats:
         for version in request.versions:
             label = self._label(version.name)
             self._requests.labels(label).inc()
-            self._errors.labels(label).inc(request.has_failed)
+            self._errors.labels(label).inc(bool(request.fault))
             self._prompt_tokens.labels(label).inc(request.prompt_tokens)
             self._new_tokens.labels(label).inc(request.completion_tokens)
             for seconds in request.first_token_seconds:

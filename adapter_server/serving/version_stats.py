@@ -1,4 +1,4 @@
-"""Counts each version's requests, so that those of a split can be compared."""
+"""Counts each version's requests on this replica, for its description and for Prometheus."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_server.replies import VersionUse
-from adapter_server.serving.records import FinishedRequest
+from adapter_server.serving.records import Fault, FinishedRequest
 
 MAX_SERIES = 200
 _RECENT = 100
@@ -25,13 +25,15 @@ class VersionStats:
 
     def __init__(self, registry: CollectorRegistry, buckets: tuple[float, ...]) -> None:
         start, labels = "adapter_server_version", ["adapter", "version"]
-        self._requests, self._errors = (
+        self._counters = [
             Counter(f"{start}_{name}", meaning, labels, registry=registry)
             for name, meaning in (
-                ("requests", "Requests that a version in a split answered."),
+                ("requests", "Requests that a split gave to the version."),
                 ("errors", "Those that ended in an error."),
+                ("failures", "Those errors that were no mistake of the caller's."),
+                ("cut_off", "Those requests whose answer hit the length limit."),
             )
-        )
+        ]
         self._first_token = Histogram(
             f"{start}_time_to_first_token_seconds",
             "From arrival to the first token, for a version in a split.",
@@ -52,14 +54,15 @@ class VersionStats:
         key, latencies = (version.name, version.number), request.first_token_seconds
         counts = self._counts.setdefault(version.name, {}).setdefault(version.number, _Counts())
         counts.requests += 1
-        counts.errors += request.has_failed
+        counts.errors += bool(request.fault)
         counts.first_token_s = (*counts.first_token_s, *latencies)[-_RECENT:]
         is_in_split = version.number in self._in_split.get(version.name, ())
         if is_in_split and len(self._series) < MAX_SERIES:
             self._series.add(key)
-        if key in self._series:
-            self._requests.labels(*key).inc()
-            self._errors.labels(*key).inc(request.has_failed)
+        if key in self._series and version.name in request.draw.splits:
+            facts = (True, request.fault, request.fault is Fault.FAILURE, request.is_cut_off)
+            for counter, is_so in zip(self._counters, facts, strict=True):
+                counter.labels(*key).inc(bool(is_so))
             for seconds in latencies:
                 self._first_token.labels(*key).observe(seconds)
 
@@ -68,7 +71,7 @@ class VersionStats:
         split = set(entry.release.traffic) if entry else set()
         for number in self._in_split.pop(name, set()) - split:
             self._series.discard((name, number))
-            for metric in (self._requests, self._errors, self._first_token):
+            for metric in (*self._counters, self._first_token):
                 metric.remove(name, number)
         if split:
             self._in_split[name] = split

@@ -95,14 +95,14 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-embedding-adapters",
-        type=_count,
+        type=count,
         metavar="N",
         help="slots for adapters with a whole embedding table or output head (4 on a CPU; on a "
         "GPU 1 if one is given or stored, else 0)",
     )
     group.add_argument(
         "--max-extra-tokens",
-        type=_count,
+        type=count,
         metavar="N",
         help="vocabulary rows for adapters that add tokens (enough for those given or stored)",
     )
@@ -112,6 +112,12 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         default="all",
         help="which of this server's kernels a CPU runs: all that fit the model, only the one for "
         "LoRAs, or none, so that plain torch applies LoRAs (all)",
+    )
+    group.add_argument(
+        "--request-log",
+        action=BooleanOptionalAction,
+        help="log each request's adapter, tenant and times, without its text (on, unless "
+        "--disable-uvicorn-access-log is given)",
     )
     for switches, is_on in ((_IMPLIED, None), (_ON, True), (_OFF, False)):
         for flag, text in switches.items():
@@ -236,7 +242,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     return 0 if text == "0" else positive(text)
 
 

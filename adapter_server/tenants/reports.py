@@ -1,13 +1,14 @@
 """Reads events, usage and hidden names. A long report holds up no change, load or other tenant."""
 
 import asyncio
-from datetime import date
+from dataclasses import replace
 from functools import partial
 
 from adapter_commons.admission.threads import FairThreads
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry
-from adapter_commons.catalog.reports import Event, UsageRow
+from adapter_commons.catalog.reports import Event, Subject, TenantUsage, UsageRow
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
 from adapter_server.tenants.ledger import Ledger
@@ -26,22 +27,34 @@ class Reports:
         self._threads.close()
 
     async def events(
-        self, caller: Caller, name: str, after: int, limit: int, *, newest_first: bool
+        self,
+        caller: Caller,
+        name: str,
+        after: int,
+        limit: int,
+        *,
+        newest_first: bool,
+        of: Subject | None = None,
     ) -> list[Event]:
         query = (name, caller.prefix, after, limit)
-        read = partial(self._catalog.events.read, *query, newest_first=newest_first)
+        read = partial(self._catalog.events.read, *query, newest_first=newest_first, of=of)
         return await self._threads.run(caller.prefix, read)
 
-    async def usage(
-        self, caller: Caller, since: date, until: date, offset: int, limit: int
-    ) -> list[UsageRow]:
-        """It includes what this replica has counted so far, even if that cannot be written."""
-        read = partial(self._catalog.totals.read, caller, since, until, offset, limit)
-        try:
-            await asyncio.wait_for(self._ledger.write(), _WRITE_SECONDS)
-        except (StorageError, TimeoutError):
-            read = partial(read, unwritten=self._ledger.unwritten())
-        return await self._threads.run(caller.prefix, read)
+    async def usage(self, asked: UsageQuery, offset: int, limit: int) -> list[UsageRow]:
+        read = partial(self._catalog.totals.read, await self._up_to_date(asked), offset, limit)
+        return await self._threads.run(asked.caller.prefix, read)
+
+    async def usage_by_tenant(self, asked: UsageQuery) -> list[TenantUsage]:
+        read = partial(self._catalog.totals.by_tenant, await self._up_to_date(asked))
+        return await self._threads.run(asked.caller.prefix, read)
 
     async def hidden(self, caller: Caller) -> dict[str, Entry]:
         return await self._threads.run(caller.prefix, partial(self._catalog.hidden, caller.prefix))
+
+    async def _up_to_date(self, asked: UsageQuery) -> UsageQuery:
+        """It includes what this replica has counted so far, even if that cannot be written."""
+        try:
+            await asyncio.wait_for(self._ledger.write(), _WRITE_SECONDS)
+        except (StorageError, TimeoutError):
+            return replace(asked, unwritten=self._ledger.unwritten())
+        return asked

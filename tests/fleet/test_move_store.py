@@ -2,11 +2,11 @@
 
 import asyncio
 import shutil
-from datetime import date
 
 import pytest
 
 from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.identity.adapter import Basis
 from adapter_commons.identity.callers import ADMIN, NewKey
 from adapter_commons.shared.move import move_store
@@ -42,7 +42,7 @@ def test_a_hidden_name_moves_with_its_store(fleet, tmp_path):
 
 def test_releases_keys_events_and_usage_move_with_their_store(fleet, tmp_path):
     def everything(catalog):
-        usage = catalog.totals.read(ADMIN, date.min, date.max, 0, 10)
+        usage = catalog.totals.read(UsageQuery(ADMIN), 0, 10)
         return catalog.histories(), catalog.keys.changes()[1], catalog.events.read(), usage
 
     with open_store(tmp_path, "m", 5) as local:

@@ -1,18 +1,18 @@
 """One record of a finished request feeds usage, metrics, versions' figures and the log."""
 
 import asyncio
-from datetime import date
 from functools import partial
 
 from prometheus_client import CollectorRegistry
 
 from adapter_commons.catalog.records import Origin, Version
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.callers import ADMIN
 from adapter_commons.store.folder import open_store
 from adapter_server.serving import accounts as accounts_module
 from adapter_server.serving.accounts import Accounts
-from adapter_server.serving.records import Account, Overflow, Run
+from adapter_server.serving.records import Account, Fault, Overflow, Run
 from adapter_server.serving.stats import MAX_LABELS, OTHER_LABEL, Stats
 from adapter_server.tenants.ledger import Ledger
 
@@ -23,7 +23,7 @@ def version_of(name):
 
 def written(ledger, folder):
     asyncio.run(ledger.close())
-    rows = folder.catalog.totals.read(ADMIN, date.min, date.max, 0, 9)
+    rows = folder.catalog.totals.read(UsageQuery(ADMIN), 0, 9)
     return [(row.model, row.requests, row.prompt_tokens, row.completion_tokens) for row in rows]
 
 
@@ -43,7 +43,7 @@ def test_all_figures_agree_once_the_last_run_has_ended(tmp_path, monkeypatch):
             late_run.__enter__()
         assert accounts.has_open() and metric("requests_total") is None
         account.runs.append(partial(Run, 1, 2))
-        account.has_failed, account.overflow = True, Overflow("it overflowed", True)
+        account.fault, account.overflow = Fault.FAILURE, Overflow("it overflowed", True)
         late_run.__exit__(None, None, None)
         assert written(ledger, folder) == [("a@prod", 1, 6, 9)]
     names = ("requests", "errors", "prompt_tokens", "generation_tokens")

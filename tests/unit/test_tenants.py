@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date
 
 import pytest
 from pydantic import ValidationError
@@ -15,6 +14,7 @@ from adapter_commons.admission.queue import AdmissionQueue
 from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Author
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import ForbiddenError, StorageError, UnauthorizedError
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.callers import ADMIN, Caller, KeyTerms, NewKey
@@ -175,7 +175,7 @@ def test_a_write_that_fails_or_is_repeated_neither_loses_nor_doubles(folder, mon
     monkeypatch.setattr(totals, "write", unsure)
     monkeypatch.setattr(ledger, "_ROWS_IN_MEMORY", 3)
     asyncio.run(run())
-    rows = totals.read(ADMIN, date.min, date.max, 0, 100)
+    rows = totals.read(UsageQuery(ADMIN), 0, 100)
     sums = [
         sum(getattr(row, c) for row in rows)
         for c in ("requests", "prompt_tokens", "completion_tokens")

@@ -11,6 +11,7 @@ import sqlalchemy
 from adapter_commons.catalog import events, quota, removals, schema
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival, Author, Update
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import BusyError, RequestError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
@@ -142,7 +143,7 @@ def test_made_up_models_share_a_row_and_lose_no_count(folder, monkeypatch):
     for at in range(100):
         book.add(A, f"a/x@alias{at}", 1, 2, 3), book.add(B, "b/x", 1, 2, 3)
     asyncio.run(book.close())
-    rows = folder.catalog.totals.read(A, date.min, date.max, 0, 100)
+    rows = folder.catalog.totals.read(UsageQuery(A), 0, 100)
     assert [(row.model, row.requests) for row in rows[:2]] == [("_other", 94), ("a/x@alias0", 1)]
     assert len(rows_in(folder, schema.usage)) == 7 + 1
 
@@ -185,7 +186,7 @@ def crowd_the_catalog(folder, count):
 
 
 def read_all_of_b(catalog):
-    assert [row.model for row in catalog.totals.read(B, date.min, date.max, 0, 9)] == ["b/x"]
+    assert [row.model for row in catalog.totals.read(UsageQuery(B), 0, 9)] == ["b/x"]
     for order in (False, True):
         found = catalog.events.read(prefix="b/", limit=9, newest_first=order)
         assert [event.name for event in found] == ["b/x"]

@@ -29,7 +29,7 @@ from tests.support.server import ROOT
 from tests.unit.test_store import add, canonical
 
 STORES = ROOT / "tests" / "stores"
-REVISIONS = ["004", "008", "010", "011", "012"]
+REVISIONS = ["004", "008", "010", "011", "012", "013"]
 
 
 def known_to(old, new):

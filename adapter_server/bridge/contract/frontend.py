@@ -66,6 +66,15 @@ NEW_SEQUENCE = Patch(
     "v1.engine.output_processor:OutputProcessor.add_request(request, ...)",
     "An aborted request gives no output, so its tokens are counted where they arrive.",
 )
+SEQUENCE_STATS = Patch(
+    "v1.engine.output_processor:RequestState.stats",
+    "The queue time misses the wait for a slot, so a full replica would look quick.",
+)
+_RECEIPT = "A reply's id must lead to the versions that wrote it, for feedback."
+REQUEST_ID = Patch(
+    "entrypoints.serve.engine.serving:BaseServing._base_request_id(raw_request, default)", _RECEIPT
+)
+NEW_RESPONSE = Patch(f"{_RESPONSES}.create_responses(request, ...)", _RECEIPT)
 _SHARED = "Any caller who knows a response's id could read or cancel it."
 STORED_RESPONSES = Patch(f"{_RESPONSES}.response_store", _SHARED)
 STORED_MESSAGES = Patch(f"{_RESPONSES}.msg_store", _SHARED)
@@ -130,7 +139,8 @@ USES = (
     Use("config:SchedulerConfig", "scheduler_cls get_scheduler_cls()"),
     Use(
         "v1.engine.async_llm:AsyncLLM",
-        "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank) "
+        "generate(prompt, sampling_params, request_id, ..., lora_request, data_parallel_rank, "
+        "trace_headers) "
         "collective_rpc(method, ..., args) add_lora remove_lora sleep(level, mode, ...) wake_up "
         "pause_generation(..., mode, clear_cache) resume_generation() is_sleeping()",
     ),
@@ -138,6 +148,11 @@ USES = (
         "v1.engine.output_processor:OutputProcessor", "request_states get_num_unfinished_requests()"
     ),
     Use("v1.engine.output_processor:RequestState", "detokenizer"),
+    Use(
+        "v1.metrics.stats:RequestStateStats",
+        "queued_ts scheduled_ts first_token_ts last_token_ts first_token_latency "
+        "num_generation_tokens",
+    ),
     Use("v1.engine.detokenizer:IncrementalDetokenizer", "num_output_tokens()"),
     Use(
         "parser.abstract_parser:DelegatingParser",

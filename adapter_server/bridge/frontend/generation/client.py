@@ -1,15 +1,17 @@
 """The one place that every generating route passes on its way to the engine."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from copy import copy
 from typing import Any
 
+from vllm.exceptions import VLLMClientError
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 
-from adapter_commons.errors import OverflowedError, RequestError
+from adapter_commons.errors import BusyError, OverflowedError, RequestError
 from adapter_commons.identity.adapter import InlinePrompt, Selection
 from adapter_commons.identity.callers import PYTHON
 from adapter_server.bridge.frontend.generation.activation import selection_for
@@ -38,6 +40,7 @@ from adapter_server.bridge.vectors import pooling_from
 from adapter_server.http.context import Context, current_context
 from adapter_server.serving.lease import Lease
 from adapter_server.serving.leasing import Leasing
+from adapter_server.serving.records import Fault
 from adapter_server.tenants.sequences import SequenceBudget
 
 
@@ -92,6 +95,8 @@ class AdapterEngineClient:
                 positions = range(lease.selection.virtual_tokens, len(prompt["prompt_token_ids"]))
                 params = pooling_from(params, positions[pools_from], positions.stop)
             budget.announce(params.n)
+        if context and context.trace and (parent := context.trace.headers):
+            options["trace_headers"] = parent
         outputs = self._outputs(
             prompt, params, request_id, lease, selection, budget, is_checked, reads, **options
         )
@@ -177,7 +182,7 @@ class AdapterEngineClient:
     ) -> Outputs:
         own, positions = self.vocabularies.of(lease), len(prompt["prompt_token_ids"])
         length, first_row = positions - selection.virtual_tokens, first_scored_row(params)
-        scored = min(positions - 1 - first_row, length)
+        scored, vocabulary = min(positions - 1 - first_row, length), self._base.vocabulary
 
         async def submit(piece: SamplingParams) -> Outputs:
             """vLLM aborts a cancelled request before its generator ends, so before its place does.
@@ -187,13 +192,13 @@ class AdapterEngineClient:
             if not is_checked:
                 self.check(piece, own, **options)
             with (
-                meter.piece() as made,
+                meter.piece(time.monotonic() - started) as metered,
                 budget.growing_by(
-                    lambda: reply_size(piece, (length, scored), made(), self._base.vocabulary),
+                    lambda: reply_size(piece, (length, scored), metered.tokens(), vocabulary),
                     is_kept=not meter.is_search,
                 ),
             ):
-                async with lease.running():
+                async with lease.running() as metered.waited_s:
                     lora = self._workers.lora_request(selection)
                     outputs = self._engine.generate(
                         prompt, piece, request_id, lora_request=lora, **options
@@ -216,13 +221,14 @@ class AdapterEngineClient:
             # The last checks, of `params` with the adapter's own settings in them.
             check_ends(params, own.input_processor)
             params = await with_checked_grammar(params, own)
+            started = time.monotonic()
             async with aclosing(again_after_overflow(checked, params)) as outputs:
                 async for output in outputs:
                     if first_row:
                         ids = prompt["prompt_token_ids"]
                         output = with_nulls(output, ids, scored, own.renderer.tokenizer)
-                    if output.metrics and not meter.first_token_s:
-                        meter.first_token_s = output.metrics.first_token_latency
+                    if not (reads or meter.is_search):
+                        meter.note_ends(output)
                     if selection.virtual_tokens:
                         output = without_placeholders(output, selection.virtual_tokens)
                     yield output
@@ -234,9 +240,11 @@ def _noting_failures(lease: Lease, prompt: EngineInput) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            lease.account.has_failed = True
             if isinstance(error, OverflowedError):
                 raise lease.overflow(has_own_rows=prompt["type"] == "embeds") from None
+            # As in vLLM's routes, which answer these with 400.
+            is_mistake = isinstance(error, RequestError | BusyError | VLLMClientError | ValueError)
+            lease.account.fail(Fault.MISTAKE if is_mistake else Fault.FAILURE)
             raise
 
 

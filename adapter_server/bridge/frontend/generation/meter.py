@@ -1,15 +1,40 @@
-"""Counts the tokens that the engine has made for a prompt, however its run ends."""
+"""Counts the tokens that the engine has made for a prompt, and times them, however its run ends."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+import time
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
+
+from vllm.outputs import RequestOutput
+from vllm.v1.metrics.stats import RequestStateStats
 
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.serving.records import Account, Run
 
-# vLLM's record of each sequence's tokens.
-_sequences: ContextVar[list[Any]] = ContextVar("sequences")
+
+@dataclass(eq=False)
+class Piece:
+    """One call to the engine."""
+
+    # How long it has waited for its adapters.
+    waited_s: float = 0
+    # vLLM's record of each sequence. A record has no `stats` with `--disable-log-stats`.
+    sequences: list[Any] = field(default_factory=list)
+    submitted: float = 0
+
+    def tokens(self) -> int:
+        return sum(each.detokenizer.num_output_tokens() for each in self.sequences)
+
+    def times(self) -> tuple[float, float]:
+        """The seconds since its submission that it has queued, and that it has run."""
+        elapsed, stats = time.monotonic() - self.submitted, [s.stats for s in self.sequences]
+        ran = max(s.last_token_ts - s.scheduled_ts if s else elapsed for s in stats)
+        return elapsed - min(ran, elapsed), min(ran, elapsed)
+
+
+_piece: ContextVar[Piece] = ContextVar("piece")
 
 
 class Meter:
@@ -17,35 +42,73 @@ class Meter:
 
     def __init__(self, account: Account, prompt_tokens: int, *, is_search: bool = False) -> None:
         self.is_search = is_search
-        self.first_token_s: float | None = None
         # How many tokens the reply has, if that is not how many the engine has made.
         self.reply_tokens: int | None = None
         self._prompt_tokens, self._ended_tokens, self._has_run = prompt_tokens, 0, False
-        self._counts: set[Callable[[], int]] = set()
+        self._pieces: set[Piece] = set()
+        self._first_token_s: float | None = None
+        self._per_token_s: float | None = None
+        self._is_cut_off: bool | None = None
+        # Of the piece that has taken longest.
+        self._times = (0.0, 0.0)
+        self._held_back_s = 0.0
         account.runs.append(self._run)
 
     @contextmanager
-    def piece(self) -> Iterator[Callable[[], int]]:
-        """Around one call to the engine. It gives a count of the tokens that the call has made."""
-        sequences = list[Any]()
+    def piece(self, held_back_s: float) -> Iterator[Piece]:
+        """`held_back_s` is how long it has waited for its request's or its tenant's share."""
         # It is not reset, since a generator may be resumed by another task.
-        _sequences.set(sequences)
-
-        def count() -> int:
-            self._has_run |= bool(sequences)
-            return sum(each.num_output_tokens() for each in sequences)
-
-        self._counts.add(count)
+        _piece.set(piece := Piece())
+        self._pieces.add(piece)
+        self._held_back_s = max(self._held_back_s, held_back_s)
         try:
-            yield count
+            yield piece
         finally:
-            self._counts.remove(count)
-            self._ended_tokens += count()
+            self._pieces.remove(piece)
+            self._ended_tokens += piece.tokens()
+            self._time(piece)
+
+    def note_ends(self, output: RequestOutput) -> None:
+        """Of a reply with text."""
+        for choice in output.outputs:
+            if choice.finish_reason in ("stop", "length"):
+                self._is_cut_off = self._is_cut_off or choice.finish_reason == "length"
+
+    def _time(self, piece: Piece) -> None:
+        if not piece.sequences:
+            return
+        self._has_run, self._times = True, max(self._times, piece.times(), key=sum)
+        if (stats := piece.sequences[0].stats) and (made := stats.num_generation_tokens):
+            self._first_token_s = self._first_token_s or stats.first_token_latency
+            if made > 1:
+                self._per_token_s = (stats.last_token_ts - stats.first_token_ts) / (made - 1)
 
     def _run(self) -> Run | None:
-        made = self._ended_tokens + sum(count() for count in self._counts)
+        for piece in self._pieces:
+            self._time(piece)
+        if not self._has_run:
+            return None
+        made = self._ended_tokens + sum(piece.tokens() for piece in self._pieces)
         tokens = made if self.reply_tokens is None else self.reply_tokens
-        return Run(self._prompt_tokens, tokens, self.first_token_s) if self._has_run else None
+        latencies, (queued, ran) = (self._first_token_s, self._per_token_s), self._times
+        times = (self._held_back_s + queued, ran)
+        return Run(self._prompt_tokens, tokens, *latencies, *times, self._is_cut_off)
+
+
+class _StatsOfWaiter(RequestStateStats):
+    """vLLM takes its queue time, for its metric and for its span, from when the engine got the
+    sequence. This moves that moment back to before the wait for the adapters.
+    """
+
+    waited_s = 0.0
+
+    @property
+    def queued_ts(self) -> float:
+        return self._queued_ts and self._queued_ts - self.waited_s
+
+    @queued_ts.setter
+    def queued_ts(self, moment: float) -> None:
+        self._queued_ts = moment
 
 
 _search: ContextVar[Meter | None] = ContextVar("search", default=None)
@@ -57,7 +120,13 @@ def meter_sequences(engine: Any) -> None:
     @patches.NEW_SEQUENCE.around(outputs)
     def add_request(add: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         add(request, *args, **kwargs)
-        _sequences.get([]).append(outputs.request_states[request.request_id].detokenizer)
+        piece, sequence = _piece.get(None) or Piece(), outputs.request_states[request.request_id]
+        piece.sequences.append(sequence)
+        piece.submitted = piece.submitted or time.monotonic()
+        if piece.waited_s and sequence.stats:
+            stats = _StatsOfWaiter(**vars(sequence.stats))
+            stats.waited_s = piece.waited_s
+            patches.SEQUENCE_STATS.set(sequence, stats)
 
 
 def meter_for(account: Account, prompt_tokens: int) -> Meter:
@@ -73,4 +142,5 @@ async def metered_search(
     async with aclosing(outputs):
         async for output in outputs:
             meter.reply_tokens = sum(len(choice.token_ids) for choice in output.outputs)
+            meter.note_ends(output)
             yield output

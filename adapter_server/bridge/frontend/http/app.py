@@ -22,6 +22,7 @@ from adapter_server.bridge.frontend.http.decisions import decide_with_own_templa
 from adapter_server.bridge.frontend.http.engine_routes import engine_router
 from adapter_server.bridge.frontend.http.other_apis import mend_other_apis
 from adapter_server.bridge.frontend.http.render import prepare_while_rendering
+from adapter_server.bridge.frontend.http.reply_ids import name_replies
 from adapter_server.bridge.frontend.http.rerank_routes import rerank_router
 from adapter_server.bridge.frontend.http.scoring import take_score_from
 from adapter_server.bridge.frontend.http.stats import mend_stats
@@ -37,6 +38,7 @@ from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
 from adapter_server.http.context_middleware import ContextMiddleware
 from adapter_server.http.errors import error_response
+from adapter_server.http.judging_routes import evidence_router, rollout_router
 from adapter_server.http.key_routes import key_router
 from adapter_server.http.lease_middleware import LeaseMiddleware
 from adapter_server.http.load_routes import load_router
@@ -70,8 +72,9 @@ async def create_app(
     patches.LORA_TABLE.set(app.state.openai_serving_models, Tickets(running.base.served_names[0]))
     prepare_while_rendering(app.state, running.base, running.templates)
     decide_with_own_templates(app.state)
-    describe_models_with(manager.leasing, manager.follower, running.proof, app)
+    describe_models_with(manager.leasing, manager.follower, client.vocabularies, running.proof, app)
     mend_other_apis(app.state)
+    name_replies(app.state, manager.ratings)
     take_score_from(app)
     keys, host = inference_keys(args), None if args.uds else args.host or ""
     access = AccessControl(admin_key, keys, host, manager.follower, args.public_metrics)
@@ -98,6 +101,8 @@ def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
         admin_router(manager.changes, manager.transients, manager.descriptions, manager.reports),
         export_router(Archives(manager.exporter)),
         report_router(manager.reports),
+        evidence_router(manager.changes, manager.ratings, manager.descriptions),
+        rollout_router(manager.rollouts, manager.descriptions),
         add_router(manager.changes, manager.combiner, uploads, manager.descriptions, sources),
         load_router(
             manager.changes, manager.transients, sources, is_transient=args.transient_loads
@@ -126,8 +131,11 @@ def _add_middleware(app: FastAPI, running: Running, access: AccessControl) -> No
         routes, manager.leasing, access, client.vocabularies.attach
     )
     stack = app.build_middleware_stack()
+    is_logged = running.flags.request_log
+    if is_logged is None:
+        is_logged = not running.flags.disable_uvicorn_access_log
     stack = ContextMiddleware(
-        stack, manager.leasing, access, allowances, client.new_budget, scrapes
+        stack, manager.leasing, access, allowances, client.new_budget, scrapes, is_logged
     )
     sizes = BodySizes(limits.max_request_bytes, limits.max_adapter_bytes)
     app.middleware_stack = BodyLimit(stack, sizes)

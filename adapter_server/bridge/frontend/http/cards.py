@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,7 +11,9 @@ from starlette.responses import StreamingResponse
 from starlette.routing import Route
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
+from adapter_commons.errors import RefusalError
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
+from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, Vocabulary
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.http.context import current_caller
 from adapter_server.proof.verdict import Outcome, Verdict
@@ -20,7 +23,7 @@ _CARDS_AT_ONCE = 250
 
 
 def describe_models_with(
-    leasing: Leasing, follower: Follower, proof: Verdict, app: FastAPI
+    leasing: Leasing, follower: Follower, vocabularies: Vocabularies, proof: Verdict, app: FastAPI
 ) -> None:
     """The base model's cards come from the handler that `init_app_state` left in the state."""
     models, base = app.state.openai_serving_models, leasing.base
@@ -85,7 +88,7 @@ def describe_models_with(
         await leasing.catch_up(model, caller := current_caller())
         cards = (await base_listing()).data
         if leasing.is_base(model):
-            return next(card for card in cards if card.id == model)
+            return _with_tokens(next(c for c in cards if c.id == model), vocabularies.base)
         pinned = "+".join(map(pin, model.split("+", 2)))
         with as_vllm_errors(), leasing.lease(pinned, caller=caller) as lease:
             card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
@@ -97,8 +100,20 @@ def describe_models_with(
             pooling = lease.selection.pooling
             card.pooling = pooling and pooling.mode.value
             card.normalize = pooling and pooling.normalizes
+            card.similarity = pooling and pooling.similarity
             card.prompt_names = lease.selection.framing and lease.selection.framing.prompt_names
+            # If its tokenizer cannot be loaded, its requests say why.
+            with suppress(RefusalError):
+                await vocabularies.attach(lease)
+                _with_tokens(card, vocabularies.of(lease))
             return card
 
     # In front of vLLM's route, which stays for the OpenAPI schema.
     app.router.routes.insert(0, Route("/v1/models", list_models))
+
+
+def _with_tokens(card: Any, own: Vocabulary) -> Any:
+    """`adapter-server compare` needs these to make a text's tokens as TRL does."""
+    for name in ("bos_token", "eos_token"):
+        setattr(card, name, getattr(own.renderer.tokenizer, name, None))
+    return card

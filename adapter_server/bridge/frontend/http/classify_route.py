@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from adapter_server.bridge.frontend.http.reading_routes import Addressed, ListReply, Usage, posted
+from adapter_server.bridge.frontend.http.reply_ids import reply_id
 from adapter_server.bridge.frontend.reading.classifier import Classifier
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.http.routers import own_router
@@ -48,14 +49,14 @@ class ModerateReply(BaseModel):
 
 
 def classify_router(running: Running) -> APIRouter:
-    router = own_router("Classifiers", prefix="")
+    router, ratings = own_router("Classifiers", prefix=""), running.manager.ratings
 
     @posted(router, ["/classify"], ClassifyBody, ClassifyReply)
     async def classify(body: ClassifyBody, lease: Lease) -> ClassifyReply:
         """Score texts, pairs of texts or chats with a classifier or a reward model."""
         classifier = Classifier(running, lease)
         data, tokens = await classifier.classify(body, body.inputs, activates=body.use_activation)
-        id, usage = f"classify-{body.request_id}", Usage.of(tokens)
+        id, usage = reply_id(ratings, f"classify-{body.request_id}"), Usage.of(tokens)
         return ClassifyReply(id=id, model=body.model or "", data=data, usage=usage)
 
     @posted(router, ["/v1/moderations"], ModerateBody, ModerateReply)
@@ -66,6 +67,8 @@ def classify_router(running: Running) -> APIRouter:
         categories = Categories.of(classifier.classes, lease.who)
         found, _ = await classifier.classify(body, body.inputs)
         results = [categories.judge(each.probs) for each in found]
-        return ModerateReply(id=f"modr-{body.request_id}", model=str(lease), results=results)
+        return ModerateReply(
+            id=reply_id(ratings, f"modr-{body.request_id}"), model=str(lease), results=results
+        )
 
     return router

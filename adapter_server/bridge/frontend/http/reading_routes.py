@@ -18,6 +18,7 @@ from adapter_server.serving.lease import Lease
 class Addressed(BaseModel):
     model: str | None = None
     user: str | None = None
+    safety_identifier: str | None = None
     request_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
 
 

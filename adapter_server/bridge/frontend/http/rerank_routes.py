@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from adapter_server.bridge.frontend.http.reading_routes import Addressed, ListReply, Usage, posted
+from adapter_server.bridge.frontend.http.reply_ids import reply_id
 from adapter_server.bridge.frontend.reading.scorer import score
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.http.routers import own_router
@@ -46,7 +47,7 @@ class ScoreReply(ListReply):
 
 
 def rerank_router(running: Running) -> APIRouter:
-    router = own_router("Rerankers", prefix="")
+    router, ratings = own_router("Rerankers", prefix=""), running.manager.ratings
 
     @posted(router, ["/rerank", "/v1/rerank", "/v2/rerank"], RerankBody, RerankReply)
     async def rerank(body: RerankBody, lease: Lease) -> RerankReply:
@@ -60,7 +61,7 @@ def rerank_router(running: Running) -> APIRouter:
             return Ranked(index=at, document=shown, relevance_score=scores[at])
 
         best = sorted(range(len(scores)), key=lambda at: -scores[at])[: body.top_n or None]
-        id, model = f"rerank-{body.request_id}", running.name_of(lease)
+        id, model = reply_id(ratings, f"rerank-{body.request_id}"), running.name_of(lease)
         return RerankReply(id=id, model=model, usage=Usage.of(tokens), results=[*map(ranked, best)])
 
     @posted(router, ["/score", "/v1/score"], ScoreBody, ScoreReply)
@@ -68,7 +69,7 @@ def rerank_router(running: Running) -> APIRouter:
         """Score pairs of a query and a document, in their order."""
         scores, tokens = await score(running, lease, body, body.inputs)
         data = [Scored(index=at, score=value) for at, value in enumerate(scores)]
-        id, model = f"score-{body.request_id}", running.name_of(lease)
+        id, model = reply_id(ratings, f"score-{body.request_id}"), running.name_of(lease)
         return ScoreReply(id=id, model=model, usage=Usage.of(tokens), data=data)
 
     return router

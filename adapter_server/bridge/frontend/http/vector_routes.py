@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from adapter_commons.errors import RequestError
 from adapter_server.bridge.frontend.http.reading_routes import Addressed, ListReply, Usage, posted
+from adapter_server.bridge.frontend.http.reply_ids import reply_id
 from adapter_server.bridge.frontend.reading.embedder import Embedder
 from adapter_server.bridge.frontend.startup.engine import Running
 from adapter_server.http.context import current_context
@@ -37,7 +38,7 @@ class EmbedReply(ListReply):
 
 
 def vector_router(running: Running) -> APIRouter:
-    router = own_router("Embedders")
+    router, ratings = own_router("Embedders"), running.manager.ratings
 
     @posted(router, ["/embeddings"], EmbedBody, EmbedReply)
     async def embed(body: EmbedBody, lease: Lease) -> Response:
@@ -52,7 +53,7 @@ def vector_router(running: Running) -> APIRouter:
             )
         with current_context.get().budget.growing_by(lambda: size):
             vectors, tokens = await embedder.embed(body, body.inputs, body.dimensions)
-        id, model = f"embd-{body.request_id}", running.name_of(lease)
+        id, model = reply_id(ratings, f"embd-{body.request_id}"), running.name_of(lease)
         opening = ListReply(id=id, model=model, usage=Usage.of(tokens))
         content = await asyncio.to_thread(_reply, opening, vectors, body.encoding_format)
         return Response(content, media_type="application/json")

@@ -1,5 +1,6 @@
 """Runs each input as a request for one token. The answer travels beside that token."""
 
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ async def run_each(
 ) -> list[AnswerT]:
     """`pools_from` asks for the mean of the hidden states from that token on. -1 is the last."""
     client, lease, query = inputs.running.client, inputs.lease, inputs.query
+    arrival = {"arrival_time": time.time()}
     await lease.reserve()
     params = SamplingParams(temperature=0, max_tokens=1, logprobs=logprobs, detokenize=False)
     params.output_kind = RequestOutputKind.FINAL_ONLY
@@ -33,7 +35,7 @@ async def run_each(
 
     async def run(ids: list[int]) -> AnswerT:
         prompt = {"type": "token", "prompt_token_ids": ids, "cache_salt": query.cache_salt}
-        outputs = client.generate(prompt, params, f"read-{uuid.uuid4().hex}", **options)
+        outputs = client.generate(prompt | arrival, params, f"read-{uuid.uuid4().hex}", **options)
         (choice,) = [output async for output in outputs][-1].outputs
         if (answer := answer_in(choice)) is None:
             raise UnavailableError("the engine could not run an input; see its log for the cause")

@@ -1,0 +1,1 @@
+"""`adapter-server run-batch`: a file of requests in, and a file of replies out."""

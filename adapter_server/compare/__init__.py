@@ -1,0 +1,1 @@
+"""`adapter-server compare` and `rollout`: whether a version is better, and releasing it if so."""
