@@ -10,6 +10,7 @@ import signal
 
 from benchmarks import (
     activations,
+    batches,
     catalog,
     change,
     classify,
@@ -24,6 +25,7 @@ from benchmarks import (
     profile,
     pushes,
     real_size,
+    rollouts,
     saved,
     scale,
     scrapes,
@@ -55,6 +57,9 @@ SECTIONS = {
     "floods": floods.run,
     "change": change.run,
     "pushes": pushes.run,
+    "rollouts": rollouts.run,
+    "batch-speed": batches.speed,
+    "batch-memory": batches.memory,
     "scrapes": scrapes.run,
     "activations": activations.run,
     "defaults": defaults.run,

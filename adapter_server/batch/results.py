@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from adapter_commons.errors import ConflictError, RequestError, quote
 from adapter_server.batch.backlog import Backlog
@@ -72,6 +71,9 @@ class Results:
 
 @contextmanager
 def open_results(path: Path, backlog: Backlog) -> Iterator[Results]:
+    # It warns on a system without locks, which no other command needs.
+    from filelock import FileLock, Timeout
+
     if path.exists() and not path.is_file():
         raise RequestError(f"{quote(str(path))} is no plain file, so no run could go on from it")
     path = path.resolve()

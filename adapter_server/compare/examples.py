@@ -158,9 +158,9 @@ def _ranked(row: Json) -> Ranked:
 
 
 def _joined(prompt: Any, row: Json, name: str) -> Text:
-    if type(_text(row, name)) is not type(prompt):
+    if isinstance(rest := _text(row, name), str) != isinstance(prompt, str):
         raise RequestError(f"one of `prompt` and `{name}` is a chat, and the other is not")
-    whole: Text = prompt + _text(row, name)
+    whole: Text = prompt + rest
     return whole
 
 

@@ -34,7 +34,7 @@ function headersFor({ key = sessionStorage.getItem(KEY), etag }) {
 // An error without a `status` means that no server answered.
 function refusal(status, body) {
   const message = body?.error?.message;
-  if (!message && status >= 500) return new Error(`${NO_ANSWER} (status ${status})`);
+  if (!message && status >= 500) return new Error(`the server does not answer, and a proxy gives status ${status}`);
   const { param: field, complaint } = body?.error ?? {};
   return Object.assign(new Error(message ?? `the server answered with status ${status}`), { status, field, complaint });
 }

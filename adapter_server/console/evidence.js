@@ -32,7 +32,7 @@ const MEASURES = {
   length: ["Length in tokens", (value) => value.toFixed(1)],
   agreement: ["Agreement", percent],
 };
-const VERDICTS = { worse: "is worse than", better: "is better than", tie: "is not shown to differ from", too_few_rows: "has too few rows to be told from" };
+const VERDICTS = { worse: "is worse than", better: "is better than", tie: "is not shown to be better, or too much worse, than", too_few_rows: "has too few rows to be told from" };
 
 export function showEvidence({ versions, traffic, waiting_for: waitingFor }, timeline) {
   const measured = versions.filter(({ figures }) => figures).map(({ version, figures }) => [version, figures]);

@@ -12,8 +12,9 @@ const form = find("#add-dialog form");
 const submit = find(".primary", form);
 // The adapter that the form speaks of, or null.
 let announced = null;
-// What it spoke of as the pointer went down on the button, until that press has ended.
-let atPress;
+// What it spoke of as the pointer last went down, and as the last press began.
+let atPointerDown = null;
+let atPress = null;
 let typing;
 let reading;
 
@@ -24,8 +25,11 @@ form.adapter.oninput = () => {
 form.stage.onchange = () => show();
 // Whoever works on in the form has had the warning before their eyes.
 form.addEventListener("input", ({ target }) => target !== form.adapter && hasRead());
-submit.onpointerdown = () => (atPress = announced);
-submit.onpointerleave = () => (atPress = undefined);
+form.addEventListener("pointerdown", () => (atPointerDown = announced));
+// Enter clicks the button too, with no `detail`.
+submit.onclick = ({ detail }) => {
+  atPress = detail ? atPointerDown : announced;
+};
 
 const read = (route, signal) => api.call(route, { signal }).catch((error) => ([400, 404].includes(error.status) ? null : Promise.reject(error)));
 
@@ -50,8 +54,7 @@ export function lookUpSoon() {
 // Gives the adapter that the press agrees to change, or null for a new name. It throws if the form
 // has said something else.
 export async function confirmed(name, signal) {
-  const seen = atPress === undefined ? announced : atPress;
-  atPress = undefined;
+  const seen = atPress;
   const present = await existing(name, signal);
   if (present?.etag === seen?.etag) return present;
   announce(present);

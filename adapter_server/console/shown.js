@@ -15,6 +15,11 @@ let drawnFor = "";
 let isAskedFor = false;
 let drawControls;
 let settling;
+// The pointer's last event.
+let pointer = null;
+
+for (const type of ["pointermove", "pointerdown", "pointerup"]) addEventListener(type, (event) => (pointer = event));
+document.documentElement.addEventListener("pointerleave", () => (pointer = null));
 
 export let shown = null;
 
@@ -52,9 +57,15 @@ function replace(adapter) {
   return true;
 }
 
+// A browser updates `:hover` only when the pointer moves.
+function isUnderPointer(control) {
+  const { left, right, top, bottom } = control.getBoundingClientRect();
+  return pointer && left < pointer.clientX && pointer.clientX < right && top < pointer.clientY && pointer.clientY < bottom;
+}
+
 function replaceInPlace(adapter) {
-  const pointed = [...details.querySelectorAll(":hover")].findLast((each) => each.matches(CONTROLS));
-  if (pointed?.matches(":active") || (pointed && !adapter)) return false;
+  const pointed = [...details.querySelectorAll("button, input")].find(isUnderPointer);
+  if (pointed && (pointer.buttons || !adapter)) return false;
   const placeOf = (control) => JSON.stringify(control?.getBoundingClientRect());
   const [place, old, focused] = [placeOf(pointed), [...controls.children], document.activeElement];
   const made = adapter ? drawControls(adapter) : [];

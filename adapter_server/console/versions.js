@@ -43,8 +43,7 @@ export function showUse({ versions }, replica) {
     const line = find(`#versions [data-version="${version}"] .use`);
     const rated = feedback?.count ? ` · feedback ${Number(feedback.mean.toPrecision(3))} from ${counted(feedback.count, "score")}` : "";
     if (!line) continue;
-    setText(line, `${counted(use.requests, "request")} · ${counted(use.errors, "error")}${rated}`);
-    line.title = `Requests and errors are counted since ${replica ? `replica ${replica}` : "the server"} started.`;
+    setText(line, `${counted(use.requests, "request")} · ${counted(use.errors, "error")} since ${replica ? `replica ${replica}` : "the server"} started${rated}`);
   }
 }
 

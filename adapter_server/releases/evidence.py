@@ -95,7 +95,7 @@ def judge(rollout: Rollout, old: Sequence[Tally], new: Sequence[Tally], now: flo
     if age > plan.hold_seconds * (2 if doubt else 1) + plan.max_wait_seconds + _GRACE_SECONDS:
         return Finding(Move.TIME_OUT, f"it waited too long for {lack or 'its command to go on'}")
     if age < plan.hold_seconds:
-        lack = " and ".join(filter(None, ["the end of the hold", lack]))
+        lack = ", and ".join(filter(None, ["the end of the hold", lack]))
     return Finding(Move.WAIT, lack or doubt) if lack or doubt else Finding(Move.ADVANCE)
 
 

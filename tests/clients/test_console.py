@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clients.conftest import ADMIN_KEY
-from tests.support.browser import button, console, drop, enter_key, row, version
+from tests.support.browser import button, console, drop, enter_key, press, row, tab_to, version
 from tests.support.classifiers import Classifiers
 from tests.support.saved import lora
 from tests.support.server import wait_until
@@ -27,19 +27,6 @@ def add_to_chats(page, **fields):
         route.continue_(post_data=json.dumps({**route.request.post_data_json, **fields}))
 
     page.route("**/v1/chat/completions", add)
-
-
-def tab_to(page, control):
-    for _ in range(20):
-        if control.and_(page.locator(":focus")).count():
-            return
-        page.keyboard.press("Tab")
-    raise AssertionError(f"the keyboard does not reach {control}")
-
-
-def press(page, name, role="button"):
-    tab_to(page, page.get_by_role(role, name=name, exact=True))
-    page.keyboard.press("Enter")
 
 
 def test_it_asks_for_the_admin_key(browser, server):
@@ -212,8 +199,7 @@ def test_a_classifier_is_added_with_labels_and_tried_in_the_playground(
     page.get_by_label("New tokens").fill("4")
     page.get_by_label("Prompt", exact=True).fill("Hello")
     page.keyboard.press("Control+Enter")
-    chat = [{"role": "user", "content": "Hello"}]
-    safe, other = server.post("/classify", model="guard", messages=chat)["data"][0]["probs"]
+    safe, other = server.post("/classify", model="guard", input="Hello")["data"][0]["probs"]
     column = page.get_by_role("article", name="guard", exact=True)
     for line in (f"safe: {safe:.3f}", f"{MARKUP}: {other:.3f}", "guard@1"):
         expect(column).to_contain_text(line)

@@ -109,3 +109,30 @@ def drop(page, folder):
     data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
     for kind in ("dragEnter", "dragOver", "drop"):
         session.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 300, "data": data})
+
+
+def tab_to(page, control):
+    for _ in range(40):
+        if control.and_(page.locator(":focus")).count():
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError(f"the keyboard does not reach {control}")
+
+
+def press(page, name, role="button"):
+    tab_to(page, page.get_by_role(role, name=name, exact=True))
+    page.keyboard.press("Enter")
+
+
+def second_tab(page, key):
+    """It shares the browser's connections with `page`, and has its own session."""
+    tab = page.context.new_page()
+    tab.goto(page.url.partition("#")[0])
+    enter_key(tab, key)
+    expect(tab.locator("#base-model")).not_to_be_empty()
+    return tab
+
+
+def centre(control):
+    box = control.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2

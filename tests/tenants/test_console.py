@@ -58,7 +58,7 @@ def test_a_tenant_releases_a_version_and_sees_only_their_own(
             ("shop/bot@prod", "a"),
         ):
             tenant.ask(model, prompt)
-        expect(version(page, 2)).to_contain_text("2 requests · 1 error · first token")
+        expect(version(page, 2)).to_contain_text("2 requests · 1 error")
         expect(version(page, 1)).to_contain_text(f"note: {MARKUP}")
         expect(version(page, 1)).to_contain_text("@prod")
         assert page.locator("img").count() == 0

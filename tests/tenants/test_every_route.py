@@ -45,6 +45,8 @@ def walk(caller, routes):
             del body["prompt"]
         if fields := _OWN_BODIES.get(path.rpartition("/")[2]):
             body = {"model": "rival/secret", **dict.fromkeys(fields, "a")}
+        if path == "/v1/feedback":
+            body = {"id": "cmpl-a", "score": 1}
         target = re.sub(r"(?<!keys/)\{(name|model)\}", "rival/secret", path)
         target = re.sub(r"\{\w+\}", "x", target)
         headers = {"X-Amzn-SageMaker-Adapter-Identifier": "rival/secret"}

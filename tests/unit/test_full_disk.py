@@ -5,13 +5,13 @@ import sqlite3
 from argparse import Namespace
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import date
 
 import pytest
 import torch
 
 from adapter_commons.admission.limits import Room
 from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import ADMIN, Caller, NewKey
@@ -64,7 +64,7 @@ def test_usage_is_read_whole_from_a_full_disk_and_written_once_there_is_room(dis
             tenant = Caller("k", key)
 
             async def counts(caller):
-                rows = await manager.reports.usage(caller, date.min, date.max, 0, 9)
+                rows = await manager.reports.usage(UsageQuery(caller), 0, 9)
                 return [(row.model, row.requests, row.prompt_tokens) for row in rows]
 
             manager.ledger.add(tenant, "a/x", 1, 10, 0)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -262,10 +263,11 @@ def test_only_versions_in_a_split_get_series_and_those_are_bounded(tmp_path, mon
         async with manager_in_memory(tmp_path) as (manager, _):
 
             def series_after_requests():
-                for model in ("a@1", "a@2", "b@1", "b@2"):
-                    with manager.leasing.lease(model) as lease, manager.leasing.counting(lease):
+                for model, user in product("ab", map(str, range(20))):
+                    leasing = manager.leasing
+                    with leasing.lease(model, user=user) as lease, leasing.counting(lease):
                         pass
-                (family,) = manager.stats.versions._requests.collect()
+                (family,) = manager.stats.versions._counters[0].collect()
                 return {"@".join(sample.labels.values()) for sample in family.samples}
 
             for name, value in zip("aabb", range(4), strict=True):
@@ -273,7 +275,7 @@ def test_only_versions_in_a_split_get_series_and_those_are_bounded(tmp_path, mon
             assert series_after_requests() == set()
             for name in "ab":
                 await manager.changes.update(name, Update(traffic={1: 50, 2: 50}))
-            assert series_after_requests() == {"a@1", "a@2", "b@1"}
+            assert series_after_requests() in ({"a@1", "a@2", f"b@{at}"} for at in (1, 2))
             await manager.changes.rollback("a", None)
             assert series_after_requests() == {"b@1", "b@2"}
 

@@ -156,7 +156,7 @@ def assert_usage_is_read_whole_while_a_writer_has_the_turn(folder):
             with folder.catalog._database.transaction():
                 for caller, model in ((A, "a/x"), (A, "a/y"), (B, "b/x")):
                     manager.ledger.add(caller, model, 1, 5, 0)
-                rows = await manager.reports.usage(A, date.min, date.max, 0, 9)
+                rows = await manager.reports.usage(UsageQuery(A), 0, 9)
             assert [(row.model, row.prompt_tokens) for row in rows] == [("a/x", 15), ("a/y", 5)]
 
     asyncio.run(run())
@@ -220,13 +220,15 @@ def test_a_tenants_slow_reports_hold_up_no_others(tmp_path, monkeypatch):
     async def run():
         async with manager_in_memory(tmp_path) as (manager, _), asyncio.timeout(20):
             with released_at_the_end() as release:
-                totals, query = manager.catalog.totals, (date.min, date.max, 0, 9)
+                totals = manager.catalog.totals
                 monkeypatch.setattr(
-                    totals, "read", lambda who, *_, **__: who is B or release.wait()
+                    totals, "read", lambda asked, *_: asked.caller is B or release.wait()
                 )
-                flood = asyncio.gather(*(manager.reports.usage(A, *query) for _ in range(16)))
+                flood = asyncio.gather(
+                    *(manager.reports.usage(UsageQuery(A), 0, 9) for _ in range(16))
+                )
                 await asyncio.sleep(0.05)
-                assert await manager.reports.usage(B, *query)
+                assert await manager.reports.usage(UsageQuery(B), 0, 9)
             await flood
 
     asyncio.run(run())

@@ -44,6 +44,7 @@ from adapter_server.http.lease_middleware import LeaseMiddleware
 from adapter_server.http.load_routes import load_router
 from adapter_server.http.metrics import ResidencyMetrics
 from adapter_server.http.picker import PickerMetrics, Scrapes
+from adapter_server.http.private_errors import keep_prompts_out_of
 from adapter_server.http.report_routes import replica_router, report_router
 from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
@@ -85,6 +86,8 @@ async def create_app(
     if has_own_address and not envs.VLLM_SERVER_DEV_MODE:
         app.include_router(engine_router(client))
     close_unlisted_routes(app)
+    if not args.enable_log_requests:
+        keep_prompts_out_of(logging.getLogger("vllm"))
     mend_stats(client, lambda: manager.residency.demand.waiting_requests)
     _add_middleware(app, running, access)
     await running.hide_abandoned()
