@@ -16,7 +16,7 @@ from adapter_commons.catalog.comparisons import (
 from adapter_server.compare.measures import Observation
 
 # The most that chance may call an equal model worse, over all measures and models.
-_FALSE_ALARMS = 0.05
+_FALSE_ALARMS = 0.025
 # Two runs of one model differ by less, since their batches differ.
 _NOISE = 1e-4
 # By line.
@@ -67,7 +67,7 @@ def differences(
     pairs = paired(old, new)
     allowed = {name: margins.of(name, list(pairs)) for name in pairs}
     tests = rivals * sum(margin is not None for margin in allowed.values())
-    tail, found = _FALSE_ALARMS / max(tests, 2), []
+    tail, found = _FALSE_ALARMS / max(tests, 1), []
     for name, rows in pairs.items():
         theirs, ours = zip(*rows.values(), strict=True)
         estimate = _rates if MEASURES[name].is_rate else _means

@@ -1,7 +1,7 @@
 // Who changed an adapter or the keys, and how.
 
 import * as api from "./api.js";
-import { find, formatTime, redraw, setText, tableRow } from "./dom.js";
+import { element, find, formatTime, redraw, setText, tableRow } from "./dom.js";
 
 const SHOWN = 30;
 
@@ -10,7 +10,7 @@ const newest = (query, signal) => api.call(`events?${new URLSearchParams({ ...qu
 export async function refreshKeyHistory(signal) {
   const { data } = await newest({ of: "keys" }, signal);
   redraw(find("#key-history"), data, (events) =>
-    events.map(({ time, actor, action, name }) => tableRow(formatTime(time), actor, `${action === "create_key" ? "created" : "revoked"} ${name}`)),
+    events.map(({ time, actor, action, name }) => element("p", {}, `${formatTime(time)}: ${actor} ${action === "create_key" ? "created" : "revoked"} ${name}`)),
   );
 }
 

@@ -69,6 +69,8 @@ function replaceInPlace(adapter) {
   const placeOf = (control) => JSON.stringify(control?.getBoundingClientRect());
   const [place, old, focused] = [placeOf(pointed), [...controls.children], document.activeElement];
   const made = adapter ? drawControls(adapter) : [];
+  // Cards that need less room keep what they had, so that fewer changes have to wait.
+  if (pointed) made.find(({ id }) => id === "versions").style.minHeight = `${find("#versions").getBoundingClientRect().height}px`;
   // The old controls stay in the page for the trial, and so keep the focus and the pointer.
   for (const part of old) part.hidden = true;
   controls.prepend(...made);

@@ -133,7 +133,7 @@ def test_a_new_secret_is_named_copied_and_gone(page, client):
     picture(page, "-revoking")
     page.keyboard.press("Enter")
     expect(line).to_contain_text("revoked")
-    expect(page.locator("#key-history tr").first).to_contain_text("revoked a-key-with")
+    expect(page.locator("#key-history p").first).to_contain_text("revoked a-key-with")
     assert page.evaluate("document.activeElement.tagName") != "BODY"
     main, notice = (page.locator(part).bounding_box() for part in ("main", "#notice"))
     assert notice["y"] >= main["y"] + main["height"]
