@@ -36,6 +36,7 @@ class VersionFigures(BaseModel):
     requests: int
     mistakes: int = Field(description="Refused for what the caller sent.")
     failures: int = Field(description="Not answered for any other reason.")
+    unfinished: int = Field(description="Given up by the caller, or cut by a pause.")
     cut_off_rate: float | None = Field(description="Of the answers, at the length limit.")
     first_token_ms: float | None = Field(description="The geometric mean.")
     per_token_ms: float | None = Field(description="The geometric mean.")

@@ -36,15 +36,14 @@ def run() -> list[str]:
         for name, (traffic, both) in _EQUAL.items():
             found = endings(_EQUAL_RUNS, traffic, new=both, old=both)
             worse, lacking = (_share(found, move) for move in (Move.WORSE, Move.TIME_OUT))
-            equal.append(
-                [name, f"{worse:.1%}", page.verdict(worse < FALSE_STOPS), f"{lacking:.1%}"]
-            )
+            is_met = worse + lacking < FALSE_STOPS
+            equal.append([name, f"{worse:.1%}", f"{lacking:.1%}", page.verdict(is_met)])
         bad = [
             [name, *(_how_soon(endings(_BAD_RUNS, each, new=new)) for each in _TRAFFIC.values())]
             for name, new in _BAD.items()
         ]
     return [
-        page.table(["New version", "Stopped as worse", "Under 5%", "Too few users"], equal),
+        page.table(["New version", "Stopped as worse", "Timed out", "Together under 5%"], equal),
         page.table(["New version", *(f"Stopped, with {name}" for name in _TRAFFIC)], bad),
     ]
 
@@ -54,6 +53,6 @@ def _share(endings: list[Ending], move: Move) -> float:
 
 
 def _how_soon(endings: list[Ending]) -> str:
-    stopped = [each.requests for each in endings if each.move is Move.WORSE]
+    stopped = [each.requests for each in endings if each.move is not Move.ADVANCE]
     after = f", after {median(stopped):.0f} requests" if stopped else ""
-    return f"{_share(endings, Move.WORSE):.0%}{after}"
+    return f"{len(stopped) / len(endings):.0%}{after}"

@@ -24,6 +24,7 @@ MEASURES = {
     "reward_accuracy": Scale("DPO reward accuracy", 1),
     "accuracy": Scale("accuracy", 1),
     "loss": Scale("loss", -1, is_rate=False),
+    "row_loss": Scale("loss, each row alike", -1, is_rate=False),
     "ndcg_at_10": Scale("nDCG@10", 1, is_rate=False),
     "mrr": Scale("reciprocal rank", 0, is_rate=False),
     "exact_match": Scale("exact match", 1),

@@ -10,6 +10,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
+from adapter_commons.catalog.plans import MAX_STEPS
 from adapter_commons.catalog.schema import SUMS, ratings, secrets, tallies, timeline, versions
 from adapter_commons.catalog.tallies import Cell, Measure, Sums, Tally, added_up
 from adapter_commons.errors import ConflictError, NotFoundError
@@ -25,6 +26,8 @@ class Window:
 
     # A tally for each group of each version.
     groups: Mapping[int, list[Tally]]
+    # The same for the splits before it that were asked for.
+    earlier: list[dict[int, list[Tally]]]
     # Of each version, in any split or none.
     feedback: Mapping[int, Sums]
 
@@ -43,9 +46,13 @@ class Figures:
         """`minute` is the present one."""
         with upgrades.changing(self._database) as db:
             _add(db, _of_kept_versions(db, counted))
-            for name, split in {(cell.name, cell.split) for cell in counted}:
-                is_older = tallies.c.split.between(1, split - 1)
-                db.execute(tallies.delete().filter_by(name=name).where(is_older))
+            for name in {cell.name for cell in counted}:
+                # Feedback may still come for any step of a rollout.
+                own = select(tallies.c.split).filter_by(name=name).distinct()
+                newest = own.order_by(tallies.c.split.desc())
+                if too_old := db.scalar(newest.offset(MAX_STEPS).limit(1)):
+                    is_too_old = tallies.c.split.between(1, too_old)
+                    db.execute(tallies.delete().filter_by(name=name).where(is_too_old))
             db.execute(timeline.delete().where(timeline.c.minute < minute - KEPT_MINUTES))
 
     def rate(self, reply: str, cells: Iterable[Cell], score: float, minute: int) -> bool:
@@ -65,19 +72,17 @@ class Figures:
             db.execute(ratings.delete().where(ratings.c.minute < minute - KEPT_MINUTES - 1440))
         return earlier is None
 
-    def window(self, name: str, split: int | None) -> Window:
-        """With None, it is the last split that has drawn a request."""
-        groups, feedback = defaultdict(list), {}
+    def window(self, name: str, splits: tuple[int, int] | None) -> Window:
+        """`splits` are the first and the last. With None, it is the last that drew a request."""
+        found: dict[int, dict[int, list[Tally]]] = defaultdict(dict)
         with upgrades.reading(self._database) as db:
-            if split is None:
-                split = db.scalar(select(func.max(tallies.c.split)).filter_by(name=name)) or 0
-            own = select(tallies).filter_by(name=name).where(tallies.c.split.in_((0, split)))
-            for row in db.execute(own).mappings():
-                if row["split"]:
-                    groups[row["version"]].append(_tally(row))
-                else:
-                    feedback[row["version"]] = _tally(row)[Measure.FEEDBACK]
-        return Window(dict(groups), feedback)
+            newest = select(func.max(tallies.c.split)).filter_by(name=name)
+            first, last = splits or [db.scalar(newest) or 1] * 2
+            is_wanted = (tallies.c.split == 0) | tallies.c.split.between(first, last)
+            for row in db.execute(select(tallies).filter_by(name=name).where(is_wanted)).mappings():
+                found[row["split"]].setdefault(row["version"], []).append(_tally(row))
+        feedback = {at: own[0][Measure.FEEDBACK] for at, own in found.pop(0, {}).items()}
+        return Window(found.pop(last, {}), list(found.values()), feedback)
 
     def over_time(self, name: str) -> tuple[int, dict[tuple[int, int], Tally]]:
         """The minutes in a period, and a tally by each period's first minute and by version."""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, field_validator
 
+MAX_STEPS = 20
 _WEEK = 7 * 24 * 3600
 _Seconds = Annotated[float, Field(ge=0, le=_WEEK)]
 _Count = Annotated[int, Field(le=10**9, strict=True)]
@@ -15,7 +16,7 @@ class Plan(BaseModel, extra="forbid", frozen=True):
     steps: tuple[Annotated[float, Field(gt=0, le=100)], ...] = Field(
         default=(5, 25, 100),
         min_length=1,
-        max_length=20,
+        max_length=MAX_STEPS,
         description="Its share at each step. A step of 100 promotes it.",
     )
     hold_seconds: _Seconds = Field(default=600, description="The least time at each share.")

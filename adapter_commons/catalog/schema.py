@@ -169,7 +169,7 @@ def _of_sums(name: str, *keys: str) -> Table:
     )
 
 
-# Of each name's last split. The row of split 0 has all the feedback on a version.
+# Of each name's last splits. The row of split 0 has all the feedback on a version.
 tallies = _of_sums("tallies", "split", "user_group")
 timeline = _of_sums("timeline", "minute")
 Index("ix_timeline_minute", timeline.c.minute)

@@ -17,9 +17,10 @@ def group_of(user: str | None) -> int:
 
 
 class Measure(StrEnum):
-    # Each of these three is 1 or 0 for a request.
+    # Each of these four is 1 or 0 for a request.
     MISTAKES = "mistakes"
     FAILURES = "failures"
+    UNFINISHED = "unfinished"
     CUT_OFF = "cut_off"
     # Logarithms of seconds, so that one very slow request does not decide.
     FIRST_TOKEN = "first_token"

@@ -11,11 +11,11 @@ from typing import Any
 
 import httpx
 
-from adapter_commons.errors import RequestError, StorageError, quote_some
+from adapter_commons.errors import RequestError, StorageError, UnavailableError, quote_some
 from adapter_server.batch.backlog import Backlog
 from adapter_server.batch.lines import Row, result_line
 from adapter_server.batch.results import Results, open_results
-from adapter_server.client.api import Connection
+from adapter_server.client.api import Connection, UnreachableError
 from adapter_server.client.commands import add_inference_key_flags, add_url_flag
 from adapter_server.client.sending import Sender, concurrency
 from adapter_server.terminal import error_console, progress_bar
@@ -94,7 +94,12 @@ def _with_own_server(
     key = f"batch-{secrets.token_hex(32)}"
 
     async def run(url: str) -> bool:
-        await asyncio.to_thread(send, url, key)
+        try:
+            await asyncio.to_thread(send, url, key)
+        except UnreachableError as error:
+            raise UnavailableError(
+                "the batch's engine has stopped; run this again to go on"
+            ) from error
         return False
 
     with loading_vllm():

@@ -92,8 +92,9 @@ class Client(Changing):
         """Takes the next step if it is due. Call it until the `rollout` is no longer running."""
         return AdapterInfo(**self._server.call("POST", _route("rollouts", name), json={"id": id}))
 
-    def stop_rollout(self, name: str) -> AdapterInfo:
-        return AdapterInfo(**self._server.call("DELETE", _route("rollouts", name)))
+    def stop_rollout(self, name: str, id: int | None = None) -> AdapterInfo:
+        route = _route("rollouts", name)
+        return AdapterInfo(**self._server.call("DELETE", route, params=given(id=id)))
 
     def export_adapter(
         self, name: str, path: str | PathLike[str], *, part: Part | None = None

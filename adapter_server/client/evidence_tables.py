@@ -27,6 +27,7 @@ _FIGURES: dict[str, Callable[[VersionFigures], str]] = {
     "requests": lambda f: str(f.requests),
     "callers' mistakes": lambda f: _share(f.mistakes, f.requests),
     "failures": lambda f: _share(f.failures, f.requests - f.mistakes),
+    "unfinished": lambda f: _share(f.unfinished, f.requests - f.mistakes - f.failures),
     "hit the length limit": lambda f: "" if f.cut_off_rate is None else f"{f.cut_off_rate:.1%}",
     "first token, ms": lambda f: "" if f.first_token_ms is None else f"{f.first_token_ms:.1f}",
     "per token, ms": lambda f: "" if f.per_token_ms is None else f"{f.per_token_ms:.1f}",

@@ -1,5 +1,6 @@
 """Sends many requests with prompts at a time, and sends again those that may go through later."""
 
+import re
 import time
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, Self, TypeVar
 import httpx
 import msgspec
 
+from adapter_commons.errors import BusyError
 from adapter_server.client.api import Connection, Json, UnreachableError
 from adapter_server.startup.flags import positive
 
@@ -22,6 +24,7 @@ _PAUSE_SECONDS = 1
 # How often a request is sent while the server is busy, and while it or an adapter is unavailable.
 _TRIES_IF_BUSY, _TRIES = 600, 4
 _OF_ONE_REQUEST = (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.INTERNAL_SERVER_ERROR)
+_SIGNS_OF_A_CUT = re.compile(rb'"abort"|"cancelled"|"type":"message"')
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -68,10 +71,10 @@ class Sender:
                     if reply.status_code == HTTPStatus.SERVICE_UNAVAILABLE:
                         if (failures := failures + 1) == _TRIES:
                             return reply
-                    elif reply.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                    elif reply.status_code != HTTPStatus.TOO_MANY_REQUESTS and not _is_cut(reply):
                         return reply
                 time.sleep(_PAUSE_SECONDS)
-            raise self._server.refusal(reply)
+            raise BusyError("the server has been busy or pausing for ten minutes; try again later")
         finally:
             self._idle.put(session)
 
@@ -119,6 +122,17 @@ class Sender:
         if reply.status_code == HTTPStatus.UNAUTHORIZED or not is_about_request:
             raise self._server.refusal(reply)
         return reply
+
+
+def _is_cut(reply: httpx.Response) -> bool:
+    """Whether a pause of the engine has ended the answer. Each API says so in its own way."""
+    if not (is_json(reply) and _SIGNS_OF_A_CUT.search(reply.content)):
+        return False
+    found = reply.json()
+    if found.get("type") == "message":
+        return found.get("stop_reason") is None
+    reasons = [choice.get("finish_reason") for choice in found.get("choices", ())]
+    return "abort" in reasons or found.get("status") == "cancelled"
 
 
 def is_json(reply: httpx.Response) -> bool:

@@ -45,7 +45,12 @@ def add_data_flags(parser: ArgumentParser, *, required: bool) -> None:
     add = parser.add_argument_group("the comparison").add_argument
     add("--data", type=Path, required=required, metavar="FILE", help="JSON lines, JSON or CSV")
     add("--max-loss-increase", type=margin, metavar="X", help="what the loss may gain (0)")
-    add("--max-drop", type=margin, metavar="X", help="what a rate may lose; 0.02 is two points (X)")
+    add(
+        "--max-drop",
+        type=margin,
+        metavar="X",
+        help="what a rate may lose; 0.02 is two points (a tenth of the loss's)",
+    )
     add("--max-length", type=count, default=1024, metavar="N", help="as in TRL; 0 cuts none (1024)")
     add(
         "--max-new-tokens",

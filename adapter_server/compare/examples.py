@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from itertools import takewhile
 from math import isfinite
 from typing import Any
 
-from adapter_commons.errors import RequestError, quote_some
+from adapter_commons.errors import RequestError, quote, quote_some
 from adapter_server.client.api import Json
 from adapter_server.compare.files import Unreadable
 
@@ -16,6 +17,16 @@ Text = str | list[Json]
 _QUERIES = ("query", "anchor", "question")
 _POSITIVE = re.compile(r"pos|positives?|answer")
 _NEGATIVE = re.compile(r"neg|negatives?|negative_\d+")
+_ANSWERS = (
+    "completion",
+    "response",
+    "output",
+    "answer",
+    "target",
+    "solution",
+    "reference",
+    "expected",
+)
 _FORMS = (
     "`messages`; `prompt` and `completion`; `chosen` and `rejected`; `text` and `label`; or "
     "`query` and `positive`"
@@ -104,7 +115,10 @@ def example_of(record: object) -> Example:
         return Answered(asked or None, chat, False, _options(row))
     if row.keys() & _QUERIES:
         return _ranked(row)
-    if "prompt" in row and not row.keys() & {"response", "output"}:
+    if "prompt" in row:
+        for name in row:
+            if get_close_matches(name.lower(), _ANSWERS, cutoff=0.8):
+                raise RequestError(f"it has {quote(name)}; name the answer `completion`")
         return Answered(_text(row, "prompt"), None, True, _options(row))
     if "text" in row:
         return Answered(None, _string(row, "text"), False)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from adapter_commons.errors import RefusalError, RequestError, UnavailableError
+from adapter_commons.errors import RefusalError, RequestError
 from adapter_server.client.api import Json
 from adapter_server.client.sending import Sender
 from adapter_server.compare.examples import Answered, Preferred, Text, shared_length
@@ -127,8 +127,7 @@ class LanguageModel:
             body |= options | ({"tool_choice": "none"} if "tools" in options else {})
             reply = self.sender.call("/v1/chat/completions", messages=prompt, **body)
             found.answer = reply["choices"][0]["message"]["content"] or ""
-        if (reason := reply["choices"][0]["finish_reason"]) == "abort":
-            raise UnavailableError("a pause of the engine has cut an answer; compare again")
+        reason = reply["choices"][0]["finish_reason"]
         found.note(did_not_stop=reason == "length", length=reply["usage"]["completion_tokens"])
 
 

@@ -14,6 +14,10 @@ class Observation:
     # Whether `--max-length` or the context has cut it.
     is_cut: bool = False
 
+    @property
+    def has_accuracy(self) -> bool:
+        return bool(self.values.keys() & {"accuracy", "preference_accuracy"})
+
     def note(self, **values: float) -> None:
         self.values |= {name: (float(value), 1) for name, value in values.items()}
 

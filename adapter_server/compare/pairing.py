@@ -19,6 +19,8 @@ from adapter_server.compare.measures import Observation
 _FALSE_ALARMS = 0.025
 # Two runs of one model differ by less, since their batches differ.
 _NOISE = 1e-4
+# Whoever allows a loss that is higher by 0.1 expects a rate to fall by about a point.
+_LOSS_PER_RATE = 10
 # By line.
 Observations = Mapping[int, Observation]
 _Value = tuple[float, int]
@@ -31,14 +33,15 @@ class Margins:
     loss: float | None = None
     rate: float | None = None
 
-    def of(self, name: str, measured: Sequence[str]) -> float | None:
+    def of(self, name: str, *, is_beside_accuracy: bool) -> float | None:
         """None if the measure decides nothing."""
-        if name != "loss":
-            margin = self.loss if self.rate is None else self.rate
-            return (margin or 0) if MEASURES[name].sign else None
-        # DPO raises the loss on the chosen answers, and a classifier's rises with its confidence.
-        is_beside_accuracy = {"accuracy", "preference_accuracy"} & set(measured)
-        return self.loss if is_beside_accuracy else self.loss or 0
+        if name in ("loss", "row_loss"):
+            # DPO raises the loss on chosen answers, and a classifier's rises with its confidence.
+            return self.loss if is_beside_accuracy else self.loss or 0
+        if name == "failed":
+            return 0
+        margin = (self.loss or 0) / _LOSS_PER_RATE if self.rate is None else self.rate
+        return margin if MEASURES[name].sign else None
 
 
 def mean(values: Sequence[_Value]) -> float:
@@ -57,6 +60,13 @@ def paired(old: Observations, new: Observations) -> dict[str, dict[int, tuple[_V
             found["failed"][line] = (bool(theirs.refusal), 1), (bool(ours.refusal), 1)
         if theirs.answer is not None and ours.answer is not None:
             found["agreement"][line] = (1, 1), (theirs.answer == ours.answer, 1)
+    sizes = [size for (_, size), _ in found["loss"].values()]
+    # A few long rows would hide what happens to all the others.
+    if 2 * sum(sizes) ** 2 < len(sizes) * sum(size**2 for size in sizes):
+        found["row_loss"] = {
+            line: ((mean([theirs]), 1), (mean([ours]), 1))
+            for line, (theirs, ours) in found["loss"].items()
+        }
     return {name: rows for name, rows in found.items() if rows}
 
 
@@ -65,7 +75,8 @@ def differences(
 ) -> tuple[list[Difference], float]:
     """Also gives the intervals' confidence. `rivals` models are compared with the incumbent."""
     pairs = paired(old, new)
-    allowed = {name: margins.of(name, list(pairs)) for name in pairs}
+    is_beside = any(old[line].has_accuracy for line in pairs.get("loss", ()))
+    allowed = {name: margins.of(name, is_beside_accuracy=is_beside) for name in pairs}
     tests = rivals * sum(margin is not None for margin in allowed.values())
     tail, found = _FALSE_ALARMS / max(tests, 1), []
     for name, rows in pairs.items():

@@ -78,10 +78,15 @@ def outcomes_of(
 ) -> tuple[list[Outcome], dict[int, str]]:
     """Also gives the reason for each row that no model has answered."""
     unanswered = {
-        line: first.refusal or "its prompt alone fills --max-length"
+        line: first.refusal or "it is empty, or has no token to score within --max-length"
         for line, first in found[0].items()
         if not any(own[line].values for own in found)
     }
+    rows = [row for own in found for row in own.values()]
+    # Where a file has plain answers too, the loss is theirs alone, and so decides.
+    if any("loss" in row.values and not row.has_accuracy for row in rows):
+        for row in filter(lambda row: row.has_accuracy, rows):
+            row.values.pop("loss", None)
     kept = [{line: own[line] for line in own if line not in unanswered} for own in found]
     if not any(each.values for each in kept[0].values()):
         line, first = next(iter(found[0].items()))
@@ -113,6 +118,11 @@ def notes_on(outcomes: Sequence[Outcome], settings: Settings) -> list[str]:
             f"{cut} of the rows are longer than {settings.max_length} tokens, and the loss leaves "
             "their ends out; --max-length and the context set that limit."
         )
+    measured = (row.values.keys() for row in first.observations.values())
+    if bare := sum(
+        "length" in own and not own & {"loss", "preference_accuracy"} for own in measured
+    ):
+        notes.append(f"{bare} of the rows have no answer to score, and count for no loss.")
     for other in outcomes[1:]:
         losses = pairing.paired(first.observations, other.observations).get("loss", {})
         if any(theirs[1] != ours[1] for theirs, ours in losses.values()):

@@ -33,6 +33,7 @@ from adapter_server.compare.commands import (
     margin,
     telling_refusals_apart,
 )
+from adapter_server.compare.files import read_file
 from adapter_server.compare.result import Result
 from adapter_server.compare.tables import show_result
 from adapter_server.replies import AdapterInfo
@@ -84,7 +85,7 @@ def _run(args: Namespace) -> None:
     name, _, pin = args.name.partition("@")
     with telling_refusals_apart():
         if args.stop:
-            return _report(api.stop_rollout(name), None, args)
+            return _report(_stopped(api, name, pin or args.version), None, args)
         if not (pin or args.version or "").isdecimal() or (pin and args.version):
             raise RequestError(f"give one version by its number, as in: rollout {quote(name)} 2")
         adapter, number = api.get_adapter(name), int(pin or args.version)
@@ -97,8 +98,8 @@ def _run(args: Namespace) -> None:
             _report(adapter, None, args, f"{rollout_state(adapter)} To start anew, give --again.")
             sys.exit(WORSE_EXIT)
         plan = _plan(args, number, last.plan if last and last.is_running else None)
-        if args.data and not (last and last.is_running):
-            compared = _compared(adapter, plan, args)
+        if args.data and not (last and last.is_running and _has_passed(adapter, number, args)):
+            compared = _compared(api, adapter, plan, args)
             # The comparison is the evidence for a promotion without a canary.
             plan = (
                 plan.model_copy(update={"allow_no_evidence": True})
@@ -121,18 +122,39 @@ def _plan(args: Namespace, number: int, running: Plan | None) -> Plan:
         raise RequestError(f"{first_complaint(error)}; correct that flag") from error
 
 
-def _compared(adapter: AdapterInfo, plan: Plan, args: Namespace) -> Result:
+def _stopped(api: Client, name: str, version: str | None) -> AdapterInfo:
+    rollout = api.get_adapter(name).rollout
+    if rollout and version not in (None, str(rollout.plan.version)):
+        raise ConflictError(
+            f"the rollout of {quote(name)} is of version {rollout.plan.version}; name that one"
+        )
+    return api.stop_rollout(name, rollout.id if rollout else None)
+
+
+def _has_passed(adapter: AdapterInfo, number: int, args: Namespace) -> bool:
+    """Whether the version has been compared with the current one on this very file."""
+    found = next(version.comparison for version in adapter.versions if version.version == number)
+    if not found or found.verdict not in (Verdict.BETTER, Verdict.TIE):
+        return False
+    now = (f"{adapter.name}@{adapter.version}", read_file(args.data.expanduser()).sha256)
+    return (found.against, found.data_sha256) == now
+
+
+def _compared(api: Client, adapter: AdapterInfo, plan: Plan, args: Namespace) -> Result:
     if not adapter.version:
         raise ConflictError(f"{quote(adapter.name)} has no current version; promote one first")
     result = compare([f"{adapter.name}@{at}" for at in (adapter.version, plan.version)], args)
     if not args.json:
         show_result(result)
     if result.verdict is Verdict.WORSE:
-        _report(adapter, result, args, "The rollout has not started.")
+        if (last := adapter.rollout) and last.is_running and last.plan.version == plan.version:
+            _report(api.stop_rollout(adapter.name, last.id), result, args)
+        else:
+            _report(adapter, result, args, "The rollout has not started.")
         sys.exit(WORSE_EXIT)
     if result.verdict is Verdict.TOO_FEW_ROWS and not plan.allow_no_evidence:
         raise RequestError(
-            f"there are too few rows to decide, and the rollout has not started; give at least "
+            f"there are too few rows to decide, and nothing was changed; give at least "
             f"{MIN_ROWS}, or --allow-no-evidence"
         )
     return result

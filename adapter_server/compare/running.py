@@ -107,6 +107,6 @@ def _observed(observers: _Observers, numbered: tuple[int, Example]) -> Observati
     try:
         return observers[type(numbered[1])](numbered[1])
     except RefusalError as error:
-        if error.status != HTTPStatus.BAD_REQUEST:
+        if error.status not in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
             raise
         return Observation(refusal=str(error))

@@ -4,7 +4,7 @@ import * as api from "./api.js";
 import { element, find, formatCount, setText, vectorFacts } from "./dom.js";
 import { showEvidence } from "./evidence.js";
 import { refreshHistory } from "./history.js";
-import "./naming.js";
+import { nameAliasButton } from "./naming.js";
 import { releaseControls, rolloutCard } from "./release.js";
 import { follow, forget, showWith, shown } from "./shown.js";
 import { notes, showUse, versionCard } from "./versions.js";
@@ -37,6 +37,7 @@ export async function refresh(signal, name) {
   const hasHistory = await refreshHistory(signal, name);
   signal.throwIfAborted();
   follow(adapter);
+  nameAliasButton();
   if (adapter) {
     showUse(adapter, reply.headers.get("X-Adapter-Replica"));
     showEvidence(adapter, timeline);

@@ -32,5 +32,10 @@ handle(labelForm, (number) => {
 });
 
 // Requests follow an alias that is moved, so the button says so.
-aliasForm.oninput = () => setText(find("button", aliasForm), Object.hasOwn(shown.aliases, aliasForm.elements.aliases.value.trim()) ? "Move alias" : "Set alias");
+export function nameAliasButton() {
+  const exists = Object.hasOwn(shown?.aliases ?? {}, aliasForm.elements.aliases.value.trim());
+  setText(find("button", aliasForm), exists ? "Move alias" : "Set alias");
+}
+
+aliasForm.oninput = nameAliasButton;
 aliasForm.onreset = () => setText(find("button", aliasForm), "Set alias");

@@ -57,6 +57,9 @@ export function rolloutCard({ rollout }) {
     const { rollout: after } = await send("DELETE", `?id=${id}`, undefined, { kind: "rollouts", etag: null });
     return after.state === "stopped" ? `The rollout is stopped, and version ${incumbent} has all the traffic.` : `The rollout had ended already: ${after.reason}.`;
   };
+  const stopper = button("Stop rollout", stop, { className: "danger changes" });
+  // The button of a later rollout inherits neither the focus nor the place under the pointer.
+  stopper.dataset.name = `Stop rollout ${id}`;
   const steps = plan.steps.map((share, at) => element("span", { className: `tag ${isRunning && at === step ? "current" : ""}`, ariaCurrent: at === step ? "step" : null }, `${share}%`));
   const end = ENDS[state] ?? `has given all traffic back to version ${incumbent}`;
   return element(
@@ -66,7 +69,7 @@ export function rolloutCard({ rollout }) {
       "div",
       { className: "bar" },
       element("h3", { className: "fill check" }, `${isRunning ? "Rollout" : "Last rollout"} of version ${plan.version}, by ${startedBy}`),
-      ...(isRunning ? [button("Stop rollout", stop, { className: "danger changes" })] : []),
+      ...(isRunning ? [stopper] : []),
     ),
     isRunning
       ? element("div", { className: "bar" }, ...steps, `Version ${plan.version} has had ${plan.steps[step]}% since ${formatTime(changedAt)}.`)

@@ -82,7 +82,7 @@ class Trace:
             "reply_id": request.reply_id[-_LONGEST_VALUE:],
             "route": self._route,
             "status": self.status,
-            "outcome": request.fault.name.lower() if request.fault else _outcome(request),
+            "outcome": _outcome(request),
             "tenant": caller.prefix if caller else "",
             "key": caller.name if caller else "",
             "model": request.model[:_LONGEST_VALUE],
@@ -99,7 +99,9 @@ class Trace:
 
 
 def _outcome(request: FinishedRequest) -> str:
-    return "cut_off" if request.is_cut_off else "ok"
+    if request.fault:
+        return request.fault.name.lower()
+    return "unfinished" if request.is_unfinished else "cut_off" if request.is_cut_off else "ok"
 
 
 def _written(value: object) -> str:

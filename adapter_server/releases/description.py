@@ -162,6 +162,7 @@ class Descriptions:
     def _describe_version(self, version: Version, caller: Caller) -> VersionInfo:
         # Any other source is a place on the server, or in its buckets.
         is_visible = not caller.key or version.source in ("upload", "merge", "compose")
+        compared = version.comparison
         return VersionInfo(
             version=version.number,
             kind=version.adapter.kind,
@@ -176,8 +177,11 @@ class Descriptions:
             use=self.stats.versions.of(version),
             warnings=self._warnings(version),
             error=self._problem(version, caller),
-            comparison=version.comparison,
+            comparison=compared if compared and self._sees(caller, compared.against) else None,
         )
+
+    def _sees(self, caller: Caller, model: str) -> bool:
+        return model in self.checker.base.served_names or all(map(caller.sees, model.split("+")))
 
 
 def describe_removal(model: str, dropped: Iterable[Version]) -> Removal:

@@ -12,7 +12,7 @@ from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.tallies import Measure, Sums, Tally, added_up
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
-from adapter_server.releases.evidence import Finding, judge
+from adapter_server.releases.evidence import Finding, Step, judge
 from adapter_server.replies import AdapterInfo, Period, Scores, Timeline, VersionFigures
 from adapter_server.serving.canaries import Canaries
 
@@ -31,8 +31,9 @@ class FleetFigures:
     async def window(self, entry: Entry, reader: str) -> Window:
         """Of the name's split, or else of its last one. Each `reader` has one read at a time."""
         await self._canaries.write()
-        split = entry.release.split if entry.release.traffic else None
-        return await self._threads.run(reader, partial(self._figures.window, entry.name, split))
+        split, rollout = entry.release.split, entry.release.running_rollout
+        splits = (rollout.id if rollout else split, split) if entry.release.traffic else None
+        return await self._threads.run(reader, partial(self._figures.window, entry.name, splits))
 
     async def add_to(self, info: AdapterInfo, entry: Entry, caller: Caller) -> None:
         """The description stays as it is unless the catalog answers soon."""
@@ -60,8 +61,11 @@ def finding_on(entry: Entry, window: Window) -> Finding | None:
     """None unless the name has a running rollout."""
     if not (rollout := entry.release.running_rollout):
         return None
-    old, new = (window.groups.get(at, ()) for at in (rollout.incumbent, rollout.plan.version))
-    return judge(rollout, old, new, time.time())
+    numbers = (rollout.incumbent, rollout.plan.version)
+    *earlier, present = (
+        Step(*(groups.get(at, ()) for at in numbers)) for groups in (*window.earlier, window.groups)
+    )
+    return judge(rollout, present, time.time(), earlier)
 
 
 def _described(tally: Tally) -> VersionFigures:
@@ -70,6 +74,7 @@ def _described(tally: Tally) -> VersionFigures:
         requests=round(tally[Measure.MISTAKES].size),
         mistakes=round(tally[Measure.MISTAKES].total),
         failures=round(tally[Measure.FAILURES].total),
+        unfinished=round(tally[Measure.UNFINISHED].total),
         cut_off_rate=tally[Measure.CUT_OFF].mean,
         first_token_ms=None if first is None else round(1000 * exp(first), 2),
         per_token_ms=None if later is None else round(1000 * exp(later), 2),

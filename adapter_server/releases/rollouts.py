@@ -13,7 +13,7 @@ from adapter_commons.catalog import rollouts
 from adapter_commons.catalog.plans import Plan, Rollout, Stage
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import Author
-from adapter_commons.errors import ConflictError, RefusalError, quote
+from adapter_commons.errors import ConflictError, quote
 from adapter_commons.identity.callers import SERVER
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.log import Incidents
@@ -64,7 +64,7 @@ class Rollouts:
                 try:
                     if entry := self._registry.entries.get(name):
                         await self._guarded(entry, SERVER.name)
-                except RefusalError as error:
+                except Exception as error:
                     self._incidents.report(f"Rollouts cannot be judged just now: {error}")
 
     async def _guarded(self, entry: Entry, reader: str) -> tuple[Entry, Move]:

@@ -33,9 +33,14 @@ def tally_of(request: FinishedRequest) -> Tally:
     if request.fault is not Fault.MISTAKE:
         found[Measure.FAILURES] = request.fault is Fault.FAILURE
     if not request.fault:
+        found[Measure.UNFINISHED] = request.is_unfinished
         found[Measure.CUT_OFF] = request.is_cut_off
+        # The version with the smaller share would wait for a slot more often, only for that reason.
         for measure, seconds in (
-            (Measure.FIRST_TOKEN, request.first_token_seconds),
+            (
+                Measure.FIRST_TOKEN,
+                [(run.first_token_s or 0) - run.waited_s for run in request.runs],
+            ),
             (Measure.PER_TOKEN, [run.per_token_s or 0 for run in request.runs]),
         ):
             logs = [log(each) for each in seconds if each > 0]
@@ -53,8 +58,9 @@ class Canaries:
         self._incidents = Incidents(logger)
 
     def count(self, request: FinishedRequest) -> None:
-        # Counting tokens, or a client that leaves before its turn, says nothing of a version.
-        for version in request.versions if request.runs or request.fault else ():
+        # Counting tokens says nothing of a version.
+        is_telling = request.runs or request.fault or request.is_unfinished
+        for version in request.versions if is_telling else ():
             if (cell := cell_of(version, request.draw, request.arrived_at)).split:
                 self._unwritten[cell] = added_up(self._unwritten.get(cell, {}), tally_of(request))
 

@@ -196,6 +196,9 @@ class Lease:
         except BusyError:
             self.account.fail(Fault.FAILURE)
             raise
+        except asyncio.CancelledError:
+            longest.was_given_up = True
+            raise
         finally:
             if (took := time.monotonic() - started) > longest.slot_s + longest.load_s:
                 longest.slot_s, longest.load_s = took - own.load_s, own.load_s

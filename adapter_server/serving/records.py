@@ -22,6 +22,10 @@ class Run:
     generate_s: float = 0
     # Whether an answer has hit the length limit. None if no text was generated to its end.
     is_cut_off: bool | None = None
+    # False if the client has left, or a pause has cut it.
+    has_ended: bool = True
+    # How much of `first_token_s` it has waited for its adapters.
+    waited_s: float = 0
 
 
 class Fault(IntEnum):
@@ -59,6 +63,8 @@ class Waits:
     load_s: float = 0
     # For its tokenizer, which comes before the other two.
     tokenizer_s: float = 0
+    # Whether the client has left before they were ready.
+    was_given_up: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +92,10 @@ class FinishedRequest:
     @property
     def first_token_seconds(self) -> list[float]:
         return [run.first_token_s for run in self.runs if run.first_token_s]
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.waits.was_given_up or not all(run.has_ended for run in self.runs)
 
     @property
     def is_cut_off(self) -> bool | None:

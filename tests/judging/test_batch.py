@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import pytest
@@ -105,6 +106,31 @@ def test_it_loads_each_adapter_once_and_resumes_after_a_kill(
     assert sum(server.show(name)["use"]["requests"] for name in names) <= 305
     order = re.findall(rf" adapter=({'|'.join(names)}) ", server.log)
     assert [name for name, _ in groupby(order)] == sorted(names)
+
+
+def test_an_answer_that_a_pause_has_cut_is_asked_for_again(
+    server, cli, versions, data, llama_zoo, tmp_path
+):
+    name, out = versions(llama_zoo.prompts["short"]), tmp_path / "out.jsonl"
+    long = {"model": name, "temperature": 0, "ignore_eos": True}
+    chat = [{"role": "user", "content": "a"}]
+    rows = [
+        row(0, max_tokens=300, **long),
+        row(1, "/v1/responses", input="a", max_output_tokens=300, **long),
+        row(2, "/v1/messages", model=name, messages=chat, max_tokens=300, temperature=0),
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        with server.paused():
+            running = pool.submit(cli, "run-batch", "-i", data(rows), "-o", out)
+            wait_until(lambda: server.show(name)["use"]["active"] == 3)
+            server.post("/resume"), server.post("/pause?mode=abort&clear_cache=false")
+        assert running.result().code == 0
+    completion, response, message = (each["response"]["body"] for each in results(out))
+    assert (completion["usage"]["completion_tokens"], response["usage"]["output_tokens"]) == (
+        300,
+        300,
+    )
+    assert message["stop_reason"] and server.show(name)["use"]["requests"] > 3
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from adapter_server import Client
 from tests.judging.conftest import API_KEY, LESSONS
 from tests.support.classifiers import Classifiers
 from tests.support.embedders import PROMPTS, Embedders
@@ -89,9 +90,33 @@ def test_few_rows_decide_nothing_and_bad_ones_are_named(cli, versions, data, goo
     assert (ran.code, "is for a classifier" in ran.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
+        {"prompt": "a", "completion": "zq" * 250},
+        {"prompt": "a", "completion": "b" * 2**21},
+    ],
+    ids=["a preference", "a long row", "a row over the limit"],
+)
+def test_one_odd_row_does_not_hide_a_worse_loss(cli, versions, data, good, llama_zoo, odd):
+    name = versions(good, llama_zoo.loras["qv"])
+    flags = ("--data", data([*LESSONS, odd]), "--max-new-tokens", 0)
+    assert cli("compare", name, f"{name}@2", *flags).code == 1
+
+
+def test_a_tenant_sees_no_comparison_with_a_stranger(server, cli, client, versions, data, good):
+    own, other = (versions(good, name=name) for name in ("mine/bot", "theirs/bot"))
+    tenant = Client(server.url, client.create_key("mine", "mine/").key)
+    for incumbent, is_shown in (("base", True), (other, False)):
+        cli("compare", incumbent, own, "--data", data(LESSONS), "--max-new-tokens", 0)
+        assert bool(tenant.get_adapter(own).versions[0].comparison) == is_shown
+
+
 def test_a_version_that_overflows_is_worse(cli, versions, data, good, hostile):
     name = versions(good, hostile["diverged"])
-    ran = cli("compare", name, f"{name}@2", "--data", data(LESSONS), "--json")
+    flags = ("--data", data(LESSONS), "--json", "--max-loss-increase", 99)
+    ran = cli("compare", name, f"{name}@2", *flags)
     new = ran.json["models"][1]
     assert (ran.code, verdicts(new), len(new["refused"])) == (1, {"failed": "worse"}, 12)
 

@@ -193,6 +193,14 @@ def test_aliases_and_labels_by_keyboard_and_a_removed_names_history(page, client
     expect(actions).to_have_text(["remove", *["update"] * 4, "stage", "add"])
 
 
+def test_the_button_says_that_an_alias_which_is_new_meanwhile_will_move(page, client, name):
+    open_adapter(page, name)
+    page.get_by_label("Alias", exact=True).fill("prod")
+    client.update_adapter(name, aliases={"prod": 1})
+    button(page, "Show the change").click()
+    expect(button(page, "Move alias")).to_be_visible()
+
+
 def test_a_staged_version_shows_its_own_warning(page, client, name, llama_zoo, tmp_path):
     folder = shutil.copytree(llama_zoo.prompts["short"], tmp_path / "warned")
     (folder / "non_lora_trainables.bin").write_bytes(b"weights")

@@ -7,6 +7,7 @@ import pytest
 from adapter_server import Client, RefusalError
 from tests.support.classifiers import Classifiers
 from tests.support.saved import lora
+from tests.support.server import wait_until
 
 CHAT = [{"role": "user", "content": "a"}]
 BODIES = {
@@ -95,8 +96,18 @@ def test_a_splits_figures_have_one_window_and_only_the_requests_that_it_drew(ser
     ask(f"{split}@1"), server.post("/tokenize", model=split, prompt="a")
     old, new = (version.figures for version in client.get_adapter(split).versions)
     assert (old.requests, new.requests, new.mistakes, new.failures) == (0, 5, 1, 0)
+    assert new.unfinished == 0
     assert (new.cut_off_rate, new.first_token_ms > 0, new.per_token_ms > 0) == (0.75, True, True)
     assert sum(period.requests for period in client.list_figures(split).data) == 36
     label = f'{{adapter="{split}",version="2"}}'
     assert server.metric(f"adapter_server_version_failures_total{label}") == 0
     assert server.metric(f"adapter_server_version_errors_total{label}") == 1
+
+
+def test_an_answer_that_its_caller_gives_up_is_unfinished(server, client, split):
+    with server.paused():
+        with server.stream(split, "a"):
+            pass
+        wait_until(lambda: not client.get_adapter(split).use.active)
+    wait_until(lambda: sum(v.figures.unfinished for v in client.get_adapter(split).versions) == 1)
+    assert "outcome=unfinished" in server.log.rpartition(f"model={split}")[0][-200:]

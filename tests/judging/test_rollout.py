@@ -125,3 +125,14 @@ def test_someone_elses_change_stands(server, client, versions, prompts, llama_zo
         assert process.wait() == 1
     found = client.get_adapter(name)
     assert (found.version, found.traffic) == (3, {})
+
+
+def test_a_running_rollout_is_compared_when_asked_and_stopped_only_by_its_version(
+    cli, client, versions, data, good, llama_zoo
+):
+    name = versions(good, llama_zoo.loras["qv"])
+    client.start_rollout(name, 2)
+    assert cli("rollout", name, 3, "--stop").code == 2
+    assert client.get_adapter(name).rollout.is_running
+    assert cli("rollout", name, 2, "--data", data(LESSONS), *QUICK).code == 1
+    assert client.get_adapter(name).traffic == {}

@@ -6,7 +6,7 @@ import numpy as np
 
 from adapter_commons.catalog.plans import Plan, Rollout
 from adapter_commons.catalog.tallies import GROUPS, Measure, Sums
-from adapter_server.releases.evidence import Move, judge
+from adapter_server.releases.evidence import Move, Step, judge
 
 LOOK_SECONDS = 2
 PLAN = Plan(version=2, hold_seconds=120, max_wait_seconds=600)
@@ -51,7 +51,7 @@ def simulate(seed, traffic, new, old=None, plan=PLAN):
                 own = (point < share / 100) == side
                 _add(sums[side], draw, group[own], habit[own], behaviour, traffic.rated)
                 had += side * int(own.sum())
-            move = judge(rollout, *map(_tallies, sums), now).move
+            move = judge(rollout, Step(*map(_tallies, sums)), now).move
             if move is Move.ADVANCE:
                 break
             if move is not Move.WAIT:
@@ -85,6 +85,7 @@ def _add(sums, draw, group, habit, behaviour, rated):
     observed = {
         Measure.MISTAKES: (mistake | True, mistake),
         Measure.FAILURES: (~mistake, failure),
+        Measure.UNFINISHED: (served, chance(0.01 * np.exp(habit - 0.5))),
         Measure.FIRST_TOKEN: (served, slower - 2 + 0.6 * habit + draw.normal(0, 0.5, len(group))),
         Measure.PER_TOKEN: (served, slower - 4 + 0.1 * habit + draw.normal(0, 0.3, len(group))),
         Measure.FEEDBACK: (served & chance(rated), chance(behaviour.liked + 0.1 * habit)),

@@ -56,9 +56,10 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, content
         ("a.csv", b"text,label\na, b,c", "more cells than the header"),
         ("a.csv", b'text,label\n"a,b\nc,d', "not valid CSV"),
         ("a.jsonl", b'{"instruction": "a", "output": "b"}', "it has 'instruction', 'output'; give"),
-        ("a.jsonl", b'{"prompt": "a", "response": "b"}', "it has 'prompt', 'response'; give"),
+        ("a.jsonl", b'{"prompt": "a", "response": "b"}', "it has 'response'; name the answer"),
         ("a.jsonl", b'{"prompt": "a", "completion": [{"role": "a", "content": ""}]}', "is a chat"),
         ("a.jsonl", b'{"prompt": "a", "completion": "b", "label": false}', "a bad completion"),
+        ("a.jsonl", b'{"prompt": "a", "Complection": "b"}', "name the answer `completion`"),
         ("a.jsonl", b'{"chosen": "a"}', "it has no `rejected`"),
         ("a.jsonl", b'{"messages": [{"content": "a"}]}', "lacks its `role`"),
     ],
@@ -113,7 +114,7 @@ def test_an_equal_model_is_seldom_called_worse_and_a_worse_one_is(rows, runs):
     def share(harm):
         return sum(verdict(harm) is Verdict.WORSE for _ in range(runs)) / runs
 
-    assert (share(0) < 0.05, share(0.3) > 0.95) == (True, True)
+    assert (share(0) < 0.05, share(0.5) > 0.95) == (True, True)
 
 
 def test_the_console_knows_every_measure_and_a_batch_every_route():

@@ -12,7 +12,8 @@ from adapter_commons.errors import ConflictError, NotFoundError
 from adapter_commons.identity.callers import ADMIN
 from adapter_server.releases.changes import Adding
 from adapter_server.releases.evidence import FALSE_STOPS, Move
-from adapter_server.serving.records import Fault, Run
+from adapter_server.serving.canaries import tally_of
+from adapter_server.serving.records import Account, Fault, Run
 from tests.support.memory_workers import manager_in_memory
 from tests.support.simulated_rollouts import PLAN, Behaviour, Traffic, simulate
 from tests.unit.test_store import canonical
@@ -29,11 +30,14 @@ async def with_versions(manager, count=2):
 
 
 def serve(manager, users, faults=None):
-    """`faults` has the fault of each version that has one."""
+    """`faults` is by version. Gives each reply's version, by its id."""
+    replies = {}
     for user in users:
         with manager.leasing.lease("a", user=user) as lease, manager.leasing.counting(lease):
             lease.account.runs.append(partial(Run, 1, 1, 0.1))
             lease.account.fail((faults or {}).get(lease.versions[0].number, Fault.NONE))
+            replies[manager.ratings.reply_id("cmpl-a", lease)] = lease.versions[0].number
+    return replies
 
 
 async def check_the_whole_fleet_is_judged(one, other):
@@ -98,7 +102,11 @@ def test_only_a_change_that_moves_the_traffic_ends_a_rollout(tmp_path, change, s
     assert (release.rollout.state, len(release.traffic)) == (state, traffic)
 
 
-def test_one_user_neither_stops_nor_advances_a_rollout(tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(Fault.NONE, "more users on version 2"), (Fault.FAILURE, "fewer failures")],
+)
+def test_one_user_neither_stops_nor_advances_a_rollout(tmp_path, fault, reason):
     async def run():
         async with manager_in_memory(tmp_path) as (manager, _):
             await with_versions(manager)
@@ -110,12 +118,34 @@ def test_one_user_neither_stops_nor_advances_a_rollout(tmp_path):
             unlucky = next(user for user in drawn if drawn[user] == 2)
             serve(manager, [user for user in drawn if drawn[user] == 1])
             serve(manager, [unlucky] * 50)
-            serve(manager, [unlucky] * 50, {2: Fault.FAILURE})
+            serve(manager, [unlucky] * 50, {2: fault})
             entry = await manager.rollouts.advance("a", id, AUTHOR)
             return await manager.descriptions.with_figures(entry, ADMIN)
 
     found = asyncio.run(run())
-    assert (found.traffic, found.waiting_for) == ({1: 50, 2: 50}, "more users on version 2")
+    assert (found.traffic, found.rollout.step) == ({1: 50, 2: 50}, 0)
+    assert found.waiting_for.startswith(reason)
+
+
+def test_feedback_on_an_earlier_step_is_judged(tmp_path):
+    async def run():
+        async with manager_in_memory(tmp_path) as (manager, _):
+            await with_versions(manager)
+            id = (await manager.rollouts.start("a", AT_ONCE, AUTHOR)).release.rollout.id
+            replies = serve(manager, map(str, range(60)))
+            assert (await manager.rollouts.advance("a", id, AUTHOR)).release.rollout.step == 1
+            serve(manager, map(str, range(60)))
+            for reply, number in replies.items():
+                await manager.ratings.rate(reply, number == 1, ADMIN)
+            return (await manager.rollouts.advance("a", id, AUTHOR)).release.rollout
+
+    assert "gets worse feedback" in asyncio.run(run()).reason
+
+
+def test_a_wait_for_a_slot_is_not_the_versions_and_a_caller_who_left_got_no_answer():
+    run = Run(1, 1, first_token_s=3, waited_s=2, has_ended=False)
+    tally = tally_of(Account(runs=[lambda: run]).close())
+    assert (tally[Measure.FIRST_TOKEN], tally[Measure.UNFINISHED]) == (Sums.of(0), Sums.of(1))
 
 
 def test_figures_and_ratings_are_dropped_after_a_week(tmp_path):

@@ -19,7 +19,8 @@ from sqlalchemy import (
 revision = "014"
 down_revision = "013"
 
-_MEASURES = ("mistakes", "failures", "cut_off", "first_token", "per_token", "feedback")
+_MEASURES: tuple[str, ...] = ("mistakes", "failures", "unfinished", "cut_off")
+_MEASURES += ("first_token", "per_token", "feedback")
 _names = table("names", column("name"), column("edition"), column("release", JSON))
 
 

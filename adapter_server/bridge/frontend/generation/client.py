@@ -227,8 +227,8 @@ class AdapterEngineClient:
                     if first_row:
                         ids = prompt["prompt_token_ids"]
                         output = with_nulls(output, ids, scored, own.renderer.tokenizer)
-                    if not (reads or meter.is_search):
-                        meter.note_ends(output)
+                    if not meter.is_search:
+                        meter.note_ends(output, has_text=not reads)
                     if selection.virtual_tokens:
                         output = without_placeholders(output, selection.virtual_tokens)
                     yield output

@@ -49,9 +49,10 @@ class Meter:
         self._first_token_s: float | None = None
         self._per_token_s: float | None = None
         self._is_cut_off: bool | None = None
+        self._has_finished = self._was_aborted = False
         # Of the piece that has taken longest.
         self._times = (0.0, 0.0)
-        self._held_back_s = 0.0
+        self._held_back_s = self._waited_s = 0.0
         account.runs.append(self._run)
 
     @contextmanager
@@ -68,10 +69,11 @@ class Meter:
             self._ended_tokens += piece.tokens()
             self._time(piece)
 
-    def note_ends(self, output: RequestOutput) -> None:
-        """Of a reply with text."""
+    def note_ends(self, output: RequestOutput, *, has_text: bool = True) -> None:
+        self._has_finished = output.finished
         for choice in output.outputs:
-            if choice.finish_reason in ("stop", "length"):
+            self._was_aborted |= choice.finish_reason == "abort"
+            if has_text and choice.finish_reason in ("stop", "length"):
                 self._is_cut_off = self._is_cut_off or choice.finish_reason == "length"
 
     def _time(self, piece: Piece) -> None:
@@ -79,7 +81,8 @@ class Meter:
             return
         self._has_run, self._times = True, max(self._times, piece.times(), key=sum)
         if (stats := piece.sequences[0].stats) and (made := stats.num_generation_tokens):
-            self._first_token_s = self._first_token_s or stats.first_token_latency
+            if self._first_token_s is None:
+                self._first_token_s, self._waited_s = stats.first_token_latency, piece.waited_s
             if made > 1:
                 self._per_token_s = (stats.last_token_ts - stats.first_token_ts) / (made - 1)
 
@@ -92,7 +95,8 @@ class Meter:
         tokens = made if self.reply_tokens is None else self.reply_tokens
         latencies, (queued, ran) = (self._first_token_s, self._per_token_s), self._times
         times = (self._held_back_s + queued, ran)
-        return Run(self._prompt_tokens, tokens, *latencies, *times, self._is_cut_off)
+        ends = (self._is_cut_off, self._has_finished and not self._was_aborted)
+        return Run(self._prompt_tokens, tokens, *latencies, *times, *ends, self._waited_s)
 
 
 class _StatsOfWaiter(RequestStateStats):
