@@ -1,6 +1,7 @@
 """The `adapter-server` command. It imports torch and vLLM only when a subcommand needs them."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,9 @@ _ENGINE_FLAGS = (
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    # Tables show models' answers, which a terminal's encoding may lack.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             _run(arguments)
