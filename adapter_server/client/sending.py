@@ -116,6 +116,8 @@ class Sender:
     def _answer(self, session: httpx.Client, path: str, body: bytes) -> httpx.Response:
         with self._server.reaching():
             reply = session.post(path, content=body, headers=_JSON)
+        # httpx leaves a cycle, in which buffers would fragment the heap until a collection.
+        reply.stream = httpx.ByteStream(b"")
         # Any other page is a proxy's, or another program's.
         is_about_request = is_json(reply) or reply.status_code in _OF_ONE_REQUEST
         is_about_request |= reply.is_success and "X-Request-Id" in reply.headers

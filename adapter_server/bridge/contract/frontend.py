@@ -46,6 +46,11 @@ RESPONSES_STREAM = Patch(
     f"{_RESPONSES}.responses_stream_generator(request, sampling_params, result_generator, ...)",
     "After a refusal it drops the connection. It also drops the logprobs of tokens without text.",
 )
+WHOLE_RESPONSE = Patch(
+    f"{_RESPONSES}.responses_full_generator(request, sampling_params, result_generator, context, "
+    "...)",
+    "It calls an answer that a pause has cut completed.",
+)
 MESSAGES_STREAM = Patch(
     "entrypoints.anthropic.serving:AnthropicServingMessages.message_stream_converter(generator)",
     "After a refusal it reports that it cannot parse its own error.",
@@ -119,7 +124,7 @@ CHOOSE_PARSER = Patch("parser.parser_manager:ParserManager.get_parser(..., token
 THINKING_TOKENS = Patch("config.reasoning:ReasoningConfig.initialize_token_ids", _NO_TOKENS)
 DEFAULT_TEMPLATE = Use(_ONLINE, "preprocess_chat(..., default_template)", until="0.35")
 USES = (
-    Use("entrypoints.openai.responses.context:SimpleContext", "last_output"),
+    Use("entrypoints.openai.responses.context:SimpleContext", "last_output final_output"),
     Use(_HF, "__init__(config, tokenizer) tokenizer model_config _executor"),
     Use(_HF, "mm_request_policy fingerprint_settings", since="0.36"),
     Use("v1.engine.input_processor:InputProcessor", "generation_config_fields renderer"),

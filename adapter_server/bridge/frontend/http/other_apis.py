@@ -1,7 +1,7 @@
 """Mends the routes of the Responses and Messages APIs.
 
 A stream that is refused midway ends with an error event that says why, and one with logprobs
-has those of every token.
+has those of every token. A response that was aborted says so.
 """
 
 import json
@@ -25,6 +25,7 @@ def mend_other_apis(state: Any) -> None:
     patches.EARLIER_REPLY.around(utils)(_with_all_parts)
     if responses := state.openai_serving_responses:
         patches.RESPONSES_STREAM.around(responses)(_responses_events)
+        patches.WHOLE_RESPONSE.around(responses)(_with_true_status)
     if messages := state.anthropic_serving_messages:
         patches.MESSAGES_STREAM.around(messages)(_messages_events)
 
@@ -37,6 +38,16 @@ def _with_all_parts(convert: Any, item: Any, *args: Any, **kwargs: Any) -> Any:
         if all(isinstance(text, str) for text in texts):
             item = {**given, "content": "".join(map(str, texts))}
     return convert(item, *args, **kwargs)
+
+
+async def _with_true_status(
+    plain: Any, request: Any, params: Any, contexts: Any, context: Any, *args: Any, **kwargs: Any
+) -> Any:
+    response = await plain(request, params, contexts, context, *args, **kwargs)
+    end = final.outputs[0] if (final := getattr(context, "final_output", None)) else context
+    if getattr(end, "finish_reason", None) == "abort" and hasattr(response, "status"):
+        response.status = "cancelled"
+    return response
 
 
 async def _responses_events(
