@@ -28,6 +28,8 @@ export function confirming(button, question, work) {
   button.onclick = ({ detail }) => {
     if (button.textContent === label) setText(button, question);
     else if (detail < 2) work();
+    // The question is longer, and only a pointer minds that the page moves.
+    if (!detail) button.scrollIntoView({ block: "nearest" });
   };
   return button;
 }

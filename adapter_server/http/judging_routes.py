@@ -45,23 +45,23 @@ def evidence_router(changes: Changes, ratings: Ratings, descriptions: Descriptio
 
 
 def rollout_router(rollouts: Rollouts, descriptions: Descriptions) -> APIRouter:
-    router, path = own_router("Rollouts"), "/rollouts/{name:path}"
+    router = own_router("Rollouts")
 
-    @router.put(path, openapi_extra=documented(Plan))
+    @router.put("/rollouts/{name:path}", openapi_extra=documented(Plan))
     async def start_rollout(name: str, request: Request, response: Response) -> AdapterInfo:
         """Give a version its first share, or go on with its running rollout under this plan."""
         author, plan = author_of(request, name), await parsed(request, Plan)
         entry = await rollouts.start(_whole(name), plan, author)
         return tagged(response, await descriptions.with_figures(entry, author.caller))
 
-    @router.post(path, openapi_extra=documented(AdvanceBody))
+    @router.post("/rollouts/{name:path}", openapi_extra=documented(AdvanceBody))
     async def advance_rollout(name: str, request: Request, response: Response) -> AdapterInfo:
         """Take the next step, if the hold is over and the evidence allows it."""
         author, body = author_of(request, name), await parsed(request, AdvanceBody)
         entry = await rollouts.advance(_whole(name), body.id, author)
         return tagged(response, await descriptions.with_figures(entry, author.caller))
 
-    @router.delete(path)
+    @router.delete("/rollouts/{name:path}")
     async def stop_rollout(
         name: str,
         request: Request,

@@ -6,6 +6,7 @@ log keeps the exception's type and its traceback.
 
 import logging
 import traceback
+from collections.abc import Iterator
 
 from adapter_server.http.context import current_context
 
@@ -21,9 +22,16 @@ def _without_messages(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
         record.args = tuple(_named(a) if isinstance(a, BaseException) else a for a in record.args)
     if record.exc_info and (error := record.exc_info[1]):
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        record.exc_info, record.exc_text = None, f"{frames}{_named(error)}"
+        record.exc_info, record.exc_text = None, "\nIt was caused by:\n".join(_with_causes(error))
     return True
+
+
+def _with_causes(error: BaseException | None) -> Iterator[str]:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield "".join(traceback.format_tb(error.__traceback__)) + _named(error)
+        error = error.__cause__
 
 
 def _named(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from vllm.outputs import RequestOutput
@@ -114,6 +114,12 @@ class _StatsOfWaiter(RequestStateStats):
     def queued_ts(self, moment: float) -> None:
         self._queued_ts = moment
 
+    def __copy__(self) -> Any:
+        """A usual copy would move the moment a second time."""
+        return RequestStateStats(
+            **{name: getattr(self, name) for name in self.__dataclass_fields__}
+        )
+
 
 _search: ContextVar[Meter | None] = ContextVar("search", default=None)
 
@@ -128,7 +134,7 @@ def meter_sequences(engine: Any) -> None:
         piece.sequences.append(sequence)
         piece.submitted = piece.submitted or time.monotonic()
         if piece.waited_s and sequence.stats:
-            stats = _StatsOfWaiter(**vars(sequence.stats))
+            stats = _StatsOfWaiter(**asdict(sequence.stats))
             stats.waited_s = piece.waited_s
             patches.SEQUENCE_STATS.set(sequence, stats)
 
