@@ -70,3 +70,12 @@ def hostile(tiny_llama, tmp_path_factory):
 def parts_zoo(tiny_llama, tmp_path_factory):
     """With added tokens, heads and scales."""
     return saved_zoo(tiny_llama, tmp_path_factory.mktemp("parts"), every=False)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # Only the console's tests need Playwright.
+    from tests.support.browser import chromium
+
+    with chromium() as browser:
+        yield browser

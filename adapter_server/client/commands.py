@@ -190,11 +190,17 @@ def _add(api: Client, args: Namespace) -> AdapterInfo:
     )
 
 
-def _promote(api: Client, args: Namespace) -> AdapterInfo:
+def named_version(command: str, args: Namespace) -> tuple[str, int]:
+    """From the arguments NAME N, or NAME@N."""
     name, _, pin = args.name.partition("@")
     if not (pin or args.version or "").isdecimal() or (pin and args.version):
-        raise RequestError(f"give one version by its number, as in: promote {quote(name)} 2")
-    return api.update_adapter(name, current=int(pin or args.version), if_match=args.if_match)
+        raise RequestError(f"give one version by its number, as in: {command} {quote(name)} 2")
+    return name, int(pin or args.version)
+
+
+def _promote(api: Client, args: Namespace) -> AdapterInfo:
+    name, number = named_version("promote", args)
+    return api.update_adapter(name, current=number, if_match=args.if_match)
 
 
 def _update(field: str, api: Client, args: Namespace) -> AdapterInfo:

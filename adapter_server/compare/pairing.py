@@ -99,17 +99,16 @@ def overall(verdicts: Sequence[Verdict | None]) -> Verdict:
 def worst_rows(old: Observations, new: Observations, found: Sequence[Difference]) -> list[WorseRow]:
     """By a measure that is worse, or else by the finest one."""
     signed = [each for each in found if MEASURES[each.measure].sign]
-    ordered = sorted(
-        signed, key=lambda d: (d.verdict != Verdict.WORSE, MEASURES[d.measure].is_rate)
-    )
-    for name in [each.measure for each in ordered[:1]]:
-        rows = [
-            WorseRow(line=line, measure=name, incumbent=mean([theirs]), value=mean([ours]))
-            for line, (theirs, ours) in paired(old, new)[name].items()
-        ]
-        gains = [(MEASURES[name].sign * (r.value - r.incumbent), r.line, r) for r in rows]
-        return [row for gain, _, row in sorted(gains) if gain < -_NOISE][:MAX_ROWS_NAMED]
-    return []
+    if not signed:
+        return []
+    chosen = min(signed, key=lambda d: (d.verdict != Verdict.WORSE, MEASURES[d.measure].is_rate))
+    name = chosen.measure
+    rows = [
+        WorseRow(line=line, measure=name, incumbent=mean([theirs]), value=mean([ours]))
+        for line, (theirs, ours) in paired(old, new)[name].items()
+    ]
+    gains = [(MEASURES[name].sign * (r.value - r.incumbent), r.line, r) for r in rows]
+    return [row for gain, _, row in sorted(gains) if gain < -_NOISE][:MAX_ROWS_NAMED]
 
 
 def _verdict(

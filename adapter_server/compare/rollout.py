@@ -24,7 +24,7 @@ from adapter_commons.errors import (
 )
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.client import Client
-from adapter_server.client.commands import add_managing_flags, client_for
+from adapter_server.client.commands import add_managing_flags, client_for, named_version
 from adapter_server.client.evidence_tables import rollout_state, show_figures
 from adapter_server.compare.commands import (
     WORSE_EXIT,
@@ -82,13 +82,12 @@ def add_rollout_command(commands: Any) -> None:
 
 def _run(args: Namespace) -> None:
     api, compared = client_for(args), None
-    name, _, pin = args.name.partition("@")
     with telling_refusals_apart():
         if args.stop:
+            name, _, pin = args.name.partition("@")
             return _report(_stopped(api, name, pin or args.version), None, args)
-        if not (pin or args.version or "").isdecimal() or (pin and args.version):
-            raise RequestError(f"give one version by its number, as in: rollout {quote(name)} 2")
-        adapter, number = api.get_adapter(name), int(pin or args.version)
+        name, number = named_version("rollout", args)
+        adapter = api.get_adapter(name)
         if adapter.version == number:
             return _report(adapter, None, args, f"{name}@{number} is current already.")
         last = (

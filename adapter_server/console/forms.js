@@ -25,6 +25,13 @@ function withdrawComplaints(form) {
   for (const field of form?.elements ?? []) complain(field, "");
 }
 
+// Gives a function that resets the form, unless the user has typed on since this call.
+export function resetterOf(form) {
+  const typed = () => JSON.stringify([...new FormData(form)]);
+  const sent = typed();
+  return () => typed() === sent && form.reset();
+}
+
 export function inWords(error) {
   if (error.status === 412) return "The adapter has changed since it was read, and nothing was done. Look at it again, and press the button again if you still want to.";
   return error.complaint ?? error.message;

@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import { dangerous } from "./buttons.js";
 import { copy, find, formatCount, formatTime, redraw, setText, tableRow } from "./dom.js";
-import { complaintAbout } from "./forms.js";
+import { complaintAbout, resetterOf } from "./forms.js";
 import { refreshKeyHistory } from "./history.js";
 import { change } from "./pages.js";
 
@@ -53,13 +53,13 @@ form.onsubmit = (event) => {
   event.preventDefault();
   change(find(".primary", form), async () => {
     const fields = form.elements;
-    const typed = () => JSON.stringify([...new FormData(form)]);
-    const [sent, body] = [typed(), { name: fields.name.value.trim(), prefix: fields.prefix.value.trim(), role: fields.role.value }];
+    const reset = resetterOf(form);
+    const body = { name: fields.name.value.trim(), prefix: fields.prefix.value.trim(), role: fields.role.value };
     for (const field of Object.keys(BOUNDS)) if (fields[field].value) body[field] = fields[field].valueAsNumber;
     if (fields.expires_at.value) body.expires_at = new Date(fields.expires_at.value).toISOString();
     const besideName = (error) => Promise.reject(error.status === 409 ? complaintAbout(fields.name, error.message) : error);
     const key = await api.call("keys", { method: "POST", body }).catch(besideName);
-    if (typed() === sent) form.reset();
+    reset();
     showSecret(key);
     return `Created ${key.name}.`;
   });

@@ -1,7 +1,7 @@
 // The forms that set an alias or a label.
 
 import { find, setText } from "./dom.js";
-import { complaintAbout } from "./forms.js";
+import { complaintAbout, resetterOf } from "./forms.js";
 import { change } from "./pages.js";
 import { send, shown } from "./shown.js";
 
@@ -14,9 +14,8 @@ function handle(form, request) {
     change(find("button", form), async () => {
       const number = form.version.valueAsNumber;
       if (!shown.versions.some(({ version }) => version === number)) throw complaintAbout(form.version, `${shown.name} has no version ${number}`);
-      const typed = () => JSON.stringify([...new FormData(form)]);
-      const [sent, [ending, body, notice]] = [typed(), request(number)];
-      await send("PATCH", ending, body, { onDone: () => typed() === sent && form.reset() });
+      const [ending, body, notice] = request(number);
+      await send("PATCH", ending, body, { onDone: resetterOf(form) });
       return notice;
     });
   };

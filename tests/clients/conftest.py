@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from adapter_commons.store.folder import open_store
-from tests.support.browser import chromium, console
+from tests.support.browser import console
 from tests.support.hub import Hub
 from tests.support.server import CAN_PAUSE, SMALL_CACHE, Server
 from tests.unit.test_store import add, canonical
@@ -25,12 +25,6 @@ INSERT INTO adapter_versions
     labels, source, added_by, comparison
        FROM more, adapter_versions;
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

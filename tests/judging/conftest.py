@@ -14,7 +14,7 @@ import torch
 from adapter_server import Client
 from adapter_server.cli import main
 from tests.support import collector as collecting
-from tests.support.browser import chromium, console
+from tests.support.browser import console
 from tests.support.models import byte_tokenizer, load_model
 from tests.support.server import CAN_PAUSE, ONE_PROCESS, SMALL_CACHE, Server
 
@@ -133,12 +133,6 @@ def traffic(server, model, on_reply=lambda reply: None, **fields):
         finally:
             done.set()
     assert not any(each.result() for each in asking)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

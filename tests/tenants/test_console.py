@@ -8,7 +8,6 @@ from playwright.sync_api import expect
 
 from tests.support.browser import (
     button,
-    chromium,
     console,
     drop,
     open_adapter,
@@ -20,12 +19,6 @@ from tests.tenants.conftest import ADMIN_KEY, Tenant
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def test_a_tenant_releases_a_version_and_sees_only_their_own(
