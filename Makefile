@@ -1,8 +1,8 @@
 BIN := .venv/bin
 # The tests that start no engine. They run beside the others, unless ARGS picks some.
-UNITS := tests/unit tests/contract tests/cluster/test_chart.py \
+UNITS := tests/unit tests/contract tests/cluster/test_chart.py tests/cluster/test_alerts.py \
 	$(addprefix tests/fleet/test_,move_store.py postgres.py shared_store.py shared_upgrades.py) \
-	tests/fleet/test_shared_rollouts.py
+	$(addprefix tests/fleet/test_shared_,rollouts.py upkeep.py)
 ENGINES := $(addprefix --ignore ,$(UNITS))
 SIDE_BY_SIDE := --no-print-directory --jobs 2 --output-sync=target
 # The tests start about a hundred processes, and each would compile the same sources again.

@@ -6,25 +6,23 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from importlib.metadata import version
-from pathlib import Path
-
-from rich.progress import track
 
 from adapter_commons.errors import RefusalError
 from adapter_server.batch.commands import add_batch_command
 from adapter_server.bench.commands import add_bench_command
 from adapter_server.bridge.importing import import_vllm, uncollected
 from adapter_server.client.api import UnreachableError
+from adapter_server.client.apply_command import add_apply_command
 from adapter_server.client.commands import add_client_commands
-from adapter_server.client.tenant_commands import add_tenant_commands
+from adapter_server.client.key_commands import add_key_commands
+from adapter_server.client.report_commands import add_report_commands
+from adapter_server.client.upkeep_commands import add_upkeep_commands
 from adapter_server.compare.commands import add_compare_command
 from adapter_server.compare.rollout import add_rollout_command
-from adapter_server.startup.flags import add_adapter_flags, add_catalog_flag, bucket_url
+from adapter_server.startup.flags import add_adapter_flags
 from adapter_server.startup.progress import step
 from adapter_server.startup.repeats import refusing_repeats
-from adapter_server.terminal import console, error_console
 from adapter_server.trust.commands import add_trust_commands
 
 _UNREACHABLE_EXIT = 3
@@ -118,30 +116,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--once", action="store_true", help="exit after showing the answers")
     add_client_commands(commands)
+    add_apply_command(commands)
     add_compare_command(commands)
     add_rollout_command(commands)
     add_batch_command(commands, _vllm_loaded)
-    add_tenant_commands(commands)
+    add_key_commands(commands)
+    add_report_commands(commands)
+    add_upkeep_commands(commands)
     add_trust_commands(commands)
     add_bench_command(commands)
-
-    move = commands.add_parser("move-store", help="copy a local store into a shared one")
-    move.add_argument("folder", type=Path, metavar="DIR", help="the local store")
-    move.add_argument(
-        "--store", type=bucket_url, required=True, metavar="URL", help="s3://BUCKET/PREFIX"
-    )
-    add_catalog_flag(move, required=True)
-    move.set_defaults(run=_move_store)
     return parser
-
-
-def _move_store(args: argparse.Namespace) -> None:
-    from adapter_commons.shared.move import move_store
-
-    progress = partial(track, description="Copying", console=error_console, transient=True)
-    count = move_store(args.folder.expanduser(), args.store.url, args.catalog, progress)
-    console.print(
-        f"Copied {count} adapters to {args.store.url}. {args.folder} still has them; delete it "
-        "once the replicas serve.",
-        soft_wrap=True,
-    )

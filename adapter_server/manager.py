@@ -7,15 +7,18 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
+from adapter_commons.catalog.purges import Purged
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import StorageError
 from adapter_commons.store.folder import StoreFolder
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
+from adapter_server.releases.applying import Applying
 from adapter_server.releases.changes import Changes
 from adapter_server.releases.collector import Collector
 from adapter_server.releases.combine import Combiner
 from adapter_server.releases.description import Descriptions
+from adapter_server.releases.drafting import Drafting
 from adapter_server.releases.export import Exporter
 from adapter_server.releases.feedback import Ratings
 from adapter_server.releases.figures import FleetFigures
@@ -31,6 +34,7 @@ from adapter_server.serving.preload import preload
 from adapter_server.serving.residency import Residency
 from adapter_server.serving.stats import Stats
 from adapter_server.serving.workers import Workers
+from adapter_server.tenants.key_uses import KeyUses
 from adapter_server.tenants.ledger import Ledger
 from adapter_server.tenants.quotas import Quotas
 from adapter_server.tenants.reports import Reports
@@ -43,12 +47,13 @@ class AdapterManager:
         self, folder: StoreFolder, checker: Checker, workers: Workers, stats: Stats
     ) -> None:
         store, catalog = self.store, self.catalog = folder.store, folder.catalog
-        self.checker, self.stats = checker, stats
+        self.folder, self.checker, self.stats = folder, checker, stats
         self.registry = Registry(checker.base.served_names)
         self.follower = follower = Follower(catalog, self.registry, self._follow)
 
         self.ledger = Ledger(catalog.totals, self.registry.count_under)
         self.reports = Reports(catalog, self.ledger)
+        self.key_uses = KeyUses(catalog.keys, follower.keyring)
         self.quotas = Quotas(self.registry, catalog.keep_versions)
 
         self.residency = residency = Residency(checker, store, workers)
@@ -72,6 +77,9 @@ class AdapterManager:
         )
         self.ratings = Ratings(catalog.figures, self.changes)
         self.rollouts = Rollouts(self.changes, self.registry, self.figures)
+        self.drafting = Drafting(catalog.drafts, self.changes, checker, self.collector)
+        self.applying = Applying(catalog, self.changes, self.drafting, residency.verifier)
+        follower.on_purge.append(self._forget)
 
     @asynccontextmanager
     async def running(self, *, may_defer: bool = False) -> AsyncIterator[None]:
@@ -81,7 +89,12 @@ class AdapterManager:
         """
         await self.follower.start(may_defer)
         jobs = [self.follower.run(), self.ledger.run(), self._collect()]
-        jobs += [self.canaries.run(), self.rollouts.guard()]
+        jobs += [
+            self.canaries.run(),
+            self.rollouts.guard(),
+            self.key_uses.run(),
+            self.drafting.run(),
+        ]
         jobs.append(keep_loaded(self.registry, self.residency))
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
@@ -93,10 +106,20 @@ class AdapterManager:
                 part.close()
             self.figures.close()
             self.accounts.close()
-            await asyncio.gather(self.ledger.close(), self.canaries.close())
+            await asyncio.gather(self.ledger.close(), self.canaries.close(), self.key_uses.close())
 
     async def preload(self) -> None:
         await preload(self.catalog.totals, self.follower, self.residency, self.accounts.has_open)
+
+    def leaving(self) -> list[str]:
+        """The prefixes whose revoked keys have usage that is not in the catalog yet."""
+        revoked = filter(self.follower.keyring.is_revoked, self.accounts.unsettled())
+        return sorted({caller.prefix for caller in revoked})
+
+    def _forget(self, purged: Purged) -> None:
+        self.transients.forget(purged)
+        self.ledger.start_afresh()
+        self.collector.sweep_elsewhere()
 
     async def _collect(self) -> None:
         """Only a complete registry knows which files are needed."""

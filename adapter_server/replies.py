@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from adapter_commons.catalog.comparisons import Comparison
 from adapter_commons.catalog.plans import Rollout
 from adapter_commons.catalog.records import Origin
+from adapter_commons.catalog.reports import Belongings
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.callers import Key, KeyRole
 from adapter_commons.identity.classes import ProblemType
@@ -121,6 +122,7 @@ class AdapterInfo(BaseModel):
     aliases: dict[str, int] = {}
     traffic: dict[int, int | float] = Field(default={}, description="Percentages, in a split.")
     keep_loaded: bool = False
+    shared: bool = Field(default=False, description="Every scoped key may use it.")
     rollout: Rollout | None = Field(default=None, description="The last one, running or not.")
     waiting_for: str | None = Field(default=None, description="What that one needs to go on.")
     is_transient: bool = Field(default=False, description="Only this replica has it, as version 0.")
@@ -165,6 +167,43 @@ class Removal(BaseModel):
 
 class CreatedKey(Key, frozen=True):
     key: str = Field(description="The secret. It is shown only this once.")
+
+
+class KeyInfo(Key, frozen=True):
+    last_used_at: int | None = Field(default=None, description="Up to a minute too early.")
+    old_secret_expires_at: int | None = Field(default=None, description="While one still works.")
+    old_secret_used_at: int | None = None
+
+
+class Rotation(BaseModel):
+    name: str
+    key: str = Field(description="The new secret. It is shown only this once.")
+    old_secret_expires_at: int
+
+
+class DraftInfo(BaseModel):
+    mark: str
+    digest: str
+    warnings: list[str]
+
+
+class NameDifference(BaseModel):
+    name: str
+    action: Literal["add", "change", "remove"]
+    etag: str | None = Field(description="Before the change.")
+    changes: list[str]
+
+
+class Difference(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[NameDifference]
+    unchanged: int = Field(description="How many of the declared names match already.")
+    missing: list[str] = Field(default=[], description="The marks that need a draft.")
+    warnings: list[str] = Field(default=[], description="The client adds those of its drafts.")
+
+
+class Purge(Belongings):
+    unfinished: list[str] = Field(description="Why some bytes may be left. Purge again later.")
 
 
 class CallerInfo(BaseModel):

@@ -1,6 +1,6 @@
 """Output for people. Names and model output are users' text, and never markup."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from rich import box
 from rich.console import Console
@@ -29,6 +29,14 @@ def progress_bar() -> Progress:
     columns = (TextColumn("{task.description}", markup=False), *others, MofNCompleteColumn())
     is_off = not error_console.is_terminal
     return Progress(*columns, console=error_console, disable=is_off, transient=True)
+
+
+def tracking(description: str) -> Callable[[list[str]], Iterator[str]]:
+    def track(items: list[str]) -> Iterator[str]:
+        with progress_bar() as bar:
+            yield from bar.track(items, description=description)
+
+    return track
 
 
 def show_notes(name: str, warnings: Iterable[str], error: str | None) -> None:

@@ -37,6 +37,23 @@ postgresql() {
   ln -s "$outside/postgresql" .rigs/postgresql
 }
 
+# conda-forge's Prometheus lacks promtool. Debian's package is only unpacked, so no server starts.
+promtool() {
+  mkdir -p .rigs/promtool/usr/bin
+  if type -P promtool >/dev/null; then
+    ln -s "$(type -P promtool)" .rigs/promtool/usr/bin/
+    return
+  fi
+  cd .rigs/promtool
+  apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus || {
+    echo "The slow tests need promtool; put it on the PATH, or run apt-get update" >&2
+    exit 2
+  }
+  dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool
+  rm ./*.deb
+  cd ../..
+}
+
 packages() {
   "${pip[@]}" install --no-deps --target ".rigs/$1/${2:-}" --requirement "requirements/$1.txt"
 }
@@ -61,6 +78,7 @@ mkdir -p .rigs
 once postgresql 18.x postgresql
 once seaweedfs 4 program seaweedfs 4
 once kubernetes-helm 4 program kubernetes-helm 4
+once promtool 2 promtool
 once routers "$(cksum <requirements/routers.txt)" packages routers
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients

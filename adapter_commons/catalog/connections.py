@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func,
 from sqlalchemy.engine import ExceptionContext
 
 from adapter_commons.catalog.reserve import Reserve
+from adapter_commons.catalog.schema import metadata
 from adapter_commons.errors import OutageError, StartupError, StorageError, writing_to_disk
 from adapter_commons.store.disk import locked
 
@@ -73,6 +75,12 @@ class Database(Protocol):
         The lock ends with its process, and may end after `seconds`.
         """
 
+    def scrub(self) -> bool:
+        """Rewrites the files without what was deleted. False if others kept it from that."""
+
+    def faults(self) -> list[str]:
+        """What the database finds wrong with its own files."""
+
 
 class Sqlite:
     def __init__(self, file: Path) -> None:
@@ -126,9 +134,24 @@ class Sqlite:
             db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield db
 
-    def _pragma(self, pragma: str) -> None:
+    def _pragma(self, pragma: str) -> list[Any]:
+        """The first column of its result."""
         with self.engine.connect() as db:
-            db.exec_driver_sql(f"PRAGMA {pragma}").all()
+            return list(db.exec_driver_sql(f"PRAGMA {pragma}").scalars())
+
+    def scrub(self) -> bool:
+        try:
+            with self.engine.connect() as db:
+                db.exec_driver_sql("VACUUM")
+            return self._pragma("wal_checkpoint(TRUNCATE)") == [0]
+        except exc.DBAPIError:
+            return False
+
+    def faults(self) -> list[str]:
+        try:
+            return [line for line in self._pragma("integrity_check(5)") if line != "ok"]
+        except exc.DBAPIError as error:
+            return [str(error.orig)]
 
     @contextmanager
     def try_lock(self, name: str, seconds: float) -> Iterator[bool]:
@@ -215,6 +238,25 @@ class Postgres:
             except (exc.DBAPIError, exc.TimeoutError) as error:
                 raise OutageError.of("the catalog's database") from getattr(error, "orig", error)
             yield bool(is_ours)
+
+    def scrub(self) -> bool:
+        """It never queues for a table's lock, since all readers would then queue behind it."""
+        deadline, tables = time.monotonic() + _DEADLINE_SECONDS, list(metadata.tables)
+        with suppress(exc.DBAPIError), self.engine.connect() as db:
+            db.execution_options(isolation_level="AUTOCOMMIT")
+            while tables and time.monotonic() < deadline:
+                file = select(func.pg_relation_filenode(tables[-1]))
+                before = db.scalar(file)
+                db.exec_driver_sql(f"VACUUM (FULL, ANALYZE, SKIP_LOCKED) {tables[-1]}")
+                if db.scalar(file) == before:
+                    time.sleep(0.05)
+                else:
+                    deadline = time.monotonic() + _DEADLINE_SECONDS
+                    tables.pop()
+        return not tables
+
+    def faults(self) -> list[str]:
+        return []
 
 
 def _drop_if_useless(failure: ExceptionContext) -> None:

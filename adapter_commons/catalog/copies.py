@@ -13,7 +13,7 @@ from sqlalchemy import BigInteger, Connection, String, and_, cast, func, select
 
 from adapter_commons.catalog import upgrades
 from adapter_commons.catalog.connections import Database
-from adapter_commons.catalog.schema import HAS_PARTS, copies, versions
+from adapter_commons.catalog.schema import HAS_PARTS, copies, drafts, versions
 from adapter_commons.errors import OutageError
 
 # How long a copy outlives its last version, and the last word from a replica that uses it.
@@ -51,6 +51,12 @@ class Copies:
             marked = copies.update().where(copies.c.key == key, _LIVE).values(state=State.STORED)
             return bool(db.execute(marked).rowcount)
 
+    def keep(self, digest: str, seconds: int) -> None:
+        """For so long, it stays without a version, and without a replica that holds it."""
+        with self._database.transaction() as db:
+            own = copies.update().filter_by(digest=digest).where(_LIVE)
+            db.execute(own.values(keep_until=_NOW + seconds))
+
     def key(self, digest: str) -> str | None:
         with self._database.transaction(writes=False) as db:
             return _stored_key(db, digest)
@@ -75,6 +81,21 @@ class Copies:
                     doomed.append(copy.key)
         return doomed
 
+    def doom(self, digests: Collection[str]) -> list[str]:
+        """As `sweep`, for those that nothing refers to, without their grace time."""
+        doomed = []
+        with upgrades.changing(self._database, long=True) as db:
+            for digest in digests:
+                if (key := _stored_key(db, digest)) and not is_referenced(db, digest):
+                    change = copies.update().filter_by(key=key)
+                    db.execute(change.values(state=State.DOOMED, keep_until=_NOW + GRACE_SECONDS))
+                    doomed.append(key)
+        return doomed
+
+    def keys(self) -> set[str]:
+        with self._database.transaction(writes=False, long=True) as db:
+            return set(db.scalars(select(copies.c.key)))
+
     def forget(self, keys: Collection[str]) -> None:
         with self._database.transaction() as db:
             db.execute(copies.delete().where(copies.c.key.in_(keys)))
@@ -82,9 +103,10 @@ class Copies:
 
 def is_referenced(db: Connection, digest: str) -> bool:
     as_a_part = and_(HAS_PARTS, cast(versions.c.parts, String).contains(digest))
+    as_a_draft = cast(drafts.c.adapter, String).contains(digest)
     return any(
-        db.scalar(select(func.count()).select_from(versions).where(found))
-        for found in (versions.c.digest == digest, as_a_part)
+        db.scalar(select(func.count()).where(found))
+        for found in (versions.c.digest == digest, as_a_part, as_a_draft)
     )
 
 

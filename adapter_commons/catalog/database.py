@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, func, select, true
 
@@ -14,6 +14,7 @@ from adapter_commons.catalog import (
     entries,
     events,
     histories,
+    purges,
     quota,
     releases,
     removals,
@@ -21,18 +22,22 @@ from adapter_commons.catalog import (
     survey,
     upgrades,
 )
+from adapter_commons.catalog.admin_keys import AdminKeys
 from adapter_commons.catalog.comparisons import Comparison
 from adapter_commons.catalog.connections import Database, Postgres, Sqlite
+from adapter_commons.catalog.drafts import Drafts
+from adapter_commons.catalog.erasure import Erasure
 from adapter_commons.catalog.events import Events
 from adapter_commons.catalog.figures import Figures
 from adapter_commons.catalog.keys import Keys, check_is_valid
 from adapter_commons.catalog.prefixes import is_under
-from adapter_commons.catalog.quota import Holdings
+from adapter_commons.catalog.quota import Holdings, TenantQuotas
 from adapter_commons.catalog.records import Entry, History, Origin, Version
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.requests import AT_ONCE, Arrival, Author, Update
 from adapter_commons.catalog.roster import Roster
 from adapter_commons.catalog.schema import forgotten, names, versions
+from adapter_commons.catalog.schema import purges as purged
 from adapter_commons.catalog.starts import Starts
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.catalog.verdicts import Verdicts
@@ -61,74 +66,96 @@ class Catalog:
     def __init__(self, file: Path | Postgres, keep_versions: int) -> None:
         self.keep_versions = keep_versions
         database: Database = file if isinstance(file, Postgres) else Sqlite(file)
-        self._database, self._has_bucket = database, isinstance(file, Postgres)
+        self.database, self._has_bucket = database, isinstance(file, Postgres)
         self.events, self.keys, self.totals = Events(database), Keys(database), Totals(database)
         self.roster, self.verdicts = Roster(database), Verdicts(database)
         self.starts, self.figures = Starts(database), Figures(database)
+        self.admin_keys, self.quotas = AdminKeys(database), TenantQuotas(database)
+        self.drafts = Drafts(database, has_bucket=self._has_bucket)
+        self.erasure = Erasure(database, self._has_bucket)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
         """Bring the schema to this release's, in one transaction."""
         upgrade = partial(upgrades.upgrade, may_create=may_create, may_upgrade=may_upgrade)
-        self._database.urgently(upgrade, long=True)
-        if isinstance(self._database, Sqlite):
-            self._database.prepare()
+        self.database.urgently(upgrade, long=True)
+        if isinstance(self.database, Sqlite):
+            self.database.prepare()
 
     def close(self) -> None:
-        self._database.engine.dispose()
+        self.database.engine.dispose()
 
     def changes(self, since: int = 0) -> tuple[int, dict[str, Entry | None]]:
         """The newest revision, and the names changed after `since`: None for a removed one."""
-        with upgrades.reading(self._database) as db:
+        with upgrades.reading(self.database) as db:
             if (revision := histories.newest_revision(db)) <= since:
                 return revision, {}
-        with upgrades.reading(self._database, long=True) as db:
+        with upgrades.reading(self.database, long=True) as db:
             revision = histories.newest_revision(db)
             changed = histories.read_all(db, names.c.revision > since)
         return revision, {name: history.entry for name, history in changed.items()}
 
     def has_forgotten(self, since: int) -> bool:
         """Whether `changes` may lack a name that was removed after the revision `since`."""
-        with upgrades.reading(self._database) as db:
+        with upgrades.reading(self.database) as db:
             return removals.newest_forgotten(db) > since
+
+    def purged(self, since: int) -> purges.Purged:
+        """`changes` lacks the names of the prefixes that were purged after that revision."""
+        with upgrades.reading(self.database) as db:
+            return purges.after(db, since)
 
     def adopt_floors(self, other: "Catalog") -> None:
         """Takes over the version numbers that another catalog's forgotten names have used up."""
-        with upgrades.reading(other._database) as db:
-            floors = db.execute(select(forgotten)).all()
-        with upgrades.changing(self._database) as db:
+        with upgrades.reading(other.database) as db:
+            floors, hashed = (db.execute(select(table)).all() for table in (forgotten, purged))
+        with upgrades.changing(self.database) as db:
+            # The revision is 0, since no replica here needs to hear of those removals.
             for floor in floors:
-                # The revision is 0, since no replica here needs to hear of those removals.
                 removals.raise_floor(db, floor.prefix, floor.last_version, 0)
+            for floor in hashed:
+                purges.record(db, floor.prefix_hash, floor.last_version, 0)
 
     def glance(self, most: int) -> tuple[int, int]:
         """The newest revision, and the number of versions, counted up to `most`."""
         some = select(versions.c.number).limit(most).subquery()
-        with upgrades.reading(self._database) as db:
+        with upgrades.reading(self.database) as db:
             count = db.scalar(select(func.count()).select_from(some))
             return histories.newest_revision(db), count or 0
 
     def entries(self) -> entries.Entries:
         """All names that are served."""
-        with upgrades.reading(self._database, long=True) as db:
+        with upgrades.reading(self.database, long=True) as db:
             return entries.read(db)
 
     def survey(self) -> survey.Survey:
-        with upgrades.reading(self._database, long=True) as db:
+        with upgrades.reading(self.database, long=True) as db:
             return survey.read(db)
 
     def histories(self, only: Collection[str] | None = None) -> dict[str, History]:
         chosen = true() if only is None else names.c.name.in_(list(filter(is_name, only)))
-        with upgrades.reading(self._database, long=only is None) as db:
+        with upgrades.reading(self.database, long=only is None) as db:
             return histories.read_all(db, chosen)
 
+    def histories_under(self, prefix: str) -> dict[str, History]:
+        with upgrades.reading(self.database, long=True) as db:
+            return histories.read_all(db, is_under(db, names.c.name, prefix))
+
+    def history_without_row(self, name: str) -> History:
+        with upgrades.reading(self.database) as db:
+            return removals.history_without_row(db, name)
+
+    def check_growth(self, caller: Caller, by_name: dict[str, Holdings]) -> None:
+        with upgrades.reading(self.database) as db:
+            quota.check_growth(db, caller, by_name)
+
     def hidden(self, prefix: str = "") -> dict[str, Entry]:
-        with upgrades.reading(self._database, long=True) as db:
+        with upgrades.reading(self.database, long=True) as db:
             is_own = is_under(db, names.c.name, prefix)
             found = histories.read_all(db, names.c.hidden_version.is_not(None) & is_own)
         return {name: history.hidden for name, history in found.items() if history.hidden}
 
     def is_referenced(self, digest: str) -> bool:
-        with upgrades.reading(self._database) as db:
+        with upgrades.reading(self.database) as db:
             return copies.is_referenced(db, digest)
 
     def add(
@@ -141,13 +168,13 @@ class Catalog:
         replace: bool = True,
         author: Author | None = None,
         arrival: Arrival = AT_ONCE,
-        source: str | None = None,
+        **facts: Any,
     ) -> Entry:
         """Add a version, unless the current one has that content, or for staging the newest.
 
         A flag or a watched folder gives a `fingerprint`. If that is the one it gave last time,
         nothing changes, so that later changes through the API stand. A hidden name comes back with
-        its versions.
+        its versions. `facts` are more fields of the `Version`.
         """
         author = author or Author(Caller(origin))
         first_weights = self.starts.first() or UNKNOWN
@@ -156,7 +183,7 @@ class Catalog:
             if history.entry and not replace:
                 raise RequestError(f"{quote(name)} exists; set load_inplace to replace it")
             number, now, actor = history.last_version + 1, int(time.time()), author.caller.name
-            new = Version(name, number, adapter, origin, now, source=source, added_by=actor)
+            new = Version(name, number, adapter, origin, now, added_by=actor, **facts)
             return releases.added(
                 history, new, fingerprint, arrival, self.keep_versions, first_weights
             )
@@ -179,6 +206,13 @@ class Catalog:
     ) -> Entry:
         """Applies one of the rules of `rollouts.py`."""
         return self._edit(name, author, Action.ROLLOUT, rule, is_urgent=is_urgent).entry(name)
+
+    def declare(
+        self, name: str, rule: Callable[[History], History], author: Author
+    ) -> tuple[Entry | None, tuple[Version, ...]]:
+        """Applies the rule of `declarations.py`. Returns the entry, and the versions that went."""
+        done = self._change(name, author, Action.APPLY, rule)
+        return done.history.entry, done.dropped
 
     def keep_comparison(self, name: str, pin: str, found: Comparison, author: Author) -> Entry:
         """No request is answered otherwise for it, so the name keeps its ETag and its owner."""
@@ -226,7 +260,7 @@ class Catalog:
 
     def adopt(self, name: str, history: History) -> None:
         """Take over a name that is new here from another catalog."""
-        with upgrades.changing(self._database) as db:
+        with upgrades.changing(self.database) as db:
             if histories.read(db, name):
                 raise RequestError(f"{quote(name)} was added here meanwhile; try again")
             histories.write(db, name, None, history, has_bucket=self._has_bucket)
@@ -266,10 +300,12 @@ class Catalog:
             stored = histories.read(db, name)
             before = stored or removals.history_without_row(db, name)
             author.check_match(name, before.kept)
+            if before.kept and before.kept.release.shared:
+                caller.check_may_touch_shared(name)
             if (after := make(before)) is None:
                 return _Outcome(before, is_made=False)
             after = rollouts.settled(before, after, caller.name, time.time())
-            _check_quota(db, caller, before.kept, after.kept)
+            quota.check_growth(db, caller, {name: quota.growth(before.kept, after.kept)})
             old = before.kept if action is Action.REMOVE else before.entry
             states = events.state(old, after.entry), events.state(after.entry, old)
             if states[0] != states[1]:
@@ -281,19 +317,12 @@ class Catalog:
                 removals.record(db, name, caller.prefix)
             return _Outcome(histories.read(db, name) or after, _dropped(before.kept, after.kept))
 
-        return upgrades.change(self._database, change, is_urgent=is_urgent or action in _URGENT)
+        return upgrades.change(self.database, change, is_urgent=is_urgent or action in _URGENT)
 
 
 def _dropped(before: Entry | None, after: Entry | None) -> tuple[Version, ...]:
     kept = {version.number for version in after.versions} if after else set()
     return tuple(v for v in before.versions if v.number not in kept) if before else ()
-
-
-def _check_quota(db: Connection, caller: Caller, before: Entry | None, after: Entry | None) -> None:
-    if caller.key and quota.has_quota(caller.key) and after:
-        more = Holdings(before is None, after.size_bytes - (before.size_bytes if before else 0))
-        if max(more) > 0:
-            quota.check_quota(caller.key, quota.holdings(db, caller.prefix), more)
 
 
 def _existing(name: str, history: History) -> Entry:

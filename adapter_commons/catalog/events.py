@@ -58,10 +58,12 @@ class Events:
                 db.execute(events.insert(), rows)
 
 
-def record(db: Connection, caller: Caller, action: Action, name: str, *states: State) -> None:
+def record(
+    db: Connection, caller: Caller, action: Action, name: str, *states: State, least_id: int = 0
+) -> None:
     """`states` are the one before and the one after."""
     values: dict[str, object] = {"actor": caller.name, "action": action, "name": name}
-    values |= {"id": _next_id(db), "time": int(time.time())}
+    values |= {"id": max(_next_id(db), least_id), "time": int(time.time())}
     values |= {"before": states[0], "after": states[1]}
     if tenant := caller.prefix:
         so_far = db.scalar(select(func.max(events.c.tenant_bytes)).where(events.c.tenant == tenant))
@@ -92,6 +94,8 @@ def state(entry: Entry | None, other: Entry | None) -> State:
         "keep_loaded": entry.release.keep_loaded,
         "labels": labels,
     }
+    if entry.release.shared:
+        found["shared"] = True
     if rollout := entry.release.rollout:
         where = rollout.reason or f"version {rollout.plan.version} at {rollout.share:g}%"
         found["rollout"] = f"{rollout.state}: {where}"

@@ -22,14 +22,16 @@ from adapter_commons.catalog.records import (
     Version,
 )
 from adapter_commons.catalog.rows import as_row, from_row
-from adapter_commons.catalog.schema import names, versions
+from adapter_commons.catalog.schema import forgotten, names, purges, versions
 from adapter_commons.identity.names import is_name
 
 _OWN_COLUMNS = [field.name for field in fields(Version) if field.name != "adapter"]
 
 
 def newest_revision(db: Connection) -> int:
-    return db.scalar(select(func.max(names.c.revision))) or 0
+    """Rows of `names` may be deleted, and then one of the other two tables has their revision."""
+    newest = (select(func.max(t.c.revision)).scalar_subquery() for t in (names, forgotten, purges))
+    return max(each or 0 for each in db.execute(select(*newest)).one())
 
 
 def read_all(db: Connection, chosen: ColumnElement[bool]) -> dict[str, History]:
@@ -116,13 +118,12 @@ def _release(stored: dict[str, Any] | None) -> Release:
     traffic = {int(number): share for number, share in stored["traffic"].items()}
     rollout = stored["rollout"] and Rollout(**stored["rollout"])
     facts = (stored["keep_loaded"], stored["is_rolled_back"], stored["split"])
-    return Release(stored["aliases"], traffic, *facts, rollout)
+    return Release(stored["aliases"], traffic, *facts, rollout, stored["shared"])
 
 
 def as_version(row: Mapping[Any, Any]) -> Version:
     adapter, origin = from_row(row), Origin(row["origin"])
     extras = (row["replaced"], row["labels"] or NO_LABELS, row["source"], row["added_by"])
     compared = row["comparison"] and Comparison(**row["comparison"])
-    return Version(
-        row["name"], row["number"], adapter, origin, row["created_at"], *extras, compared
-    )
+    later = (compared, row["mark"], bool(row["is_sealed"]))
+    return Version(row["name"], row["number"], adapter, origin, row["created_at"], *extras, *later)

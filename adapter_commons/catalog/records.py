@@ -39,6 +39,10 @@ class Version:
     added_by: str | None = None
     # The last one in which it was not the incumbent.
     comparison: Comparison | None = field(default=None, hash=False)
+    # Of the source that last gave these weights, if that is known. See `sources/marks.py`.
+    mark: str | None = None
+    # Whether it was made from a shared name, whose weights no scoped key may read.
+    is_sealed: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -62,6 +66,8 @@ class Release:
     split: int = field(default=0, compare=False)
     # The last one, running or not.
     rollout: Rollout | None = None
+    # Whether every scoped key may use the name, and none may change it.
+    shared: bool = False
 
     @property
     def running_rollout(self) -> Rollout | None:

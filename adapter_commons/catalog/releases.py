@@ -30,12 +30,14 @@ def added(
         entry = _withdrawn(history.hidden)
     present = entry and (entry.current if arrival.activate else _newest_candidate(entry))
     given_before = fingerprint and history.fingerprint == fingerprint
-    is_same = present and _stands_for(present.adapter, new.adapter, first_weights)
+    is_same = present and stands_for(present.adapter, new.adapter, first_weights)
     if not (entry and present and (given_before or is_same)):
         entry = _with_version(entry, new, keep, activate=arrival.activate)
         present, last = new, new.number
     elif arrival.activate and new.origin is Origin.API and entry.release.traffic:
         entry = _at(entry, present.number)
+    if new.mark and is_same:
+        entry = _with(entry, replace(entry.version(present.number), mark=new.mark))
     owner = Origin.API if entry.owner is Origin.API else new.origin
     entry = replace(_labelled(entry, present.number, arrival.labels), owner=owner)
     return History(entry, last, fingerprint or history.fingerprint, None, history.edition)
@@ -55,7 +57,7 @@ def _newest_candidate(entry: Entry) -> Version | None:
     return newest if newest.is_staged or newest == entry.current else None
 
 
-def _stands_for(old: Adapter, new: Adapter, first_weights: str) -> bool:
+def stands_for(old: Adapter, new: Adapter, first_weights: str) -> bool:
     """The same content is still a new version if it is for other base weights."""
     olds, news = ([part.basis_or(first_weights) for part in each.stored] for each in (old, new))
     return old.digest == new.digest and all(
@@ -71,7 +73,7 @@ def _with_version(entry: Entry | None, version: Version, keep: int, *, activate:
     dropped = surplus(entry, keep, activate=activate) if entry else []
     entry = entry or Entry(None, (), version.origin)
     entry = replace(entry, versions=(*entry.versions, staged))
-    return _without(promoted(entry, version.number) if activate else entry, dropped)
+    return without(promoted(entry, version.number) if activate else entry, dropped)
 
 
 def _check_may_stage(entry: Entry, keep: int) -> None:
@@ -131,7 +133,7 @@ def retired(entry: Entry, pin: str) -> Entry | None:
     }
     for use in filter(uses.get, uses):
         raise ConflictError(f"{quote(str(version))} {use} first")
-    return _without(entry, [version]) if entry.versions[1:] else None
+    return without(entry, [version]) if entry.versions[1:] else None
 
 
 def updated(entry: Entry, update: Update, pin: str | None = None) -> Entry:
@@ -146,8 +148,7 @@ def updated(entry: Entry, update: Update, pin: str | None = None) -> Entry:
         entry.version(number)
     if "traffic" in update.model_fields_set:
         entry = _with_traffic(entry, update)
-    keep_loaded = entry.release.keep_loaded if update.keep_loaded is None else update.keep_loaded
-    entry = replace(entry, release=replace(entry.release, aliases=aliases, keep_loaded=keep_loaded))
+    entry = replace(entry, release=replace(entry.release, aliases=aliases, **update.switches))
     if not update.labels:
         return entry
     return _labelled(entry, (labelled_version or entry.require_current()).number, update.labels)
@@ -220,7 +221,7 @@ def _unlinked(entry: Entry, number: int) -> Entry:
     )
 
 
-def _without(entry: Entry, dropped: Iterable[Version]) -> Entry:
+def without(entry: Entry, dropped: Iterable[Version]) -> Entry:
     for number in [version.number for version in dropped]:
         entry = _unlinked(entry, number)
         entry = replace(entry, versions=tuple(v for v in entry.versions if v.number != number))

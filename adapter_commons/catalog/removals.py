@@ -2,13 +2,16 @@
 
 Such a row keeps the name's version numbers from being used again, and tells replicas that the name
 is gone. When a tenant's oldest rows go, one row of `forgotten` takes over both jobs for its prefix.
+A restore leaves such a row for the empty prefix.
 """
 
 from sqlalchemy import Connection, func, select
 
+from adapter_commons.catalog import purges
+from adapter_commons.catalog.prefixes import is_under
 from adapter_commons.catalog.records import History
 from adapter_commons.catalog.schema import forgotten, names
-from adapter_commons.identity.names import is_name
+from adapter_commons.identity.names import is_name, prefixes_of
 
 KEPT_REMOVALS = 10_000
 
@@ -30,11 +33,21 @@ def history_without_row(db: Connection, name: str) -> History:
 
     An edition is never higher than the revision that wrote it.
     """
-    ends = (at + 1 for at, letter in enumerate(name) if letter == "/") if is_name(name) else ()
-    is_its_own = forgotten.c.prefix.in_([name[:end] for end in ends])
+    name = name if is_name(name) else ""
+    is_its_own = forgotten.c.prefix.in_(["", *prefixes_of(name)])
     highest = select(func.max(forgotten.c.last_version), func.max(forgotten.c.revision))
     number, revision = db.execute(highest.where(is_its_own)).one()
-    return History(None, number or 0, None, edition=revision or 0)
+    purged = purges.floor_of(db, name)
+    number, revision = max(number or 0, purged.last_version), max(revision or 0, purged.revision)
+    return History(None, number, None, edition=revision)
+
+
+def take_floors(db: Connection, prefix: str) -> int:
+    """Deletes the floors under the prefix, and returns the highest."""
+    is_theirs = is_under(db, forgotten.c.prefix, prefix)
+    highest = db.scalar(select(func.max(forgotten.c.last_version)).where(is_theirs))
+    db.execute(forgotten.delete().where(is_theirs))
+    return highest or 0
 
 
 def newest_forgotten(db: Connection) -> int:

@@ -19,11 +19,20 @@ class Action(StrEnum):
     RETIRE = "retire"
     HIDE = "hide"
     REMOVE = "remove"
+    APPLY = "apply"
     CREATE_KEY = "create_key"
+    ROTATE_KEY = "rotate_key"
+    UPDATE_KEY = "update_key"
     REVOKE_KEY = "revoke_key"
+    SET_QUOTA = "set_quota"
+    PURGE = "purge"
+    RESTORE = "restore"
 
 
-KEY_ACTIONS = (Action.CREATE_KEY, Action.REVOKE_KEY)
+KEY_ACTIONS = (
+    *(Action.CREATE_KEY, Action.ROTATE_KEY, Action.UPDATE_KEY, Action.REVOKE_KEY),
+    *(Action.SET_QUOTA, Action.PURGE, Action.RESTORE),
+)
 # A key may have the name of an adapter.
 Subject = Literal["adapters", "keys"]
 
@@ -33,9 +42,24 @@ class Event(BaseModel):
     time: int
     actor: str = Field(description="A key's name, or admin, anonymous, python, flag or watch.")
     action: str = Field(description=", ".join(Action))
-    name: str = Field(description="Of the adapter, or of the key.")
+    name: str = Field(description="Of the adapter or the key, or the prefix of a quota.")
     before: State
     after: State
+
+
+class Belongings(BaseModel):
+    """What the catalog has of a tenant."""
+
+    prefix: str
+    adapters: list[str] = Field(description="Hidden ones too.")
+    versions: int
+    size_bytes: int
+    keys: list[str] = Field(description="Revoked ones too.")
+    events: int
+    requests: int = Field(description="In its usage.")
+    shared: list[str] = Field(description="Those of `adapters` that other tenants can use.")
+    declared: list[str] = Field(description="Those that a flag or a watched folder gives.")
+    derived: list[str] = Field(description="Other names' merges and pairs of them, which stay.")
 
 
 class TenantUsage(BaseModel):

@@ -2,16 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, Json, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, Json, TypeAdapter, model_validator
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import StaleError, quote
 from adapter_commons.identity.callers import Caller
-from adapter_commons.identity.complaints import matching
+from adapter_commons.identity.complaints import complaint, matching
 
 MAX_LABELS, MAX_ALIASES = 16, 32
+# The names in one `apply`, and the candidates of each.
+MAX_DECLARED, MAX_CANDIDATES = 10_000, 64
 
 _Word = Annotated[
     str,
@@ -59,6 +61,77 @@ class Update(BaseModel, extra="forbid", frozen=True):
         default={}, description="Of `name@N`, or else of the current version. Null removes one."
     )
     keep_loaded: bool | None = Field(default=None, strict=True)
+    shared: bool | None = Field(default=None, strict=True, description="With every scoped key.")
+
+    @property
+    def switches(self) -> dict[str, Any]:
+        return self.model_dump(include={"keep_loaded", "shared"}, exclude_none=True)
+
+
+class DeclaredVersion(BaseModel, extra="forbid", frozen=True):
+    """It is known by its source's `mark`, or else by its number."""
+
+    mark: Annotated[str, matching(r"[0-9a-f]{64}", "give a draft's mark")] | None = None
+    source: str | None = Field(default=None, max_length=4096, description="To show in a dry run.")
+    version: _Number | None = None
+    digest: Annotated[str, matching(r"[0-9a-f]{8,64}", "give at least 8 of its digits")] | None = (
+        Field(default=None, description="The start of the digest that `version` must have.")
+    )
+    labels: dict[_Word, _Text] = Field(default={}, max_length=MAX_LABELS)
+    aliases: list[_Word] = Field(default=[], max_length=MAX_ALIASES)
+    traffic: _Share = Field(default=0, description="A candidate's percentage.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.mark) == bool(self.version) or (self.mark and self.digest):
+            raise complaint("", "give either a source, or a `version` with any `digest`")
+        return self
+
+
+class Declaration(BaseModel, extra="forbid", frozen=True):
+    """All that a name is to have. The current version gets the traffic that is left over."""
+
+    current: DeclaredVersion | None = None
+    candidates: list[DeclaredVersion] = Field(default=[], max_length=MAX_CANDIDATES)
+    keep_loaded: bool | None = None
+    shared: bool | None = None
+
+    @property
+    def versions(self) -> list[DeclaredVersion]:
+        return [self.current, *self.candidates] if self.current else self.candidates
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        aliases = [alias for each in self.versions for alias in each.aliases]
+        total = sum(each.traffic for each in self.candidates)
+        for is_wrong, words in (
+            (not self.versions, "it has no weights; give it a `source`"),
+            (len(set(aliases)) < len(aliases), "an alias is given twice; give it to one version"),
+            (len(aliases) > MAX_ALIASES, f"there may be at most {MAX_ALIASES} aliases"),
+            (
+                self.current and self.current.traffic,
+                "the current version gets the traffic that is left; give `traffic` to candidates",
+            ),
+            (total and not self.current, "a split needs a current version; give it a `source`"),
+            (round(total, 6) > 100, "its candidates' traffic adds up to over 100; give them less"),
+            (
+                any(each.traffic == 100 for each in self.candidates),
+                "a candidate has all the traffic; make its source the name's own instead",
+            ),
+        ):
+            if is_wrong:
+                raise complaint("", words)
+        return self
+
+
+class DeclaredState(BaseModel, extra="forbid", frozen=True):
+    adapters: dict[str, Declaration] = Field(max_length=MAX_DECLARED)
+    prune: bool = Field(default=False, description="Remove other names, and other candidates.")
+    prefix: str = Field(default="", description="Of all its names. Default: the key's.")
+    dry_run: bool = False
+    seen: dict[str, str | None] | None = Field(
+        default=None, description="The `etag` of each name in a dry run. No other name may differ."
+    )
 
 
 @dataclass(frozen=True)

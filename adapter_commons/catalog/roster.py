@@ -25,6 +25,11 @@ class Roster:
             if report:
                 db.execute(replicas.insert().values(id=replica, seen_at=_NOW, report=report))
 
+    def forget_the_dead(self) -> None:
+        """Their reports have names of adapters."""
+        with self._database.transaction(in_turn=False) as db:
+            db.execute(replicas.delete().where(_AGE > LIVE_SECONDS))
+
     def read(self) -> dict[str, tuple[int, dict[str, Any]]]:
         """Each one's last report, and how many seconds old that is."""
         query = select(replicas.c.id, _AGE, replicas.c.report).where(_AGE <= LIVE_SECONDS)

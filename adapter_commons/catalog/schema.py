@@ -13,6 +13,7 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    false,
     text,
 )
 
@@ -62,6 +63,15 @@ forgotten = Table(
     Column("revision", BigInteger, nullable=False),
 )
 
+# See `purges.py`.
+purges = Table(
+    "purges",
+    metadata,
+    Column("prefix_hash", String, primary_key=True),
+    Column("last_version", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+
 # The index of the versions that have parts serves only a query with these very words. They
 # are an equality, since PostgreSQL would expect `!= '[]'` of nearly all rows, and read them all.
 HAS_PARTS = text("substr(CAST(parts AS VARCHAR), 2, 1) = '{'")
@@ -92,9 +102,25 @@ versions = Table(
     Column("source", String),
     Column("added_by", String),
     Column("comparison", JSON),
+    # See `Version`.
+    Column("mark", String),
+    Column("is_sealed", Boolean, nullable=False, server_default=false()),
     _index("ix_versions_digest", "digest"),
     Index("ix_versions_with_parts", "number", sqlite_where=HAS_PARTS, postgresql_where=HAS_PARTS),
     _index("ix_versions_sizes", "name", "size_bytes", by_prefix=True),
+)
+
+# See `drafts.py`.
+drafts = Table(
+    "drafts",
+    metadata,
+    Column("prefix", String, primary_key=True),
+    Column("mark", String, primary_key=True),
+    # With the fields of a row of `versions`.
+    Column("adapter", JSON, nullable=False),
+    Column("size_bytes", BigInteger, nullable=False),
+    Column("source", String, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.
@@ -138,6 +164,26 @@ keys = Table(
     # The fields of `Key`.
     Column("terms", JSON, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+    Column("last_used_at", BigInteger),
+)
+
+# See `admin_keys.py`.
+admin_keys = Table(
+    "admin_keys",
+    metadata,
+    Column("hash", String, primary_key=True),
+    Column("family", String, nullable=False),
+    Column("expires_at", BigInteger),
+    Column("revision", BigInteger, nullable=False),
+)
+
+quotas = Table(
+    "quotas",
+    metadata,
+    Column("prefix", String, primary_key=True),
+    # The fields of `TenantQuota`.
+    Column("terms", JSON, nullable=False),
+    Column("revision", BigInteger, nullable=False),
 )
 
 # Each run of a server writes its own totals, so a write that is repeated counts nothing twice.

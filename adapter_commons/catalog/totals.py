@@ -1,7 +1,9 @@
 """Requests and tokens by key, model and day."""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -19,12 +21,17 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
+from adapter_commons.catalog import keys, purges
 from adapter_commons.catalog.connections import Database
-from adapter_commons.catalog.prefixes import own_rows
+from adapter_commons.catalog.prefixes import is_under, own_rows
 from adapter_commons.catalog.reports import TenantUsage, UsageRow
-from adapter_commons.catalog.schema import usage
+from adapter_commons.catalog.schema import names, usage
 from adapter_commons.identity.callers import Caller, KeyRole
 
+logger = logging.getLogger(__name__)
+
+# In place of `model`, for requests that are counted together. No adapter can have this name.
+OTHER_MODELS = "_other"
 GROUPS = ("day", "key", "prefix", "model")
 COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
@@ -39,6 +46,8 @@ class UsageQuery:
     tenant: str | None = None
     # Rows that `Totals.write` has not taken yet. They count too.
     unwritten: Sequence[Mapping[str, Any]] = ()
+    # Only the rows whose prefix starts with this.
+    under: str = ""
 
 
 class Totals:
@@ -49,11 +58,7 @@ class Totals:
         """Each row has its writer's whole counts so far."""
         if rows:
             with self._database.transaction() as db:
-                new = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(usage)
-                counts = {name: new.excluded[name] for name in COUNTS}
-                db.execute(
-                    new.on_conflict_do_update(index_elements=usage.primary_key, set_=counts), rows
-                )
+                _upsert(db, list(_without_purged(db, rows)))
 
     def rows(self) -> list[dict[str, Any]]:
         """All rows, in the form that `write` takes."""
@@ -79,6 +84,50 @@ class Totals:
             return [TenantUsage(**row._mapping) for row in rows]
 
 
+def erase(db: Connection, prefix: str) -> None:
+    """Other callers keep their counts for the prefix's names, without those names."""
+    db.execute(usage.delete().where(is_under(db, usage.c.prefix, prefix)))
+    mentions = select(usage).where(usage.c.model.contains(prefix, autoescape=True))
+    for row in db.execute(mentions).mappings().all():
+        if any(name.startswith(prefix) for name in row["model"].split("+")):
+            db.execute(usage.delete().filter_by(**{c.name: row[c.name] for c in usage.primary_key}))
+            _upsert(db, [_nameless(row)])
+
+
+def _upsert(db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    if rows:
+        new = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(usage)
+        counts = {name: new.excluded[name] for name in COUNTS}
+        db.execute(new.on_conflict_do_update(index_elements=usage.primary_key, set_=counts), rows)
+
+
+def _without_purged(
+    db: Connection, rows: Sequence[Mapping[str, Any]]
+) -> Iterator[Mapping[str, Any]]:
+    """A replica that was cut off during a purge must not bring the tenant's rows back."""
+    purged = purges.after(db, -1)
+    tenants = {row["prefix"] for row in rows if purged.covers(row["prefix"])}
+    gone = tenants and tenants - {key.prefix for key in keys.read(db).values()}
+    for row in rows:
+        used = (part.partition("@")[0] for part in row["model"].split("+"))
+        if row["prefix"] in gone:
+            logger.warning("This usage of a purged tenant is not stored: %s", dict(row))
+        elif any(purged.covers(name) and not _exists(db, name) for name in used):
+            yield _nameless(row)
+        else:
+            yield row
+
+
+def _exists(db: Connection, name: str) -> bool:
+    return bool(db.scalar(select(names.c.name).filter_by(name=name)))
+
+
+def _nameless(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """Later counts of the same row still replace it."""
+    writer = hashlib.sha256(f"{row['writer']} {row['model']}".encode()).hexdigest()[:32]
+    return {**row, "model": OTHER_MODELS, "writer": writer}
+
+
 def _summed(db: Connection, asked: UsageQuery, by: Sequence[str]) -> Select[Any]:
     caller = asked.caller
     rows = own_rows(db, select(usage), usage.c.prefix, caller.prefix)
@@ -89,6 +138,8 @@ def _summed(db: Connection, asked: UsageQuery, by: Sequence[str]) -> Select[Any]
     query = query.where(rows.c.day.between(asked.since, asked.until))
     if asked.tenant is not None:
         query = query.where(rows.c.prefix == asked.tenant)
+    if asked.under:
+        query = query.where(func.substr(rows.c.prefix, 1, len(asked.under)) == asked.under)
     if caller.key and caller.key.role is not KeyRole.MANAGE:
         query = query.where(rows.c.key == caller.name)
     return query.group_by(*groups).order_by(*groups)

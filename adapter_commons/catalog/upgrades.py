@@ -2,10 +2,12 @@
 
 PostgreSQL is upgraded while replicas of the last release run. A replica that finds a newer catalog
 serves what it knew and takes no change: it neither reads nor writes names, versions and events.
-So a revision may rewrite those freely. Such a replica still reads `keys`, and uses `usage`,
-`replicas` and `copies`, so a revision may only add to those tables.
+So a revision may rewrite those freely. Such a replica still reads `keys`, `admin_keys`,
+`quotas`, `purges` and `names.name`, and uses `usage`, `replicas` and `copies`, so a revision may
+only add to those.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +20,9 @@ from sqlalchemy import Connection, text
 
 from adapter_commons.catalog.connections import Database, ResultT
 from adapter_commons.errors import OutageError, StartupError
+
+# Alembic keeps the running migration in a global, and each backup migrates a catalog of its own.
+_ALEMBIC = threading.Lock()
 
 
 class NewerCatalogError(OutageError):
@@ -39,11 +44,13 @@ def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
         raise StartupError("the store's catalog was written by a newer release; upgrade")
     if found not in (None, _revisions()[0]) and not may_upgrade:
         raise StartupError(
-            "the store's catalog needs an upgrade; first stop the servers that share it"
+            "the store's catalog needs an upgrade; stop the servers that share it, and start one "
+            "of this release"
         )
     config = _config()
     config.attributes["connection"] = db
-    command.upgrade(config, "head")
+    with _ALEMBIC:
+        command.upgrade(config, "head")
 
 
 @contextmanager
@@ -61,7 +68,11 @@ def changing(database: Database, *, long: bool = False) -> Iterator[Connection]:
 
 
 def change(
-    database: Database, work: Callable[[Connection], ResultT], *, is_urgent: bool
+    database: Database,
+    work: Callable[[Connection], ResultT],
+    *,
+    is_urgent: bool,
+    long: bool = False,
 ) -> ResultT:
     """As `changing`. An urgent change is made even if the disk is full."""
 
@@ -70,8 +81,8 @@ def change(
         return work(db)
 
     if is_urgent:
-        return database.urgently(checked)
-    with changing(database) as db:
+        return database.urgently(checked, long=long)
+    with changing(database, long=long) as db:
         return work(db)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from adapter_commons.errors import AdapterError, quote
+from adapter_commons.errors import AdapterError, RequestError, quote
 
 MAX_NAME_LENGTH = 128
 
@@ -14,6 +14,24 @@ _NAME = re.compile(rf"{_PART}(/{_PART})*")
 
 def is_name(text: str) -> bool:
     return len(text) <= MAX_NAME_LENGTH and bool(_NAME.fullmatch(text))
+
+
+def is_prefix(text: str) -> bool:
+    return text.endswith("/") and is_name(f"{text}x")
+
+
+def check_prefix(text: str) -> None:
+    if not is_prefix(text):
+        meant = f"{text}/" if is_name(text) else "acme/"
+        raise RequestError(
+            f"{quote(text)} is no prefix; give the start of a name up to a slash, such as "
+            f"{quote(meant)}"
+        )
+
+
+def prefixes_of(name: str) -> list[str]:
+    """The shortest first. A prefix is among its own."""
+    return [name[: at + 1] for at, letter in enumerate(name) if letter == "/"]
 
 
 def check_name(name: str) -> None:

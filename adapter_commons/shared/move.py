@@ -41,6 +41,9 @@ def move_store(
             shared.catalog.keys.adopt(local.catalog.keys.changes()[1])
         except ConflictError as error:
             raise StartupError(f"nothing was moved, since in the shared store {error}") from error
+        shared.catalog.keys.note_uses(local.catalog.keys.uses())
+        shared.catalog.admin_keys.adopt(local.catalog.admin_keys.read())
+        shared.catalog.quotas.adopt(local.catalog.quotas.read().values())
         shared.catalog.events.adopt(local.catalog.events.read())
         shared.catalog.adopt_floors(local.catalog)
         shared.catalog.totals.write(local.catalog.totals.rows())

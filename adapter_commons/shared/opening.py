@@ -3,7 +3,7 @@
 import fcntl
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -21,7 +21,10 @@ from adapter_commons.shared.cache import CachedStore
 from adapter_commons.shared.remote import Remote
 from adapter_commons.sources.bucket import Bucket
 from adapter_commons.store.disk import locked
+from adapter_commons.store.files import Fault, Store, fault_of
 from adapter_commons.store.folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
+
+_RESTORE_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,42 @@ class SharedStore(StoreFolder):
     """`path` is this replica's cache."""
 
     remote: Remote
+
+    def has_other_servers(self) -> bool:
+        return bool(self.catalog.roster.read())
+
+    @contextmanager
+    def originals(self, digest: str) -> Iterator[tuple[Path, Fault | None]]:
+        with self.store.hold(digest), self.store.scratch() as files:
+            self.remote.download(digest, files)
+            yield files, fault_of(files, digest)
+
+    def place(self, digest: str) -> str:
+        return self.remote.place(digest)
+
+    def put_back(self, digest: str, staged: Path) -> None:
+        with self.store.hold(digest):
+            self.remote.upload(digest, staged)
+        self.remote.keep(digest, _RESTORE_SECONDS)
+
+    def delete(self, digests: Iterable[str]) -> list[str]:
+        unneeded = [digest for digest in digests if not self.catalog.is_referenced(digest)]
+        self.remote.delete(unneeded)
+        return super().delete(unneeded)
+
+    def strays(self, needed: Collection[str]) -> set[str]:
+        return self.remote.strays()
+
+    def clear_idle_caches(self) -> None:
+        """A replica that was down during a purge may come back to another of these folders."""
+        if not self.catalog.purged(-1):
+            return
+        for other in self.path.parent.iterdir():
+            with locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_idle:
+                if is_idle and other.is_dir():
+                    (cache := Store(other)).clear_scratch()
+                    for digest in cache.digests():
+                        cache.collect(digest, self.catalog.is_referenced)
 
 
 @contextmanager
@@ -39,6 +78,8 @@ def open_shared_store(
     keep_versions: int,
     cache_dir: Path | None,
     max_cache_bytes: int,
+    *,
+    may_upgrade: bool = True,
 ) -> Iterator[SharedStore]:
     database, bucket = Postgres(catalog_url), Bucket(url)
     catalog, remote = Catalog(database, keep_versions), Remote(bucket, Copies(database))
@@ -50,7 +91,7 @@ def open_shared_store(
             with database.transaction(long=True) as db:
                 if inspect(db).has_table(schema.bucket.name):
                     _pair(db, bucket, url, model_identity(model))
-            catalog.migrate(may_create=True, may_upgrade=True)
+            catalog.migrate(may_create=True, may_upgrade=may_upgrade)
             with database.transaction(long=True) as db:
                 store_id = _pair(db, bucket, url, model_identity(model))
         except OutageError as error:
@@ -73,7 +114,14 @@ def open_shared_store(
             return store.held()
 
         stack.enter_context(remote.sweeping(in_use))
-        yield SharedStore(path, store, catalog, alone=False, remote=remote)
+        yield SharedStore(path, store, catalog, False, model_identity(model), remote)
+
+
+def base_model_in_bucket(url: str) -> str:
+    try:
+        return str(read_marker(Bucket(url).read(MARKER), url, None)["base_model"])
+    except FileNotFoundError as error:
+        raise StartupError(f"{url} is no store; give the --store of the replicas") from error
 
 
 def _pair(db: Connection, bucket: Bucket, url: str, model: str) -> str:

@@ -40,6 +40,26 @@ class Remote:
                 for name in FILES:
                     self._bucket.download(f"{_FOLDER}/{key}/{name}", folder / name)
 
+    def keep(self, digest: str, seconds: int) -> None:
+        self._copies.keep(digest, seconds)
+
+    def place(self, digest: str) -> str:
+        return f"{_FOLDER}/{self._copies.key(digest) or f'{digest}-*'}"
+
+    def delete(self, digests: Collection[str]) -> None:
+        """Those that nothing refers to, without their grace time."""
+        for key in (doomed := self._copies.doom(digests)):
+            self._delete(key)
+        self._copies.forget(doomed)
+
+    def strays(self) -> set[str]:
+        """What lies among the adapters, and has no record in the catalog."""
+        found = self._bucket.entries(_FOLDER)
+        # Some servers keep a folder after its last file has gone.
+        unknown = (name for name in found.keys() - self._copies.keys())
+        places = {f"{_FOLDER}/{name}": found[name] for name in unknown}
+        return {at for at, size in places.items() if size is not None or self._bucket.entries(at)}
+
     def sweep(self, in_use: Collection[str], *, may_delete: bool = True) -> None:
         """Keep `in_use` for another grace time, and delete what nobody has kept."""
         deleted, deadline = [], time.monotonic() + _SWEEP_SECONDS

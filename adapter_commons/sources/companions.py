@@ -4,6 +4,7 @@ PEFT saves an adapter that is not named "default" into a subfolder. It puts its 
 folder above, and a trainer puts its tokenizer, its template and its arguments there too.
 """
 
+import json
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -96,13 +97,22 @@ def adapter_files(source: Path) -> dict[str, Path]:
     # A link to the adapter's folder may lie anywhere.
     above = source if folder != source else Path(os.path.realpath(folder)).parent
     wanted = wanted_from_above(own)
-    if wanted and (folder != source or _is_top_of_a_save(above)):
+    if wanted and (folder != source or is_top_of_a_save(above)):
         check_above(found := [name for name in wanted if (above / name).is_file()], folder.name)
         files |= {name: above / name for name in found}
     return files
 
 
-def _is_top_of_a_save(folder: Path) -> bool:
+def template_settings(file: Path) -> bytes:
+    """What is read of a trainer's arguments. The others may hold its token for the Hub."""
+    try:
+        given = json.loads(file.read_bytes())
+        return json.dumps({key: given[key] for key in layout.SWIFT_KEYS if key in given}).encode()
+    except (ValueError, TypeError, RecursionError):
+        return b""
+
+
+def is_top_of_a_save(folder: Path) -> bool:
     has_arguments = os.path.isfile(folder / ARGUMENTS_FILE)  # noqa: PTH113 (never raises)
     return has_arguments or is_peft_card(folder / CARD_FILE)
 

@@ -1,13 +1,17 @@
-"""Makes a folder here of any source."""
+"""Makes a folder here of any source, and tells whether a source has changed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from adapter_commons.errors import AdapterError, OutageError, quote
+from adapter_commons.identity.options import Options
 from adapter_commons.sources import companions, hub
 from adapter_commons.sources import peft_layout as layout
 from adapter_commons.sources.bucket import SCHEME, Bucket
+from adapter_commons.sources.marks import folder_mark, mark_of
 from adapter_commons.sources.source import (
     BucketSource,
     HubSource,
@@ -31,8 +35,27 @@ def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, 
     if isinstance(source, Path):
         # A folder's name may hold bytes that a database cannot.
         return source, str(source.absolute()).encode(errors="replace").decode()
-    try:
+    with _reading(source):
         _download(source, scratch, max_adapter_bytes)
+    return scratch, source.url
+
+
+def source_mark(source: Source, options: Options) -> str:
+    """Of a source that is elsewhere, it reads only the commit or the files' ETags."""
+    if isinstance(source, Path):
+        return folder_mark(source, options)
+    if isinstance(source, HubSource):
+        return mark_of([source.repo, source.subfolder, hub.commit_of(source)], options)
+    with _reading(source), TemporaryDirectory() as scratch:
+        wanted = _wanted(source, Path(scratch))
+    tags = {name: folder.tags[name] for folder, names in wanted.items() for name in names}
+    return mark_of([source.url, tags], options)
+
+
+@contextmanager
+def _reading(source: BucketSource) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         raise AdapterError("its files changed during the download; try again") from error
     except OutageError as error:
@@ -41,7 +64,6 @@ def fetch(source: Source, scratch: Path, max_adapter_bytes: int) -> tuple[Path, 
         raise AdapterError(
             f"the bucket denies access to {quote(source.url)}; check the URL and the credentials"
         ) from error
-    return scratch, source.url
 
 
 class _Folder:
@@ -49,7 +71,7 @@ class _Folder:
 
     def __init__(self, url: str) -> None:
         self._bucket = Bucket(url)
-        self._tags, entries = _listed(self._bucket.tags), _listed(self._bucket.entries)
+        self.tags, entries = _listed(self._bucket.tags), _listed(self._bucket.entries)
         self.sizes = {name: size for name, size in entries.items() if size is not None}
 
     def download(self, names: Iterable[str], scratch: Path) -> None:
@@ -60,7 +82,7 @@ class _Folder:
     def check_unchanged(self, names: Iterable[str]) -> None:
         """If a file has changed since the listing, the download might mix two saves."""
         now = _listed(self._bucket.tags)
-        if any(now.get(name) != self._tags.get(name) for name in names):
+        if any(now.get(name) != self.tags.get(name) for name in names):
             raise FileNotFoundError
 
 
@@ -72,7 +94,8 @@ def _listed(listing: Callable[[str], dict[str, T]]) -> dict[str, T]:
     return found
 
 
-def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:
+def _wanted(source: BucketSource, scratch: Path) -> dict[_Folder, list[str]]:
+    """The files to read. The adapter's own folder comes first."""
     subfolder = _locate(Bucket(source.url))
     own = _Folder(f"{source.url}/{subfolder}")
     layout.check_not_mlx(own.sizes)
@@ -82,13 +105,18 @@ def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> No
         if above:
             wanted[above] = [name for name in shared if name in above.sizes]
             companions.check_above(wanted[above], subfolder or source.url.rpartition("/")[2])
+    return wanted
+
+
+def _download(source: BucketSource, scratch: Path, max_adapter_bytes: int) -> None:
+    wanted = _wanted(source, scratch)
     for folder, names in wanted.items():
         layout.check_sizes({name: folder.sizes[name] for name in names}, max_adapter_bytes)
     for folder, names in wanted.items():
         folder.download(names, scratch)
     for folder, names in wanted.items():
         folder.check_unchanged(names)
-    for name in companions.other_weights(own.sizes):
+    for name in companions.other_weights(next(iter(wanted)).sizes):
         (scratch / name).touch()
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -60,6 +61,15 @@ def download(source: HubSource, scratch: Path, max_adapter_bytes: int) -> tuple[
             shared = companions.wanted_from_above(sizes | _first(files, companions.SAVE_MARKS))
             _fetch_from_above(replace(source, revision=files.revision), shared, scratch)
     return folder, files.revision
+
+
+def commit_of(source: HubSource) -> str | None:
+    """The one that a download would take now."""
+    if re.fullmatch("[0-9a-f]{40}", source.revision or ""):
+        return source.revision
+    if not _first(files := _open(source), layout.MARKER_FILES):
+        raise files.lacking(f"no {layout.CONFIG_FILE}")
+    return files.revision
 
 
 def _open(source: HubSource) -> "_Remote | _Cached":

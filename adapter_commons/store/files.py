@@ -15,23 +15,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Literal
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from adapter_commons.errors import UnavailableError, writing_to_disk
 from adapter_commons.identity.adapter import Adapter
-from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE, hash_files
 from adapter_commons.store.disk import Stamp, locked, move_durably, stamp_of, sync
 
+# Backups and checks run without torch.
+if TYPE_CHECKING:
+    from adapter_commons.identity.canonical import CanonicalAdapter
+
+Fault = Literal["missing", "damaged"]
 _SHARED, _EXCLUSIVE = fcntl.LOCK_SH, fcntl.LOCK_EX | fcntl.LOCK_NB
 FILES = (CONFIG_FILE, WEIGHTS_FILE)
 # The most that safetensors accepts.
 _HEADER_BYTES = 10**8
 _DIGEST = re.compile("[0-9a-f]{64}")
-# A stored adapter takes over these fields from its canonical form.
-_COPIED = {f.name for f in fields(Adapter)} & {f.name for f in fields(CanonicalAdapter)}
+_FIELDS = {field.name for field in fields(Adapter)}
 
 
 class Store:
@@ -53,7 +56,7 @@ class Store:
     @contextmanager
     def put(
         self,
-        canonical: CanonicalAdapter,
+        canonical: "CanonicalAdapter",
         on_created: Callable[[str], None] = lambda _: None,
         *,
         durably: bool = True,
@@ -70,8 +73,21 @@ class Store:
                     digest=digest,
                     size_bytes=size,
                     has_chat_template=bool(canonical.chat_templates),
-                    **{name: getattr(canonical, name) for name in _COPIED},
+                    **{
+                        f.name: getattr(canonical, f.name)
+                        for f in fields(canonical)
+                        if f.name in _FIELDS
+                    },
                 )
+
+    def put_files(self, digest: str, staged: Path) -> None:
+        """`staged` is a scratch folder whose files have that digest."""
+        with self._place(digest, staged, lambda _: None, durably=True):
+            pass
+
+    def is_held(self, digest: str) -> bool:
+        with locked(self.path(digest), _EXCLUSIVE) as is_free:
+            return not is_free
 
     @contextmanager
     def hold(self, digest: str) -> Iterator[None]:
@@ -81,11 +97,7 @@ class Store:
 
     def verify(self, digest: str) -> None:
         """Raises unless the entry's files are there and match their digest."""
-        try:
-            intact = hash_files(self.path(digest)) == digest
-        except OSError:
-            intact = False
-        if not intact:
+        if fault_of(self.path(digest), digest):
             raise UnavailableError("its files in the store are missing or damaged; add it again")
 
     @contextmanager
@@ -173,11 +185,20 @@ def _linked(staged: Path, file: Path) -> bool:
     return True
 
 
-def digest_of(canonical: CanonicalAdapter) -> str:
+def digest_of(canonical: "CanonicalAdapter") -> str:
     """The digest that a store would give it."""
     with TemporaryDirectory() as scratch:
         _write(canonical, Path(scratch))
         return hash_files(Path(scratch))
+
+
+def fault_of(folder: Path, digest: str) -> Fault | None:
+    try:
+        if not all((folder / name).is_file() for name in FILES):
+            return "missing"
+        return None if hash_files(folder) == digest else "damaged"
+    except OSError:
+        return "damaged"
 
 
 def size_of(folder: Path) -> int:
@@ -189,7 +210,9 @@ def size_of(folder: Path) -> int:
     return size
 
 
-def _write(canonical: CanonicalAdapter, folder: Path) -> None:
+def _write(canonical: "CanonicalAdapter", folder: Path) -> None:
+    from safetensors.torch import save_file
+
     (folder / CONFIG_FILE).write_text(json.dumps(canonical.config, sort_keys=True))
     try:
         # Unlike saving to bytes, this lets go of the GIL, so the event loop keeps running.

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,8 @@ from platformdirs import user_data_path
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.errors import StartupError
 from adapter_commons.store.disk import locked, move_durably
-from adapter_commons.store.files import Store
+from adapter_commons.store.files import FILES, Fault, Store, fault_of
+from adapter_commons.store.packed import is_packed_copy
 
 FORMAT = 1
 MARKER = "store.json"
@@ -27,10 +28,51 @@ class StoreFolder:
     catalog: Catalog
     # Whether no other server had it open when this one came.
     alone: bool
+    base_model: str
+
+    def has_other_servers(self) -> bool:
+        return not self.alone
+
+    @contextmanager
+    def originals(self, digest: str) -> Iterator[tuple[Path, Fault | None]]:
+        """The store's own files, never a cache's copy, and what is wrong with them."""
+        with self.store.hold(digest):
+            yield self.store.path(digest), fault_of(self.store.path(digest), digest)
+
+    def place(self, digest: str) -> str:
+        """Where the store keeps those files, for a person."""
+        return f"adapters/{digest}"
+
+    def put_back(self, digest: str, staged: Path) -> None:
+        """They stay long enough for a restore to make their versions."""
+        self.store.put_files(digest, staged)
+
+    def delete(self, digests: Iterable[str]) -> list[str]:
+        """Deletes at once those that nothing refers to. Returns those that are held."""
+        return [d for d in digests if not self.store.collect(d, self.catalog.is_referenced)]
+
+    def strays(self, needed: Collection[str]) -> set[str]:
+        """The places of what lies among the adapters for no reason. `needed` may be out of date."""
+        found, digests = set(), self.store.digests()
+        for entry in (self.path / "adapters").iterdir():
+            name = entry.name
+            if name in needed:
+                extras = (file.name for file in entry.glob("*") if not is_packed_copy(file.name))
+                found |= {f"adapters/{name}/{extra}" for extra in extras if extra not in FILES}
+            elif name not in digests or not (
+                self.catalog.is_referenced(name) or self.store.is_held(name)
+            ):
+                found.add(f"adapters/{name}")
+        return {place.encode(errors="replace").decode() for place in found}
+
+    def clear_idle_caches(self) -> None:
+        """A local store has no cache."""
 
 
 @contextmanager
-def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[StoreFolder]:
+def open_store(
+    chosen: Path | None, model: str, keep_versions: int, *, may_upgrade: bool = True
+) -> Iterator[StoreFolder]:
     """`chosen` may be shared with other servers. The default folder is never shared by accident."""
     model = model_identity(model)
     path = (chosen or default_path(model)).expanduser().resolve()
@@ -52,13 +94,13 @@ def open_store(chosen: Path | None, model: str, keep_versions: int) -> Iterator[
                 store, catalog = Store(path), Catalog(path / "catalog.sqlite", keep_versions)
                 stack.callback(catalog.close)
                 # A new catalog beside stored adapters would have them all collected.
-                catalog.migrate(may_create=not store.digests(), may_upgrade=alone)
+                catalog.migrate(may_create=not store.digests(), may_upgrade=alone and may_upgrade)
                 store.clear_scratch()
         except OSError as error:
             raise StartupError(
                 f"the store {path} cannot be opened ({error.strerror}); give another --store"
             ) from error
-        yield StoreFolder(path, store, catalog, alone)
+        yield StoreFolder(path, store, catalog, alone, model)
 
 
 def model_identity(model: str) -> str:

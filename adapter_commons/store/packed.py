@@ -69,6 +69,19 @@ class PackedCopies:
         return f"{_PREFIX}{hashlib.sha256(f'{self._form} {digest}'.encode()).hexdigest()[:32]}-"
 
 
+def packed_copies(entry: Path) -> dict[Path, bool]:
+    """The entry's finished copies, and whether each is intact."""
+    found = {}
+    for file in entry.glob(f"{_PREFIX}*-*"):
+        with suppress(FileNotFoundError):
+            found[file] = file.name.endswith(f"-{_checksum(file)}")
+    return found
+
+
+def is_packed_copy(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
 def _checksum(file: Path) -> str:
     checksum = 0
     with file.open("rb") as stream:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from adapter_commons.catalog.database import Catalog
+from adapter_commons.catalog.purges import Purged
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.upgrades import NewerCatalogError
 from adapter_commons.errors import OutageError, StorageError
@@ -35,6 +36,8 @@ class Follower:
         """`apply` brings changes into `registry`."""
         self._catalog, self.registry, self._apply = catalog, registry, apply
         self.keyring = Keyring()
+        # Each drops what it has of the purged tenants, once their names have left the registry.
+        self.on_purge: list[Callable[[Purged], None]] = []
         self._revision = 0
         # Queries have their own thread, so a hung catalog and a busy pool never block each other.
         self._thread = ThreadPoolExecutor(1, "adapter-catalog")
@@ -127,6 +130,10 @@ class Follower:
             raise NewerCatalogError
 
     @property
+    def is_in_touch(self) -> bool:
+        return not (self._hangs or self._failure)
+
+    @property
     def _hangs(self) -> bool:
         since = self._reading_since
         return since is not None and time.monotonic() - since > _PATIENCE_SECONDS
@@ -142,6 +149,9 @@ class Follower:
                     logger.warning("The catalog has %s, and is read again", cause)
                     revision, changes = await self._ask(self._catalog.changes, 0)
                     changes = dict.fromkeys(self.registry.entries) | changes
+                purged = await self._new_purges(revision)
+                if purged:
+                    changes = dict.fromkeys(filter(purged.covers, self.registry.names)) | changes
                 if wanted:
                     found = await self._ask(self._catalog.histories, wanted)
                     changes |= {name: history.entry for name, history in found.items()}
@@ -156,6 +166,18 @@ class Follower:
                 logger.warning("The catalog can be read again")
             self._revision, self._failure = revision, None
             self._take(changes)
+            for forget in self.on_purge if purged else ():
+                forget(purged)
+
+    async def _new_purges(self, revision: int) -> Purged:
+        if revision <= self._revision:
+            return Purged()
+        if purged := await self._ask(self._catalog.purged, self._revision):
+            # The first read may bring their names yet. Their quotas have left no row to follow.
+            if self._filling and not self._filling.done():
+                await asyncio.shield(self._filling)
+            await self._read_keys(is_whole=True)
+        return purged
 
     async def _why_incomplete(self, revision: int) -> str | None:
         """Why the changes up to the catalog's `revision` would not bring the registry up to it."""
@@ -164,14 +186,18 @@ class Follower:
         has_missed = await self._ask(self._catalog.has_forgotten, self._revision)
         return "forgotten removals that are new here" if has_missed else None
 
-    async def _read_keys(self) -> None:
-        revision, changes = await self._ask(self._catalog.keys.changes, self.keyring.revision)
-        if went_back := revision < self.keyring.revision:
-            revision, changes = await self._ask(self._catalog.keys.changes, 0)
-        self.keyring.apply(revision, changes, is_whole=went_back)
+    async def _read_keys(self, *, is_whole: bool = False) -> None:
+        catalog, keyring = self._catalog, self.keyring
+        revision, changes = await self._ask(catalog.keys.changes, keyring.revision)
+        if is_whole := is_whole or revision < keyring.revision:
+            revision, changes = await self._ask(catalog.keys.changes, 0)
+        if is_whole or revision != keyring.revision:
+            keyring.admin_secrets = await self._ask(catalog.admin_keys.read)
+            keyring.quotas = await self._ask(catalog.quotas.read)
+        keyring.apply(revision, changes, is_whole=is_whole)
 
-    async def _ask(self, query: Callable[..., ResultT], argument: object) -> ResultT:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, query, argument)
+    async def _ask(self, query: Callable[..., ResultT], *arguments: Any) -> ResultT:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, query, *arguments)
 
     async def _fill(self) -> None:
         """The read has all changes from before it began. Polls bring in those that come later."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 from bisect import bisect, bisect_left, insort
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -9,8 +10,8 @@ from difflib import get_close_matches
 from itertools import accumulate, filterfalse
 
 from adapter_commons.catalog.entries import Entries
-from adapter_commons.catalog.records import Entry, Version
-from adapter_commons.errors import NotFoundError, RequestError, quote
+from adapter_commons.catalog.records import NO_RELEASE, Entry, Version
+from adapter_commons.errors import ForbiddenError, NotFoundError, RequestError, quote
 from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 
@@ -30,6 +31,7 @@ class Registry:
         self.names: list[str] = []
         self.kept_loaded: set[str] = set()
         self.rolling_out: set[str] = set()
+        self.shared: set[str] = set()
 
     @property
     def entries(self) -> Mapping[str, Entry]:
@@ -49,6 +51,10 @@ class Registry:
 
     def names_under(self, prefix: str) -> list[str]:
         return self.names[slice(*self._span(prefix))]
+
+    def usable_by(self, caller: Caller) -> list[str]:
+        """The caller's own names, and then the shared ones."""
+        return [*self.names_under(caller.prefix), *sorted(filterfalse(caller.sees, self.shared))]
 
     def count_under(self, prefix: str) -> int:
         start, end = self._span(prefix)
@@ -71,12 +77,13 @@ class Registry:
                 insort(self.names, name)
             elif few and not entry and name in self._entries:
                 del self.names[bisect(self.names, name) - 1]
-            self.kept_loaded.discard(name)
-            if entry and entry.release.keep_loaded:
-                self.kept_loaded.add(name)
-            self.rolling_out.discard(name)
-            if entry and entry.release.running_rollout:
-                self.rolling_out.add(name)
+            release = entry.release if entry else NO_RELEASE
+            for chosen, belongs in (
+                (self.kept_loaded, release.keep_loaded),
+                (self.rolling_out, release.running_rollout),
+                (self.shared, release.shared),
+            ):
+                (chosen.add if belongs else chosen.discard)(name)
             was_counted = not self._entries.is_packed(name)
             if old := self._entries.pop(name, None):
                 released |= set(old.digests)
@@ -103,10 +110,19 @@ class Registry:
         entries = filter(None, map(self._entries.get, model.split("+", 2)))
         return {entry.name: entry.release.split for entry in entries if entry.release.traffic}
 
+    def check_reads(self, name: str, caller: Caller) -> None:
+        if not caller.sees(name):
+            self.check_manages(name, caller)
+
+    def check_manages(self, name: str, caller: Caller) -> None:
+        if name in self.shared:
+            caller.check_may_touch_shared(name)
+        caller.check_sees(name)
+
     def entry(self, name: str, caller: Caller = ANONYMOUS) -> Entry:
         if name in self._base_names:
             raise RequestError(f"{quote(name)} is the base model; name an adapter")
-        caller.check_sees(name)
+        self.check_reads(name, caller)
         if entry := self._entries.get(name):
             return entry
         near = self._near(name[:MAX_NAME_LENGTH], caller.prefix)
@@ -119,8 +135,39 @@ class Registry:
         entry = self.entry(name, caller)
         return entry.version(pin) if pinned else entry.require_current()
 
+    def weights(self, part: str, caller: Caller) -> Version:
+        """As `version`, for an export, a merge or a stored pair."""
+        version = self.version(part, caller)
+        self.check_manages(version.name, caller)
+        if caller.key and self.is_sealed(version):
+            raise ForbiddenError(
+                f"{quote(str(version))} was made from a shared adapter, so only the admin key may "
+                "export, merge or compose it; name it in a request's `model`"
+            )
+        return version
+
+    def is_sealed(self, version: Version) -> bool:
+        """Whether it has weights of a name that is shared, or that was when they were taken."""
+        parts = re.findall(r"([^\s+]+)@", version.adapter.made_from or "")
+        return version.is_sealed or not self.shared.isdisjoint([version.name, *parts])
+
+    def _lent(self, part: str) -> Version:
+        """Other tenants get a shared name's candidates only by an alias or a split."""
+        name, pinned, pin = part.partition("@")
+        entry = self._entries[name]
+        if not pinned and entry.current:
+            return entry.current
+        number = str(entry.release.aliases.get(pin, pin))
+        for version in entry.versions:
+            is_released = not version.is_staged or version.number in entry.in_service
+            if is_released and str(version.number) == number:
+                return version
+        raise NotFoundError(f"no shared version is named {quote(part)}; GET /v1/models lists names")
+
     def _for_request(self, part: str, caller: Caller, user: str | None) -> Version:
-        version, entry = self.version(part, caller), self._entries.get(part)
+        name, entry = part.partition("@")[0], self._entries.get(part)
+        is_lent = name in self.shared and not caller.sees(name)
+        version = self._lent(part) if is_lent else self.version(part, caller)
         return _drawn(entry, user) if entry and entry.release.traffic else version
 
     def _span(self, prefix: str) -> tuple[int, int]:

@@ -102,6 +102,7 @@ class Changing(ABC):
         traffic: Mapping[int, float] | None = None,
         labels: Mapping[str, str | None] | None = None,
         keep_loaded: bool | None = None,
+        shared: bool | None = None,
         if_match: str | None = None,
     ) -> AdapterInfo:
         """All in one transaction. `traffic={}` ends a split, and None removes an alias or a label.
@@ -109,7 +110,7 @@ class Changing(ABC):
         Labels go on the current version, unless `name` is `name@N`.
         """
         maps = given(aliases=aliases, traffic=traffic, labels=labels)
-        body = given(current=current, keep_loaded=keep_loaded)
+        body = given(current=current, keep_loaded=keep_loaded, shared=shared)
         return self._update(name, body | {field: dict(maps[field]) for field in maps}, if_match)
 
 

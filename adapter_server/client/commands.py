@@ -15,6 +15,7 @@ from rich.progress import DownloadColumn, Progress
 from adapter_commons.errors import RequestError, quote
 from adapter_server.client import tables
 from adapter_server.client.client import Client
+from adapter_server.client.declaring import Application
 from adapter_server.replies import AdapterInfo
 from adapter_server.startup.flags import (
     add_source_flags,
@@ -34,11 +35,17 @@ _KEYS = {
 
 class _TerminalClient(Client):
     _key_name = "--admin-key"
+    _shows_bars = error_console.is_terminal
+
+    def plan(self, *args: Any, **options: Any) -> Application:
+        """`apply` has one bar for all its uploads."""
+        self._shows_bars = False
+        return super().plan(*args, **options)
 
     @contextmanager
     def _open_all(self, files: list[Path]) -> Iterator[list[BinaryIO]]:
         columns = (*Progress.get_default_columns(), DownloadColumn())
-        bars = Progress(*columns, console=error_console, disable=not error_console.is_terminal)
+        bars = Progress(*columns, console=error_console, disable=not self._shows_bars)
         with bars, super()._open_all(files) as opened:
             yield [
                 bars.wrap_file(each, file.stat().st_size, description=file.name)
@@ -83,12 +90,9 @@ def add_client_commands(commands: Any) -> None:
     add.add_argument("--warm", action="store_true", help="load it before the change is made")
     add.add_argument("--label", type=_pair(str, str), action="append", metavar="KEY=TEXT")
     add_source_flags(add)
-    listing = command(
-        "list",
-        "list the adapters",
-        lambda api, args: api.list_adapters(hidden=args.hidden),
-        tables.show_list,
-    )
+    listing = command("list", "list the adapters", _list, _show_list)
+    listing.add_argument("--yaml", action="store_true", help="print them as a file for `apply`")
+    listing.add_argument("--prefix", default="", help="only the names that start with it")
     listing.add_argument(
         "--hidden",
         action="store_true",
@@ -115,6 +119,14 @@ def add_client_commands(commands: Any) -> None:
         lambda api, a: api.update_adapter(a.name, keep_loaded=not a.off, if_match=a.if_match),
     )
     keep.add_argument("--off", action="store_true", help="stop that")
+    share = change(
+        "share",
+        "let every tenant use an adapter",
+        lambda api, args: api.update_adapter(
+            args.name, shared=not args.off, if_match=args.if_match
+        ),
+    )
+    share.add_argument("--off", action="store_true", help="stop that")
     rollback = change(
         "rollback",
         "undo the last release once, or make an earlier version current",
@@ -168,9 +180,29 @@ def _add_key_flags(parser: ArgumentParser, *flags: str) -> None:
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
     reply = call(client_for(args), args)
     if args.json:
-        print(json.dumps(to_jsonable_python(reply), indent=2))
+        print_json(reply)
     else:
         show(reply)
+
+
+def print_json(reply: object) -> None:
+    print(json.dumps(to_jsonable_python(reply), indent=2))
+
+
+def _list(api: Client, args: Namespace) -> list[AdapterInfo] | str:
+    if args.yaml and (args.json or args.hidden):
+        raise RequestError("--yaml goes with neither --json nor --hidden; leave one out")
+    if args.yaml:
+        return api.declared_state(args.prefix)
+    found = api.list_adapters(search=args.prefix, hidden=args.hidden)
+    return [each for each in found if each.name.startswith(args.prefix)]
+
+
+def _show_list(listed: list[AdapterInfo] | str) -> None:
+    if isinstance(listed, str):
+        print(listed, end="")
+    else:
+        tables.show_list(listed)
 
 
 def _add(api: Client, args: Namespace) -> AdapterInfo:

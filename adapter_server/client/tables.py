@@ -153,7 +153,8 @@ def _kind(adapter: AdapterInfo) -> str:
     vectors = f", {adapter.pooling} pooling, {adapter.dimensions} dimensions" * bool(
         adapter.pooling
     )
-    return f"{adapter.kind and adapter.kind.label}, {size}{labels}{vectors}"
+    shared = ", shared" * adapter.shared
+    return f"{adapter.kind and adapter.kind.label}, {size}{labels}{vectors}{shared}"
 
 
 def _show_notes(adapter: AdapterInfo) -> None:

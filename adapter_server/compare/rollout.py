@@ -1,7 +1,6 @@
 """`adapter-server rollout`. The server keeps its state, so that a second run goes on."""
 
 import json
-import re
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -37,15 +36,13 @@ from adapter_server.compare.files import read_file
 from adapter_server.compare.result import Result
 from adapter_server.compare.tables import show_result
 from adapter_server.replies import AdapterInfo
-from adapter_server.startup.flags import count, positive
+from adapter_server.startup.flags import count, duration, positive
 from adapter_server.terminal import console, error_console
 
 _POLL_SECONDS = 1
 # It sits out a restart or a failover of this length.
 _OUTAGE_SECONDS = 120
 _REPORT_SECONDS = 60
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|[smhd])")
 
 
 def add_rollout_command(commands: Any) -> None:
@@ -56,10 +53,10 @@ def add_rollout_command(commands: Any) -> None:
     add("name", metavar="NAME")
     add("version", nargs="?", metavar="N", help="the version, unless NAME is NAME@N")
     add("--steps", type=_steps, metavar="A,B,C", help="its shares; 100 promotes it (5,25,100)")
-    add("--hold", type=_seconds, dest="hold_seconds", metavar="TIME", help="at each share (10m)")
+    add("--hold", type=duration, dest="hold_seconds", metavar="TIME", help="at each share (10m)")
     add(
         "--max-wait",
-        type=_seconds,
+        type=duration,
         dest="max_wait_seconds",
         metavar="TIME",
         help="for evidence after a hold, before the traffic goes back (1h)",
@@ -219,9 +216,3 @@ def _steps(text: str) -> list[float]:
         raise ArgumentTypeError(
             f"{quote(text)} is not a list of shares, such as 5,25,100"
         ) from None
-
-
-def _seconds(text: str) -> float:
-    if text != "0" and (not text or _PART.sub("", text)):
-        raise ArgumentTypeError(f"{quote(text)} is not a time with its unit, such as 90s or 1h30m")
-    return sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))

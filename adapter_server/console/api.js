@@ -14,8 +14,10 @@ export async function useKey(key) {
     return { name: "anonymous" };
   });
   if (name === "anonymous") throw Object.assign(new Error("that is not this server's key"), { status: 401 });
-  sessionStorage.setItem(KEY, key);
+  keepKey(key);
 }
+
+export const keepKey = (key) => sessionStorage.setItem(KEY, key);
 
 export function adapterRoute(name, kind = "adapters") {
   // A browser would resolve these, and so send the request to another name.

@@ -63,6 +63,7 @@ function facts(adapter) {
     ...vectorFacts(adapter),
     adapter.invocation_tokens && `activated by the tokens ${adapter.invocation_tokens.join(", ")}`,
     adapter.is_text_only && "for text alone",
+    adapter.shared && "shared with every tenant",
     adapter.keep_loaded && "kept loaded",
     adapter.is_transient && "a transient load on one replica",
     parts && `made from ${parts}`,

@@ -4,13 +4,22 @@ import * as api from "./api.js";
 import { element, find, formatTime, redraw, setText, tableRow } from "./dom.js";
 
 const SHOWN = 30;
+const DEEDS = {
+  create_key: "created",
+  revoke_key: "revoked",
+  rotate_key: "rotated",
+  update_key: "changed",
+  set_quota: "changed the quotas of",
+  purge: "purged a tenant",
+  restore: "restored a backup",
+};
 
 const newest = (query, signal) => api.call(`events?${new URLSearchParams({ ...query, order: "desc", limit: SHOWN })}`, { signal });
 
 export async function refreshKeyHistory(signal) {
   const { data } = await newest({ of: "keys" }, signal);
   redraw(find("#key-history"), data, (events) =>
-    events.map(({ time, actor, action, name }) => element("p", {}, `${formatTime(time)}: ${actor} ${action === "create_key" ? "created" : "revoked"} ${name}`)),
+    events.map(({ time, actor, action, name }) => element("p", {}, `${formatTime(time)}: ${actor} ${DEEDS[action] ?? action} ${name}`)),
   );
 }
 

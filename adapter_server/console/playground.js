@@ -59,9 +59,11 @@ chooser.model.onfocus = chooser.model.oninput = async () => {
   const text = chooser.model.value;
   const first = text.slice(0, text.lastIndexOf("+") + 1);
   const query = new URLSearchParams({ limit: 20, search: text.slice(first.length).trim() });
-  const page = await api.call(`adapters?${query}`).catch(() => ({ data: [] }));
+  // Only the list of models has the names that are shared with a tenant.
+  const page = await api.call(caller?.prefix ? "models" : `adapters?${query}`).catch(() => ({ data: [] }));
+  const names = page.data.map(({ name, id, parent }) => name ?? (parent && id)).filter((name) => name?.toLowerCase().includes(query.get("search").toLowerCase()));
   if (text !== chooser.model.value) return;
-  find("#suggestions").replaceChildren(...page.data.map(({ name }) => element("option", { value: first + name })));
+  find("#suggestions").replaceChildren(...names.slice(0, 20).map((name) => element("option", { value: first + name })));
 };
 
 // A field that is disabled is not required.

@@ -27,6 +27,7 @@ export function releaseControls(adapter) {
     ...(adapter.pooling ? [] : [apply, element("button", { type: "reset" }, "Reset shares")]),
     ...(isSplit && !isRollingOut ? [button("End split", endSplit)] : []),
     element("p", { className: "quiet fill check" }, adapter.pooling ? whyNoSplit : caution),
+    ...(adapter.is_transient ? [] : [sharingButton(adapter)]),
     dangerous("Remove", "Confirm: remove every version", remove),
   );
   form.onsubmit = (event) => {
@@ -34,6 +35,14 @@ export function releaseControls(adapter) {
     change(apply, () => applyShares(adapter));
   };
   return form;
+}
+
+// Either way changes who may use the name, so both ask first.
+function sharingButton({ name, shared }) {
+  const toggle = async () => `${name} is ${(await send("PATCH", "", { shared: !shared })).shared ? "shared with every tenant" : "no longer shared"}.`;
+  const made = shared ? dangerous("Stop sharing", "Confirm: other tenants lose it", toggle) : dangerous("Share with tenants", "Confirm: every tenant may use it", toggle);
+  made.className = "admins";
+  return made;
 }
 
 async function applyShares({ name, version: current }) {

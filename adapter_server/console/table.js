@@ -70,7 +70,7 @@ function show(adapters, replica) {
     const { requests, active, waiting } = adapter.use;
     const place = adapter.residency ?? "refused";
     const texts = [
-      kindLabel(adapter.kind) + (adapter.pooling ? ` (${adapter.pooling}, ${adapter.dimensions})` : ""),
+      kindLabel(adapter.kind) + (adapter.pooling ? ` (${adapter.pooling}, ${adapter.dimensions})` : "") + (adapter.shared ? ", shared" : ""),
       (adapter.is_transient ? "transient" : shares(adapter.traffic)) || (adapter.version ?? (adapter.kind ? "staged" : "")),
       adapter.error && adapter.kind ? `${place}, has an error` : place,
       formatCount(requests),

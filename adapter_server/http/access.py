@@ -4,12 +4,14 @@ from base64 import b64decode
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from secrets import compare_digest
 
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from adapter_commons.catalog.admin_keys import GivenAdminKey
 from adapter_commons.catalog.keys import SECRET_START
 from adapter_commons.errors import (
     ForbiddenError,
@@ -32,6 +34,10 @@ class AccessControl:
     bound_host: str | None
     follower: Follower
     has_public_metrics: bool = False
+
+    @cached_property
+    def given_admin_key(self) -> GivenAdminKey | None:
+        return GivenAdminKey(self.admin_key) if self.admin_key else None
 
     @property
     def is_locked(self) -> bool:
@@ -79,19 +85,21 @@ class AccessControl:
         self.follower.keyring.caller(_secret_in(Headers(scope=scope)))
 
     async def _caller(self, secret: str) -> Caller:
-        sent, keyring = secret.encode("latin-1"), self.follower.keyring
-        if self.admin_key and compare_digest(sent, self.admin_key.encode()):
-            return ADMIN
-        if any(compare_digest(sent, key.encode()) for key in self.inference_keys):
-            return API_KEY
-        if not secret.startswith(SECRET_START):
-            return ANONYMOUS
-        if not (caller := keyring.caller(secret)):
+        if not (caller := self._known(secret)) and secret.startswith(SECRET_START):
             # Another replica may just have made it.
             await self.follower.try_poll()
-            if not (caller := keyring.caller(secret)):
+            if not (caller := self._known(secret)):
                 self.follower.check_in_touch()
         return caller or ANONYMOUS
+
+    def _known(self, secret: str) -> Caller | None:
+        keyring = self.follower.keyring
+        if self.given_admin_key and self.given_admin_key.admits(secret, keyring.admin_secrets):
+            return ADMIN
+        sent = secret.encode("latin-1")
+        if any(compare_digest(sent, key.encode()) for key in self.inference_keys):
+            return API_KEY
+        return keyring.caller(secret)
 
 
 def _secret_in(headers: Headers) -> str:

@@ -1,24 +1,30 @@
 """`PUT /v1/adapters/{name}`."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
+from adapter_commons.catalog.quota import Holdings, check_quota
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import Arrival, Author
-from adapter_commons.errors import ForbiddenError, RequestError, naming_adapter
+from adapter_commons.errors import RequestError, naming_adapter
+from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.options import Options
+from adapter_commons.sources.marks import folder_mark
 from adapter_commons.store.files import Store
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.http.admin_bodies import ComposeBody, MergeBody, SourceBody, UploadFields
 from adapter_server.http.body_limit import is_upload
 from adapter_server.http.context import current_context
 from adapter_server.http.routers import author_of, documented, inlined, own_router, parsed, tagged
-from adapter_server.http.sources import Sources
+from adapter_server.http.sources import Sources, check_may_name_sources
 from adapter_server.http.uploads import receive_upload
 from adapter_server.releases.changes import Adding, Changes
 from adapter_server.releases.combine import Combiner
@@ -28,7 +34,7 @@ from adapter_server.tenants.quotas import Quotas
 
 _FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 _FIELDS = {"files": _FILES, **inlined(UploadFields.model_json_schema())["properties"]}
-_UPLOAD = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}
+UPLOAD_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _FIELDS}}}
 _Added = tuple[Entry, Arrival]
 
 
@@ -55,29 +61,43 @@ class Uploads:
             if leaving.done():
                 raise ClientDisconnect
 
-        caller, length = author.caller, request.headers.get("content-length")
-        if caller.key:
-            if length is None and caller.key.max_bytes is not None:
-                raise RequestError(
-                    "this key has a quota, so an upload needs a Content-Length header"
-                )
+        length = _length(request, author.caller)
+        if author.caller.key:
             await self.follower.sync()
-        with (
-            self.quotas.reserved(caller, name, int(length or 0)),
-            self.store.scratch() as folder,
-        ):
+        with self.quotas.reserved(author.caller, name, length):
+            async with self.received(name, request) as (folder, fields):
+                options = Options.model_validate(fields.model_dump())
+                leaving = asyncio.ensure_future(request.receive())
+                try:
+                    with naming_adapter(name):
+                        mark = await asyncio.to_thread(folder_mark, folder, options)
+                    adding = Adding(author, fields, "upload", mark)
+                    entry = await self.changes.add(
+                        name, folder, options=options, before_commit=check_connected, adding=adding
+                    )
+                finally:
+                    leaving.cancel()
+        return entry, fields
+
+    @asynccontextmanager
+    async def received(
+        self, name: str, request: Request
+    ) -> AsyncIterator[tuple[Path, UploadFields]]:
+        with self.store.scratch() as folder:
             with naming_adapter(name):
                 fields = await receive_upload(request, folder, self.max_adapter_bytes)
-            options = Options.model_validate(fields.model_dump())
-            adding = Adding(author, fields, "upload")
-            leaving = asyncio.ensure_future(request.receive())
-            try:
-                entry = await self.changes.add(
-                    name, folder, options=options, before_commit=check_connected, adding=adding
-                )
-            finally:
-                leaving.cancel()
-        return entry, fields
+            yield folder, fields
+
+    def check_fits_alone(self, request: Request, caller: Caller) -> None:
+        """For a draft, since its `apply` may free the room that it needs."""
+        for quota in caller.quotas:
+            check_quota(quota, Holdings(0, 0), Holdings(0, _length(request, caller)))
+
+
+def _length(request: Request, caller: Caller) -> int:
+    if (length := request.headers.get("content-length")) is None and caller.max_bytes is not None:
+        raise RequestError("this key has a quota, so an upload needs a Content-Length header")
+    return int(length or 0)
 
 
 def add_router(
@@ -97,14 +117,13 @@ def add_router(
         if "compose" in given:
             pair = await parsed(request, ComposeBody)
             return await combiner.compose(name, pair.compose, Adding(author, pair)), pair
-        if author.caller.key:
-            raise ForbiddenError("only the admin key may name a source; upload the adapter's files")
+        check_may_name_sources(author.caller)
         body = await parsed(request, SourceBody)
         source = await sources.permitted(name, body)
-        options, adding = Options.model_validate(body.model_dump()), Adding(author, body)
-        return await changes.add(name, source, options=options, adding=adding), body
+        adding = Adding(author, body)
+        return await changes.add(name, source, options=body.options, adding=adding), body
 
-    add_bodies = documented(SourceBody, MergeBody, ComposeBody, other=_UPLOAD)
+    add_bodies = documented(SourceBody, MergeBody, ComposeBody, other=UPLOAD_FORM)
 
     @router.put("/adapters/{name:path}", openapi_extra=add_bodies)
     async def add_adapter(name: str, request: Request, response: Response) -> AdapterInfo:

@@ -11,7 +11,8 @@ from adapter_server.replies import AdapterInfo
 
 _MAX_SOURCE_LENGTH = 4096
 _MAX_MERGED = 32
-MAX_PAGE = 1000
+_YEAR = 366 * 24 * 3600
+MAX_PAGE, MAX_MARKS = 1000, 50
 ItemT = TypeVar("ItemT")
 
 
@@ -19,7 +20,7 @@ class UploadFields(Arrival, Options, frozen=True):
     pass
 
 
-class SourceBody(Arrival, Options, extra="forbid", frozen=True):
+class DraftSource(Options, extra="forbid", frozen=True):
     source: str = Field(
         min_length=1,
         max_length=_MAX_SOURCE_LENGTH,
@@ -27,6 +28,30 @@ class SourceBody(Arrival, Options, extra="forbid", frozen=True):
     )
     subfolder: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
     revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
+
+    @property
+    def options(self) -> Options:
+        return Options.model_validate(self.model_dump())
+
+
+class SourceBody(Arrival, DraftSource, extra="forbid", frozen=True):
+    pass
+
+
+class MarksBody(BaseModel, extra="forbid"):
+    sources: list[tuple[str, DraftSource]] = Field(
+        max_length=MAX_MARKS, description="Each with the name that a refusal is to give."
+    )
+
+
+class RotationBody(BaseModel, extra="forbid"):
+    overlap_seconds: float = Field(
+        default=3600, ge=0, le=_YEAR, description="For so long, the old secret still works."
+    )
+
+
+class PurgeBody(BaseModel, extra="forbid"):
+    prefix: str
 
 
 class MergeBody(Arrival, extra="forbid", frozen=True):

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from adapter_commons.catalog.requests import Update
-from adapter_commons.errors import ForbiddenError, RequestError
+from adapter_commons.errors import RequestError
 from adapter_server.http.admin_bodies import MAX_PAGE, AdapterPage, RollbackBody
 from adapter_server.http.context import current_caller, current_context
 from adapter_server.http.headers import VERSIONS_HEADER
@@ -58,17 +58,17 @@ def admin_router(
     @router.get("/adapters/{name:path}")
     async def show_adapter(name: str, response: Response) -> AdapterInfo:
         """Describe an adapter and its kept versions."""
-        (caller := current_caller()).check_sees(name)
+        caller = current_context.get().caller_who_reads(name)
         if "@" in name and name not in descriptions.source_errors:
             raise RequestError("this route describes all versions of a name; leave out the @ part")
         return tagged(response, await descriptions.named(name, caller))
 
     @router.patch("/adapters/{name:path}", openapi_extra=documented(Update))
     async def update_adapter(name: str, request: Request, response: Response) -> AdapterInfo:
-        """Promote a version, and set aliases, a split, labels or `keep_loaded`, all at once."""
+        """Promote a version, and set aliases, a split, labels, `keep_loaded` or `shared`."""
         author, update = author_of(request, name), await parsed(request, Update)
-        if author.caller.key and update.keep_loaded is not None:
-            raise ForbiddenError("keep_loaded affects other tenants; ask the admin to change it")
+        for switch in update.switches:
+            author.caller.check_may_set(switch)
         entry = await changes.update(name, update, author)
         return tagged(response, descriptions.of(entry, author.caller))
 

@@ -84,7 +84,7 @@ class BodyLimit:
         if rule and is_upload(rule, headers):
             limit = self._limits.max_adapter_bytes + MAX_COMPANION_BYTES
             return limit, "send less, or raise --max-adapter-mib"
-        if rule and rule.body is not Body.PROMPTS:
+        if rule and rule.body not in (Body.PROMPTS, Body.STATE):
             return MAX_SETTINGS_BYTES, "this route takes only a few settings"
         return self._limits.max_request_bytes, "send less, or raise --max-request-mib"
 

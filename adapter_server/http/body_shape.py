@@ -10,7 +10,7 @@ import regex
 from adapter_commons.errors import RequestError, TooLargeError, quote
 from adapter_commons.repeated_keys import repeated_key
 
-MAX_DEPTH, MAX_SETTINGS = 100, 2048
+MAX_DEPTH, MAX_SETTINGS, _MAX_STATE_VALUES = 100, 2048, 2**17
 # A body may hold one value, and one list or object, for this many bytes of `--max-request-mib`.
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 16, 512
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
@@ -32,6 +32,15 @@ def check_shape(body: bytes, max_request_bytes: int) -> None:
 def check_settings_shape(body: bytes) -> None:
     """A validator describes each wrong entry, which takes seconds for many thousands."""
     _check(body, MAX_SETTINGS, MAX_SETTINGS, "this route takes only a few settings")
+    _check_no_repeats(body)
+
+
+def check_state_shape(body: bytes) -> None:
+    _check(body, _MAX_STATE_VALUES, _MAX_STATE_VALUES, "apply the names under one prefix at a time")
+    _check_no_repeats(body)
+
+
+def _check_no_repeats(body: bytes) -> None:
     if (key := repeated_key(body)) is not None:
         raise RequestError(f"{quote(key)} is given twice; give it once")
 

@@ -66,6 +66,15 @@ class Context:
             if self.lease:
                 self._leasing.count_refusal(self.account, self.lease.versions, error)
 
+    def caller_who_reads(self, model: str) -> Caller:
+        """Refuses one who may not look into that name."""
+        self._leasing.registry.check_reads(model.partition("@")[0], self.caller)
+        return self.caller
+
+    def caller_who_manages(self, model: str) -> Caller:
+        self._leasing.registry.check_manages(model.partition("@")[0], self.caller)
+        return self.caller
+
     def lease_on(self, model: str | None) -> Lease:
         """The lease for the `model` that a route has read. A wrong one is never returned."""
         leasing = self._leasing

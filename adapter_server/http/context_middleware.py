@@ -66,8 +66,9 @@ class ContextMiddleware:
 
     async def _open(self, scope: Scope, reply: Reply, stack: AsyncExitStack) -> Context:
         caller, rule = await self.access.admit(scope)
-        if (allowance := self.allowances.of(caller)) and caller.key:
-            budget = await stack.enter_async_context(allowance.request(caller.key, reply))
+        if allowance := self.allowances.of(caller):
+            quotas = self.allowances.running.rooms(caller)
+            budget = await stack.enter_async_context(allowance.request(quotas, reply))
         else:
             budget = self.new_budget()
         context = Context(
@@ -82,8 +83,8 @@ class ContextMiddleware:
         context.trace = Trace(scope, is_logged=self.logs_requests)
         context.account.observers.append(context.trace.end)
         context.running.enter_context(self.leasing.accounts.kept_open(context.account))
-        if context.allowance and context.caller.key:
-            context.running.enter_context(context.allowance.running(context.caller.key))
+        if context.allowance:
+            context.running.enter_context(self.allowances.running.request(context.caller))
 
 
 def _add_headers(start: Message, context: Context | None) -> None:

@@ -9,7 +9,7 @@ from adapter_commons.catalog.plans import Plan
 from adapter_commons.catalog.requests import Author
 from adapter_commons.errors import RequestError
 from adapter_server.http.admin_bodies import AdvanceBody, FeedbackBody
-from adapter_server.http.context import current_caller
+from adapter_server.http.context import current_caller, current_context
 from adapter_server.http.routers import author_of, documented, own_router, parsed, tagged
 from adapter_server.releases.changes import Changes
 from adapter_server.releases.description import Descriptions
@@ -37,7 +37,7 @@ def evidence_router(changes: Changes, ratings: Ratings, descriptions: Descriptio
     @router.get("/figures/{name:path}")
     async def list_figures(name: str) -> Timeline:
         """List the figures of a name's versions over time, for its splits of the last week."""
-        (caller := current_caller()).check_sees(name)
+        caller = current_context.get().caller_who_reads(name)
         entry = await changes.latest(_whole(name), Author(caller))
         return await descriptions.figures.over_time(entry.name, caller)
 

@@ -18,7 +18,7 @@ from adapter_commons.identity.adapter import InlinePrompt
 from adapter_server.http.access import AccessControl
 from adapter_server.http.bodies import lenient_fields, model_in, replay, strict_fields, user_in
 from adapter_server.http.body_limit import is_upload
-from adapter_server.http.body_shape import check_settings_shape, check_shape
+from adapter_server.http.body_shape import check_settings_shape, check_shape, check_state_shape
 from adapter_server.http.context import Context, current_context
 from adapter_server.http.errors import error_response
 from adapter_server.http.headers import ADAPTER_HEADER
@@ -72,7 +72,10 @@ class LeaseMiddleware:
             self.access.check_again(scope)
         if rule.body is Body.PROMPTS:
             return await self._take_lease(scope, body, context)
-        check_settings_shape(body)
+        if rule.body is Body.STATE:
+            await asyncio.to_thread(check_state_shape, body)
+        else:
+            check_settings_shape(body)
         return body
 
     async def _take_lease(self, scope: Scope, body: bytes, context: Context) -> bytes:
@@ -121,7 +124,7 @@ class LeaseMiddleware:
 async def _read_body(request: Request, context: Context) -> bytes:
     """A tenant's prompts wait until its allowance has room for them."""
     allowance, length = context.allowance, request.headers.get("content-length")
-    if not allowance or context.rule.body is not Body.PROMPTS:
+    if not allowance or context.rule.body not in (Body.PROMPTS, Body.STATE):
         return await request.body()
     if length is not None:
         await allowance.hold_body(int(length), context.stack)

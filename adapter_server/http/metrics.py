@@ -1,13 +1,37 @@
-"""Adds residency and slot counts to `/metrics`, as they stand at each scrape."""
+"""Adds residency, slot counts and the store's health to `/metrics`, as of each scrape."""
 
+import shutil
+import time
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.serving.residency import Residency
 from adapter_server.serving.stats import Stats
+
+
+class StoreMetrics(Collector):
+    def __init__(self, folder: Path, follower: Follower) -> None:
+        self._folder, self._follower, self._backed_up_at = folder, follower, 0.0
+
+    def note_backup(self) -> None:
+        self._backed_up_at = time.time()
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str, value: float) -> Metric:
+            return GaugeMetricFamily(f"adapter_server_{name}", meaning, value)
+
+        yield gauge("catalog_up", "1 while it follows the catalog.", self._follower.is_in_touch)
+        yield gauge("backup_timestamp_seconds", "Of the last one it sent.", self._backed_up_at)
+        with suppress(OSError):
+            disk = shutil.disk_usage(self._folder)
+            yield gauge("store_free_bytes", "On the disk of the store or the cache.", disk.free)
+            yield gauge("store_disk_bytes", "The size of that disk.", disk.total)
 
 
 class ResidencyMetrics(Collector):

@@ -1,6 +1,6 @@
 """The routes that report events, usage and replicas."""
 
-from datetime import UTC, date, datetime
+from datetime import date
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -46,16 +46,17 @@ def report_router(reports: Reports) -> APIRouter:
     @router.get("/usage")
     async def list_usage(
         since: Annotated[date, Query(description="The first day, in UTC.")] = date.min,
-        until: Annotated[date | None, Query(description="The last day. Default: today.")] = None,
+        until: Annotated[date, Query(description="The last day.")] = date.max,
         offset: Annotated[int, Query(ge=0, le=_MAX_ID)] = 0,
         limit: _Limit = MAX_PAGE,
         tenant: Annotated[str | None, Query(description="Only this prefix, or none.")] = None,
+        under: Annotated[str, Query(description="Only this prefix and those within it.")] = "",
         totals: Annotated[bool, Query(description="Also each tenant's sums.")] = False,
     ) -> UsagePage:
         """Count requests and tokens by day, key and model, for all replicas."""
-        if tenant and not is_name(f"{tenant}x"):
+        if not all(is_name(f"{each}x") for each in (tenant or "", under)):
             return UsagePage(data=[], totals=[] if totals else None)
-        asked = UsageQuery(current_caller(), since, until or datetime.now(UTC).date(), tenant)
+        asked = UsageQuery(current_caller(), since, until, tenant, under=under)
         found = await reports.usage(asked, offset, limit + 1)
         sums = await reports.usage_by_tenant(asked) if totals else None
         return UsagePage(data=found[:limit], has_more=len(found) > limit, totals=sums)

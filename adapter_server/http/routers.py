@@ -20,7 +20,7 @@ from adapter_commons.errors import (
     first_complaint,
     quote,
 )
-from adapter_server.http.context import current_caller
+from adapter_server.http.context import current_context
 from adapter_server.http.errors import error_response
 from adapter_server.replies import AdapterInfo
 
@@ -82,7 +82,7 @@ class _OwnRoute(APIRoute):
 
 def author_of(request: Request, model: str) -> Author:
     """Of a change to `model`. A proxy that compresses replies marks their ETags as weak."""
-    (caller := current_caller()).check_sees(model)
+    caller = current_context.get().caller_who_manages(model)
     listed = request.headers.getlist("if-match")
     tags = [tag.strip().removeprefix("W/").strip('"') for tag in ",".join(listed).split(",")]
     etags = [tag if tag == "*" else f'"{tag}"' for tag in tags] if listed else ()

@@ -30,6 +30,8 @@ class Body(Enum):
     SETTINGS = auto()
     # JSON of up to `--max-request-mib`.
     PROMPTS = auto()
+    # JSON of that size which declares adapters.
+    STATE = auto()
     # An adapter's files as a form, or else settings.
     UPLOAD = auto()
 
@@ -110,10 +112,13 @@ _TABLE = {
         GET /v1/adapters  GET /v1/adapters/{name:path}  GET /v1/slots  GET /v1/events  GET /v1/usage
         GET /v1/figures/{name:path}
     """,
-    Rule(_ADMIN, _MANAGERS, Body.UPLOAD): "PUT /v1/adapters/{name:path}",
+    Rule(_ADMIN, _MANAGERS, Body.UPLOAD): """
+        PUT /v1/adapters/{name:path}  PUT /v1/drafts/{name:path}
+    """,
+    Rule(_ADMIN, _MANAGERS, Body.STATE): "POST /v1/apply",
     Rule(_ADMIN, _MANAGERS): """
         PATCH,DELETE /v1/adapters/{name:path}  POST /v1/adapters/{name:path}/rollback
-        GET /v1/exports/{name:path}  GET /v1/replicas
+        GET /v1/exports/{name:path}  GET /v1/replicas  POST /v1/marks
         PUT /v1/comparisons/{name:path}  PUT,POST,DELETE /v1/rollouts/{name:path}
     """,
     # The engine.
@@ -123,7 +128,9 @@ _TABLE = {
         GET /server_info
     """,
     Rule(_ADMIN): """
-        GET,POST /v1/keys  DELETE /v1/keys/{name}
+        GET,POST /v1/keys  PATCH,DELETE /v1/keys/{name}  POST /v1/keys/{name}/rotate
+        GET,PATCH /v1/quotas
+        GET /v1/backup  GET /v1/store-check  GET,POST,DELETE /v1/purge
         POST /abort_requests  POST /inference/v1/abort_requests  GET /kv_event_sources
         POST /start_profile  POST /stop_profile  POST /release_kv_cache_memory
         POST /reset_prefix_cache  POST /reset_mm_cache  POST /reset_encoder_cache

@@ -41,6 +41,9 @@ class Adding:
     arrival: Arrival = AT_ONCE
     # Where the files came from, if their folder does not tell.
     source: str | None = None
+    # See `Version`.
+    mark: str | None = None
+    is_sealed: bool = False
 
     @property
     def caller(self) -> Caller:
@@ -189,6 +192,13 @@ class Changes:
         await self._follower.take_in(name, entry)
         return entry
 
+    async def declare(self, name: str, rule: Callable[[History], History], author: Author) -> None:
+        """A change that `apply` makes."""
+        entry, dropped = await self._change(author, self._catalog.declare, name, rule)
+        logger.info("Adapter %s was made to match its declaration", quote(name))
+        self._let_go(dropped, "by apply")
+        await self._follower.take_in(name, entry)
+
     async def keep_comparison(self, model: str, found: Comparison, author: Author) -> Entry:
         name, pinned, pin = model.partition("@")
         if not pinned:
@@ -297,6 +307,7 @@ class Changes:
     ) -> Entry:
         """Warming comes first, so that no request meets a cold load. It may wait for a slot."""
         terms = {"origin": Origin.API, "author": adding.author, "arrival": adding.arrival, **terms}
+        terms |= {"mark": adding.mark, "is_sealed": adding.is_sealed}
 
         def record(holds: ExitStack) -> Entry:
             with holds:

@@ -15,18 +15,25 @@ logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 # Other servers on the store hear of a change before its files go.
 _GRACE_SECONDS = 3 * POLL_SECONDS
+# After so long, a replica has let go of what a change has freed.
+COLLECTED_SECONDS = _GRACE_SECONDS + 2 * _TICK_SECONDS
 
 
 class Collector:
     def __init__(self, folder: StoreFolder, registry: Registry, residency: Residency) -> None:
-        self._store, self._catalog = folder.store, folder.catalog
+        self._folder, self._store, self._catalog = folder, folder.store, folder.catalog
         self._registry, self._residency = registry, residency
         # Digests that may have no version left, and when to look. A kill may have left any.
         self._orphans = dict.fromkeys(self._store.digests(), 0.0)
+        self._sweeps_elsewhere = True
 
     def note(self, digest: str) -> None:
         """These files may have lost their last version, or may never get one."""
         self._orphans[digest] = time.monotonic() + _GRACE_SECONDS
+
+    def sweep_elsewhere(self) -> None:
+        """Has the caches cleared that stopped replicas have left on this machine."""
+        self._sweeps_elsewhere = True
 
     async def run(self) -> None:
         while True:
@@ -38,6 +45,9 @@ class Collector:
                 await asyncio.sleep(20 * _TICK_SECONDS)
 
     async def collect(self) -> None:
+        if self._sweeps_elsewhere:
+            self._sweeps_elsewhere = False
+            await asyncio.to_thread(self._folder.clear_idle_caches)
         for digest, due in self._orphans.copy().items():
             if due > time.monotonic():
                 continue

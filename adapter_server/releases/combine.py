@@ -62,6 +62,7 @@ class Combiner:
                 self.checker.weights.is_derived(version.adapter) for version in versions
             )
             stored = list(tokenizers.values())
+            adding = self._sealed(adding, versions)
             return await self.changes.add_made(name, add_up, stored, adding, is_derived=is_derived)
 
     async def compose(self, name: str, parts: Sequence[str], adding: Adding = PLAINLY) -> Entry:
@@ -74,9 +75,11 @@ class Combiner:
             selection.check_one_tokenizer()
             selection.check_pair()
             await self.verifier.templates.of(selection)
-            return await self.changes.add_stored(
-                name, selection.as_one("+".join(map(str, versions))), adding
-            )
+            pair = selection.as_one("+".join(map(str, versions)))
+            return await self.changes.add_stored(name, pair, self._sealed(adding, versions))
+
+    def _sealed(self, adding: Adding, parts: Iterable[Version]) -> Adding:
+        return replace(adding, is_sealed=any(map(self.follower.registry.is_sealed, parts)))
 
     @asynccontextmanager
     async def _parts(
@@ -85,7 +88,7 @@ class Combiner:
         """The parts' versions, whole and kept from collection."""
         self.changes.check_name(name)
         await self.follower.sync()
-        versions = [self.follower.registry.version(part, caller) for part in parts]
+        versions = [self.follower.registry.weights(part, caller) for part in parts]
         for version in versions:
             self.follower.registry.entry(version.name).check_is_stored()
         size = sum(version.adapter.size_bytes for version in versions)

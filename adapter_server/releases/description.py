@@ -138,6 +138,7 @@ class Descriptions:
             aliases=dict(release.aliases),
             traffic=dict(release.traffic),
             keep_loaded=release.keep_loaded,
+            shared=release.shared,
             rollout=release.rollout,
             etag=None if entry.is_transient else entry.etag,
             is_transient=entry.is_transient,

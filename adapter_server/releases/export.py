@@ -48,7 +48,7 @@ class Exporter:
     async def export(self, model: str, folder: Path, part: Part | None, caller: Caller) -> Version:
         """`folder` must not exist. A bare name stands for its current version."""
         await self.follower.try_sync()
-        version = self.follower.registry.version(model, caller)
+        version = self.follower.registry.weights(model, caller)
         chosen = _chosen(version, part)
 
         def write() -> None:

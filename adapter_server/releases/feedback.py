@@ -19,14 +19,16 @@ class Ratings:
 
     def reply_id(self, start: str, lease: Lease) -> str:
         """`start`, and a receipt if the reply can get feedback."""
-        account, stored = lease.account, (version for version in lease.versions if version.number)
+        # No tenant may sway the rollout of a shared name.
+        stored = (v for v in lease.versions if v.number and lease.caller.sees(v.name))
+        account = lease.account
         cells = [cell_of(version, account.draw, account.arrived_at) for version in stored]
         return f"{start}-{self._receipts.write(cells, lease.tenant)}" if cells else start
 
     async def rate(self, id: str, score: float, caller: Caller) -> Feedback:
         if not (found := self._receipts.read(id, caller.prefix)):
             raise NotFoundError(
-                "no stored adapter has written a reply with that id for this tenant; send the "
+                "no stored adapter of this tenant has written a reply with that id; send the "
                 "whole `id` of a reply, with a key of the tenant that asked for it"
             )
         (reply, cells), now = found, minute_of(time.time())

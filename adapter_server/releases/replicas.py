@@ -32,9 +32,11 @@ class Replicas:
         residency: Residency,
         transients: Transients,
         engine: Callable[[], EngineState],
+        leaving: Callable[[], list[str]] = list,
     ) -> None:
+        """`leaving` gives the prefixes whose revoked keys have usage that is not stored yet."""
         self._roster, self._follower, self._residency = roster, follower, residency
-        self._transients, self._engine = transients, engine
+        self._transients, self._engine, self._leaving = transients, engine, leaving
         self._id, self._started_at = uuid.uuid4().hex[:12], int(time.time())
         self._thread = ThreadPoolExecutor(1, "adapter-roster")
         self._incidents = Incidents(logger)
@@ -58,21 +60,39 @@ class Replicas:
         await self._follower.sync()
         wanted, deadline = self._follower.position, time.monotonic() + wait_seconds
         while True:
-            found = await asyncio.to_thread(self._roster.read)
-            found.pop(self._id, None)
             data = [
                 ReplicaInfo(
                     id=id,
                     seconds_since_seen=age,
-                    has_all_changes=all(map(int.__ge__, report["position"], wanted)),
+                    has_all_changes=_has_reached(report, wanted),
                     **(_for_key(report, caller) if caller.key else report),
                 )
-                for id, (age, report) in ({self._id: (0, self._report())} | found).items()
+                for id, (age, report) in (await self._reports()).items()
             ]
             in_sync = all(replica.has_all_changes for replica in data)
             if in_sync or time.monotonic() >= deadline:
                 return ReplicaList(data=data, in_sync=in_sync)
             await asyncio.sleep(_TICK_SECONDS)
+
+    async def not_done_with(self, prefix: str) -> list[str]:
+        """The live replicas that lack a change, or that may yet count a revoked key's request."""
+        await self._follower.sync()
+        wanted = self._follower.position
+        return [
+            id
+            for id, (_, report) in (await self._reports()).items()
+            if not _has_reached(report, wanted)
+            or any(each.startswith(prefix) for each in report.get("leaving", ()))
+        ]
+
+    async def _reports(self) -> dict[str, tuple[int, dict[str, Any]]]:
+        """This replica's comes first."""
+        found = await asyncio.to_thread(self._roster.read)
+        stored = found.pop(self._id, None)
+        # A purge must not leave an old report behind.
+        if stored and not _has_reached(stored[1], self._follower.position):
+            await self._write(self._report())
+        return {self._id: (0, self._report())} | found
 
     def _report(self) -> dict[str, Any]:
         residency = self._residency
@@ -84,13 +104,15 @@ class Replicas:
             "resident": residency.demand.resident(residency.is_loaded),
             "resident_alone": residency.demand.resident_alone(residency.is_loaded),
             "transient": self._transients.names,
+            "leaving": self._leaving(),
         }
 
     async def _keep_reporting(self) -> None:
         reported, due = None, 0.0
         while True:
-            if reported != (position := self._follower.position) or time.monotonic() > due:
-                reported, due = position, time.monotonic() + _REPORT_SECONDS
+            state = (self._follower.position, self._leaving())
+            if reported != state or time.monotonic() > due:
+                reported, due = state, time.monotonic() + _REPORT_SECONDS
                 await self._write(self._report())
             await asyncio.sleep(_TICK_SECONDS)
 
@@ -100,6 +122,10 @@ class Replicas:
             await loop.run_in_executor(self._thread, self._roster.write, self._id, report)
         except StorageError as error:
             self._incidents.report(f"This replica cannot say that it is live: {error}")
+
+
+def _has_reached(report: dict[str, Any], position: tuple[int, int]) -> bool:
+    return all(map(int.__ge__, report["position"], position))
 
 
 def _for_key(report: dict[str, Any], caller: Caller) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from adapter_commons.catalog.purges import Purged
 from adapter_commons.catalog.records import Entry
 from adapter_commons.errors import NotFoundError, RefusalError, naming_adapter, quote
 from adapter_commons.sources.source import Source
@@ -86,6 +87,10 @@ class Transients:
                 self._collector.note(digest)
             self._loads[name] = _Load(load.holds, changes.pop(name))
         self._apply(changes)
+
+    def forget(self, purged: Purged) -> None:
+        for name in filter(purged.covers, self.names):
+            self.unload(name)
 
     def close(self) -> None:
         for load in self._loads.values():

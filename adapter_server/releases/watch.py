@@ -1,8 +1,7 @@
-"""Keeps the adapters in step with a folder: each subfolder is served under its own name."""
+"""Keeps the adapters in step with a folder: each subfolder is served under its path there."""
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,6 +12,7 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import AdapterError, RefusalError, StorageError, quote, with_cause
 from adapter_commons.sources.companions import adapter_files
 from adapter_commons.sources.peft_layout import ADAPTER_FILES
+from adapter_commons.sources.trees import names_in
 from adapter_server.releases.changes import Changes
 
 logger = logging.getLogger(__name__)
@@ -109,11 +109,7 @@ class Watcher:
         self._handled[name] = signature
 
     def _signatures(self) -> dict[str, Signature]:
-        return {
-            path.name: _signature(path)
-            for path in self._folder.iterdir()
-            if not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112 (never raises)
-        }
+        return {name: _signature(self._folder / name) for name in names_in(self._folder)}
 
 
 def _listed(name: str) -> str:

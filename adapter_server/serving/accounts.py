@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from adapter_commons.identity.callers import Caller
 from adapter_server.serving.records import Account, FinishedRequest
 from adapter_server.tenants.ledger import Ledger
 
@@ -19,6 +20,10 @@ class Accounts:
 
     def has_open(self) -> bool:
         return bool(self._open)
+
+    def unsettled(self) -> list[Caller]:
+        """The callers with requests that run, or whose counts are not in the catalog yet."""
+        return [*filter(None, (account.billed_to for account in self._open)), *self._ledger.callers]
 
     @contextmanager
     def kept_open(self, account: Account) -> Iterator[None]:

@@ -18,6 +18,7 @@ from adapter_commons.errors import (
     with_cause,
 )
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
+from adapter_commons.identity.callers import Caller
 from adapter_commons.store.files import Store
 from adapter_server.serving.records import Account, Fault, Overflow, Waits
 from adapter_server.serving.residency import Residency
@@ -41,11 +42,12 @@ class Lease:
         residency: Residency,
         stats: Stats,
         account: Account,
-        tenant: str,
+        caller: Caller,
         model: str,
     ) -> None:
         """`model` is as the request wrote it."""
-        self.versions, self.account, self.tenant = versions, account, tenant
+        self.versions, self.account, self.caller = versions, account, caller
+        self.tenant = caller.prefix
         self._model = model if versions else ""
         adapters = [version.adapter for version in versions]
         selection = Selection.of([*adapters, inline] if inline else adapters)
@@ -167,6 +169,7 @@ class Lease:
                 yield
             except RefusalError as error:
                 self.account.fail(Fault.FAILURE)
+                self._stats.record_load_failure()
                 self._residency.incidents.report(
                     f"Adapter {quote(name)} could not be loaded: {with_cause(error)}"
                 )

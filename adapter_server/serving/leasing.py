@@ -32,7 +32,7 @@ class Leasing:
     ) -> None:
         self.base, self.limits, self.accounts = checker.base, checker.limits, accounts
         self._store, self._checker, self._stats = store, checker, stats
-        self._residency, self._follower = residency, follower
+        self._residency, self._follower, self.registry = residency, follower, follower.registry
 
     def lease(
         self,
@@ -53,12 +53,12 @@ class Leasing:
             self._follower.check_is_current()
             raise
         own = account or Account()
-        if splits := self._follower.registry.splits_of(model or "") if versions else {}:
+        if splits := self.registry.splits_of(model or "") if versions else {}:
             own.draw = Draw(splits, group_of(user))
         shared = (self._residency, self._stats, own)
         try:
             self._check(model, versions)
-            return Lease(versions, inline, *shared, caller.prefix, model or "").held(self._store)
+            return Lease(versions, inline, *shared, caller, model or "").held(self._store)
         except RefusalError as error:
             if account:
                 self.count_refusal(account, versions, error)
@@ -121,4 +121,4 @@ class Leasing:
     def _resolve(self, model: str | None, caller: Caller, user: str | None) -> tuple[Version, ...]:
         if not model or self.is_base(model):
             return ()
-        return self._follower.registry.resolve(model, caller, user)
+        return self.registry.resolve(model, caller, user)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from adapter_commons.catalog.records import Entry
-from adapter_server.serving.records import FinishedRequest
+from adapter_server.serving.records import Fault, FinishedRequest
 from adapter_server.serving.version_stats import VersionStats
 
 MAX_LABELS = 200
@@ -44,6 +44,15 @@ class Stats:
         self._new_tokens = counter("generation_tokens", "Generated tokens.")
         self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
         self._load = histogram("load", "From the store into the workers' memory.")
+        # These have no label, so that they start at 0 and an alert sees their first rise.
+        self._finished, self._failed, self._unloadable = (
+            Counter(f"adapter_server_{name}", meaning, registry=registry)
+            for name, meaning in (
+                ("finished_requests", "Requests with prompts, also for the base model."),
+                ("failed_requests", "Those that failed by no mistake of the caller's."),
+                ("load_failures", "Requests whose adapter could not be loaded."),
+            )
+        )
         self._uses: dict[str, Use] = {}
         self.labelled: set[str] = set()
         self.versions = VersionStats(registry, _SECONDS)
@@ -80,6 +89,8 @@ class Stats:
             use.waiting -= 1
 
     def count(self, request: FinishedRequest) -> None:
+        self._finished.inc()
+        self._failed.inc(request.fault is Fault.FAILURE)
         for version in request.versions:
             label = self._label(version.name)
             self._requests.labels(label).inc()
@@ -97,6 +108,9 @@ class Stats:
 
     def record_load(self, name: str, seconds: float) -> None:
         self._load.labels(self._label(name)).observe(seconds)
+
+    def record_load_failure(self) -> None:
+        self._unloadable.inc()
 
     def follow(self, name: str, entry: Entry | None) -> None:
         """After a change of that name. A name that was removed gives up its label."""

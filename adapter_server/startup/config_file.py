@@ -17,6 +17,7 @@ import yaml
 from adapter_commons.errors import StartupError, quote
 from adapter_commons.repeated_keys import repeated_key
 from adapter_server.startup.repeats import adds_up, refusing_repeats
+from adapter_server.startup.unique_keys import UniqueKeysLoader
 
 _ADAPTER_FLAGS = ("--prompt-adapters", "--lora-modules")
 
@@ -27,20 +28,8 @@ class _Typed(str):
     number: float
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and leaves names such as `no`, `007` or `1.10` as they were typed."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{quote(key.value)} is given twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                key.tag = self.DEFAULT_SCALAR_TAG
-        return super().construct_mapping(node, deep)
+class _Loader(UniqueKeysLoader):
+    """Leaves numbers such as `007` or `1.10` as they were typed."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)

@@ -8,13 +8,14 @@ from contextlib import asynccontextmanager
 
 from adapter_commons.catalog.records import Entry, History, Origin
 from adapter_commons.errors import StorageError
+from adapter_commons.sources.trees import names_in
 from adapter_server.releases.changes import Adding, Changes
 from adapter_server.releases.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
 
 
 def declared_names(args: Namespace) -> set[str]:
-    watched = {path.name for path in args.watch.iterdir()} if args.watch else set()
+    watched = set(names_in(args.watch)) if args.watch else set()
     return watched | _flag_names(args)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from argparse import BooleanOptionalAction
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from adapter_server.startup.entries import named_source
 
 DEFAULT_SLOTS = 16
 DEFAULT_ADAPTER_MIB = 2048
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(r"(\d+(?:\.\d+)?)(ms|[smhd])")
 _LIMITS = (
     ("--max-cpu-prompt-adapters", 1024, "soft prompts in host memory"),
     ("--max-cpu-prefix-adapters", 16, "prefixes in host memory"),
@@ -128,7 +131,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--store",
-        type=lambda text: bucket_url(text).url if "://" in text else _path(text),
+        type=store_place,
         metavar="DIR|URL",
         help="where adapters are kept: a folder (one per base model in your data folder), or "
         "s3://BUCKET/PREFIX with --catalog",
@@ -141,7 +144,10 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         help="for local copies of the files of an s3:// store (in your cache folder)",
     )
     group.add_argument(
-        "--watch", type=_folder, metavar="DIR", help="serve each subfolder, and follow changes"
+        "--watch",
+        type=_folder,
+        metavar="DIR",
+        help="serve each subfolder, such as acme/support, and follow changes",
     )
     group.add_argument(
         "--adapter-roots",
@@ -213,6 +219,19 @@ def bucket_url(text: str) -> BucketSource:
         return parse_bucket_url(text)
     except AdapterError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def store_place(text: str) -> str | Path:
+    return bucket_url(text).url if "://" in text else _path(text)
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    if text != "0" and (not text or _TIME.sub("", text)):
+        raise argparse.ArgumentTypeError(
+            f"{quote(text)} is not a time with its unit, such as 90s or 1h30m"
+        )
+    return sum(float(number) * _UNITS[unit] for number, unit in _TIME.findall(text))
 
 
 def _database_url(text: str) -> str:

@@ -5,9 +5,8 @@ Callers without a scoped key are the operator's own, and only the bounds of each
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from functools import cache
 from typing import Protocol
 
@@ -15,7 +14,8 @@ from adapter_commons.admission.capacity import Capacity
 from adapter_commons.admission.limits import Limits
 from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError, RefusalError, RequestError
-from adapter_commons.identity.callers import Caller, Key
+from adapter_commons.identity.callers import Caller
+from adapter_server.tenants.running import RunningQuotas
 from adapter_server.tenants.sequences import SequenceBudget, SequenceCount
 
 _MIN_REQUESTS = 1024
@@ -58,18 +58,16 @@ class Allowance:
         self._replies: dict[SequenceBudget, Reply] = {}
         self._watch: asyncio.TimerHandle | None = None
         self._entering, self._rested_at = asyncio.Lock(), 0.0
-        self._running: Counter[str] = Counter()
-        self._of_keys: dict[Key, Capacity] = {}
         self._requests = 0
 
     @asynccontextmanager
-    async def request(self, key: Key, reply: Reply) -> AsyncIterator[SequenceBudget]:
-        """Around each request of the tenant."""
+    async def request(
+        self, quotas: Sequence[Capacity], reply: Reply
+    ) -> AsyncIterator[SequenceBudget]:
+        """Around each request of the tenant. `quotas` bound its sequences further."""
         if self._requests >= (most := max(self._limits.max_waiting, _MIN_REQUESTS)):
             raise BusyError(f"this tenant has {most} requests under way; try again shortly")
-        shared = [self._sequences]
-        if key.max_running:
-            shared.insert(0, self._of_keys.setdefault(key, Capacity(key.max_running)))
+        shared = [*quotas, self._sequences]
         budget = SequenceBudget(
             self._batch, self._limits.max_request_sequences, shared, self._announced
         )
@@ -84,19 +82,6 @@ class Allowance:
             # A reply that was stopped for its size was never built.
             if self._replies.pop(budget, None):
                 self._charge(budget.reply_bytes * _REST_PER_BYTE)
-
-    @contextmanager
-    def running(self, key: Key) -> Iterator[None]:
-        """One more request for the model, unless the key has as many as it may."""
-        if key.max_running is not None and self._running[key.name] >= key.max_running:
-            raise BusyError(
-                f"this key may run {key.max_running} requests at once; try again when one has ended"
-            )
-        self._running[key.name] += 1
-        try:
-            yield
-        finally:
-            self._running[key.name] -= 1
 
     async def hold_body(self, size: int, stack: ExitStack) -> None:
         """A parsed body stays in memory until `stack` closes."""
@@ -160,6 +145,7 @@ class Allowances:
     def __init__(self, limits: Limits, batch: int, active_tenants: ActiveTenants) -> None:
         """`batch` is how many sequences the engines run at once."""
         self._of_tenant = cache(lambda tenant: Allowance(tenant, limits, batch, active_tenants))
+        self.running = RunningQuotas()
 
     def of(self, caller: Caller) -> Allowance | None:
         """None for a caller who is no tenant."""

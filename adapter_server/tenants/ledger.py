@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 
-from adapter_commons.catalog.totals import COUNTS, GROUPS, Totals
+from adapter_commons.catalog.totals import COUNTS, GROUPS, OTHER_MODELS, Totals
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
 from adapter_server.log import Incidents
@@ -20,8 +20,8 @@ WRITE_SECONDS = 2
 _CLOSING_SECONDS = 10
 _ROWS_IN_MEMORY = 10_000
 # A tenant can make up any number of names and aliases. On one day and replica it gets this many
-# rows, and two for each name that it has. Its other models share a row, which no adapter can name.
-TENANT_ROWS, OTHER_MODELS = 1000, "_other"
+# rows, and two for each name that it has. Its other models share a row.
+TENANT_ROWS = 1000
 _COLUMNS = (*GROUPS, "writer", *COUNTS)
 _Group = tuple[date, str, str, str, str]
 
@@ -43,6 +43,8 @@ class Ledger:
         self._totals, self._names_under = totals, names_under
         self._sheets: dict[str, _Sheet] = {}
         self._unwritten: dict[_Group, tuple[int, int, int]] = {}
+        # Those whose counts are not all written.
+        self.callers: set[Caller] = set()
         self._thread = ThreadPoolExecutor(1, "adapter-usage")
         self._incidents = Incidents(logger)
 
@@ -58,6 +60,11 @@ class Ledger:
         new = (old[0] + requests, old[1] + prompt, old[2] + completion)
         sheet.counts[caller.name, model] = new
         self._unwritten[today, caller.name, tenant, model, sheet.writer] = new
+        self.callers.add(caller)
+
+    def start_afresh(self) -> None:
+        """After a purge, or a tenant that came back on the same day would get its old counts."""
+        self._sheets.clear()
 
     def unwritten(self) -> list[dict[str, object]]:
         """As `Totals.write` takes them."""
@@ -72,6 +79,8 @@ class Ledger:
         for group, counts in due.items():
             if self._unwritten.get(group) == counts:
                 del self._unwritten[group]
+        names = {key for _, key, *_ in self._unwritten}
+        self.callers = {caller for caller in self.callers if caller.name in names}
 
     async def run(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""Refuses an add that would pass its key's quota, before its body is read or its merge is made.
+"""Refuses an add that would pass a quota, before its body is read or its merge is made.
 
 The catalog checks the stored sizes again, in the add's transaction.
 """
@@ -6,9 +6,9 @@ The catalog checks the stored sizes again, in the add's transaction.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from adapter_commons.catalog.quota import Holdings, check_quota, has_quota
+from adapter_commons.catalog.quota import Holdings, check_quota
 from adapter_commons.catalog.releases import surplus
-from adapter_commons.identity.callers import Caller, Key
+from adapter_commons.identity.callers import Caller, Key, TenantQuota
 from adapter_server.catalog_copy.registry import Registry
 
 
@@ -21,20 +21,21 @@ class Quotas:
     @contextmanager
     def reserved(self, caller: Caller, name: str, size_bytes: int) -> Iterator[None]:
         """The add counts against the quota until the block is left."""
-        if caller.key and has_quota(caller.key):
-            self._check(caller.key, name, size_bytes)
+        for quota in caller.quotas:
+            if quota.bounds_storage:
+                self._check(quota, name, size_bytes)
         self._pending.append((name, size_bytes))
         try:
             yield
         finally:
             self._pending.remove((name, size_bytes))
 
-    def _check(self, key: Key, name: str, size_bytes: int) -> None:
+    def _check(self, quota: Key | TenantQuota, name: str, size_bytes: int) -> None:
         entries = self._registry.entries
-        held = self._registry.sizes_under(key.prefix)
-        pending = [add for add in self._pending if add[0].startswith(key.prefix)]
+        held = self._registry.sizes_under(quota.prefix)
+        pending = [add for add in self._pending if add[0].startswith(quota.prefix)]
         # It may be a retry with the same weights, which stores nothing. The catalog decides.
-        if name in entries and not pending and size_bytes <= (key.max_bytes or 0):
+        if name in entries and not pending and size_bytes <= (quota.max_bytes or 0):
             return
         held += pending
         names, freed = {each for each, _ in held}, 0
@@ -42,4 +43,4 @@ class Quotas:
             pushed_out = surplus(entries[name], self._keep_versions, activate=True)
             freed = sum(version.adapter.size_bytes for version in pushed_out)
         now = Holdings(len(names), sum(size for _, size in held))
-        check_quota(key, now, Holdings(name not in names, size_bytes - freed))
+        check_quota(quota, now, Holdings(name not in names, size_bytes - freed))

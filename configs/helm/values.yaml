@@ -66,6 +66,17 @@ serviceMonitor:
   # The key in `secret` that holds a monitor key. It is needed unless publicMetrics is set.
   secretKey: ""
 
+# The alerts of files/alerts.yaml, as a PrometheusRule.
+alerts:
+  # By default they come with the serviceMonitor.
+  enabled: null
+  # The `job` label of the pods' series, if it is not the release's name.
+  job: ""
+  # Default: those of the serviceMonitor.
+  labels: {}
+  # Such as [AdapterServerBackupOverdue].
+  disabled: []
+
 podLabels: {}
 nodeSelector: {}
 tolerations: []

@@ -56,7 +56,7 @@ def test_a_database_that_hangs_is_an_outage_and_its_connection_is_dropped(
     with postgres.frozen(), pytest.raises(OutageError, match="unavailable"):
         database.catalog.changes()
     assert database.catalog.changes() == (0, {})
-    with database.catalog._database.transaction(long=True) as db:
+    with database.catalog.database.transaction(long=True) as db:
         db.exec_driver_sql("SELECT pg_sleep(0.7)")
 
 
@@ -80,7 +80,7 @@ def test_usage_is_read_whole_while_a_writer_has_the_turn(folder):
 def crowded_and_analysed(folder):
     """The engine of a catalog that is large enough for the planner to prefer an index."""
     crowd_the_catalog(folder, range(3000))
-    engine = folder.catalog._database.engine
+    engine = folder.catalog.database.engine
     with engine.begin() as db:
         db.exec_driver_sql("ANALYZE")
     return engine

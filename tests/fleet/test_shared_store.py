@@ -54,7 +54,7 @@ def test_replicas_that_start_and_write_together_get_one_order(fleet):
         assert (revision, entries["a"].current.number) == (24, 24)
         assert {v.number: v.adapter.digest for v in entries["a"].versions} == acknowledged
         replica.store.verify(acknowledged[7])
-    with replicas[0].catalog._database.engine.connect() as db:
+    with replicas[0].catalog.database.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), metadata) == []
     with pytest.raises(NotFoundError):
         replicas[0].catalog.remove("a\0", Origin.API)

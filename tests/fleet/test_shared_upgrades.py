@@ -60,7 +60,7 @@ def test_a_replica_that_finds_a_newer_catalog_serves_what_it_knew_and_takes_no_c
     async def run():
         async with manager_in_memory(None, folder=replica) as (manager, _):
             # The next release keeps versions elsewhere, and it revokes the key.
-            with writer.catalog._database.transaction() as db:
+            with writer.catalog.database.transaction() as db:
                 db.exec_driver_sql("""
                     UPDATE alembic_version SET version_num = '999';
                     DELETE FROM adapter_versions; UPDATE names SET revision = revision + 2;

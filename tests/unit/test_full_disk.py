@@ -118,7 +118,7 @@ def test_a_long_read_holds_up_no_write_and_a_write_no_read(tmp_path):
             other.execute("BEGIN EXCLUSIVE")
             other.execute("DELETE FROM adapter_versions")
             assert all(folder.catalog.changes()[1].values())
-        with folder.catalog._database.transaction() as db:
+        with folder.catalog.database.transaction() as db:
             assert db.exec_driver_sql("PRAGMA synchronous").scalar() == 3
 
 

@@ -103,6 +103,6 @@ def test_the_parts_of_any_kind_are_found_through_an_index(folder):
         if "LIKE" in statement:
             plans.append(cursor.execute(f"EXPLAIN QUERY PLAN {statement}", parameters).fetchone())
 
-    sqlalchemy.event.listen(folder.catalog._database.engine, "before_cursor_execute", explain)
+    sqlalchemy.event.listen(folder.catalog.database.engine, "before_cursor_execute", explain)
     assert all(folder.catalog.is_referenced(part.digest) for part in parts)
     assert ["ix_versions_with_parts" in plan[-1] for plan in plans] == [True, True]

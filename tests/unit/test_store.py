@@ -126,7 +126,7 @@ def test_a_full_disk_under_the_catalog_keeps_the_old_state(old_store):
         connection.execute("PRAGMA max_page_count = 1")
 
     with open_store(old_store, "m", 5) as folder:
-        sqlalchemy.event.listen(folder.catalog._database.engine, "checkout", forbid_growth)
+        sqlalchemy.event.listen(folder.catalog.database.engine, "checkout", forbid_growth)
         with pytest.raises(StorageError, match="disk is full"):
             add(folder, "a", canonical(2, warnings=("w" * 50_000,)))
     assert served_value(old_store) == 1

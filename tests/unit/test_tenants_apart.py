@@ -46,7 +46,7 @@ def add_as(folder, caller, name):
 
 
 def rows_in(folder, table):
-    with folder.catalog._database.transaction(writes=False) as db:
+    with folder.catalog.database.transaction(writes=False) as db:
         return db.execute(sqlalchemy.select(table)).all()
 
 
@@ -153,7 +153,7 @@ def assert_usage_is_read_whole_while_a_writer_has_the_turn(folder):
         async with manager_in_memory(None, folder=folder) as (manager, _):
             manager.ledger.add(A, "a/x", 1, 10, 0)
             await manager.ledger.write()
-            with folder.catalog._database.transaction():
+            with folder.catalog.database.transaction():
                 for caller, model in ((A, "a/x"), (A, "a/y"), (B, "b/x")):
                     manager.ledger.add(caller, model, 1, 5, 0)
                 rows = await manager.reports.usage(UsageQuery(A), 0, 9)
@@ -172,7 +172,7 @@ def crowd_the_catalog(folder, count):
     (version,), (name,) = (rows_in(folder, table) for table in (schema.versions, schema.names))
     (event,), names = rows_in(folder, schema.events), [f"{p}/{at}" for p in "Bc" for at in count]
     hidden = {"current_version": None, "hidden_version": 1}
-    with folder.catalog._database.transaction(long=True) as db:
+    with folder.catalog.database.transaction(long=True) as db:
         db.execute(schema.names.insert(), [{**name._mapping, **hidden, "name": n} for n in names])
         db.execute(schema.versions.insert(), [{**version._mapping, "name": n} for n in names])
         more = [{**event._mapping, "id": at, "name": n} for at, n in enumerate(names, 2)]
@@ -190,7 +190,7 @@ def read_all_of_b(catalog):
     for order in (False, True):
         found = catalog.events.read(prefix="b/", limit=9, newest_first=order)
         assert [event.name for event in found] == ["b/x"]
-    with catalog._database.transaction(writes=False) as db:
+    with catalog.database.transaction(writes=False) as db:
         assert quota.holdings(db, "b/").adapters == 1
     assert catalog.hidden("b/") == {}
 
@@ -202,7 +202,7 @@ def test_a_tenants_reads_cost_what_its_own_rows_do(folder):
     def count(connection, *_):
         connection.set_progress_handler(lambda: instructions.append(1), 1)
 
-    sqlalchemy.event.listen(folder.catalog._database.engine, "checkout", count)
+    sqlalchemy.event.listen(folder.catalog.database.engine, "checkout", count)
     read_all_of_b(folder.catalog)
     assert 0 < len(instructions) < 3000
 

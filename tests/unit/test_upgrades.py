@@ -29,7 +29,7 @@ from tests.support.server import ROOT
 from tests.unit.test_store import add, canonical
 
 STORES = ROOT / "tests" / "stores"
-REVISIONS = ["004", "008", "010", "011", "012", "013"]
+REVISIONS = ["004", "008", "010", "011", "012", "013", "014"]
 
 
 def known_to(old, new):
@@ -38,6 +38,10 @@ def known_to(old, new):
         return [known_to(*pair) for pair in zip(old, new, strict=True)]
     if isinstance(old, dict) and old.keys() & {"entry", "versions", "adapter", "digest", "aliases"}:
         return {field: known_to(old[field], new[field]) for field in old}
+    if isinstance(old, dict) and all(
+        isinstance(key, dict) and "role" in key for key in old.values()
+    ):
+        return {at: {field: key[field] for field in old.get(at, key)} for at, key in new.items()}
     return new
 
 
@@ -58,7 +62,7 @@ def assert_opens_whole(folder, revision):
         d for history in histories.values() if history.kept for d in history.kept.digests
     }:
         folder.store.verify(digest)
-    with catalog._database.engine.connect() as db:
+    with catalog.database.engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
         assert None not in set(db.scalars(select(schema.versions.c.replaced)))
     assert catalog.rollback("a", None).current.number == (1 if revision == "004" else 2)
@@ -116,7 +120,7 @@ def test_what_a_replica_of_revision_004_left_behind_is_mended(tmp_path):
     """
     with open_store(copy_of("010", tmp_path, script), "m", 5) as folder:
         histories = folder.catalog.histories()
-        with folder.catalog._database.engine.connect() as db:
+        with folder.catalog.database.engine.connect() as db:
             removed = db.scalars(select(schema.names.c.name).filter_by(removed_by="a/")).all()
     assert histories["a"].entry.release == Release(keep_loaded=True)
     assert histories["dora"].kept.release == histories["hidden"].kept.release == Release({"x": 1})

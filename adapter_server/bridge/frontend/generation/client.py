@@ -150,7 +150,7 @@ class AdapterEngineClient:
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
         params = _safe_params(prompt, params)
-        return *stamped(prompt, params, selection, lease.tenant, self.vllm_config), selection
+        return *stamped(prompt, params, selection, lease.caller, self.vllm_config), selection
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():

@@ -12,6 +12,7 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Kind, Selection
 from adapter_commons.identity.base_model import BaseModel
+from adapter_commons.identity.callers import Caller
 from adapter_server.bridge.frontend.generation.score_from import with_scored_rows
 from adapter_server.bridge.messages import (
     RESERVED,
@@ -52,7 +53,7 @@ def stamped(
     prompt: EngineInput,
     params: SamplingParams,
     selection: Selection,
-    tenant: str,
+    caller: Caller,
     config: Any,
 ) -> tuple[EngineInput, SamplingParams]:
     """The request as the engine gets it. `config` is the `VllmConfig`.
@@ -66,9 +67,9 @@ def stamped(
             )
     if prompt["type"] == "multimodal":
         _check_takes_images(selection)
-    salt = cache_salt(_salted(selection, config), prompt.get("cache_salt"), tenant)
+    salt = cache_salt(_salted(selection, config), prompt.get("cache_salt"), caller.cache_owner)
     prompt = {**prompt, "cache_salt": salt}
-    ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: tenant}
+    ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: caller.prefix}
     if ours := {key: value for key, value in ours.items() if value}:
         params = with_extra_args(params, ours)
     params = with_scored_rows(params, len(prompt["prompt_token_ids"]), selection.virtual_tokens)

@@ -34,21 +34,24 @@ from adapter_server.http.access import AccessControl
 from adapter_server.http.activation_routes import activation_router
 from adapter_server.http.add_routes import Uploads, add_router
 from adapter_server.http.admin_routes import admin_router, export_router
+from adapter_server.http.apply_routes import apply_router
 from adapter_server.http.body_limit import BodyLimit, BodySizes
 from adapter_server.http.console_routes import console_router
 from adapter_server.http.context_middleware import ContextMiddleware
 from adapter_server.http.errors import error_response
 from adapter_server.http.judging_routes import evidence_router, rollout_router
-from adapter_server.http.key_routes import key_router
+from adapter_server.http.key_routes import caller_router, key_router
 from adapter_server.http.lease_middleware import LeaseMiddleware
 from adapter_server.http.load_routes import load_router
-from adapter_server.http.metrics import ResidencyMetrics
+from adapter_server.http.metrics import ResidencyMetrics, StoreMetrics
 from adapter_server.http.picker import PickerMetrics, Scrapes
 from adapter_server.http.private_errors import keep_prompts_out_of
 from adapter_server.http.report_routes import replica_router, report_router
 from adapter_server.http.routes import PATHS
 from adapter_server.http.sources import Sources
+from adapter_server.http.upkeep_routes import purge_router, store_router
 from adapter_server.releases.archives import Archives
+from adapter_server.releases.purging import Purging
 from adapter_server.tenants.allowances import Allowances
 
 logger = logging.getLogger(__name__)
@@ -79,7 +82,7 @@ async def create_app(
     take_score_from(app)
     keys, host = inference_keys(args), None if args.uds else args.host or ""
     access = AccessControl(admin_key, keys, host, manager.follower, args.public_metrics)
-    separate_tenants(app.state)
+    separate_tenants(app.state, manager.follower)
     for router in _own_routers(running, access):
         app.include_router(router)
     # Dev mode has these routes already, and its users rely on them as they are.
@@ -95,7 +98,8 @@ async def create_app(
 
 
 def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
-    args, manager = running.flags, running.manager
+    args, manager, changes = running.flags, running.manager, running.manager.changes
+    REGISTRY.register(health := StoreMetrics(manager.folder.path, manager.follower))
     sources = Sources(args.adapter_roots, args.hub_sources)
     base_name, pauses = running.base.served_names[0], running.client.pauses
     most_bytes = running.limits.max_adapter_bytes
@@ -111,7 +115,13 @@ def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
             manager.changes, manager.transients, sources, is_transient=args.transient_loads
         ),
         replica_router(running.replicas),
-        key_router(manager.catalog.keys, manager.changes, access, base_name, lambda: pauses.state),
+        key_router(manager.catalog, manager.changes, access, manager.key_uses),
+        caller_router(access, base_name, lambda: pauses.state),
+        apply_router(manager.applying, manager.drafting, uploads, sources, changes.check_name),
+        store_router(manager.folder, health.note_backup),
+        purge_router(
+            Purging(manager.folder, changes, running.replicas, manager.collector, manager.ledger)
+        ),
         activation_router(running.activations.compute),
         classify_router(running),
         vector_router(running),

@@ -60,7 +60,7 @@ def describe_models_with(
         """A large catalog would hold the event loop for seconds."""
         opening = {"object": "list", "data": [card.model_dump() for card in base_cards]}
         yield msgspec.json.encode(opening).removesuffix(b"]}")
-        names = follower.registry.names_under(current_caller().prefix)
+        names = follower.registry.usable_by(current_caller())
         entries = follower.registry.entries
         shared = adapter_card("", 0, base_cards[0].created).model_dump()
 

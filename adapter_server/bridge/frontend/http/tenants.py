@@ -5,7 +5,9 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from adapter_commons.catalog.purges import Purged
 from adapter_server.bridge.contract import frontend as patches
+from adapter_server.catalog_copy.follower import Follower
 from adapter_server.http.context import current_caller, current_context
 
 
@@ -17,17 +19,19 @@ class _Tasks(dict[str, "asyncio.Task[Any]"]):
         super().__setitem__(response_id, task)
 
 
-def separate_tenants(state: Any) -> None:
+def separate_tenants(state: Any, follower: Follower) -> None:
     """Change the handlers that `init_app_state` left in `state`."""
     if responses := state.openai_serving_responses:
         for patch in (patches.STORED_RESPONSES, patches.STORED_MESSAGES, patches.STORED_EVENTS):
-            patch.vary(responses, partial(_own, defaultdict(dict)))
+            stores = defaultdict[str, Any](dict)
+            patch.vary(responses, partial(_own, stores))
+            follower.on_purge.append(partial(_forget, stores))
         patches.BACKGROUND_TASKS.vary(responses, partial(_own, defaultdict(_Tasks)))
 
 
 def with_own_media_ids(messages: Any) -> Any:
     """vLLM caches an image under the `uuid` that its caller chose."""
-    prefix = current_caller().prefix
+    prefix = current_caller().cache_owner
 
     def own(part: Any) -> Any:
         has_id = isinstance(part, dict) and part.get("uuid") is not None
@@ -42,4 +46,9 @@ def with_own_media_ids(messages: Any) -> Any:
 
 
 def _own(stores: dict[str, Any], _: object) -> Any:
-    return stores[current_caller().prefix]
+    return stores[current_caller().cache_owner]
+
+
+def _forget(stores: dict[str, Any], purged: Purged) -> None:
+    for owner in list(filter(purged.covers, stores)):
+        del stores[owner]

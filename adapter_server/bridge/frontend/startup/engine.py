@@ -150,7 +150,7 @@ async def start(
     activations = ActivationService(workers, limits, vocabularies)
     templates = SandboxedTemplates(manager.residency.verifier.templates)
     parts = (manager.follower, manager.residency, manager.transients)
-    replicas = Replicas(folder.catalog.roster, *parts, lambda: client.pauses.state)
+    replicas = Replicas(folder.catalog.roster, *parts, lambda: client.pauses.state, manager.leaving)
     style = ChatStyle.of(args)
     return Running(
         flags, proof, workers, client, manager, activations, templates, style, replicas, gone

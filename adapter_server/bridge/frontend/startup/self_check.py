@@ -19,6 +19,7 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.admission.limits import Limits
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.kind import Claim
 from adapter_server.bridge.frontend.generation.request import stamped, without_placeholders
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, using
@@ -159,7 +160,7 @@ class _Trial:
             {"type": "token", "prompt_token_ids": tokens, "cache_salt": fresh},
             SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options),
             selection,
-            "",
+            ANONYMOUS,
             self._engine.vllm_config,
         )
         if pools_from is not None:

@@ -1,0 +1,1 @@
+"""Backs a store up, restores it, and checks it. None of this needs torch."""
