@@ -253,6 +253,8 @@ class Postgres:
                 else:
                     deadline = time.monotonic() + _DEADLINE_SECONDS
                     tables.pop()
+            # The planner's old samples have names too. Only the database's owner may do this.
+            db.exec_driver_sql("VACUUM (FULL, SKIP_LOCKED) pg_statistic")
         return not tables
 
     def faults(self) -> list[str]:

@@ -42,10 +42,9 @@ from adapter_commons.catalog.starts import Starts
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.catalog.verdicts import Verdicts
 from adapter_commons.errors import NotFoundError, RequestError, quote
-from adapter_commons.identity.adapter import Adapter
+from adapter_commons.identity.adapter import UNKNOWN, Adapter
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.names import is_name
-from adapter_commons.identity.weights import UNKNOWN
 
 # These free room or end a service, so they are made even if the disk is full.
 _URGENT = (Action.REMOVE, Action.RETIRE, Action.HIDE)

@@ -10,6 +10,9 @@ from adapter_commons.identity.classes import Classes
 from adapter_commons.identity.encoding import Framing, Pooling
 from adapter_commons.identity.invocation import start_in
 
+# The fingerprint of base weights that could not be measured.
+UNKNOWN = "unknown"
+
 
 class Kind(StrEnum):
     SOFT_PROMPT = "soft_prompt"

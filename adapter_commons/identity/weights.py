@@ -17,7 +17,8 @@ from pathlib import Path
 
 import torch
 
-UNKNOWN = "unknown"
+from adapter_commons.identity.adapter import UNKNOWN
+
 # Each layout is an index of shards, or else one file. The second is Mistral's own.
 LAYOUTS = ("model.safetensors", "consolidated.safetensors")
 INDEX = ".index.json"

@@ -65,7 +65,7 @@ class VersionEntry(_Fields, Options, frozen=True):
     digest: str | None = None
     labels: dict[str, str] = {}
     aliases: Annotated[list[str], BeforeValidator(_words)] = []
-    traffic: Annotated[float, BeforeValidator(_percent)] = 0
+    traffic: Annotated[float, BeforeValidator(_percent)] = 0.0
 
     @property
     def options(self) -> Options:

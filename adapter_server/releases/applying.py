@@ -21,10 +21,9 @@ from adapter_commons.errors import (
     quote,
     quote_some,
 )
-from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.adapter import UNKNOWN, Adapter, Kind
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.names import check_prefix
-from adapter_commons.identity.weights import UNKNOWN
 from adapter_server.releases.changes import Changes
 from adapter_server.releases.differences import difference
 from adapter_server.releases.drafting import Drafting

@@ -22,7 +22,7 @@ INSERT INTO names SELECT name, 1, 1, 'api', NULL, 1, NULL, NULL, 1, NULL FROM mo
 INSERT INTO adapter_versions
     SELECT more.name, number, digest, kind, peft_type, size_bytes, virtual_tokens,
     rank, warnings, origin, created_at, has_chat_template, made_from, parts, 0, traits,
-    labels, source, added_by, comparison
+    labels, source, added_by, comparison, mark, is_sealed
        FROM more, adapter_versions;
 """
 

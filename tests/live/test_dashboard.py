@@ -1,4 +1,4 @@
-"""The Grafana dashboard against what a server exposes."""
+"""The Grafana dashboard and the alerts against what a server exposes."""
 
 import json
 import re
@@ -29,3 +29,12 @@ def test_every_metric_and_label_that_it_names_exists(server, folders):
         metrics = words & exposed.keys()
         assert metrics, query
         assert all(words - metrics <= exposed[metric] for metric in metrics), query
+
+
+def test_every_metric_that_an_alert_names_exists_before_any_trouble(server):
+    alerts = (ROOT / "configs/helm/files/alerts.yaml").read_text()
+    named = set(re.findall(r"adapter_server_\w+|vllm:\w+", alerts))
+    assert len(named) > 8
+    values = {name: server.metric(name) for name in named}
+    assert values["adapter_server_catalog_up"] == values["adapter_server_engine_state"] == 1
+    assert 0 < values["adapter_server_store_free_bytes"] < values["adapter_server_store_disk_bytes"]

@@ -19,7 +19,7 @@ INSERT INTO names (name, current_version, last_version, owner, revision)
     SELECT name, 1, 1, 'api', 1 FROM more;
 INSERT INTO adapter_versions SELECT more.name, number, digest, kind, peft_type, size_bytes,
     virtual_tokens, rank, warnings, origin, created_at, has_chat_template, made_from, parts,
-    replaced, traits, labels, source, added_by, comparison
+    replaced, traits, labels, source, added_by, comparison, mark, is_sealed
     FROM more, adapter_versions AS original WHERE original.name = '{{name}}' AND number = 1;
 """
 

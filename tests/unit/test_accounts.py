@@ -80,9 +80,8 @@ def test_labels_are_bounded_and_a_removed_name_frees_its_own():
 
     for number in range(MAX_LABELS + 30):
         use(f"a{number}")
-    labels = {
-        sample.labels["adapter"] for metric in registry.collect() for sample in metric.samples
-    }
+    samples = (sample for metric in registry.collect() for sample in metric.samples)
+    labels = {sample.labels["adapter"] for sample in samples if sample.labels}
     assert (len(labels), requests(OTHER_LABEL)) == (MAX_LABELS + 1, 30)
     assert stats.of(f"a{MAX_LABELS + 1}").requests == 1
 

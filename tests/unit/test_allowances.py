@@ -24,7 +24,7 @@ def run(case):
         async def window_of(caller, is_built=False):
             reply = SimpleNamespace(is_unread=False, is_built=is_built)
             reply.stop = lambda why: stopped.update({budget: why})
-            request = allowances.of(caller).request(caller.key, reply)
+            request = allowances.of(caller).request([], reply)
             return (budget := await stack.enter_async_context(request))
 
         async with AsyncExitStack() as stack:

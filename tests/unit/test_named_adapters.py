@@ -14,7 +14,9 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from adapter_commons.errors import AdapterError, ForbiddenError, TooLargeError
+from adapter_commons.identity.options import NO_OPTIONS
 from adapter_commons.sources.downloads import fetch
+from adapter_commons.sources.marks import folder_mark
 from adapter_commons.sources.source import BucketSource, confine, parse_source
 from adapter_commons.store.files import digest_of
 from adapter_server import Client
@@ -69,12 +71,15 @@ def uploaded(source, folder):
             return JSONResponse(str(error))
         return JSONResponse(None)
 
-    class Local(Client):
-        def _change(self, method, name, if_match, **body):
-            app = TestClient(Starlette(routes=[Route("/", receive, methods=["PUT"])]))
-            assert app.put("/", **body).json() is None
+    def call(method, path, if_match, **body):
+        app = TestClient(Starlette(routes=[Route("/", receive, methods=["PUT"])]))
+        assert app.put("/", **body).json() is None
+        return {"name": "a", "use": {"requests": 0, "active": 0, "last_used_at": None}}
 
-    Local().add_adapter("a", source)
+    (client := Client())._server.call = call
+    client.add_adapter("a", source)
+    # Otherwise `apply` would take the upload for one of other files.
+    assert folder_mark(folder, NO_OPTIONS) == folder_mark(source, NO_OPTIONS)
     return folder
 
 
