@@ -9,11 +9,11 @@ from huggingface_hub import try_to_load_from_cache
 
 from adapter_commons.catalog.starts import Starts
 from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import UNKNOWN
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.identity.weights import (
     INDEX,
     LAYOUTS,
-    UNKNOWN,
     Weights,
     measure_weights,
     stamp_weights,

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapter_commons.errors import StartupError
+from adapter_commons.identity.adapter import UNKNOWN
 from adapter_commons.identity.checkpoint import Checkpoint
-from adapter_commons.identity.weights import UNKNOWN, measure_weights
+from adapter_commons.identity.weights import measure_weights
 from adapter_commons.store.folder import open_store
 from adapter_server.startup.base_weights import WeightsAtStart
 from tests.support.models import load_model
