@@ -10,6 +10,7 @@ import signal
 
 from benchmarks import (
     activations,
+    applying,
     batches,
     catalog,
     change,
@@ -57,6 +58,7 @@ SECTIONS = {
     "floods": floods.run,
     "change": change.run,
     "pushes": pushes.run,
+    "apply": applying.run,
     "rollouts": rollouts.run,
     "batch-speed": batches.speed,
     "batch-memory": batches.memory,

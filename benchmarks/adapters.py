@@ -30,6 +30,8 @@ PREFIX_TOKENS = 2048
 FEW = 8
 _LORAS = {"lora": {}, "dora": {"use_dora": True}, "headed": {"modules_to_save": ["lm_head"]}}
 _LORAS["rank64"] = {"r": 64}
+# PEFT's defaults.
+_LORAS["qv"] = {"r": 8, "target_modules": ["q_proj", "v_proj"]}
 # No prompt of a `Workload` has these tokens.
 _LORAS["activated"] = {"alora_invocation_tokens": INVOCATION}
 
@@ -47,7 +49,7 @@ def folder(name: str, model: str = SMOLLM) -> Path:
     zoo, family = Zoo(model, home(model) / "adapters"), name.partition("-")[0]
     if not (zoo.folder / name / "adapter_config.json").exists():
         if family in _LORAS:
-            config = peft.LoraConfig(target_modules="all-linear", **{"r": 16} | _LORAS[family])
+            config = peft.LoraConfig(**{"r": 16, "target_modules": "all-linear"} | _LORAS[family])
             zoo.add(name, config, noise=0.01)
         elif family == "prefix":
             zoo.add_prefix(name, PREFIX_TOKENS)

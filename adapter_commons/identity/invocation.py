@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 
 def start_in(prompt: Sequence[int], invocation: Sequence[int]) -> int | None:
     """As in PEFT, the position of the first token of the invocation's last occurrence."""
@@ -14,6 +12,9 @@ def start_in(prompt: Sequence[int], invocation: Sequence[int]) -> int | None:
 
 def _backwards(tokens: Sequence[int]) -> str:
     """Each id takes two characters from ranges of their own, so no match starts within an id."""
+    # A client imports this module too, and has no numpy.
+    import numpy as np
+
     ids = np.asarray(tokens, np.int64)[::-1]
     halves = np.stack([0x10000 + (ids >> 16 & 0xFFFF), 0x20000 + (ids & 0xFFFF)], axis=1)
     return halves.astype("<u4").tobytes().decode("utf-32-le")

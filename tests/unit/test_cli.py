@@ -7,7 +7,7 @@ import pytest
 
 from adapter_server import cli
 from tests.support.hub import Hub, Reply
-from tests.support.server import run_cli
+from tests.support.server import MODULE, run_cli
 
 
 @pytest.mark.parametrize("command", [[], ["serve"], ["demo"], ["add"], ["bench"]])
@@ -35,6 +35,11 @@ def test_a_wrong_or_broken_vllm_gives_the_fix(tmp_path, source, words):
     (message,) = result.stderr.splitlines()
     assert words in message
     assert "pip install" in message
+
+
+def test_the_client_needs_only_the_packages_that_it_declares():
+    result = run_cli("apply", "--help", env={MODULE: "tests.support.client_only"})
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_missing_vllm_gives_the_fix():

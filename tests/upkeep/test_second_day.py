@@ -1,4 +1,4 @@
-"""Runs the commands of docs/second-day.md, on a server of their own and without torch."""
+"""Runs the commands of docs/second-day.md, on a server of their own, as a bare client."""
 
 import os
 import re
@@ -14,12 +14,7 @@ from tests.tenants.conftest import ADMIN_KEY, Tenant
 from tests.upkeep.conftest import server_on
 
 PAGE = (ROOT / "docs/second-day.md").read_text()
-_COMMAND = f"""#!{sys.executable}
-import sys
-sys.modules.update(torch=None, vllm=None, transformers=None)
-from adapter_server.cli import main
-main()
-"""
+_COMMAND = f'#!/bin/sh\nexec {sys.executable} -m tests.support.client_only "$@"\n'
 
 
 @pytest.mark.slow
