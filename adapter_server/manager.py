@@ -75,7 +75,7 @@ class AdapterManager:
         self.descriptions = Descriptions(
             follower, residency, checker, stats, self.reconversions, self.figures
         )
-        self.ratings = Ratings(catalog.figures, self.changes)
+        self.ratings = Ratings(catalog.figures, self.changes, self.registry)
         self.rollouts = Rollouts(self.changes, self.registry, self.figures)
         self.drafting = Drafting(catalog.drafts, self.changes, checker, self.collector)
         self.applying = Applying(catalog, self.changes, self.drafting, residency.verifier)

@@ -204,6 +204,7 @@ class Difference(BaseModel):
 
 class Purge(Belongings):
     unfinished: list[str] = Field(description="Why some bytes may be left. Purge again later.")
+    silent_hosts: list[str] = Field(description="Of replicas that have lately died or stalled.")
 
 
 class CallerInfo(BaseModel):

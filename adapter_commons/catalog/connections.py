@@ -4,14 +4,25 @@ import fcntl
 import hashlib
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, func, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    create_engine,
+    event,
+    exc,
+    func,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.engine import ExceptionContext
 
 from adapter_commons.catalog.reserve import Reserve
@@ -47,11 +58,23 @@ _TAKE_TURN = (
     "SELECT pg_advisory_xact_lock(7017280452245743464)"
 )
 _TAKE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
-_DEADLINE_SECONDS = 10
+# A rewrite keeps the deleted rows that such a session, or a standby, may still see.
+_ARE_OLDER = text(
+    "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE coalesce(datname = current_database(), true)"
+    " AND greatest(age(backend_xmin), age(backend_xid)) > age(CAST(:now AS xid)))"
+    " OR EXISTS (SELECT FROM pg_replication_slots WHERE age(xmin) > age(CAST(:now AS xid)))"
+)
+_DEADLINE_SECONDS = _SCRUB_SECONDS = 10
 _UNSURE = (
     "the catalog's database went away as it saved the change, which may or may not have been "
     "made; look at the adapter before you try again"
 )
+
+
+def in_parts(values: Iterable[ResultT]) -> list[list[ResultT]]:
+    """For `IN`, since a statement takes only so many values."""
+    listed = list(values)
+    return [listed[at : at + 1000] for at in range(0, len(listed), 1000)]
 
 
 class Database(Protocol):
@@ -142,6 +165,9 @@ class Sqlite:
     def scrub(self) -> bool:
         try:
             with self.engine.connect() as db:
+                # Otherwise it would build the whole new file in memory.
+                db.exec_driver_sql("PRAGMA temp_store = FILE")
+                db.detach()
                 db.exec_driver_sql("VACUUM")
             return self._pragma("wal_checkpoint(TRUNCATE)") == [0]
         except exc.DBAPIError:
@@ -241,9 +267,14 @@ class Postgres:
 
     def scrub(self) -> bool:
         """It never queues for a table's lock, since all readers would then queue behind it."""
-        deadline, tables = time.monotonic() + _DEADLINE_SECONDS, list(metadata.tables)
+        deadline, tables = time.monotonic() + _SCRUB_SECONDS, list(metadata.tables)
         with suppress(exc.DBAPIError), self.engine.connect() as db:
             db.execution_options(isolation_level="AUTOCOMMIT")
+            now = {"now": str(db.execute(select(func.txid_current())).scalar_one() % 2**32)}
+            while db.scalar(_ARE_OLDER, now):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
             while tables and time.monotonic() < deadline:
                 file = select(func.pg_relation_filenode(tables[-1]))
                 before = db.scalar(file)
@@ -251,7 +282,7 @@ class Postgres:
                 if db.scalar(file) == before:
                     time.sleep(0.05)
                 else:
-                    deadline = time.monotonic() + _DEADLINE_SECONDS
+                    deadline = time.monotonic() + _SCRUB_SECONDS
                     tables.pop()
             # The planner's old samples have names too. Only the database's owner may do this.
             db.exec_driver_sql("VACUUM (FULL, SKIP_LOCKED) pg_statistic")

@@ -12,8 +12,8 @@ from enum import StrEnum
 from sqlalchemy import BigInteger, Connection, String, and_, cast, func, select
 
 from adapter_commons.catalog import upgrades
-from adapter_commons.catalog.connections import Database
-from adapter_commons.catalog.schema import HAS_PARTS, copies, drafts, versions
+from adapter_commons.catalog.connections import Database, in_parts
+from adapter_commons.catalog.schema import HAS_PARTS, copies, draft_parts, versions
 from adapter_commons.errors import OutageError
 
 # How long a copy outlives its last version, and the last word from a replica that uses it.
@@ -68,7 +68,7 @@ class Copies:
         """
         later, doomed = {"keep_until": _NOW + GRACE_SECONDS}, []
         with self._database.transaction() as db:
-            ending = copies.c.keep_until.is_not(None) & _LIVE
+            ending = (copies.c.keep_until < _NOW + GRACE_SECONDS) & _LIVE
             db.execute(copies.update().where(ending, copies.c.digest.in_(in_use)).values(later))
             due = select(copies).where(copies.c.keep_until < _NOW).limit(_SWEPT_AT_ONCE)
             for copy in db.execute(due).all() if may_doom and upgrades.is_known(db) else ():
@@ -84,8 +84,8 @@ class Copies:
     def doom(self, digests: Collection[str]) -> list[str]:
         """As `sweep`, for those that nothing refers to, without their grace time."""
         doomed = []
-        with upgrades.changing(self._database, long=True) as db:
-            for digest in digests:
+        for digest in digests:
+            with upgrades.changing(self._database) as db:
                 if (key := _stored_key(db, digest)) and not is_referenced(db, digest):
                     change = copies.update().filter_by(key=key)
                     db.execute(change.values(state=State.DOOMED, keep_until=_NOW + GRACE_SECONDS))
@@ -98,12 +98,13 @@ class Copies:
 
     def forget(self, keys: Collection[str]) -> None:
         with self._database.transaction() as db:
-            db.execute(copies.delete().where(copies.c.key.in_(keys)))
+            for part in in_parts(keys):
+                db.execute(copies.delete().where(copies.c.key.in_(part)))
 
 
 def is_referenced(db: Connection, digest: str) -> bool:
     as_a_part = and_(HAS_PARTS, cast(versions.c.parts, String).contains(digest))
-    as_a_draft = cast(drafts.c.adapter, String).contains(digest)
+    as_a_draft = draft_parts.c.digest == digest
     return any(
         db.scalar(select(func.count()).where(found))
         for found in (versions.c.digest == digest, as_a_part, as_a_draft)
@@ -118,8 +119,9 @@ def require(db: Connection, digests: Iterable[str]) -> None:
 
 def release(db: Connection, digests: Collection[str]) -> None:
     """Have them looked at after the grace time: they may have no version by then."""
-    released = copies.update().where(copies.c.digest.in_(digests), _LIVE)
-    db.execute(released.values(keep_until=_NOW + GRACE_SECONDS))
+    for part in in_parts(digests):
+        released = copies.update().where(copies.c.digest.in_(part), _LIVE)
+        db.execute(released.values(keep_until=_NOW + GRACE_SECONDS))
 
 
 def _stored_key(db: Connection, digest: str) -> str | None:

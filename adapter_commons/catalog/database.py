@@ -11,6 +11,7 @@ from sqlalchemy import Connection, func, select, true
 
 from adapter_commons.catalog import (
     copies,
+    drafts,
     entries,
     events,
     histories,
@@ -70,7 +71,7 @@ class Catalog:
         self.roster, self.verdicts = Roster(database), Verdicts(database)
         self.starts, self.figures = Starts(database), Figures(database)
         self.admin_keys, self.quotas = AdminKeys(database), TenantQuotas(database)
-        self.drafts = Drafts(database, has_bucket=self._has_bucket)
+        self.drafts = Drafts(database, keep_versions, has_bucket=self._has_bucket)
         self.erasure = Erasure(database, self._has_bucket)
 
     def migrate(self, *, may_create: bool, may_upgrade: bool) -> None:
@@ -138,6 +139,10 @@ class Catalog:
     def histories_under(self, prefix: str) -> dict[str, History]:
         with upgrades.reading(self.database, long=True) as db:
             return histories.read_all(db, is_under(db, names.c.name, prefix))
+
+    def declared_names(self) -> set[str]:
+        with upgrades.reading(self.database, long=True) as db:
+            return set(db.scalars(histories.DECLARED))
 
     def history_without_row(self, name: str) -> History:
         with upgrades.reading(self.database) as db:
@@ -303,6 +308,8 @@ class Catalog:
                 caller.check_may_touch_shared(name)
             if (after := make(before)) is None:
                 return _Outcome(before, is_made=False)
+            if action is Action.APPLY:
+                drafts.require(db, before.kept, after.kept)
             after = rollouts.settled(before, after, caller.name, time.time())
             quota.check_growth(db, caller, {name: quota.growth(before.kept, after.kept)})
             old = before.kept if action is Action.REMOVE else before.entry

@@ -5,17 +5,20 @@ of the key that made it, and any replica can use it.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, select, tuple_
 
 from adapter_commons.catalog import copies, upgrades
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.keys import check_is_valid
+from adapter_commons.catalog.quota import Holdings, check_quota
+from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import MAX_DECLARED
 from adapter_commons.catalog.rows import as_row, from_row
-from adapter_commons.catalog.schema import drafts
+from adapter_commons.catalog.schema import draft_parts, drafts
+from adapter_commons.errors import ConflictError
 from adapter_commons.identity.adapter import Adapter
 from adapter_commons.identity.callers import Caller
 
@@ -31,31 +34,42 @@ class Draft(NamedTuple):
 class Drafts:
     """The methods that delete drafts return the digests that may no longer be needed."""
 
-    def __init__(self, database: Database, *, has_bucket: bool) -> None:
-        self._database, self._has_bucket = database, has_bucket
+    def __init__(self, database: Database, keep_versions: int, *, has_bucket: bool) -> None:
+        self._database, self._keep_versions, self._has_bucket = database, keep_versions, has_bucket
 
-    def put(self, mark: str, draft: Draft, caller: Caller) -> set[str]:
-        """A prefix's oldest drafts go when all of them would be over the caller's `max_bytes`."""
-        is_own, adapter = drafts.c.prefix == caller.prefix, draft.adapter
-        values = {"adapter": as_row(adapter), "size_bytes": adapter.size_bytes}
+    def put(self, name: str, mark: str, draft: Draft, caller: Caller) -> set[str]:
+        """A prefix's oldest drafts go when no `apply` within the quotas could use them all."""
+        own, adapter = {"prefix": caller.prefix, "mark": mark}, draft.adapter
+        values = {"name": name, "adapter": as_row(adapter), "size_bytes": adapter.size_bytes}
         values |= {"source": draft.source, "created_at": int(time.time())}
+        parts = {part.digest for part in adapter.stored}
+        for quota in caller.quotas:
+            check_quota(quota, Holdings(0, 0), Holdings(0, adapter.size_bytes))
         with upgrades.changing(self._database) as db:
             check_is_valid(db, caller)
+            surplus = drafts.c.mark.in_([mark, *self._surplus(db, mark, adapter, caller)])
+            is_own = drafts.c.prefix == caller.prefix
+            freed = delete(db, is_own & surplus, has_bucket=self._has_bucket)
             if self._has_bucket:
-                copies.require(db, [part.digest for part in adapter.stored])
-            others = select(drafts.c.mark, drafts.c.size_bytes).where(is_own, drafts.c.mark != mark)
-            total, most, surplus = adapter.size_bytes, caller.max_bytes, [mark]
-            for at, row in enumerate(db.execute(others.order_by(drafts.c.created_at.desc())), 1):
-                total += row.size_bytes
-                if at >= 2 * MAX_DECLARED or (most is not None and total > most):
-                    surplus.append(row.mark)
-            freed = delete(db, is_own & drafts.c.mark.in_(surplus), has_bucket=self._has_bucket)
-            db.execute(drafts.insert().values(prefix=caller.prefix, mark=mark, **values))
+                copies.require(db, parts)
+            db.execute(drafts.insert().values(**own, **values))
+            db.execute(draft_parts.insert(), [own | {"digest": digest} for digest in parts])
         return freed
+
+    def _surplus(self, db: Connection, mark: str, new: Adapter, caller: Caller) -> Iterator[str]:
+        names = (quota.max_adapters for quota in caller.quotas if quota.max_adapters is not None)
+        most = min([2 * MAX_DECLARED, *(count * (self._keep_versions + 1) for count in names)])
+        others = select(drafts.c.mark, drafts.c.size_bytes).filter_by(prefix=caller.prefix)
+        others = others.where(drafts.c.mark != mark).order_by(drafts.c.created_at.desc())
+        total = new.size_bytes
+        for at, row in enumerate(db.execute(others).all(), 1):
+            total += row.size_bytes
+            if at >= most or (caller.max_bytes is not None and total > caller.max_bytes):
+                yield row.mark
 
     def read(self, prefix: str) -> dict[str, Draft]:
         """By their marks."""
-        with upgrades.reading(self._database) as db:
+        with upgrades.reading(self._database, long=True) as db:
             rows = db.execute(select(drafts).filter_by(prefix=prefix))
             return {row.mark: Draft(from_row(row.adapter), row.source) for row in rows}
 
@@ -76,14 +90,19 @@ class Drafts:
         )
 
 
-def digests(db: Connection, chosen: ColumnElement[bool]) -> set[str]:
-    adapters = map(from_row, db.scalars(select(drafts.c.adapter).where(chosen)))
-    return {part.digest for adapter in adapters for part in adapter.stored}
+def require(db: Connection, before: Entry | None, after: Entry | None) -> None:
+    """Only a draft or a version keeps the files of a new version from collection."""
+    new = set(after.digests if after else ()) - set(before.digests if before else ())
+    if not all(copies.is_referenced(db, digest) for digest in new):
+        raise ConflictError("a draft has expired or made room for newer ones")
 
 
 def delete(db: Connection, chosen: ColumnElement[bool], *, has_bucket: bool) -> set[str]:
-    freed = digests(db, chosen)
+    ids = select(drafts.c.prefix, drafts.c.mark).where(chosen)
+    is_theirs = tuple_(draft_parts.c.prefix, draft_parts.c.mark).in_(ids)
+    freed = set(db.scalars(select(draft_parts.c.digest).where(is_theirs)))
+    db.execute(draft_parts.delete().where(is_theirs))
     db.execute(drafts.delete().where(chosen))
-    if has_bucket and freed:
+    if has_bucket:
         copies.release(db, freed)
     return freed

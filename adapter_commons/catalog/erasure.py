@@ -12,16 +12,18 @@ from adapter_commons.catalog import (
     histories,
     keys,
     purges,
+    quota,
     removals,
     schema,
     totals,
     upgrades,
 )
-from adapter_commons.catalog.connections import Database
+from adapter_commons.catalog.connections import Database, in_parts
 from adapter_commons.catalog.prefixes import is_under
-from adapter_commons.catalog.records import Entry, Origin
+from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import KEY_ACTIONS, Action, Belongings
 from adapter_commons.catalog.schema import names, versions
+from adapter_commons.identity.adapter import versions_in
 from adapter_commons.identity.callers import PURGED_KEY, Caller, Key
 
 
@@ -46,22 +48,29 @@ class Erasure:
         erase = partial(self._erase, prefix=prefix, actor=actor)
         return upgrades.change(self.database, erase, is_urgent=True, long=True)
 
+    def finish(self, prefix: str) -> None:
+        """All the files that `erase` has named are gone."""
+        done = schema.purges.update().filter_by(prefix_hash=purges.hash_of(prefix))
+        upgrades.change(
+            self.database, lambda db: db.execute(done.values(pending=[])), is_urgent=True
+        )
+
     def _erase(self, db: Connection, prefix: str, actor: str) -> tuple[Belongings, set[str]]:
         gone, under = _survey(db, prefix), partial(is_under, db, prefix=prefix)
         freed = {digest for entry in _entries(db, prefix) for digest in entry.digests}
-        freed |= drafts.delete(db, under(schema.drafts.c.prefix), has_bucket=self.has_bucket)
+        freed |= drafts.delete(db, under(schema.drafts.c.name), has_bucket=self.has_bucket)
         # These two rows come first, so that no id and no revision is given out again.
         counts = {"adapters": len(gone.adapters), "keys": len(gone.keys)}
         events.record(db, Caller(actor), Action.PURGE, "", counts, None)
         last = db.scalar(select(func.max(names.c.last_version)).where(under(names.c.name)))
         revision = histories.newest_revision(db) + 1
         last = max(last or 0, removals.take_floors(db, prefix))
-        purges.record(db, purges.hash_of(prefix), last, revision)
+        pending = purges.record(db, purges.hash_of(prefix), last, revision, freed)
         for chosen in _events(db, prefix):
             db.execute(schema.events.delete().where(chosen))
         for table in (schema.tallies, schema.timeline, versions, names):
             db.execute(table.delete().where(under(table.c.name)))
-        db.execute(schema.quotas.delete().where(under(schema.quotas.c.prefix)))
+        quota.erase(db, prefix)
         for digest in _keys(db, prefix):
             keys.rewrite(db, digest, PURGED_KEY)
             db.execute(schema.keys.update().filter_by(hash=digest).values(last_used_at=None))
@@ -69,17 +78,13 @@ class Erasure:
         _forget_comparisons(db, prefix)
         if self.has_bucket:
             copies.release(db, freed)
-        return gone, freed
+        return gone, pending
 
 
 def _survey(db: Connection, prefix: str) -> Belongings:
     entries = _entries(db, prefix)
     count = select(func.count()).select_from(schema.events)
     requests = select(func.sum(schema.usage.c.requests))
-    made = select(versions.c.name, versions.c.number, versions.c.made_from).where(
-        versions.c.made_from.contains(prefix, autoescape=True),
-        ~is_under(db, versions.c.name, prefix),
-    )
     return Belongings(
         prefix=prefix,
         adapters=sorted(entry.name for entry in entries),
@@ -87,13 +92,23 @@ def _survey(db: Connection, prefix: str) -> Belongings:
         size_bytes=sum(entry.size_bytes for entry in entries),
         keys=sorted({key.name for key in _keys(db, prefix).values()}),
         events=sum(db.scalar(count.where(chosen)) or 0 for chosen in _events(db, prefix)),
-        requests=db.scalar(requests.where(is_under(db, schema.usage.c.prefix, prefix))) or 0,
+        requests=db.scalar(requests.where(totals.concerns(schema.usage, prefix))) or 0,
         shared=sorted(entry.name for entry in entries if entry.release.shared),
-        declared=sorted(entry.name for entry in entries if entry.owner is not Origin.API),
-        derived=sorted(
-            f"{name}@{number}" for name, number, parts in db.execute(made) if _names(parts, prefix)
-        ),
+        declared=sorted(db.scalars(histories.DECLARED.where(is_under(db, names.c.name, prefix)))),
+        derived=_derived(db, prefix),
     )
+
+
+def _derived(db: Connection, prefix: str) -> list[str]:
+    """Other names' merges and pairs of the tenant's versions, and those that were made of them."""
+    made = select(versions.c.name, versions.c.number, versions.c.made_from).where(
+        versions.c.made_from.is_not(None), ~is_under(db, versions.c.name, prefix)
+    )
+    parts = {f"{name}@{number}": versions_in(text) for name, number, text in db.execute(made)}
+    found, count = set[str](), -1
+    while count < (count := len(found)):
+        found |= {v for v in parts if any(p in found or p.startswith(prefix) for p in parts[v])}
+    return sorted(found)
 
 
 def _entries(db: Connection, prefix: str) -> list[Entry]:
@@ -113,8 +128,7 @@ def _events(db: Connection, prefix: str) -> list[ColumnElement[bool]]:
     rows = db.execute(select(table.c.id, table.c.after).where(is_of_a_key, is_theirs))
     # SQLite's LIKE ignores case.
     ids = [id for id, after in rows if after["prefix"].startswith(prefix)]
-    parts = (ids[at : at + 1000] for at in range(0, len(ids), 1000))
-    return [is_under(db, table.c.name, prefix), *map(table.c.id.in_, parts)]
+    return [is_under(db, table.c.name, prefix), *map(table.c.id.in_, in_parts(ids))]
 
 
 def _forget_comparisons(db: Connection, prefix: str) -> None:
@@ -122,13 +136,8 @@ def _forget_comparisons(db: Connection, prefix: str) -> None:
     mentions = cast(versions.c.comparison, String).contains(prefix, autoescape=True)
     query = select(versions.c.name, versions.c.number, versions.c.comparison).where(mentions)
     for name, number, comparison in db.execute(query).all():
-        if _names(comparison["against"], prefix):
+        if any(part.startswith(prefix) for part in comparison["against"].split("+")):
             own = versions.update().filter_by(name=name, number=number)
             db.execute(own.values(comparison=None))
             revision = histories.newest_revision(db) + 1
             db.execute(names.update().filter_by(name=name).values(revision=revision))
-
-
-def _names(text: str, prefix: str) -> bool:
-    """Whether a `model` or a `made_from` has a name under the prefix."""
-    return any(word.startswith(prefix) for word in text.replace("+", " ").split())

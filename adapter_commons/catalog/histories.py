@@ -26,6 +26,10 @@ from adapter_commons.catalog.schema import forgotten, names, purges, versions
 from adapter_commons.identity.names import is_name
 
 _OWN_COLUMNS = [field.name for field in fields(Version) if field.name != "adapter"]
+# The served names that a flag or a watched folder has given, even if the API has changed them.
+DECLARED = select(names.c.name).where(
+    names.c.fingerprint.is_not(None), names.c.current_version.is_not(None)
+)
 
 
 def newest_revision(db: Connection) -> int:

@@ -49,12 +49,18 @@ def floor_of(db: Connection, name: str) -> Floor:
     return Floor(number or 0, revision or 0)
 
 
-def record(db: Connection, prefix_hash: str, last_version: int, revision: int) -> None:
+def record(
+    db: Connection, prefix_hash: str, last_version: int, revision: int, freed: Iterable[str] = ()
+) -> set[str]:
+    """Returns `freed`, with the digests that earlier purges of the prefix have had to leave."""
+    pending = set(freed)
     if old := db.execute(select(purges).filter_by(prefix_hash=prefix_hash)).first():
         last_version, revision = max(last_version, old.last_version), max(revision, old.revision)
+        pending.update(old.pending)
         db.execute(purges.delete().filter_by(prefix_hash=prefix_hash))
     row = {"prefix_hash": prefix_hash, "last_version": last_version, "revision": revision}
-    db.execute(purges.insert().values(row))
+    db.execute(purges.insert().values(**row, pending=sorted(pending)))
+    return pending
 
 
 @lru_cache(1024)

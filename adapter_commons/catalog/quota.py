@@ -49,6 +49,12 @@ class TenantQuotas:
                     _write(db, quota)
 
 
+def erase(db: Connection, prefix: str) -> None:
+    """The row of the empty prefix takes over the newest revision, and stands for no quota."""
+    _write(db, TenantQuota(prefix=""))
+    db.execute(quotas.delete().where(is_under(db, quotas.c.prefix, prefix)))
+
+
 def growth(before: Entry | None, after: Entry | None) -> Holdings:
     old, new = (entry.size_bytes if entry else 0 for entry in (before, after))
     return Holdings(bool(after) - bool(before), new - old)
@@ -87,7 +93,7 @@ def check_quota(quota: Key | TenantQuota, held: Holdings, more: Holdings) -> Non
 
 def _read(db: Connection, only: Collection[str] | None = None) -> dict[str, TenantQuota]:
     query = select(quotas) if only is None else select(quotas).where(quotas.c.prefix.in_(only))
-    return {row.prefix: TenantQuota(**row.terms) for row in db.execute(query)}
+    return {row.prefix: TenantQuota(**row.terms) for row in db.execute(query) if row.prefix}
 
 
 def _write(db: Connection, quota: TenantQuota) -> None:

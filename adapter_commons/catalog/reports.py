@@ -56,9 +56,9 @@ class Belongings(BaseModel):
     size_bytes: int
     keys: list[str] = Field(description="Revoked ones too.")
     events: int
-    requests: int = Field(description="In its usage.")
+    requests: int = Field(description="With its keys, or for its names.")
     shared: list[str] = Field(description="Those of `adapters` that other tenants can use.")
-    declared: list[str] = Field(description="Those that a flag or a watched folder gives.")
+    declared: list[str] = Field(description="Those that a flag or a watched folder has given.")
     derived: list[str] = Field(description="Other names' merges and pairs of them, which stay.")
 
 

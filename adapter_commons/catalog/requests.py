@@ -2,18 +2,28 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, Json, TypeAdapter, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Json,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from adapter_commons.catalog.records import Entry
-from adapter_commons.errors import StaleError, quote
+from adapter_commons.errors import StaleError, first_complaint, quote
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.complaints import complaint, matching
 
 MAX_LABELS, MAX_ALIASES = 16, 32
 # The names in one `apply`, and the candidates of each.
 MAX_DECLARED, MAX_CANDIDATES = 10_000, 64
+_MAX_DECLARATION_LENGTH = 2**17
 
 _Word = Annotated[
     str,
@@ -25,7 +35,9 @@ _Word = Annotated[
 ]
 _Text = Annotated[
     str,
-    matching(r"[^\x00-\x1f\x7f-\x9f]{0,256}", "use one line of at most 256 characters"),
+    matching(
+        r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{0,256}", "use one line of at most 256 characters"
+    ),
 ]
 _Number = Annotated[int, Field(gt=0, strict=True)]
 _Share = Annotated[int | float, Field(ge=0, le=100)]
@@ -132,6 +144,27 @@ class DeclaredState(BaseModel, extra="forbid", frozen=True):
     seen: dict[str, str | None] | None = Field(
         default=None, description="The `etag` of each name in a dry run. No other name may differ."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_by_one(cls, given: Any) -> Any:
+        """Pydantic would keep the GIL for the whole body, and describe every fault in it."""
+        if not (isinstance(given, dict) and isinstance(given.get("adapters"), dict)):
+            raise complaint("adapters", "`adapters` must be an object")
+        for key in given.keys() - cls.model_fields.keys():
+            raise complaint("", f"{quote(key)} is no field")
+        seen = given.get("seen")
+        if isinstance(seen, dict) and not all(isinstance(tag, str | None) for tag in seen.values()):
+            raise complaint("seen", "`seen` takes ETags")
+        checked = {}
+        for name, fields in islice(given["adapters"].items(), MAX_DECLARED + 1):
+            if len(str(fields)) > _MAX_DECLARATION_LENGTH:
+                raise complaint("adapters", f"{quote(name)} has too many labels and candidates")
+            try:
+                checked[name] = Declaration.model_validate(fields)
+            except ValidationError as error:
+                raise complaint("adapters", f"{quote(name)}: {first_complaint(error)}") from None
+        return given | {"adapters": checked}
 
 
 @dataclass(frozen=True)

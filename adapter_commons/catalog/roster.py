@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, cast, func, or_, select
 
+from adapter_commons.catalog import purges
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.schema import replicas
 
@@ -22,13 +23,19 @@ class Roster:
         """A report of None takes the replica off the roster."""
         with self._database.transaction(in_turn=False) as db:
             db.execute(replicas.delete().where(or_(replicas.c.id == replica, _FORGOTTEN)))
+            if report and purges.after(db, report["position"][0]):
+                # Its lists may have the names of a tenant that has been purged since.
+                report = {k: [] if isinstance(v, list) else v for k, v in report.items()} | {
+                    "position": report["position"]
+                }
             if report:
                 db.execute(replicas.insert().values(id=replica, seen_at=_NOW, report=report))
 
-    def forget_the_dead(self) -> None:
-        """Their reports have names of adapters."""
+    def forget_the_silent(self) -> list[str]:
+        """Their reports have names of adapters. Returns their hosts."""
+        silent = replicas.delete().where(_AGE > LIVE_SECONDS).returning(replicas.c.report)
         with self._database.transaction(in_turn=False) as db:
-            db.execute(replicas.delete().where(_AGE > LIVE_SECONDS))
+            return sorted(report["host"] for report in db.scalars(silent))
 
     def read(self) -> dict[str, tuple[int, dict[str, Any]]]:
         """Each one's last report, and how many seconds old that is."""

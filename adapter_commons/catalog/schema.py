@@ -70,6 +70,8 @@ purges = Table(
     Column("prefix_hash", String, primary_key=True),
     Column("last_version", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+    # The digests whose files may not be deleted yet.
+    Column("pending", JSON, nullable=False),
 )
 
 # The index of the versions that have parts serves only a query with these very words. They
@@ -116,11 +118,21 @@ drafts = Table(
     metadata,
     Column("prefix", String, primary_key=True),
     Column("mark", String, primary_key=True),
+    # The one that it was sent for.
+    Column("name", String, nullable=False),
     # With the fields of a row of `versions`.
     Column("adapter", JSON, nullable=False),
     Column("size_bytes", BigInteger, nullable=False),
     Column("source", String, nullable=False),
     Column("created_at", BigInteger, nullable=False),
+)
+
+draft_parts = Table(
+    "draft_parts",
+    metadata,
+    Column("prefix", String, primary_key=True),
+    Column("mark", String, primary_key=True),
+    Column("digest", String, primary_key=True, index=True),
 )
 
 # One row: the id in the marker file of the bucket that has this catalog's files.

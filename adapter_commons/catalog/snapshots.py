@@ -14,7 +14,7 @@ from adapter_commons.catalog.schema import names, versions
 from adapter_commons.identity.callers import ADMIN
 
 # These describe one deployment, or what is under way in it.
-_NOT_COPIED = (schema.bucket, schema.copies, schema.replicas, schema.drafts)
+_NOT_COPIED = (schema.bucket, schema.copies, schema.replicas, schema.drafts, schema.draft_parts)
 _COPIED = [table for table in schema.metadata.sorted_tables if table not in _NOT_COPIED]
 _ROWS_AT_ONCE = 2000
 # 2026-01-01. Counted from here, seconds fit the column of version numbers for 68 years.

@@ -12,6 +12,7 @@ from sqlalchemy import (
     JSON,
     ColumnElement,
     Connection,
+    FromClause,
     Select,
     Subquery,
     cast,
@@ -46,7 +47,7 @@ class UsageQuery:
     tenant: str | None = None
     # Rows that `Totals.write` has not taken yet. They count too.
     unwritten: Sequence[Mapping[str, Any]] = ()
-    # Only the rows whose prefix starts with this.
+    # Only the rows that this prefix `concerns`.
     under: str = ""
 
 
@@ -84,14 +85,19 @@ class Totals:
             return [TenantUsage(**row._mapping) for row in rows]
 
 
+def concerns(rows: FromClause, prefix: str) -> ColumnElement[bool]:
+    """The rows of the keys under the prefix, and those of other callers for its names."""
+    # SQLite's LIKE would ignore case.
+    both = "+" + rows.c.prefix + "+" + rows.c.model
+    return func.replace(both, f"+{prefix}", "") != both
+
+
 def erase(db: Connection, prefix: str) -> None:
     """Other callers keep their counts for the prefix's names, without those names."""
     db.execute(usage.delete().where(is_under(db, usage.c.prefix, prefix)))
-    mentions = select(usage).where(usage.c.model.contains(prefix, autoescape=True))
-    for row in db.execute(mentions).mappings().all():
-        if any(name.startswith(prefix) for name in row["model"].split("+")):
-            db.execute(usage.delete().filter_by(**{c.name: row[c.name] for c in usage.primary_key}))
-            _upsert(db, [_nameless(row)])
+    others = db.execute(select(usage).where(concerns(usage, prefix))).mappings().all()
+    db.execute(usage.delete().where(concerns(usage, prefix)))
+    _upsert(db, list(map(_nameless, others)))
 
 
 def _upsert(db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -139,7 +145,7 @@ def _summed(db: Connection, asked: UsageQuery, by: Sequence[str]) -> Select[Any]
     if asked.tenant is not None:
         query = query.where(rows.c.prefix == asked.tenant)
     if asked.under:
-        query = query.where(func.substr(rows.c.prefix, 1, len(asked.under)) == asked.under)
+        query = query.where(concerns(rows, asked.under))
     if caller.key and caller.key.role is not KeyRole.MANAGE:
         query = query.where(rows.c.key == caller.name)
     return query.group_by(*groups).order_by(*groups)

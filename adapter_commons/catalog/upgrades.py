@@ -37,8 +37,8 @@ def upgrade(db: Connection, *, may_create: bool, may_upgrade: bool) -> None:
     found = MigrationContext.configure(db).get_current_revision()
     if found is None and not may_create:
         raise StartupError(
-            "the store holds adapters but its catalog is missing or empty; restore it from a "
-            "backup, or give another --store"
+            "the store holds adapters but its catalog is missing or empty; restore a backup "
+            "into a new folder, and give that as --store"
         )
     if found not in (None, *_revisions()):
         raise StartupError("the store's catalog was written by a newer release; upgrade")

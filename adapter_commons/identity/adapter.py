@@ -1,6 +1,7 @@
 """An adapter's identity, apart from any name that it is served under."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -237,6 +238,11 @@ def kind_of(parts: Iterable[Kind]) -> Kind:
     """What to call parts that were saved together."""
     kinds, naming = list(parts), (Kind.CLASSIFIER, Kind.EMBEDDER, Kind.EMBEDDING)
     return next((kind for kind in naming if kind in kinds), kinds[0])
+
+
+def versions_in(made_from: str | None) -> list[str]:
+    """Each as `name@N`."""
+    return re.findall(r"[^\s+]+@\d+", made_from or "")
 
 
 def describe_size(rank: int | None, virtual_tokens: int | None) -> str:

@@ -71,7 +71,12 @@ class StoreFolder:
 
 @contextmanager
 def open_store(
-    chosen: Path | None, model: str, keep_versions: int, *, may_upgrade: bool = True
+    chosen: Path | None,
+    model: str,
+    keep_versions: int,
+    *,
+    may_upgrade: bool = True,
+    keeps_others_waiting: bool = False,
 ) -> Iterator[StoreFolder]:
     """`chosen` may be shared with other servers. The default folder is never shared by accident."""
     model = model_identity(model)
@@ -80,7 +85,10 @@ def open_store(
         try:
             path.mkdir(parents=True, exist_ok=True)
             # Servers open the folder one at a time. Each then holds `running` until it stops.
-            with locked(path, fcntl.LOCK_EX):
+            with ExitStack() as opening:
+                (stack if keeps_others_waiting else opening).enter_context(
+                    locked(path, fcntl.LOCK_EX)
+                )
                 _check_marker(path, model)
                 running = path / "running.lock"
                 running.touch()

@@ -7,10 +7,11 @@ catalog, and it holds those until it has copied them too.
 import hashlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 from zipfile import ZipFile
 
 from adapter_commons.catalog import snapshots
@@ -22,9 +23,12 @@ from adapter_commons.store.folder import StoreFolder
 from adapter_commons.upkeep.backup_file import CATALOG, CHUNK_BYTES, MANIFEST, SEAL_BYTES, Manifest
 from adapter_commons.upkeep.reports import BackupInfo
 
+ResultT = TypeVar("ResultT")
 # Each hold takes a file descriptor.
 _MOST_HELD = 256
 _ATTEMPTS = 20
+# A load balancer cuts a reply that is silent for long.
+_SILENCE_SECONDS = 5.0
 
 
 def backup_chunks(
@@ -76,10 +80,12 @@ class _Writer:
 
     def write(self) -> Generator[bytes, None, BackupInfo]:
         for _ in range(_ATTEMPTS):
-            yield from self._copy(snapshots.uses(self._catalog.database).keys() - self._failed)
+            earlier = yield from self._meanwhile(snapshots.uses, self._catalog.database)
+            yield from self._copy(earlier.keys() - self._failed)
             with self._folder.store.scratch() as scratch, ExitStack() as holds:
                 created_at = int(time.time())
-                if (uses := self._snapshot(scratch / CATALOG, holds)) is None:
+                uses = yield from self._meanwhile(self._snapshot, scratch / CATALOG, holds)
+                if uses is None:
                     continue
                 yield from self._copy(uses)
                 # What is missing now is either lost, or was removed just before it was held.
@@ -89,6 +95,17 @@ class _Writer:
                     yield from self._add(CATALOG, scratch / CATALOG)
                     return self._described(uses, created_at)
         raise UnavailableError("adapters are added faster than they can be copied; try again later")
+
+    def _meanwhile(
+        self, work: Callable[..., ResultT], *arguments: object
+    ) -> Generator[bytes, None, ResultT]:
+        """Sends empty entries while `work` runs."""
+        with ThreadPoolExecutor(1) as thread:
+            future = thread.submit(work, *arguments)
+            while not wait([future], _SILENCE_SECONDS).done:
+                self._archive.writestr(f"waiting/{len(self._archive.filelist)}", b"")
+                yield self._pipe.take()
+        return future.result()
 
     def _snapshot(self, file: Path, holds: ExitStack) -> Uses | None:
         def hold_the_rest(uses: Uses) -> bool:

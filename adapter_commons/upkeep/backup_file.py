@@ -15,7 +15,7 @@ from zipfile import ZipFile
 
 from pydantic import BaseModel
 
-from adapter_commons.errors import RequestError, StorageError, quote, quote_some
+from adapter_commons.errors import RequestError, StorageError, quote
 from adapter_commons.upkeep.reports import Backup, BackupInfo
 
 FORMAT = 1
@@ -38,12 +38,13 @@ class _Format(BaseModel):
 def save_backup(chunks: Iterable[bytes], path: str | os.PathLike[str]) -> Backup:
     """The file gets its name only once it is whole and on disk. Only its owner may read it."""
     target = Path(path).expanduser()
-    if target.is_dir():
+    if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         target /= time.strftime(_DATED, time.gmtime())
     if target.exists():
         raise RequestError(f"{quote(str(target))} exists; give a new name, or a folder")
     partial = None
     try:
+        target.parent.mkdir(exist_ok=True)
         with NamedTemporaryFile(dir=target.parent, suffix=".partial", delete=False) as file:
             partial = Path(file.name)
             file.writelines(chunks)
@@ -66,13 +67,12 @@ def save_backup(chunks: Iterable[bytes], path: str | os.PathLike[str]) -> Backup
 
 @contextmanager
 def open_backup(path: str | os.PathLike[str]) -> Iterator[tuple[ZipFile, BackupInfo]]:
-    """It reads the whole file first. `path` may be a folder that has just one backup."""
+    """It reads the whole file first. A folder stands for its newest dated backup."""
     file = Path(path).expanduser()
     if file.is_dir():
-        if len(found := list(file.glob("backup-*.zip"))) != 1:
-            choices = f", such as {quote_some(each.name for each in found)}" if found else ""
-            raise RequestError(f"{quote(str(file))} is a folder; give a backup's file{choices}")
-        (file,) = found
+        if not (found := sorted(file.glob("backup-????????-??????.zip"))):
+            raise RequestError(f"{quote(str(file))} is a folder without dated backups; give a file")
+        file = found[-1]
     try:
         is_whole = _is_whole(file)
     except OSError as error:

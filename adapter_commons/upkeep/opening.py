@@ -23,7 +23,8 @@ def open_anywhere(
         )
     if not catalog:
         path = Path(store).expanduser()
-        with open_store(path, new_for or base_model_of(path), 1, may_upgrade=False) as folder:
+        options = {"may_upgrade": False, "keeps_others_waiting": bool(new_for)}
+        with open_store(path, new_for or base_model_of(path), 1, **options) as folder:
             yield folder
         return
     model = new_for or base_model_in_bucket(str(store))

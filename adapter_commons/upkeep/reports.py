@@ -22,7 +22,6 @@ class Backup(BackupInfo):
 
 class Restoration(BackupInfo):
     keys: list[Key] = Field(description="Those that work in the restored store.")
-    has_admin_secrets: bool = Field(description="Whether the admin key had been rotated.")
     next_version: int = Field(description="What the next version of any name is numbered.")
 
 

@@ -9,7 +9,7 @@ from zipfile import ZipFile
 
 from sqlalchemy import Connection
 
-from adapter_commons.catalog import snapshots, upgrades
+from adapter_commons.catalog import copies, snapshots, upgrades
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.errors import ConflictError, StorageError
 from adapter_commons.sources.peft_layout import CONFIG_FILE, hash_files
@@ -39,16 +39,13 @@ def restore(
                 _put_back(archive, digest, folder)
             with upgrades.changing(database, long=True) as db:
                 _check_is_new(db, folder)
+                copies.require(db, digests if catalog else ())
                 next_version = snapshots.restore(old.database, db, info.created_at)
-        # A server that has started and stopped meanwhile took the files for orphans.
-        for digest in () if catalog else set(digests) - folder.store.digests():
-            _put_back(archive, digest, folder)
         keys = folder.catalog.keys.changes()[1].values()
         working = (key for key in keys if not (key.revoked_at or key.has_expired))
         return Restoration(
             **dict(info),
             keys=sorted(working, key=lambda key: key.name),
-            has_admin_secrets=bool(folder.catalog.admin_keys.read()),
             next_version=next_version,
         )
 

@@ -172,11 +172,10 @@ class Follower:
     async def _new_purges(self, revision: int) -> Purged:
         if revision <= self._revision:
             return Purged()
-        if purged := await self._ask(self._catalog.purged, self._revision):
-            # The first read may bring their names yet. Their quotas have left no row to follow.
-            if self._filling and not self._filling.done():
-                await asyncio.shield(self._filling)
-            await self._read_keys(is_whole=True)
+        purged = await self._ask(self._catalog.purged, self._revision)
+        # The first read may bring their names yet.
+        if purged and self._filling and not self._filling.done():
+            await asyncio.shield(self._filling)
         return purged
 
     async def _why_incomplete(self, revision: int) -> str | None:
@@ -186,15 +185,15 @@ class Follower:
         has_missed = await self._ask(self._catalog.has_forgotten, self._revision)
         return "forgotten removals that are new here" if has_missed else None
 
-    async def _read_keys(self, *, is_whole: bool = False) -> None:
+    async def _read_keys(self) -> None:
         catalog, keyring = self._catalog, self.keyring
         revision, changes = await self._ask(catalog.keys.changes, keyring.revision)
-        if is_whole := is_whole or revision < keyring.revision:
+        if went_back := revision < keyring.revision:
             revision, changes = await self._ask(catalog.keys.changes, 0)
-        if is_whole or revision != keyring.revision:
+        if revision != keyring.revision:
             keyring.admin_secrets = await self._ask(catalog.admin_keys.read)
             keyring.quotas = await self._ask(catalog.quotas.read)
-        keyring.apply(revision, changes, is_whole=is_whole)
+        keyring.apply(revision, changes, is_whole=went_back)
 
     async def _ask(self, query: Callable[..., ResultT], *arguments: Any) -> ResultT:
         return await asyncio.get_running_loop().run_in_executor(self._thread, query, *arguments)

@@ -32,7 +32,9 @@ class Keyring:
         return {digest: key for digest, key in self._keys.items() if key != PURGED_KEY}
 
     def is_revoked(self, caller: Caller) -> bool:
-        return bool((key := self._keys.get(caller.key_hash)) and key.revoked_at)
+        """False again once its tenant is purged."""
+        key = self._keys.get(caller.key_hash)
+        return bool(key and key.revoked_at and key != PURGED_KEY)
 
     def caller(self, secret: str) -> Caller | None:
         """None for a secret that is unknown here."""

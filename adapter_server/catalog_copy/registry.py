@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 from bisect import bisect, bisect_left, insort
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -12,6 +11,7 @@ from itertools import accumulate, filterfalse
 from adapter_commons.catalog.entries import Entries
 from adapter_commons.catalog.records import NO_RELEASE, Entry, Version
 from adapter_commons.errors import ForbiddenError, NotFoundError, RequestError, quote
+from adapter_commons.identity.adapter import versions_in
 from adapter_commons.identity.callers import ANONYMOUS, Caller
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 
@@ -148,8 +148,16 @@ class Registry:
 
     def is_sealed(self, version: Version) -> bool:
         """Whether it has weights of a name that is shared, or that was when they were taken."""
-        parts = re.findall(r"([^\s+]+)@", version.adapter.made_from or "")
-        return version.is_sealed or not self.shared.isdisjoint([version.name, *parts])
+        waiting, seen = [str(version)], set()
+        while waiting and self.shared:
+            name, _, number = (part := waiting.pop()).partition("@")
+            if name in self.shared:
+                return True
+            if part not in seen and (entry := self._entries.get(name)):
+                seen.add(part)
+                kept = (each for each in entry.versions if str(each.number) == number)
+                waiting += (part for each in kept for part in versions_in(each.adapter.made_from))
+        return version.is_sealed
 
     def _lent(self, part: str) -> Version:
         """Other tenants get a shared name's candidates only by an alias or a split."""

@@ -32,6 +32,8 @@ def _run(args: Namespace) -> None:
         _show(found)
     if not args.dry_run:
         found = application.run(tracking("Sending"))
+    if not args.json:
+        _correct(application.difference, found)
     if args.json:
         print_json(found)
     else:
@@ -46,6 +48,17 @@ def _show(difference: Difference) -> None:
         console.print(f"{sign} {each.name}", style=colour, soft_wrap=True)
         for line in each.changes:
             console.print(f"    {line}", soft_wrap=True)
+
+
+def _correct(planned: Difference, done: Difference) -> None:
+    """Only its upload shows that a source has weights which the name had already."""
+    made = {each.name: each.changes for each in done.data}
+    for each in planned.data:
+        if (changes := made.get(each.name, [])) != each.changes:
+            instead = "; ".join(changes) or "no version has changed"
+            console.print(
+                f"{each.name} had some of those weights already: {instead}", soft_wrap=True
+            )
 
 
 def _sum_up(difference: Difference, *, is_done: bool) -> None:

@@ -38,7 +38,9 @@ def add_upkeep_commands(commands: Any) -> None:
         add_managing_flags(parser)
         _add_store_flags(parser, "read this store directly, and ask no server")
     restore = command("restore", "make a new store from a backup", _restore)
-    restore.add_argument("path", metavar="PATH", help="what `backup` has written")
+    restore.add_argument(
+        "path", metavar="PATH", help="a backup, or a folder for its newest dated one"
+    )
     _add_store_flags(restore, "a new folder, or s3://BUCKET/PREFIX with --catalog", required=True)
     does = "instead, put missing and damaged files back into a store, which may be in use"
     restore.add_argument("--mend", action="store_true", help=does)
@@ -135,8 +137,9 @@ def _show_restoration(done: Restoration) -> None:
         console.print(table)
     else:
         _say("It brings back no scoped key.")
-    if done.has_admin_secrets:
-        _say("The admin key's rotations are as at the backup. Start with its newest secret.")
+    _say(
+        "Start its servers with today's admin key, or a secret that you have replaced works again."
+    )
     _show_lacking(done)
 
 
@@ -200,7 +203,7 @@ def _show_plan(plan: Belongings) -> None:
     _say(f"    {_some(plan.events, 'event')}, and the usage of {_some(plan.requests, 'request')}")
     for names, warning in (
         (plan.shared, "Other tenants lose the shared {}."),
-        (plan.declared, "A flag or a watched folder gives {} again, unless you remove it there."),
+        (plan.declared, "A flag or a watched folder has given {}; remove it there, or it returns."),
         (plan.derived, "The weights in the merges or pairs {} stay, unless you remove those."),
     ):
         if names:
@@ -212,8 +215,15 @@ def _show_purge(done: PurgeReport) -> None:
     usage = f"{_some(sum(row.requests for row in done.usage), 'request')} and {tokens} tokens"
     where = f"Its usage, {usage}, is in {done.usage_path}." if done.usage else "It had no usage."
     _say(f"Purged {done.prefix}. {where}")
+    if done.silent_hosts:
+        _say(
+            f"Warning: a replica on {quote_some(set(done.silent_hosts))} has died or stalled. It "
+            "drops its copies when it returns. The file lacks any usage that it had not written.",
+            "yellow",
+        )
     for cause in done.unfinished:
-        _say(f"Some of its bytes may be left, since {cause}; run the command again later.", "red")
+        remedy = "later, purge it again without --usage"
+        _say(f"Some of its bytes may be left, since {cause}; {remedy}.", "red")
 
 
 def _some(count: int, noun: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request
 
 from adapter_commons.catalog.requests import DeclaredState
+from adapter_commons.errors import ForbiddenError, quote
 from adapter_commons.identity.options import Options
 from adapter_server.http.add_routes import UPLOAD_FORM, Uploads
 from adapter_server.http.admin_bodies import DraftSource, MarksBody, Page
@@ -55,10 +56,15 @@ def apply_router(
         """Give the present mark of each source, without downloading any."""
 
         async def mark(name: str, body: DraftSource) -> str:
-            return await drafting.mark(name, await sources.permitted(name, body), body.options)
+            try:
+                check_may_name_sources(caller)
+                return await drafting.mark(name, await sources.permitted(name, body), body.options)
+            except ForbiddenError as error:
+                raise ForbiddenError(
+                    f"{quote(name)} has {quote(body.source)}, but {error}"
+                ) from error
 
-        check_may_name_sources(current_caller())
-        given = (await parsed(request, MarksBody)).sources
+        caller, given = current_caller(), (await parsed(request, MarksBody)).sources
         return Page(data=await asyncio.gather(*(mark(*each) for each in given)))
 
     return router

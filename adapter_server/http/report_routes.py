@@ -50,7 +50,7 @@ def report_router(reports: Reports) -> APIRouter:
         offset: Annotated[int, Query(ge=0, le=_MAX_ID)] = 0,
         limit: _Limit = MAX_PAGE,
         tenant: Annotated[str | None, Query(description="Only this prefix, or none.")] = None,
-        under: Annotated[str, Query(description="Only this prefix and those within it.")] = "",
+        under: Annotated[str, Query(description="Only the keys and names under it.")] = "",
         totals: Annotated[bool, Query(description="Also each tenant's sums.")] = False,
     ) -> UsagePage:
         """Count requests and tokens by day, key and model, for all replicas."""

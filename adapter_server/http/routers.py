@@ -1,5 +1,6 @@
 """What the routes that this server adds to vLLM's have in common."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, get_args, get_origin
@@ -25,6 +26,8 @@ from adapter_server.http.errors import error_response
 from adapter_server.replies import AdapterInfo
 
 logger = logging.getLogger(__name__)
+# A body up to this size takes less time than a thread would.
+_SMALL_BYTES = 2**14
 BodyT = TypeVar("BodyT", bound=BaseModel)
 
 
@@ -100,8 +103,11 @@ def tagged(response: Response, info: AdapterInfo) -> AdapterInfo:
 
 async def parsed(request: Request, schema: type[BodyT]) -> BodyT:
     """Read as JSON whatever the content type, since `curl -d` calls it a form."""
+    body = await request.body() or b"{}"
     try:
-        return schema.model_validate_json(await request.body() or b"{}")
+        if len(body) > _SMALL_BYTES:
+            return await asyncio.to_thread(schema.model_validate_json, body)
+        return schema.model_validate_json(body)
     except ValidationError as error:
         fields = schema.model_fields
         raise FieldError(

@@ -1,12 +1,12 @@
 """Adapters and slots as the admin routes and the Python API describe them."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
 from adapter_commons.catalog.records import Entry, Version
 from adapter_commons.catalog.requests import Arrival
+from adapter_commons.identity.adapter import versions_in
 from adapter_commons.identity.callers import ADMIN, Caller
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.releases.figures import FleetFigures
@@ -190,4 +190,4 @@ def describe_removal(model: str, dropped: Iterable[Version]) -> Removal:
 
 
 def _sees_all(caller: Caller, made_from: str) -> bool:
-    return all(map(caller.sees, re.findall(r"([^\s+]+)@", made_from)))
+    return all(map(caller.sees, versions_in(made_from)))

@@ -35,7 +35,7 @@ class Drafting:
     async def make(
         self, name: str, source: Source, options: Options, caller: Caller, *, is_upload: bool
     ) -> DraftInfo:
-        """It passes all the checks of an add. `name` is only for messages."""
+        """It passes all the checks of an add."""
         mark, fingerprint = await self.mark(name, source, options), None
         with naming_adapter(name):
             async with self._intake.turn(caller.prefix):
@@ -50,7 +50,7 @@ class Drafting:
                 with naming_adapter(name):
                     raise AdapterError("its files changed while they were read; try again")
             draft = Draft(adapter, "upload" if is_upload else place)
-            put = partial(self._drafts.put, mark, draft, caller)
+            put = partial(self._drafts.put, name, mark, draft, caller)
             self._let_go(await self._changes.in_catalog(put, tenant=caller.prefix))
         warnings = [*adapter.warnings, *self._checker.weights.warnings(adapter)]
         return DraftInfo(mark=mark, digest=adapter.digest, warnings=warnings)

@@ -5,6 +5,7 @@ import time
 from adapter_commons.catalog.figures import KEPT_MINUTES, Figures
 from adapter_commons.errors import NotFoundError
 from adapter_commons.identity.callers import Caller
+from adapter_server.catalog_copy.registry import Registry
 from adapter_server.releases.changes import Changes
 from adapter_server.replies import Feedback
 from adapter_server.serving.canaries import cell_of, minute_of
@@ -13,14 +14,15 @@ from adapter_server.serving.receipts import Receipts
 
 
 class Ratings:
-    def __init__(self, figures: Figures, changes: Changes) -> None:
-        self._figures, self._changes = figures, changes
+    def __init__(self, figures: Figures, changes: Changes, registry: Registry) -> None:
+        self._figures, self._changes, self._registry = figures, changes, registry
         self._receipts = Receipts(figures.reply_secret())
 
     def reply_id(self, start: str, lease: Lease) -> str:
         """`start`, and a receipt if the reply can get feedback."""
         # No tenant may sway the rollout of a shared name.
-        stored = (v for v in lease.versions if v.number and lease.caller.sees(v.name))
+        closed = self._registry.shared if lease.caller.key else ()
+        stored = (v for v in lease.versions if v.number and v.name not in closed)
         account = lease.account
         cells = [cell_of(version, account.draw, account.arrived_at) for version in stored]
         return f"{start}-{self._receipts.write(cells, lease.tenant)}" if cells else start
@@ -28,8 +30,9 @@ class Ratings:
     async def rate(self, id: str, score: float, caller: Caller) -> Feedback:
         if not (found := self._receipts.read(id, caller.prefix)):
             raise NotFoundError(
-                "no stored adapter of this tenant has written a reply with that id; send the "
-                "whole `id` of a reply, with a key of the tenant that asked for it"
+                "no stored adapter has written a reply with that id for this tenant; send the "
+                "whole `id` of a reply, with a key of the tenant that asked for it. A shared "
+                "adapter takes no tenant's feedback"
             )
         (reply, cells), now = found, minute_of(time.time())
         if now - cells[0].minute > KEPT_MINUTES:

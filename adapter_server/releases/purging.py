@@ -60,10 +60,12 @@ class Purging:
         await asyncio.sleep(COLLECTED_SECONDS if digests else 0)
         if held := await _until_none(lambda: asyncio.to_thread(self.folder.delete, digests)):
             unfinished.append(f"requests still use {len(held)} of its adapters' files")
-        await asyncio.to_thread(catalog.roster.forget_the_dead)
+        else:
+            await self.changes.in_catalog(catalog.erasure.finish, prefix)
+        silent = await asyncio.to_thread(catalog.roster.forget_the_silent)
         if not await asyncio.to_thread(catalog.database.scrub):
             unfinished.append("the database was too busy or too full to rewrite its files")
-        return Purge(**gone.model_dump(), unfinished=unfinished)
+        return Purge(**gone.model_dump(), unfinished=unfinished, silent_hosts=silent)
 
 
 async def _until_none(find: Callable[[], Awaitable[list[str]]]) -> list[str]:

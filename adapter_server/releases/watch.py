@@ -36,9 +36,18 @@ class _Change:
 
 class Watcher:
     def __init__(
-        self, folder: Path, changes: Changes, errors: dict[str, str], flag_names: Collection[str]
+        self,
+        folder: Path,
+        changes: Changes,
+        errors: dict[str, str],
+        flag_names: Collection[str],
+        served: Collection[str] = (),
     ) -> None:
-        """It keeps in `errors` why a subfolder is not served as it stands."""
+        """It keeps in `errors` why a subfolder is not served as it stands.
+
+        `served` are the names that the folder has given in earlier runs.
+        """
+        self._served = set(served)
         self._folder, self._changes = folder, changes
         self._errors, self._flag_names = errors, flag_names
         self._pending: dict[str, _Change] = {}
@@ -88,6 +97,7 @@ class Watcher:
             await self._changes.hide(name, Origin.WATCH)
             errors.pop(listed, None)
             self._handled.pop(name, None)
+            self._served.discard(name)
             return
 
         def check_unchanged() -> None:
@@ -99,6 +109,7 @@ class Watcher:
                 raise AdapterError("a flag gives an adapter of this name; rename one of them")
             source = self._folder / name
             await self._changes.add(name, source, Origin.WATCH, before_commit=check_unchanged)
+            self._served.add(name)
             # Only now, so that the name is never missing from the listing.
             errors.pop(listed, None)
         except StorageError:
@@ -109,7 +120,8 @@ class Watcher:
         self._handled[name] = signature
 
     def _signatures(self) -> dict[str, Signature]:
-        return {name: _signature(self._folder / name) for name in names_in(self._folder)}
+        names = names_in(self._folder, self._served)
+        return {name: _signature(self._folder / name) for name in names}
 
 
 def _listed(name: str) -> str:

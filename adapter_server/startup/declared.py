@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 
+from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Entry, History, Origin
 from adapter_commons.errors import StorageError
 from adapter_commons.sources.trees import names_in
@@ -14,9 +15,14 @@ from adapter_server.releases.watch import QUIET_SECONDS, Watcher
 from adapter_server.startup.preflight import Measured
 
 
-def declared_names(args: Namespace) -> set[str]:
-    watched = set(names_in(args.watch)) if args.watch else set()
-    return watched | _flag_names(args)
+def watched_names(args: Namespace, catalog: Catalog) -> set[str]:
+    """The served names that the watched folder has given before, and still has."""
+    given = catalog.declared_names() - _flag_names(args) if args.watch else ()
+    return {name for name in given if (args.watch / name).is_dir()}
+
+
+def declared_names(args: Namespace, watched: Collection[str]) -> set[str]:
+    return {*(names_in(args.watch, watched) if args.watch else ()), *_flag_names(args)}
 
 
 def _flag_names(args: Namespace) -> set[str]:
@@ -42,7 +48,11 @@ def to_serve(
 
 @asynccontextmanager
 async def declared_adapters(
-    changes: Changes, source_errors: dict[str, str], given: Sequence[Measured], args: Namespace
+    changes: Changes,
+    source_errors: dict[str, str],
+    given: Sequence[Measured],
+    args: Namespace,
+    watched: Collection[str],
 ) -> AsyncIterator[None]:
     """Adds what the flags give, then watches `--watch` until it is left."""
     for adapter in given:
@@ -53,7 +63,7 @@ async def declared_adapters(
     if not args.watch:
         yield
         return
-    watcher = Watcher(args.watch, changes, source_errors, flag_names)
+    watcher = Watcher(args.watch, changes, source_errors, flag_names, watched)
     await watcher.scan(time.monotonic())
     await asyncio.sleep(QUIET_SECONDS + 0.1)
     await watcher.scan(time.monotonic())

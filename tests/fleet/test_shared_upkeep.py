@@ -7,9 +7,10 @@ from itertools import count
 import psycopg
 import pytest
 
+from adapter_commons.catalog import connections, copies
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival
-from adapter_commons.errors import ConflictError
+from adapter_commons.errors import ConflictError, OutageError
 from adapter_commons.identity.callers import Bounds, NewKey
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
@@ -174,3 +175,39 @@ def test_a_replica_that_was_down_clears_its_machines_caches(fleet, tmp_path, own
 
     asyncio.run(start())
     assert files_with(digest.encode(), tmp_path) == []
+
+
+def test_a_sweep_does_not_shorten_the_time_that_a_restore_has(fleet):
+    replica = fleet.replica()
+    with replica.store.put(canonical(1)) as stored:
+        replica.put_back(stored.digest, replica.store.path(stored.digest))
+        replica.remote.sweep([stored.digest])
+    fleet.let_the_grace_time_pass()
+    replica.remote.sweep(())
+    assert len(fleet.weights()) == 1
+
+
+def test_a_restore_whose_files_have_gone_meanwhile_fails(fleet):
+    def losing(digests):
+        yield from digests
+        fleet.sql("UPDATE copies SET state = 'doomed'")
+
+    with pytest.raises(OutageError, match="collected meanwhile"):
+        restore(STORES / "backup-1.zip", fleet.url, fleet.catalog, losing)
+
+
+def test_no_rewrite_counts_while_an_old_snapshot_still_sees_the_rows(fleet, monkeypatch):
+    monkeypatch.setattr(connections, "_SCRUB_SECONDS", 1)
+    catalog = (replica := fleet.replica()).catalog
+    add(replica, "gone/a", canonical(1))
+    with psycopg.connect(fleet.catalog) as reader:
+        reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        catalog.erasure.erase("gone/", "admin")
+        assert not catalog.database.scrub()
+    assert catalog.database.scrub()
+
+
+def test_more_digests_than_a_statement_takes_are_released(fleet):
+    with fleet.replica().catalog.database.transaction(long=True) as db:
+        copies.release(db, [f"{at:064}" for at in range(70_000)])
+        assert not copies.is_referenced(db, f"{1:064}")

@@ -47,6 +47,8 @@ def walk(caller, routes):
             body = {"model": "rival/secret", **dict.fromkeys(fields, "a")}
         if path == "/v1/feedback":
             body = {"id": "cmpl-a", "score": 1}
+        if path == "/v1/marks":
+            body = {"sources": [["a", {"source": "/a"}]]}
         if path == "/v1/apply":
             body = {"adapters": {"rival/secret": {"current": {"version": 1}}}, "prune": True}
         target = re.sub(r"(?<!keys/)\{(name|model)\}", "rival/secret", path)

@@ -3,6 +3,9 @@
 import json
 import random
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -12,7 +15,7 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import ConflictError, OutageError, RequestError, StorageError
 from adapter_commons.identity.callers import NewKey
 from adapter_commons.store.folder import open_store
-from adapter_commons.upkeep import checking, restoring
+from adapter_commons.upkeep import backing_up, checking, restoring
 from adapter_commons.upkeep.backing_up import backup_chunks
 from adapter_commons.upkeep.backup_file import save_backup
 from adapter_commons.upkeep.checking import check_store
@@ -198,3 +201,38 @@ def test_a_damaged_catalog_is_a_finding(tmp_path):
     flip(file, file.read_bytes().rindex(b"findable"))
     with open_store(tmp_path, "m", 5) as folder:
         assert [each.path for each in check_store(folder).findings] == ["catalog.sqlite"]
+
+
+def test_bytes_flow_while_a_large_catalog_is_copied(folder, tmp_path, monkeypatch):
+    take, may_go_on, chunks = snapshots.take, threading.Event(), []
+    monkeypatch.setattr(backing_up, "_SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(snapshots, "take", lambda *given: may_go_on.wait(10) and take(*given))
+    for chunk in backup_chunks(folder):
+        chunks.append(chunk)
+        if len(list(filter(None, chunks))) > 20:
+            may_go_on.set()
+    assert may_go_on.is_set() and save_backup(chunks, tmp_path).versions == 3
+
+
+def test_a_server_that_starts_during_a_restore_waits_for_its_end(backup, tmp_path):
+    def start():
+        with open_store(tmp_path / "new", "m", 5) as folder:
+            return list(folder.catalog.histories())
+
+    def with_a_start(digests):
+        started.append(pool.submit(start))
+        assert not wait(started, 0.5).done
+        return digests
+
+    with ThreadPoolExecutor() as pool:
+        started = []
+        restore(backup, tmp_path / "new", None, with_a_start)
+    assert started[0].result() == ["a"]
+
+
+def test_a_folder_gets_dated_backups_and_stands_for_its_newest(folder, tmp_path):
+    older = Path(save_backup(backup_chunks(folder), f"{tmp_path}/daily/").path)
+    older.rename(older.with_name("backup-20200101-000000.zip"))
+    add(folder, "b", canonical(1))
+    save_backup(backup_chunks(folder), tmp_path / "daily")
+    assert restore(tmp_path / "daily", tmp_path / "new", None).adapters == 2

@@ -10,7 +10,7 @@ from adapter_commons.catalog import drafts
 from adapter_commons.catalog.declarations import Terms, declared
 from adapter_commons.catalog.drafts import Draft
 from adapter_commons.catalog.records import History
-from adapter_commons.catalog.requests import Declaration
+from adapter_commons.catalog.requests import Author, Declaration
 from adapter_commons.errors import ConflictError, NotFoundError, RequestError
 from adapter_commons.identity.adapter import Adapter, Kind
 from adapter_commons.identity.callers import ADMIN, Caller, Key
@@ -89,10 +89,28 @@ def test_a_draft_keeps_its_files_for_a_day_and_within_its_keys_quota(tmp_path, m
             with folder.store.put(canonical(at)) as stored:
                 key = Key(name="a", prefix="a/", max_bytes=2 * stored.size_bytes, created_at=0)
                 monkeypatch.setattr(drafts.time, "time", lambda at=at: at)
-                catalog.drafts.put(MARKS[at], Draft(stored, "upload"), Caller("a", key))
+                catalog.drafts.put("a/x", MARKS[at], Draft(stored, "upload"), Caller("a", key))
                 digests.append(stored.digest)
         assert (list(catalog.drafts.read("a/")), catalog.drafts.read("b/")) == (MARKS[1:3], {})
         assert list(map(catalog.is_referenced, digests)) == [False, True, True]
         monkeypatch.setattr(drafts.time, "time", lambda: drafts.KEPT_SECONDS + 2)
         assert catalog.drafts.expire() == {digests[1]}
         assert list(map(catalog.is_referenced, digests)) == [False, False, True]
+
+
+def test_no_version_is_made_of_a_draft_that_has_gone_since_the_plan(tmp_path):
+    with open_store(tmp_path, "m", 5) as folder, pytest.raises(ConflictError, match="expired"):
+        folder.catalog.declare("a", lambda was: after(was, {"mark": MARKS[0]}), Author(ADMIN))
+
+
+def test_a_quota_on_names_bounds_drafts_too_and_a_purge_takes_the_admins(tmp_path):
+    tenant = Caller("a", Key(name="a", prefix="a/", max_adapters=1, created_at=0))
+    with open_store(tmp_path, "m", 2) as folder:
+        catalog = folder.catalog
+        for mark in MARKS:
+            catalog.drafts.put("a/x", mark, DRAFTS[mark], tenant)
+        assert len(catalog.drafts.read("a/")) == 3
+        for name, mark in zip(("a/x", "b/x"), MARKS, strict=False):
+            catalog.drafts.put(name, mark, DRAFTS[mark], ADMIN)
+        catalog.erasure.erase("a/", "admin")
+        assert (catalog.drafts.read("a/"), list(catalog.drafts.read(""))) == ({}, MARKS[1:2])

@@ -133,7 +133,7 @@ def test_a_flags_unchanged_adapter_needs_no_room_at_a_restart(disk, tmp_path):
             if is_full:
                 disk.fill()
             try:
-                async with declared_adapters(manager.changes, {}, given, args):
+                async with declared_adapters(manager.changes, {}, given, args, ()):
                     return manager.registry.entries["a"].current.number
             finally:
                 if is_full:

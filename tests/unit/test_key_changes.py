@@ -6,10 +6,13 @@ import pytest
 
 from adapter_commons.catalog.admin_keys import GivenAdminKey
 from adapter_commons.catalog.keys import hash_of
+from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import UnauthorizedError
-from adapter_commons.identity.callers import ADMIN, Caller, NewKey
+from adapter_commons.identity.callers import ADMIN, Bounds, Caller, NewKey
 from adapter_commons.store.folder import open_store
+from adapter_server.releases import purging
+from adapter_server.releases.replicas import Replicas
 from adapter_server.startup.open_server import _has_keys
 from adapter_server.tenants.ledger import Ledger
 from tests.support.memory_workers import manager_in_memory
@@ -78,3 +81,45 @@ def test_a_replica_that_was_cut_off_brings_no_usage_of_a_purged_tenant_back(fold
     rows = catalog.totals.read(UsageQuery(ADMIN), 0, 10)
     assert [(row.key, row.model, row.requests) for row in rows] == [("admin", "_other", 2)]
     assert "usage of a purged tenant" in caplog.text
+
+
+def test_a_purge_gives_no_revision_of_the_keys_out_again(folder):
+    folder.catalog.quotas.update("gone/", Bounds(max_adapters=1), "admin")
+    before, _ = folder.catalog.keys.changes()
+    folder.catalog.erasure.erase("gone/", "admin")
+    assert folder.catalog.keys.changes()[0] > before and folder.catalog.quotas.read() == {}
+
+
+def test_a_repeated_purge_still_waits_for_files_that_are_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(purging, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(purging, "COLLECTED_SECONDS", 0)
+
+    async def run():
+        async with manager_in_memory(tmp_path) as (manager, _):
+            parts = (manager.follower, manager.residency, manager.transients, lambda: "running")
+            replicas = Replicas(manager.catalog.roster, *parts)
+            parts = (manager.changes, replicas, manager.collector, manager.ledger)
+            erase = purging.Purging(manager.folder, *parts).erase
+            digest = add(manager.folder, "gone/a", canonical(1)).current.adapter.digest
+            with manager.store.hold(digest):
+                assert (await erase("gone/")).unfinished and (await erase("gone/")).unfinished
+            assert (await erase("gone/")).unfinished == []
+            assert files_with(digest.encode(), tmp_path) == []
+
+    asyncio.run(run())
+
+
+def test_a_replica_that_has_stalled_is_named_and_reports_no_purged_name(folder):
+    catalog, report = folder.catalog, {"position": (0, 0), "host": "h", "resident": ["gone/a"]}
+    catalog.roster.write("stalled", report)
+    with catalog.database.transaction() as db:
+        db.exec_driver_sql("UPDATE replicas SET seen_at = seen_at - 60")
+    catalog.erasure.erase("gone/", "admin")
+    assert (catalog.roster.forget_the_silent(), catalog.database.scrub()) == (["h"], True)
+    catalog.roster.write("stalled", report)
+    assert "stalled" in catalog.roster.read() and files_with(b"gone/", folder.path) == []
+
+
+def test_the_plan_warns_of_a_watched_name_that_the_api_has_changed(folder):
+    add(folder, "gone/a", canonical(1), Origin.WATCH, "files"), add(folder, "gone/a", canonical(2))
+    assert folder.catalog.erasure.survey("gone/").declared == ["gone/a"]

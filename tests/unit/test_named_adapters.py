@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -79,7 +80,8 @@ def uploaded(source, folder):
     (client := Client())._server.call = call
     client.add_adapter("a", source)
     # Otherwise `apply` would take the upload for one of other files.
-    assert folder_mark(folder, NO_OPTIONS) == folder_mark(source, NO_OPTIONS)
+    if isinstance(source, Path):
+        assert folder_mark(folder, NO_OPTIONS) == folder_mark(source, NO_OPTIONS)
     return folder
 
 

@@ -66,6 +66,7 @@ def test_a_typed_file_is_the_clean_one(read, encoding):
         ("{source: a, shared: maybe}", "'x': shared: Input should be a valid boolean"),
         ("{source: a, version: 1}", "either a source"),
         ("{labels: {a: b}}", "either a source"),
+        ('{source: a, labels: {a: "\\ud800"}}', "labels a: "),
         ("{}", "no weights"),
         ("runs/a", "give its keys"),
         ("{version: 1, scale: 2}", "belong to a `source`"),

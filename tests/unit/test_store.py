@@ -173,7 +173,7 @@ def test_a_store_that_must_not_be_used_is_refused(old_store, tmp_path):
         database.execute("UPDATE alembic_version SET version_num = '999'")
     assert "newer release" in refusal(old_store)
     (old_store / "catalog.sqlite").write_bytes(b"")
-    assert "restore it from a backup" in refusal(old_store)
+    assert "restore a backup" in refusal(old_store)
     (old_store / "store.json").write_text(json.dumps({"format": 2, "base_model": "m"}))
     assert "store format 2" in refusal(old_store)
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from adapter_commons.sources.trees import names_in
 from adapter_server.releases.watch import Watcher
-from adapter_server.startup.declared import declared_names
+from adapter_server.startup.declared import declared_names, watched_names
 from tests.support.memory_workers import manager_in_memory
 
 
@@ -49,10 +49,17 @@ def test_nested_names_come_and_go_and_count_at_a_start(llama_zoo, tiny_base, tmp
                 change()
                 await watcher.scan(100 * now), await watcher.scan(100 * now + 50)
                 found.append(list(manager.registry.names))
-                assert declared_names(args) == set(found[-1])
+                assert declared_names(args, watched_names(args, manager.catalog)) == set(found[-1])
             return found
 
     changes = [lambda: copy("acme/support"), lambda: copy("acme/sql")]
     changes.append(lambda: shutil.rmtree(watched / "acme/support"))
-    expected = [["acme/support"], ["acme/sql", "acme/support"], ["acme/sql"]]
+    changes.append((watched / "acme/config.json").touch)
+    expected = [["acme/support"], ["acme/sql", "acme/support"], ["acme/sql"], ["acme/sql"]]
     assert asyncio.run(names_after(*changes)) == expected
+
+
+def test_a_served_name_stays_when_its_weights_lie_in_a_subfolder(tmp_path):
+    (tmp_path / "support/final").mkdir(parents=True)
+    (tmp_path / "support/final/adapter_config.json").touch()
+    assert (names_in(tmp_path), names_in(tmp_path, ["support"])) == (["support/final"], ["support"])

@@ -170,7 +170,10 @@ def test_a_tenant_sets_only_what_is_its_own(admin, new_tenant, declare, team, tm
         ({"a": own, "b": own | {"shared": True}}, "ask the admin"),
         ({"a": own, "b": own | {"keep_loaded": True}}, "ask the admin"),
         ({"a": own, "b": own, "c": own}, "max_adapters of 2"),
-        ({"a": own, "b": {"source": "hf://org/repo"}}, "only the admin key may name a source"),
+        (
+            {"a": own, "b": {"source": "hf://org/repo"}},
+            "b' has 'hf://org/repo', but only the admin",
+        ),
     ):
         with pytest.raises(ForbiddenError, match=words):
             tenant.apply(declare(**entries))
@@ -218,6 +221,10 @@ def test_the_commands(cli, admin, declare, team, tmp_path, store):
     assert "stage version 2 from 'runs/wide'" in dry.stdout
     assert cli("apply", "-f", file).stdout.endswith("1 added, 0 unchanged.\n")
     assert cli("apply", "-f", file, "--dry-run").returncode == 0
+
+    with (tmp_path / "runs/qv/adapter_config.json").open("a") as config:
+        config.write("\n")
+    assert "those weights already: no version has changed" in cli("apply", "-f", file).stdout
 
     (listed := tmp_path / "today.yaml").write_text(cli("list", "--yaml").stdout)
     same = cli("apply", "-f", listed, "--prune", "--dry-run", "--json")

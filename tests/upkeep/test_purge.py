@@ -56,6 +56,7 @@ def test_nothing_of_the_tenant_stays_and_all_of_the_others_does(
         billed = {(row["key"], row["model"]): row["requests"] for row in csv.DictReader(file)}
     assert billed == {
         ("zorblax", "zorblax/own"): "1",
+        ("admin", "zorblax/own"): "1",
         ("zorblax", "base"): "4",
         ("zorblax-eu", "zorblax/eu/same"): "1",
     }
@@ -99,10 +100,12 @@ def test_nothing_goes_unless_the_prefix_and_the_usage_file_are_right(admin, new_
     assert tenant.ask("base").is_success and taken.read_text() == "last month"
 
 
-def test_the_plan_names_what_others_lose_and_what_stays(admin, folders):
+def test_the_plan_names_what_others_lose_and_what_stays(admin, folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     admin.add_adapter("lender/a", folders["qv"])
     admin.merge_adapters("borrowed", {"lender/a": 1})
+    admin.merge_adapters("twice", {"borrowed": 1})
     admin.update_adapter("lender/a", shared=True)
     plan = admin.plan_purge("lender/")
-    assert (plan.shared, plan.derived) == (["lender/a"], ["borrowed@1"])
+    assert (plan.shared, plan.derived) == (["lender/a"], ["borrowed@1", "twice@1"])
     assert admin.purge("lender/").unfinished == admin.purge("lender/").unfinished == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapter_commons.errors import ForbiddenError
+from adapter_commons.errors import ForbiddenError, NotFoundError
 from tests.support.parity import random_tokens
 from tests.support.upkeep import PROMPT, assert_answers_as
 
@@ -49,7 +49,11 @@ def test_no_tenant_changes_it_or_reads_its_weights(admin, tenants, folders, tmp_
     east = tenants[0].client
     admin.add_adapter("east/lent", folders["wide"])
     admin.compose_adapters("east/before", "east/lent", "east/tone")
+    east.merge_adapters("east/once", {"east/lent": 1})
+    east.merge_adapters("east/twice", {"east/once": 1})
     admin.update_adapter("east/lent", shared=True)
+    with pytest.raises(NotFoundError, match="shared"):
+        east.send_feedback(tenants[0].ask("east/lent").json()["id"], 1)
     admin.compose_adapters("east/pair", "house", "east/tone")
     admin.merge_adapters("mixed", {"house": 1})
     admin.merge_adapters("east/mixed", {"mixed": 1, "east/lora": 1})
@@ -64,7 +68,15 @@ def test_no_tenant_changes_it_or_reads_its_weights(admin, tenants, folders, tmp_
         ):
             with pytest.raises(ForbiddenError):
                 forbidden(name)
-    for name in ("house", "house@1", "east/lent", "east/mixed", "east/pair", "east/before"):
+    for name in (
+        "house",
+        "house@1",
+        "east/lent",
+        "east/mixed",
+        "east/pair",
+        "east/before",
+        "east/twice",
+    ):
         for reading in (
             lambda name: east.export_adapter(name, tmp_path / "out"),
             lambda name: east.export_adapter(name, tmp_path / "out", part="weights"),

@@ -14,10 +14,17 @@ def upgrade() -> None:
         "drafts",
         Column("prefix", String, primary_key=True),
         Column("mark", String, primary_key=True),
+        Column("name", String, nullable=False),
         Column("adapter", JSON, nullable=False),
         Column("size_bytes", BigInteger, nullable=False),
         Column("source", String, nullable=False),
         Column("created_at", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "draft_parts",
+        Column("prefix", String, primary_key=True),
+        Column("mark", String, primary_key=True),
+        Column("digest", String, primary_key=True, index=True),
     )
     op.create_table(
         "quotas",
@@ -37,6 +44,7 @@ def upgrade() -> None:
         Column("prefix_hash", String, primary_key=True),
         Column("last_version", BigInteger, nullable=False),
         Column("revision", BigInteger, nullable=False, index=True),
+        Column("pending", JSON, nullable=False),
     )
     db = op.get_bind()
     released = select(_names).where(cast(_names.c.release, String) != "null")

@@ -48,7 +48,13 @@ from adapter_server.serving.lease import Lease
 from adapter_server.serving.stats import Stats
 from adapter_server.startup import preflight
 from adapter_server.startup.base_weights import WeightsAtStart
-from adapter_server.startup.declared import abandoned, declared_adapters, declared_names, to_serve
+from adapter_server.startup.declared import (
+    abandoned,
+    declared_adapters,
+    declared_names,
+    to_serve,
+    watched_names,
+)
 
 logger = logging.getLogger(__name__)
 _EXIT_SECONDS = 30
@@ -109,7 +115,8 @@ async def start(
         config = load_model_config(args)
         folder = stack.enter_context(_open(args))
         downloads = stack.enter_context(ExitStack())
-        found, declared = folder.catalog.survey(), declared_names(args)
+        watched = watched_names(args, folder.catalog)
+        found, declared = folder.catalog.survey(), declared_names(args, watched)
         # Another server on this store may have other flags.
         gone = abandoned(found.declared, declared) if is_server and folder.alone else {}
         scratch = downloads.enter_context(folder.store.scratch())
@@ -142,7 +149,8 @@ async def start(
             manager.residency.verifier.packed = PackedCopies(folder.store, form)
         await stack.enter_async_context(manager.running(may_defer=is_server))
         errors = manager.descriptions.source_errors
-        await stack.enter_async_context(declared_adapters(manager.changes, errors, given, args))
+        declaring = declared_adapters(manager.changes, errors, given, args, watched)
+        await stack.enter_async_context(declaring)
         downloads.close()
     client = AdapterEngineClient(
         workers, manager.leasing, vocabularies, Pauses(workers, args.max_pause_seconds)
