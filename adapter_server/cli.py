@@ -16,6 +16,7 @@ from adapter_server.client.api import UnreachableError
 from adapter_server.client.apply_command import add_apply_command
 from adapter_server.client.commands import add_client_commands
 from adapter_server.client.key_commands import add_key_commands
+from adapter_server.client.purge_command import add_purge_command
 from adapter_server.client.report_commands import add_report_commands
 from adapter_server.client.upkeep_commands import add_upkeep_commands
 from adapter_server.compare.commands import add_compare_command
@@ -123,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     add_key_commands(commands)
     add_report_commands(commands)
     add_upkeep_commands(commands)
+    add_purge_command(commands)
     add_trust_commands(commands)
     add_bench_command(commands)
     return parser

@@ -19,6 +19,15 @@ console = _Output(markup=False, emoji=False, highlight=False)
 error_console = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
+def say(text: str, style: str | None = None) -> None:
+    """The terminal wraps it, so that a name or a path can be copied whole."""
+    console.print(text, style=style, soft_wrap=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def new_table(*headings: str) -> Table:
     return Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
 

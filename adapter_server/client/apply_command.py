@@ -3,10 +3,16 @@
 import sys
 from argparse import Namespace
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from adapter_server.client.commands import add_managing_flags, client_for, print_json
+from adapter_server.client.commands import (
+    add_managing_flags,
+    client_for,
+    print_json,
+    telling_refusals_apart,
+)
 from adapter_server.replies import Difference
 from adapter_server.terminal import console, tracking
 
@@ -26,7 +32,8 @@ def add_apply_command(commands: Any) -> None:
 
 
 def _run(args: Namespace) -> None:
-    application = client_for(args).plan(args.file, prune=args.prune, prefix=args.prefix)
+    with telling_refusals_apart() if args.dry_run else nullcontext():
+        application = client_for(args).plan(args.file, prune=args.prune, prefix=args.prefix)
     found = application.difference
     if not args.json:
         _show(found)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 from pydantic_core import to_jsonable_python
 from rich.progress import DownloadColumn, Progress
 
-from adapter_commons.errors import RequestError, quote
+from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_server.client import tables
 from adapter_server.client.client import Client
 from adapter_server.client.declaring import Application
@@ -26,6 +27,7 @@ from adapter_server.startup.flags import (
 from adapter_server.terminal import console, error_console
 
 Call = Callable[[Client, Namespace], Any]
+UNDONE_EXIT = 2
 _KEYS = {
     "--key": ("a scoped key", "ADAPTER_SERVER_KEY"),
     "--api-key": ("the server's inference key", "VLLM_API_KEY"),
@@ -178,11 +180,26 @@ def _add_key_flags(parser: ArgumentParser, *flags: str) -> None:
 
 
 def _run(args: Namespace, call: Call, show: Callable[..., None]) -> None:
-    reply = call(client_for(args), args)
-    if args.json:
-        print_json(reply)
-    else:
-        show(reply)
+    report(args, call(client_for(args), args), show)
+
+
+def report(
+    args: Namespace, result: object, show: Callable[..., None], trouble: object = None
+) -> None:
+    """With any `trouble`, the command exits with 1."""
+    (print_json if args.json else show)(result)
+    if trouble:
+        sys.exit(1)
+
+
+@contextmanager
+def telling_refusals_apart() -> Iterator[None]:
+    """For a command whose exit code 1 is a verdict. A refusal must not pass for one."""
+    try:
+        yield
+    except RefusalError as error:
+        print(f"adapter-server: {error}", file=sys.stderr)
+        sys.exit(UNDONE_EXIT)
 
 
 def print_json(reply: object) -> None:

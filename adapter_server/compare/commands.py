@@ -4,7 +4,6 @@ import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,11 @@ from urllib.parse import quote as url_quote
 from adapter_commons.catalog.comparisons import Verdict
 from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_server.client.api import Connection
-from adapter_server.client.commands import add_inference_key_flags, add_url_flag
+from adapter_server.client.commands import (
+    add_inference_key_flags,
+    add_url_flag,
+    telling_refusals_apart,
+)
 from adapter_server.client.sending import Sender, concurrency
 from adapter_server.compare.examples import Example, example_of
 from adapter_server.compare.files import DataFile, read_file
@@ -24,7 +27,7 @@ from adapter_server.compare.running import Subject, fitted, observe
 from adapter_server.compare.tables import show_result
 from adapter_server.startup.flags import count, positive
 
-WORSE_EXIT, UNDONE_EXIT = 1, 2
+WORSE_EXIT = 1
 _LINES_NAMED = 10
 
 
@@ -69,16 +72,6 @@ def margin(text: str) -> float:
     if not (isfinite(value := float(text)) and value >= 0):
         raise ArgumentTypeError(f"{quote(text)} is not a number from 0 up")
     return value
-
-
-@contextmanager
-def telling_refusals_apart() -> Iterator[None]:
-    """A pipeline must not take a command that could not run for a version that is worse."""
-    try:
-        yield
-    except RefusalError as error:
-        print(f"adapter-server: {error}", file=sys.stderr)
-        sys.exit(UNDONE_EXIT)
 
 
 def compare(models: Sequence[str], args: Namespace) -> Result:

@@ -23,14 +23,18 @@ from adapter_commons.errors import (
 )
 from adapter_server.client.api import UnreachableError
 from adapter_server.client.client import Client
-from adapter_server.client.commands import add_managing_flags, client_for, named_version
+from adapter_server.client.commands import (
+    add_managing_flags,
+    client_for,
+    named_version,
+    telling_refusals_apart,
+)
 from adapter_server.client.evidence_tables import rollout_state, show_figures
 from adapter_server.compare.commands import (
     WORSE_EXIT,
     add_data_flags,
     compare,
     margin,
-    telling_refusals_apart,
 )
 from adapter_server.compare.files import read_file
 from adapter_server.compare.result import Result

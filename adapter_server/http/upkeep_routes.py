@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from adapter_commons.catalog.reports import Belongings
+from adapter_commons.errors import StorageError
 from adapter_commons.store.folder import StoreFolder
 from adapter_commons.upkeep.backing_up import backup_chunks
 from adapter_commons.upkeep.checking import check_store
@@ -19,18 +21,22 @@ from adapter_server.http.context import current_context
 from adapter_server.http.routers import documented, own_router, parsed
 from adapter_server.releases.purging import Purging
 from adapter_server.replies import Purge
+from adapter_server.tenants.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 # A page of the check ends before a load balancer's usual minute is over.
 _CHECK_SECONDS = 20
 
 
-def store_router(folder: StoreFolder, note_backup: Callable[[], None]) -> APIRouter:
+def store_router(folder: StoreFolder, ledger: Ledger, note_backup: Callable[[], None]) -> APIRouter:
     router = own_router("The store")
 
     @router.get("/backup", response_class=StreamingResponse)
     async def download_backup() -> StreamingResponse:
         """Download one moment of the catalog, with the files of all its versions."""
+        # If the catalog is down, the backup says so.
+        with suppress(StorageError):
+            await ledger.write()
         chunks, thread = backup_chunks(folder, note_backup), ThreadPoolExecutor(1, "adapter-backup")
         # If the client leaves, the thread first ends its chunk, and then lets go of the files.
         stack = current_context.get().stack

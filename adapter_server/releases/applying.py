@@ -113,10 +113,11 @@ class Applying:
             used |= marks
             own = {mark: drafts[mark] for mark in marks} | stand_ins
             rule = partial(declarations.declared, name, wanted=wanted, drafts=own, terms=terms)
-            steps.append(_step(name, rule, before, caller))
+            sources = {each.mark: each.source for each in wanted.versions if each.source}
+            steps.append(_step(name, rule, before, caller, sources))
         for name in found.keys() - state.adapters.keys():
             if _may_prune(found[name], caller):
-                steps.append(_step(name, _pruned, found[name], caller))
+                steps.append(_step(name, _pruned, found[name], caller, {}))
         steps = [step for step in steps if step.lines or _has_new_marks(step, caller)]
         catalog.check_growth(caller, {step.name: step.growth for step in steps})
         return steps, missing, used
@@ -143,8 +144,14 @@ class Applying:
             done += [step.name] if step.lines else []
 
 
-def _step(name: str, rule: Callable[[History], History], before: History, caller: Caller) -> _Step:
-    lines = difference(before, after := rule(before))
+def _step(
+    name: str,
+    rule: Callable[[History], History],
+    before: History,
+    caller: Caller,
+    sources: Mapping[str | None, str],
+) -> _Step:
+    lines = difference(before, after := rule(before), sources)
     if lines and before.kept and before.kept.release.shared:
         caller.check_may_touch_shared(name)
     return _Step(name, rule, before, after, lines)
@@ -156,7 +163,7 @@ def _stand_ins(
     """For the sources that are yet to be read. Each is taken for new weights of the same sort."""
     like = replace(history.kept.shown.adapter, parts=(), pooling=None) if history.kept else _UNREAD
     return {
-        each.mark: Draft(replace(like, digest=each.mark, size_bytes=0), each.source or "upload")
+        each.mark: Draft(replace(like, digest=each.mark, size_bytes=0), "")
         for each in wanted.versions
         if each.mark and each.mark not in drafts
         if not declarations.has_version_from(history, each.mark, terms)

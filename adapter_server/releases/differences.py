@@ -8,14 +8,21 @@ from adapter_commons.errors import quote
 _NOTHING = Entry(None, (), Origin.API)
 
 
-def difference(before: History, after: History) -> list[str]:
-    """Empty if no request and no listing could tell them apart."""
+def difference(before: History, after: History, sources: Mapping[str | None, str]) -> list[str]:
+    """Empty if no request and no listing could tell them apart.
+
+    `sources` are by their marks, as the caller has written them.
+    """
     old, new = before.kept or _NOTHING, after.kept or _NOTHING
     lines = ["serve the hidden name again"] if before.hidden and after.entry else []
-    return [*lines, *_of_versions(old, new), *(_of_release(old, new) if after.kept else ())]
+    return [
+        *lines,
+        *_of_versions(old, new, sources),
+        *(_of_release(old, new) if after.kept else ()),
+    ]
 
 
-def _of_versions(old: Entry, new: Entry) -> Iterator[str]:
+def _of_versions(old: Entry, new: Entry, sources: Mapping[str | None, str]) -> Iterator[str]:
     olds, news = ({version.number: version for version in each.versions} for each in (old, new))
     for number in sorted(olds.keys() | news.keys()):
         if number not in news:
@@ -23,7 +30,8 @@ def _of_versions(old: Entry, new: Entry) -> Iterator[str]:
             continue
         if number not in olds:
             verb = "stage" if news[number].is_staged else "add"
-            yield f"{verb} version {number} from {quote(news[number].source)}"
+            source = sources.get(news[number].mark)
+            yield f"{verb} version {number}{f' from {quote(source)}' if source else ''}"
         labels = olds[number].labels if number in olds else {}
         yield from _changed(f"labels of version {number}", labels, news[number].labels)
 

@@ -64,8 +64,8 @@ def test_keep_versions_pushes_out_the_oldest_and_the_difference_says_so():
     history = NEW
     for mark in MARKS[:4]:
         before, history = history, after(history, {"mark": mark})
-    lines = ["delete version 1", "add version 4 from 'upload'", "current: 3 -> 4"]
-    assert difference(before, history) == lines
+    lines = ["delete version 1", "add version 4 from 'runs/d'", "current: 3 -> 4"]
+    assert difference(before, history, {MARKS[3]: "runs/d"}) == lines
     assert history.entry.rollback_target(None).number == 3
 
 

@@ -219,7 +219,8 @@ def test_the_commands(cli, admin, declare, team, tmp_path, store):
     dry = cli("apply", "-f", file, "--dry-run")
     assert (dry.returncode, dry.stdout.splitlines()[0]) == (1, f"+ {team}a")
     assert "stage version 2 from 'runs/wide'" in dry.stdout
-    assert cli("apply", "-f", file).stdout.endswith("1 added, 0 unchanged.\n")
+    assert cli("apply", "-f", file).stdout == dry.stdout.replace("1 to add", "1 added")
+    assert cli("apply", "-f", tmp_path / "none.yaml", "--dry-run").returncode == 2
     assert cli("apply", "-f", file, "--dry-run").returncode == 0
 
     with (tmp_path / "runs/qv/adapter_config.json").open("a") as config:

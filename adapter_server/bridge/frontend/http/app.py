@@ -118,7 +118,7 @@ def _own_routers(running: Running, access: AccessControl) -> list[APIRouter]:
         key_router(manager.catalog, manager.changes, access, manager.key_uses),
         caller_router(access, base_name, lambda: pauses.state),
         apply_router(manager.applying, manager.drafting, uploads, sources, changes.check_name),
-        store_router(manager.folder, health.note_backup),
+        store_router(manager.folder, manager.ledger, health.note_backup),
         purge_router(
             Purging(manager.folder, changes, running.replicas, manager.collector, manager.ledger)
         ),
