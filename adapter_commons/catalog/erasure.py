@@ -105,9 +105,9 @@ def _derived(db: Connection, prefix: str) -> list[str]:
         versions.c.made_from.is_not(None), ~is_under(db, versions.c.name, prefix)
     )
     parts = {f"{name}@{number}": versions_in(text) for name, number, text in db.execute(made)}
-    found, count = set[str](), -1
-    while count < (count := len(found)):
-        found |= {v for v in parts if any(p in found or p.startswith(prefix) for p in parts[v])}
+    found = {each for each in parts if any(part.startswith(prefix) for part in parts[each])}
+    while more := {each for each in parts.keys() - found if found.intersection(parts[each])}:
+        found |= more
     return sorted(found)
 
 

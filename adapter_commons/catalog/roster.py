@@ -12,6 +12,7 @@ from adapter_commons.catalog.schema import replicas
 LIVE_SECONDS = 15
 _NOW = cast(func.extract("epoch", func.current_timestamp()), BigInteger)
 _AGE = _NOW - replicas.c.seen_at
+_WITH_NAMES = {"resident", "resident_alone", "transient", "leaving"}
 _FORGOTTEN = _AGE > 3600
 
 
@@ -25,9 +26,7 @@ class Roster:
             db.execute(replicas.delete().where(or_(replicas.c.id == replica, _FORGOTTEN)))
             if report and purges.after(db, report["position"][0]):
                 # Its lists may have the names of a tenant that has been purged since.
-                report = {k: [] if isinstance(v, list) else v for k, v in report.items()} | {
-                    "position": report["position"]
-                }
+                report = {**report, **{key: [] for key in report.keys() & _WITH_NAMES}}
             if report:
                 db.execute(replicas.insert().values(id=replica, seen_at=_NOW, report=report))
 

@@ -1,6 +1,5 @@
 """Makes names match their declarations. It checks all of them before it changes the first."""
 
-import asyncio
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -59,7 +58,10 @@ class Applying:
 
     async def apply(self, state: DeclaredState, caller: Caller) -> Difference:
         scope = self._checked_scope(state, caller)
-        steps, missing, used = await asyncio.to_thread(self._plan, state, scope, caller)
+        # A long plan must take no thread that a request's load needs.
+        async with self.changes.intake.turn(caller.prefix):
+            plan = partial(self._plan, state, scope, caller)
+            steps, missing, used = await self.changes.intake.in_thread(plan)
         visible = [step for step in steps if step.lines]
         if not state.dry_run:
             _check_is_as_seen(state, visible, missing)
