@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 WORDS = ["red", "green", "blue", "one", "three", "seven", "cat", "horse", "tree", "river"]
 OUR_ROUTES = (
     r"^/v1/(adapters|slots|activations|models|(un)?load_lora_adapter"
-    r"|exports|events|usage|keys|caller)"
+    r"|exports|events|usage|keys|caller|apply|drafts|marks|quotas|purge|store-check)"
 )
 
 
@@ -113,5 +113,5 @@ def test_schemathesis_finds_no_server_error_on_our_routes(server, tmp_path):
     flags += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", 0]
     flags += ["--max-examples", 40, "--phases", "coverage,fuzzing", "--generation-database", "none"]
     report = run("schemathesis.cli", "run", f"{server.url}/openapi.json", *flags, cwd=tmp_path)
-    assert re.search(r"Tested: 19\b", report), report
+    assert re.search(r"Tested: 30\b", report), report
     assert server.complete("base", [5, 6])["usage"]["completion_tokens"] == 6

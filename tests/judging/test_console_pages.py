@@ -128,7 +128,7 @@ def test_a_new_secret_is_named_copied_and_gone(page, client):
     line = page.locator("#keys tr").filter(has_text="a-key-with")
     button(line, "Revoke").focus()
     page.keyboard.press("Enter")
-    for part in (line.get_by_role("cell").first, line.get_by_role("button")):
+    for part in (line.get_by_role("cell").first, *line.get_by_role("button").all()):
         expect(part).to_be_in_viewport(ratio=1)
     picture(page, "-revoking")
     page.keyboard.press("Enter")

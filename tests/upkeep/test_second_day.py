@@ -45,7 +45,9 @@ def test_its_commands_do_what_it_says(llama_zoo, folders, tmp_path):
         assert "traffic: 10" in (tmp_path / "today.yaml").read_text()
 
         env["ADAPTER_SERVER_ADMIN_KEY"] = rotated = said.splitlines()[-1]
-        assert rotated != ADMIN_KEY and "Purged acme/" in run(offboarding)
+        asking, purging = offboarding.splitlines(keepends=True)
+        assert "deletes:" in run(f"! {asking}") and new.ask("acme/support").is_success
+        assert rotated != ADMIN_KEY and "Purged acme/" in run(purging)
         assert ",acme-app,acme/,house-style+acme/support,2," in (
             (tmp_path / "acme-usage.csv").read_text()
         )
