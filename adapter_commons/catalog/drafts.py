@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, select, tuple_
 from adapter_commons.catalog import copies, upgrades
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.keys import check_is_valid
-from adapter_commons.catalog.quota import Holdings, check_quota
+from adapter_commons.catalog.quota import check_fits_alone
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import MAX_DECLARED
 from adapter_commons.catalog.rows import as_row, from_row
@@ -43,8 +43,7 @@ class Drafts:
         values = {"name": name, "adapter": as_row(adapter), "size_bytes": adapter.size_bytes}
         values |= {"source": draft.source, "created_at": int(time.time())}
         parts = {part.digest for part in adapter.stored}
-        for quota in caller.quotas:
-            check_quota(quota, Holdings(0, 0), Holdings(0, adapter.size_bytes))
+        check_fits_alone(caller, adapter.size_bytes)
         with upgrades.changing(self._database) as db:
             check_is_valid(db, caller)
             surplus = drafts.c.mark.in_([mark, *self._surplus(db, mark, adapter, caller)])

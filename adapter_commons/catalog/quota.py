@@ -60,6 +60,12 @@ def growth(before: Entry | None, after: Entry | None) -> Holdings:
     return Holdings(bool(after) - bool(before), new - old)
 
 
+def check_fits_alone(caller: Caller, size_bytes: int) -> None:
+    """As if the caller had stored nothing else."""
+    for quota in caller.quotas:
+        check_quota(quota, Holdings(0, 0), Holdings(0, size_bytes))
+
+
 def check_growth(db: Connection, caller: Caller, by_name: dict[str, Holdings]) -> None:
     """Against the caller's own quota, and those of the tenants that the names belong to."""
     if not caller.key or all(max(more) <= 0 for more in by_name.values()):

@@ -23,6 +23,8 @@ from adapter_commons.identity.complaints import complaint, matching
 MAX_LABELS, MAX_ALIASES = 16, 32
 # The names in one `apply`, and the candidates of each.
 MAX_DECLARED, MAX_CANDIDATES = 10_000, 64
+# The sources whose marks one request may ask for.
+MAX_MARKS = 50
 _MAX_DECLARATION_LENGTH = 2**17
 
 _Word = Annotated[

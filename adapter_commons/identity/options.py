@@ -77,4 +77,12 @@ class Options(BaseModel, frozen=True):
         return "" if self == NO_OPTIONS else self.model_dump_json(exclude=unset)
 
 
+class WithOptions(Options, frozen=True):
+    """The base of a body or an entry that has the options among its other fields."""
+
+    @property
+    def options(self) -> Options:
+        return Options.model_validate(self.model_dump(include=set(Options.model_fields)))
+
+
 NO_OPTIONS = Options()

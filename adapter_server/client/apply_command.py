@@ -14,7 +14,7 @@ from adapter_server.client.commands import (
     telling_refusals_apart,
 )
 from adapter_server.replies import Difference
-from adapter_server.terminal import console, tracking
+from adapter_server.terminal import console, say, tracking
 
 _SIGNS = {"add": ("+", "green"), "change": ("~", "yellow"), "remove": ("-", "red")}
 
@@ -39,11 +39,10 @@ def _run(args: Namespace) -> None:
         _show(found)
     if not args.dry_run:
         found = application.run(tracking("Sending"))
-    if not args.json:
-        _correct(application.difference, found)
     if args.json:
         print_json(found)
     else:
+        _correct(application.difference, found)
         _sum_up(found, is_done=not args.dry_run)
     if args.dry_run and found.data:
         sys.exit(1)
@@ -52,9 +51,9 @@ def _run(args: Namespace) -> None:
 def _show(difference: Difference) -> None:
     for each in difference.data:
         sign, colour = _SIGNS[each.action]
-        console.print(f"{sign} {each.name}", style=colour, soft_wrap=True)
+        say(f"{sign} {each.name}", colour)
         for line in each.changes:
-            console.print(f"    {line}", soft_wrap=True)
+            say(f"    {line}")
 
 
 def _correct(planned: Difference, done: Difference) -> None:
@@ -63,14 +62,12 @@ def _correct(planned: Difference, done: Difference) -> None:
     for each in planned.data:
         if (changes := made.get(each.name, [])) != each.changes:
             instead = "; ".join(changes) or "no version has changed"
-            console.print(
-                f"{each.name} had some of those weights already: {instead}", soft_wrap=True
-            )
+            say(f"{each.name} had some of those weights already: {instead}")
 
 
 def _sum_up(difference: Difference, *, is_done: bool) -> None:
     for warning in difference.warnings:
-        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+        say(f"Warning: {warning}", "yellow")
     counts = Counter[str](each.action for each in difference.data)
     words = ("added", "changed", "removed") if is_done else ("to add", "to change", "to remove")
     parts = [f"{counts[at]} {word}" for at, word in zip(_SIGNS, words, strict=True) if counts[at]]

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
+from adapter_commons.catalog.requests import MAX_MARKS
 from adapter_commons.errors import AdapterError, RefusalError, naming_adapter, quote, reading_source
 from adapter_commons.identity.options import Options
 from adapter_commons.sources.companions import adapter_files
@@ -17,7 +17,7 @@ from adapter_server.client.file_hashes import remembered_hashes
 from adapter_server.client.state_file import VersionEntry, read_state, refuse_any
 from adapter_server.replies import Difference, DraftInfo
 
-_MARKS_AT_ONCE, _HASHING_THREADS = 50, 4
+_HASHING_THREADS = 4
 # Gets a route, a folder and the form's fields.
 Upload = Callable[[str, Path, Json], Json]
 
@@ -74,8 +74,8 @@ class Application:
 
     def _mark_remote(self) -> None:
         remote = [source for source in self._sources if not source.mark]
-        for start in range(0, len(remote), _MARKS_AT_ONCE):
-            part = remote[start : start + _MARKS_AT_ONCE]
+        for start in range(0, len(remote), MAX_MARKS):
+            part = remote[start : start + MAX_MARKS]
             body = {"sources": [(source.name, source.fields) for source in part]}
             marks = self._server.call("POST", "/v1/marks", json=body)["data"]
             for source, mark in zip(part, marks, strict=True):
@@ -99,10 +99,9 @@ class Application:
 
 def _marked(path: Path, wanted: list[tuple[str, VersionEntry]]) -> list[_Source | None]:
     """For each entry. Only the folders here have their marks yet."""
-    faults: list[list[str]] = [[] for _ in wanted]
 
-    def marked(at: int) -> _Source | None:
-        name, entry = wanted[at]
+    def marked(each: tuple[str, VersionEntry]) -> _Source | RefusalError | None:
+        name, entry = each
         try:
             with naming_adapter(name), reading_source():
                 if not entry.source:
@@ -112,13 +111,12 @@ def _marked(path: Path, wanted: list[tuple[str, VersionEntry]]) -> list[_Source 
                     source.mark = folder_mark(source.place, source.options, hashed)
                 return source
         except RefusalError as error:
-            faults[at].append(str(error))
-            return None
+            return error
 
     with remembered_hashes() as hashed, ThreadPoolExecutor(_HASHING_THREADS) as threads:
-        found = list(threads.map(marked, range(len(wanted))))
-    refuse_any(path, list(chain(*faults)))
-    return found
+        found = list(threads.map(marked, wanted))
+    refuse_any(path, [str(each) for each in found if isinstance(each, RefusalError)])
+    return [each for each in found if not isinstance(each, RefusalError)]
 
 
 def _place(text: str, entry: VersionEntry, beside: Path) -> Path | Json:

@@ -11,7 +11,7 @@ from adapter_server.client.commands import add_command
 from adapter_server.client.tables import moment, pairs
 from adapter_server.replies import CreatedKey, KeyInfo, Rotation
 from adapter_server.startup.flags import count, duration
-from adapter_server.terminal import console, error_console, new_table
+from adapter_server.terminal import console, error_console, new_table, say
 
 _BOUNDS = {
     "max_adapters": "names under the prefix",
@@ -131,7 +131,7 @@ def _show_quotas(quotas: Sequence[TenantQuota]) -> None:
 def _show_bounds(whose: str, bounds: Bounds) -> None:
     expiry = getattr(bounds, "expires_at", None)
     ending = f"; expires {moment(expiry)}" if expiry else ""
-    console.print(f"{whose}: {_bounds(bounds) or 'no quota'}{ending}", soft_wrap=True)
+    say(f"{whose}: {_bounds(bounds) or 'no quota'}{ending}")
 
 
 def _bounds(bounds: Bounds) -> str:

@@ -13,7 +13,7 @@ from adapter_commons.catalog.requests import MAX_DECLARED, Declaration
 from adapter_commons.errors import RefusalError, RequestError, quote
 from adapter_commons.identity.complaints import complaint
 from adapter_commons.identity.names import check_name
-from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.identity.options import NO_OPTIONS, WithOptions
 from adapter_server.replies import AdapterInfo, VersionInfo
 from adapter_server.startup.unique_keys import UniqueKeysLoader
 
@@ -57,7 +57,7 @@ class _Fields(BaseModel, frozen=True):
         return {key: value for key, value in given.items() if value is not None}
 
 
-class VersionEntry(_Fields, Options, frozen=True):
+class VersionEntry(_Fields, WithOptions, frozen=True):
     source: str | None = None
     subfolder: str | None = None
     revision: str | None = None
@@ -66,10 +66,6 @@ class VersionEntry(_Fields, Options, frozen=True):
     labels: dict[str, str] = {}
     aliases: Annotated[list[str], BeforeValidator(_words)] = []
     traffic: Annotated[float, BeforeValidator(_percent)] = 0.0
-
-    @property
-    def options(self) -> Options:
-        return Options.model_validate(self.model_dump(include=set(Options.model_fields)))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

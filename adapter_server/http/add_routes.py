@@ -11,12 +11,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from adapter_commons.catalog.quota import Holdings, check_quota
+from adapter_commons.catalog.quota import check_fits_alone
 from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.requests import Arrival, Author
 from adapter_commons.errors import RequestError, naming_adapter
 from adapter_commons.identity.callers import Caller
-from adapter_commons.identity.options import Options
 from adapter_commons.sources.marks import folder_mark
 from adapter_commons.store.files import Store
 from adapter_server.catalog_copy.follower import Follower
@@ -66,7 +65,7 @@ class Uploads:
             await self.follower.sync()
         with self.quotas.reserved(author.caller, name, length):
             async with self.received(name, request) as (folder, fields):
-                options = Options.model_validate(fields.model_dump())
+                options = fields.options
                 leaving = asyncio.ensure_future(request.receive())
                 try:
                     with naming_adapter(name):
@@ -90,8 +89,7 @@ class Uploads:
 
     def check_fits_alone(self, request: Request, caller: Caller) -> None:
         """For a draft, since its `apply` may free the room that it needs."""
-        for quota in caller.quotas:
-            check_quota(quota, Holdings(0, 0), Holdings(0, _length(request, caller)))
+        check_fits_alone(caller, _length(request, caller))
 
 
 def _length(request: Request, caller: Caller) -> int:

@@ -5,22 +5,22 @@ from typing import Generic, Literal, TypeVar
 from pydantic import BaseModel, Field, FiniteFloat
 
 from adapter_commons.catalog.reports import TenantUsage, UsageRow
-from adapter_commons.catalog.requests import Arrival
-from adapter_commons.identity.options import Options
+from adapter_commons.catalog.requests import MAX_MARKS, Arrival
+from adapter_commons.identity.options import WithOptions
 from adapter_server.replies import AdapterInfo
 
 _MAX_SOURCE_LENGTH = 4096
 _MAX_MERGED = 32
 _YEAR = 366 * 24 * 3600
-MAX_PAGE, MAX_MARKS = 1000, 50
+MAX_PAGE = 1000
 ItemT = TypeVar("ItemT")
 
 
-class UploadFields(Arrival, Options, frozen=True):
+class UploadFields(Arrival, WithOptions, frozen=True):
     pass
 
 
-class DraftSource(Options, extra="forbid", frozen=True):
+class DraftSource(WithOptions, extra="forbid", frozen=True):
     source: str = Field(
         min_length=1,
         max_length=_MAX_SOURCE_LENGTH,
@@ -28,10 +28,6 @@ class DraftSource(Options, extra="forbid", frozen=True):
     )
     subfolder: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
     revision: str | None = Field(default=None, max_length=_MAX_SOURCE_LENGTH)
-
-    @property
-    def options(self) -> Options:
-        return Options.model_validate(self.model_dump())
 
 
 class SourceBody(Arrival, DraftSource, extra="forbid", frozen=True):

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request
 
 from adapter_commons.catalog.requests import DeclaredState
 from adapter_commons.errors import ForbiddenError, quote
-from adapter_commons.identity.options import Options
 from adapter_server.http.add_routes import UPLOAD_FORM, Uploads
 from adapter_server.http.admin_bodies import DraftSource, MarksBody, Page
 from adapter_server.http.body_limit import is_upload
@@ -44,8 +43,7 @@ def apply_router(
         if is_upload(current_context.get().rule, request.headers):
             uploads.check_fits_alone(request, caller)
             async with uploads.received(name, request) as (folder, fields):
-                options = Options.model_validate(fields.model_dump())
-                return await drafting.make(name, folder, options, caller, is_upload=True)
+                return await drafting.make(name, folder, fields.options, caller, is_upload=True)
         check_may_name_sources(caller)
         body = await parsed(request, DraftSource)
         source = await sources.permitted(name, body)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from adapter_commons.admission.threads import FairThreads
@@ -99,17 +98,13 @@ class Changes:
         `before_commit` runs in a thread as the last step before, and may raise to call it off.
         """
         self.check_name(name)
-        before, fingerprint = self._registry.entries.get(name), None
+        before = self._registry.entries.get(name)
         # Flags and the watched folder give their adapters again at every start.
         is_declared = origin is not Origin.API
         with naming_adapter(name), ExitStack() as kept:
-            async with self.intake.turn(adding.caller.prefix):
-                canonical, place, is_derived = await self.intake.read(source, options)
-                if (is_declared or is_derived) and isinstance(source, Path):
-                    fingerprint = await self.intake.fingerprint(source, options, canonical)
-                basis = self._checker.weights.basis(is_derived=is_derived, source=fingerprint)
-                adapter, holds = await self.intake.put(canonical, basis)
-                del canonical
+            adapter, holds, place, fingerprint = await self.intake.take(
+                source, options, adding.caller.prefix, needs_fingerprint=is_declared
+            )
             for part in adapter.stored if is_declared else ():
                 kept.enter_context(self._store.hold(part.digest))
             given = fingerprint if is_declared else None

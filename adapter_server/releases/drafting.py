@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Collection
 from functools import partial
-from pathlib import Path
 
 from adapter_commons.catalog.drafts import Draft, Drafts
 from adapter_commons.errors import AdapterError, StorageError, naming_adapter
@@ -36,15 +35,9 @@ class Drafting:
         self, name: str, source: Source, options: Options, caller: Caller, *, is_upload: bool
     ) -> DraftInfo:
         """It passes all the checks of an add."""
-        mark, fingerprint = await self.mark(name, source, options), None
+        mark = await self.mark(name, source, options)
         with naming_adapter(name):
-            async with self._intake.turn(caller.prefix):
-                canonical, place, is_derived = await self._intake.read(source, options)
-                if is_derived and isinstance(source, Path):
-                    fingerprint = await self._intake.fingerprint(source, options, canonical)
-                basis = self._checker.weights.basis(is_derived=is_derived, source=fingerprint)
-                adapter, holds = await self._intake.put(canonical, basis)
-                del canonical
+            adapter, holds, place, _ = await self._intake.take(source, options, caller.prefix)
         with holds:
             if not is_upload and await self.mark(name, source, options) != mark:
                 with naming_adapter(name):

@@ -10,7 +10,7 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from adapter_commons.admission.throttle import LoadThrottle
 from adapter_commons.catalog.records import TRANSIENT, Entry, Origin, Version
@@ -31,6 +31,14 @@ from adapter_server.tenants.semaphore import TenantSemaphore
 
 ResultT = TypeVar("ResultT")
 _PARALLEL_ADDS = 4
+
+
+class Taken(NamedTuple):
+    adapter: Adapter
+    # Until a version or a draft has the files, only this keeps them.
+    holds: ExitStack
+    place: str
+    fingerprint: str | None
 
 
 class Intake:
@@ -58,6 +66,20 @@ class Intake:
             place.enter_context(await self._turns.take(tenant))
             place.callback(adding_tenant.reset, adding_tenant.set(tenant))
             yield
+
+    async def take(
+        self, source: Source, options: Options, tenant: str, *, needs_fingerprint: bool = False
+    ) -> Taken:
+        """Stores it. A folder gets a fingerprint also if it was derived from the base weights."""
+        async with self.turn(tenant):
+            canonical, place, is_derived = await self.read(source, options)
+            fingerprint = None
+            if (needs_fingerprint or is_derived) and isinstance(source, Path):
+                fingerprint = await self.fingerprint(source, options, canonical)
+            basis = self._checker.weights.basis(is_derived=is_derived, source=fingerprint)
+            adapter, holds = await self.put(canonical, basis)
+            del canonical
+        return Taken(adapter, holds, place, fingerprint)
 
     async def read(self, source: Source, options: Options) -> tuple[CanonicalAdapter, str, bool]:
         """Also returns where it came from, and whether it was derived from the base weights."""

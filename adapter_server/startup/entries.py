@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import StringConstraints, ValidationError
 
 from adapter_commons.errors import first_complaint, quote
-from adapter_commons.identity.options import NO_OPTIONS, Options
+from adapter_commons.identity.options import NO_OPTIONS, Options, WithOptions
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _IN_SOURCE = "put it into `path`, as in org/repo/subfolder@revision"
@@ -27,7 +27,7 @@ class NamedSource:
     options: Options = NO_OPTIONS
 
 
-class _Entry(Options, frozen=True, coerce_numbers_to_str=True):
+class _Entry(WithOptions, frozen=True, coerce_numbers_to_str=True):
     name: _Text
     path: _Text
     # vLLM's and KServe's. The server has one base model, and reads the layout from the weights.
@@ -51,8 +51,7 @@ def named_source(text: str) -> NamedSource:
         raise ArgumentTypeError(f"{quote(text)}: {first_complaint(error)}") from error
     except ValueError as error:
         raise ArgumentTypeError(f"{quote(text)} is not valid JSON ({error})") from error
-    options = Options(**entry.model_dump(include=set(Options.model_fields)))
-    return NamedSource(entry.name, entry.path, options)
+    return NamedSource(entry.name, entry.path, entry.options)
 
 
 def _remedy(key: str) -> str:
