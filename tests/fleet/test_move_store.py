@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
+from adapter_commons.catalog.admin_keys import GivenAdminKey
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.identity.adapter import Basis
-from adapter_commons.identity.callers import ADMIN, NewKey
+from adapter_commons.identity.callers import ADMIN, Bounds, NewKey
 from adapter_commons.shared.move import move_store
 from adapter_commons.store.folder import open_store
 from adapter_server.tenants.ledger import Ledger
@@ -54,6 +55,24 @@ def test_releases_keys_events_and_usage_move_with_their_store(fleet, tmp_path):
         ledger.add(ADMIN, "a", 1, 2, 3)
         asyncio.run(ledger.close())
         before = everything(local.catalog)
+    for _ in range(2):
+        move_store(tmp_path, fleet.url, fleet.catalog, iter)
+        assert everything(fleet.replica().catalog) == before and all(before)
+
+
+def test_rotations_quotas_and_last_uses_move_with_their_store(fleet, tmp_path):
+    def everything(catalog):
+        keys = catalog.keys
+        return keys.changes()[1], keys.uses(), catalog.admin_keys.read(), catalog.quotas.read()
+
+    with open_store(tmp_path, "m", 5) as local:
+        catalog = local.catalog
+        catalog.keys.create(NewKey(name="k", prefix="a/"), "admin")
+        catalog.keys.rotate("k", 3600, "admin")
+        catalog.keys.note_uses(dict.fromkeys(catalog.keys.changes()[1], 1000))
+        catalog.admin_keys.rotate(GivenAdminKey("the first admin key"), 0)
+        catalog.quotas.update("a/", Bounds(max_adapters=3), "admin")
+        before = everything(catalog)
     for _ in range(2):
         move_store(tmp_path, fleet.url, fleet.catalog, iter)
         assert everything(fleet.replica().catalog) == before and all(before)
