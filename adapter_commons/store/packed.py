@@ -5,6 +5,7 @@ workers it suits and its own checksum. So a later load need not hash those files
 """
 
 import hashlib
+import logging
 import shutil
 import time
 import uuid
@@ -16,6 +17,8 @@ from pathlib import Path
 
 from adapter_commons.store.disk import Stamp, stamp_of
 from adapter_commons.store.files import Store
+
+logger = logging.getLogger(__name__)
 
 _PREFIX, _CHUNK_BYTES = "packed-", 2**18
 # Copies must not take the room that adds and the catalog need.
@@ -38,6 +41,7 @@ class PackedCopies:
     def __init__(self, store: Store, form: str) -> None:
         """Workers with the same `form` pack a LoRA into the same bytes."""
         self._store, self._form = store, form
+        self._has_warned = False
 
     def find(self, digest: str) -> PackedCopy | None:
         """An intact copy, or a new one if it has room. For that, verify the files after this."""
@@ -50,6 +54,13 @@ class PackedCopies:
             if shutil.disk_usage(entry).free > _FREE_BYTES:
                 unfinished = entry / f"{_PREFIX}{uuid.uuid4().hex}"
                 return PackedCopy(digest, unfinished, True, self._store.stamp(digest))
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "The store's disk has under %d GiB free, so LoRAs get no packed copy and load "
+                    "more slowly; make room, or give --no-keep-packed-loras",
+                    _FREE_BYTES // 2**30,
+                )
         return None
 
     def keep(self, copy: PackedCopy) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from adapter_server.serving.verifier import _TRUSTED_SECONDS
 from tests.support.parity import TOLERANCES, assert_parity, gap_to_peft, random_tokens
-from tests.support.server import ONE_PROCESS, SMALL_CACHE, Server, wait_until
+from tests.support.server import NO_RESERVE, ONE_PROCESS, SMALL_CACHE, Server, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -41,7 +41,7 @@ def test_copies_serve_after_an_eviction_and_never_when_they_are_wrong(llama_zoo,
     def serve(dtype):
         flags = [*llama_zoo.flags(), "--store", tmp_path, "--dtype", dtype, *SMALL_CACHE]
         flags += ["--max-loras", 2, "--max-cpu-loras", 2, "--no-enable-prefix-caching"]
-        return Server(flags, ONE_PROCESS)
+        return Server(flags, ONE_PROCESS | NO_RESERVE)
 
     def copies():
         return {file: file.stat().st_ino for file in tmp_path.glob("adapters/*/packed-*")}

@@ -34,6 +34,8 @@ ASSUMED_PROOF = {"TESTS_ASSUME_PROOF": "1"}
 PYTHON = "TESTS_PYTHON"
 # A variable that names a module which changes something and then runs the command.
 MODULE = "TESTS_MODULE"
+# For a test that needs packed copies, which a server does not make on a disk that is nearly full.
+NO_RESERVE = {MODULE: "tests.support.no_reserve"}
 # It has the routes that pause the engine.
 CAN_PAUSE = {"VLLM_SERVER_DEV_MODE": "1"}
 # Ample for a tiny model. Clearing the default's 2 GiB takes seconds of each start.

@@ -81,9 +81,14 @@ def test_no_copy_is_kept_of_files_that_changed_during_the_load(entry):
     assert not list(store.path(digest).glob("packed*"))
 
 
-def test_no_copy_is_made_on_a_disk_that_is_nearly_full(entry, monkeypatch):
-    monkeypatch.setattr(packed, "_FREE_BYTES", 2**62)
-    assert entry[2].find(entry[1]) is None
+def test_no_copy_is_made_on_a_disk_that_is_nearly_full_and_the_log_says_so_once(
+    entry, monkeypatch, caplog
+):
+    _, digest, copies = entry
+    for reserve in (2**62, 0, 2**62):
+        monkeypatch.setattr(packed, "_FREE_BYTES", reserve)
+        assert (copies.find(digest) is None) == bool(reserve)
+    assert caplog.text.count("no packed copy") == 1
 
 
 def test_a_copy_that_vanishes_before_the_load_gives_way_to_verified_files(tmp_path):

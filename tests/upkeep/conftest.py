@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 
 from adapter_server import Client
-from tests.support.server import CAN_PAUSE, ONE_PROCESS, SMALL_CACHE, Server, run_cli
+from tests.support.server import CAN_PAUSE, NO_RESERVE, ONE_PROCESS, SMALL_CACHE, Server, run_cli
 from tests.tenants.conftest import ADMIN_KEY, Tenant
 
-ENV = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", **CAN_PAUSE, **ONE_PROCESS}
+ENV = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", **CAN_PAUSE, **NO_RESERVE, **ONE_PROCESS}
 
 
 def server_on(zoo, *more, env=None):
