@@ -26,12 +26,13 @@ class Action(StrEnum):
     REVOKE_KEY = "revoke_key"
     SET_QUOTA = "set_quota"
     PURGE = "purge"
+    BEGIN_RESTORE = "begin_restore"
     RESTORE = "restore"
 
 
 KEY_ACTIONS = (
     *(Action.CREATE_KEY, Action.ROTATE_KEY, Action.UPDATE_KEY, Action.REVOKE_KEY),
-    *(Action.SET_QUOTA, Action.PURGE, Action.RESTORE),
+    *(Action.SET_QUOTA, Action.PURGE, Action.BEGIN_RESTORE, Action.RESTORE),
 )
 # A key may have the name of an adapter.
 Subject = Literal["adapters", "keys"]

@@ -11,12 +11,14 @@ from adapter_commons.catalog import events, histories, removals, schema, upgrade
 from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.schema import names, versions
+from adapter_commons.errors import StartupError
 from adapter_commons.identity.callers import ADMIN
 
 # These describe one deployment, or what is under way in it.
 _NOT_COPIED = (schema.bucket, schema.copies, schema.replicas, schema.drafts, schema.draft_parts)
 _COPIED = [table for table in schema.metadata.sorted_tables if table not in _NOT_COPIED]
 _ROWS_AT_ONCE = 2000
+_IS_BEGINNING = schema.events.c.action == Action.BEGIN_RESTORE
 # 2026-01-01. Counted from here, seconds fit the column of version numbers for 68 years.
 _EPOCH = 1767225600
 # The versions, as `name@N`, that need each stored adapter.
@@ -29,9 +31,27 @@ def uses(database: Database) -> Uses:
 
 
 def is_empty(db: Connection) -> bool:
-    """A server's start alone leaves a catalog empty."""
-    filled = (names, schema.keys, schema.events, schema.usage, schema.drafts)
-    return not any(db.execute(select(table).limit(1)).first() for table in filled)
+    """A server's start alone leaves a catalog empty, and so does `begin_restore`."""
+    filled = [select(table) for table in (names, schema.keys, schema.usage, schema.drafts)]
+    filled.append(select(schema.events).where(~_IS_BEGINNING))
+    return not any(db.execute(rows.limit(1)).first() for rows in filled)
+
+
+def begin_restore(new: Connection) -> None:
+    """Leaves an event in an empty catalog, which `restore` replaces along with all else."""
+    new.execute(schema.events.delete())
+    events.record(new, ADMIN, Action.BEGIN_RESTORE, "", None, None)
+
+
+def check_no_restore_is_pending(database: Database, store: str) -> None:
+    """Such a store lacks the backup's keys, and would give out its version numbers again."""
+    first = select(_IS_BEGINNING).order_by(schema.events.c.id).limit(1)
+    with upgrades.reading(database) as db:
+        if db.scalar(first) and is_empty(db):
+            raise StartupError(
+                f"a restore into {store} is still running or was cut short; wait for it, or run "
+                "`adapter-server restore` again"
+            )
 
 
 def take(source: Database, target: Database, may_take: Callable[[Uses], bool]) -> Uses | None:

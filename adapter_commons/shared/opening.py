@@ -16,6 +16,7 @@ from adapter_commons.catalog import schema
 from adapter_commons.catalog.connections import Postgres
 from adapter_commons.catalog.copies import Copies
 from adapter_commons.catalog.database import Catalog
+from adapter_commons.catalog.snapshots import check_no_restore_is_pending
 from adapter_commons.errors import OutageError, StartupError
 from adapter_commons.shared.cache import CachedStore
 from adapter_commons.shared.remote import Remote
@@ -80,6 +81,7 @@ def open_shared_store(
     max_cache_bytes: int,
     *,
     may_upgrade: bool = True,
+    to_restore: bool = False,
 ) -> Iterator[SharedStore]:
     database, bucket = Postgres(catalog_url), Bucket(url)
     catalog, remote = Catalog(database, keep_versions), Remote(bucket, Copies(database))
@@ -94,6 +96,8 @@ def open_shared_store(
             catalog.migrate(may_create=True, may_upgrade=may_upgrade)
             with database.transaction(long=True) as db:
                 store_id = _pair(db, bucket, url, model_identity(model))
+            if not to_restore:
+                check_no_restore_is_pending(database, url)
         except OutageError as error:
             cause = " ".join(str(error.__cause__).split())
             raise StartupError(

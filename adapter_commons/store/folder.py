@@ -12,6 +12,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from adapter_commons.catalog.database import Catalog
+from adapter_commons.catalog.snapshots import check_no_restore_is_pending
 from adapter_commons.errors import StartupError
 from adapter_commons.store.disk import locked, move_durably
 from adapter_commons.store.files import FILES, Fault, Store, fault_of
@@ -76,9 +77,12 @@ def open_store(
     keep_versions: int,
     *,
     may_upgrade: bool = True,
-    keeps_others_waiting: bool = False,
+    to_restore: bool = False,
 ) -> Iterator[StoreFolder]:
-    """`chosen` may be shared with other servers. The default folder is never shared by accident."""
+    """`chosen` may be shared with other servers. The default folder is never shared by accident.
+
+    While it is open `to_restore`, all others wait.
+    """
     model = model_identity(model)
     path = (chosen or default_path(model)).expanduser().resolve()
     with ExitStack() as stack:
@@ -86,9 +90,7 @@ def open_store(
             path.mkdir(parents=True, exist_ok=True)
             # Servers open the folder one at a time. Each then holds `running` until it stops.
             with ExitStack() as opening:
-                (stack if keeps_others_waiting else opening).enter_context(
-                    locked(path, fcntl.LOCK_EX)
-                )
+                (stack if to_restore else opening).enter_context(locked(path, fcntl.LOCK_EX))
                 _check_marker(path, model)
                 running = path / "running.lock"
                 running.touch()
@@ -103,6 +105,8 @@ def open_store(
                 stack.callback(catalog.close)
                 # A new catalog beside stored adapters would have them all collected.
                 catalog.migrate(may_create=not store.digests(), may_upgrade=alone and may_upgrade)
+                if not to_restore:
+                    check_no_restore_is_pending(catalog.database, str(path))
                 store.clear_scratch()
         except OSError as error:
             raise StartupError(

@@ -15,21 +15,21 @@ from adapter_commons.store.folder import StoreFolder, base_model_of, open_store
 def open_anywhere(
     store: str | Path, catalog: str | None, new_for: str | None = None
 ) -> Iterator[StoreFolder]:
-    """It makes a store only for the base model `new_for`, and upgrades none."""
+    """It upgrades no store, and makes one only for a restore, of the base model `new_for`."""
     if str(store).startswith(SCHEME) != bool(catalog):
         raise RequestError(
             "--catalog postgresql://... and --store s3://... work only together; give both, or a "
             "folder as --store"
         )
+    options = {"may_upgrade": False, "to_restore": bool(new_for)}
     if not catalog:
         path = Path(store).expanduser()
-        options = {"may_upgrade": False, "keeps_others_waiting": bool(new_for)}
         with open_store(path, new_for or base_model_of(path), 1, **options) as folder:
             yield folder
         return
     model = new_for or base_model_in_bucket(str(store))
     with (
         TemporaryDirectory() as cache,
-        open_shared_store(str(store), catalog, model, 1, Path(cache), 0, may_upgrade=False) as own,
+        open_shared_store(str(store), catalog, model, 1, Path(cache), 0, **options) as own,
     ):
         yield own

@@ -31,8 +31,9 @@ def restore(
         open_anywhere(store, catalog, info.base_model) as folder,
     ):
         database = folder.catalog.database
-        with upgrades.reading(database) as db:
+        with upgrades.changing(database) as db:
             _check_is_new(db, folder)
+            snapshots.begin_restore(db)
         with _catalog_of(archive, folder) as old:
             digests = sorted(snapshots.uses(old.database).keys() & _digests_in(archive))
             for digest in track(digests):

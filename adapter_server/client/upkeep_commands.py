@@ -1,5 +1,6 @@
 """`backup`, `restore`, `check-store` and `move-store`."""
 
+import signal
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -65,6 +66,8 @@ def _opened(args: Namespace) -> AbstractContextManager["StoreFolder"]:
 
 
 def _backup(args: Namespace) -> None:
+    # A scheduler that ends the command must not leave tenants' weights behind in a partial file.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if args.store or args.catalog:
         with _opened(args) as folder:
             from adapter_commons.upkeep.backing_up import backup_chunks

@@ -11,6 +11,7 @@ const DEEDS = {
   update_key: "changed",
   set_quota: "changed the quotas of",
   purge: "purged a tenant",
+  begin_restore: "began a restore that did not end",
   restore: "restored a backup",
 };
 

@@ -10,7 +10,7 @@ import pytest
 from adapter_commons.catalog import connections, copies
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival
-from adapter_commons.errors import ConflictError, OutageError
+from adapter_commons.errors import ConflictError, OutageError, StartupError
 from adapter_commons.identity.callers import Bounds, NewKey
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
@@ -26,7 +26,7 @@ from tests.support.fleet import Fleet, digest_of
 from tests.support.memory_workers import manager_in_memory
 from tests.support.server import run_cli, wait_until
 from tests.support.upkeep import files_with, state_after, storm
-from tests.unit.test_backups import assert_restores_whole
+from tests.unit.test_backups import assert_restores_whole, interrupted
 from tests.unit.test_store import add, canonical
 from tests.unit.test_upgrades import STORES
 
@@ -103,6 +103,28 @@ def test_no_restore_goes_under_a_running_replica(fleet):
     fleet.replica().catalog.roster.write("live", {"position": [0, 0]})
     with pytest.raises(ConflictError, match="a server runs"):
         restore(STORES / "backup-1.zip", fleet.url, fleet.catalog)
+
+
+def test_no_replica_starts_until_a_restore_has_ended(fleet):
+    with pytest.raises(KeyboardInterrupt):
+        restore(STORES / "backup-1.zip", fleet.url, fleet.catalog, interrupted)
+    with pytest.raises(StartupError, match="is still running or was cut short"):
+        fleet.replica()
+    restore(STORES / "backup-1.zip", fleet.url, fleet.catalog)
+    assert_restores_whole(fleet.replica().catalog)
+
+
+def test_a_store_that_was_changed_during_a_restore_stays_open(fleet):
+    """A replica is not in the roster while its engine starts."""
+    starting = fleet.replica()
+
+    def changed_meanwhile(digests):
+        yield from digests
+        add(starting, "a", canonical(1))
+
+    with pytest.raises(ConflictError, match="not empty"):
+        restore(STORES / "backup-1.zip", fleet.url, fleet.catalog, changed_meanwhile)
+    assert list(fleet.replica().catalog.histories()) == ["a"]
 
 
 def test_a_purge_reaches_the_bucket_the_tables_and_every_replica(fleet, postgres, tmp_path):

@@ -3,6 +3,9 @@
 import json
 import random
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -12,15 +15,23 @@ import pytest
 
 from adapter_commons.catalog import snapshots
 from adapter_commons.catalog.records import Origin
-from adapter_commons.errors import ConflictError, OutageError, RequestError, StorageError
+from adapter_commons.errors import (
+    ConflictError,
+    OutageError,
+    RequestError,
+    StartupError,
+    StorageError,
+)
 from adapter_commons.identity.callers import NewKey
 from adapter_commons.store.folder import open_store
 from adapter_commons.upkeep import backing_up, checking, restoring
 from adapter_commons.upkeep.backing_up import backup_chunks
 from adapter_commons.upkeep.backup_file import save_backup
 from adapter_commons.upkeep.checking import check_store
+from adapter_commons.upkeep.opening import open_anywhere
 from adapter_commons.upkeep.restoring import restore
 from tests.stores.contents import contents
+from tests.support.server import wait_until
 from tests.support.upkeep import flip
 from tests.unit.test_store import add, canonical
 from tests.unit.test_upgrades import STORES, copy_of, known_to
@@ -130,16 +141,36 @@ def test_files_that_go_just_before_they_are_held_make_it_take_a_later_moment(
     assert len(ZipFile(backup.path).namelist()) == 2 * 3 + 2
 
 
-def test_a_restore_that_is_cut_short_serves_nothing_and_can_be_repeated(backup, tmp_path):
-    def interrupted(digests):
-        yield digests[0]
-        raise KeyboardInterrupt
+def interrupted(digests):
+    yield digests[0]
+    raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        restore(backup, tmp_path / "new", None, interrupted)
-    with open_store(tmp_path / "new", "m", 5) as half:
-        assert half.catalog.histories() == {}
-    assert restore(backup, tmp_path / "new", None).versions == 3
+
+def test_a_restore_that_is_cut_short_leaves_no_store_to_open_and_can_be_repeated(backup, tmp_path):
+    """It has none of the backup's keys, and would give out the backup's version numbers again."""
+    new = tmp_path / "new"
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            restore(backup, new, None, interrupted)
+        for opening in (open_store(new, "m", 5), open_anywhere(new, None)):
+            with pytest.raises(StartupError, match="was cut short"), opening:
+                pass
+    assert restore(backup, new, None).versions == 3
+    with open_store(new, "m", 5) as whole:
+        assert [event.action for event in whole.catalog.events.read()].count("restore") == 1
+
+
+def test_a_backup_that_is_terminated_leaves_no_file(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as stalling:
+        url = f"http://127.0.0.1:{stalling.getsockname()[1]}"
+        command = [sys.executable, "-m", "adapter_server", "backup", tmp_path, "--url", url]
+        stalling.settimeout(60)
+        with subprocess.Popen(command) as process, stalling.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nPK")
+            wait_until(lambda: list(tmp_path.iterdir()))
+            process.terminate()
+            assert process.wait(60)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_no_restore_gives_out_a_number_or_an_etag_again(folder, backup, tmp_path, monkeypatch):
