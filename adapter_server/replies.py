@@ -9,9 +9,9 @@ from adapter_commons.catalog.plans import Rollout
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.reports import Belongings
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.callers import Key, KeyRole
 from adapter_commons.identity.classes import ProblemType
 from adapter_commons.identity.encoding import PoolingMode
+from adapter_commons.identity.keys import Key, KeyRole
 
 EngineState = Literal["running", "paused", "asleep"]
 # The halves of a pair.

@@ -24,7 +24,8 @@ from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import KEY_ACTIONS, Action, Belongings
 from adapter_commons.catalog.schema import names, versions
 from adapter_commons.identity.adapter import versions_in
-from adapter_commons.identity.callers import PURGED_KEY, Caller, Key
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import PURGED_KEY, Key
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.schema import admin_keys, keys, quotas
 from adapter_commons.errors import ConflictError, NotFoundError, quote
-from adapter_commons.identity.callers import Caller, Key, KeyTerms, KeyUpdate
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import Key, KeyTerms, KeyUpdate
 from adapter_commons.identity.names import is_name
 
 # It tells our keys from others, for a replica that has not heard of one yet, and for scanners.

@@ -12,8 +12,10 @@ from adapter_commons.catalog.records import Entry
 from adapter_commons.catalog.reports import Action
 from adapter_commons.catalog.schema import quotas, versions
 from adapter_commons.errors import ForbiddenError, quote
-from adapter_commons.identity.callers import Bounds, Caller, Key, TenantQuota
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import Key
 from adapter_commons.identity.names import prefixes_of
+from adapter_commons.identity.quotas import Bounds, TenantQuota
 
 
 class Holdings(NamedTuple):

@@ -27,7 +27,8 @@ from adapter_commons.catalog.connections import Database
 from adapter_commons.catalog.prefixes import is_under, own_rows
 from adapter_commons.catalog.reports import TenantUsage, UsageRow
 from adapter_commons.catalog.schema import names, usage
-from adapter_commons.identity.callers import Caller, KeyRole
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import KeyRole
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from adapter_commons.identity.callers import Key
+from adapter_commons.identity.keys import Key
 
 
 class BackupInfo(BaseModel):

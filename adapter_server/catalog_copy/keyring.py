@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from adapter_commons.catalog.admin_keys import AdminSecrets
 from adapter_commons.catalog.keys import hash_of
-from adapter_commons.identity.callers import PURGED_KEY, Caller, Key, TenantQuota
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import PURGED_KEY, Key
 from adapter_commons.identity.names import prefixes_of
+from adapter_commons.identity.quotas import TenantQuota
 
 
 class Keyring:

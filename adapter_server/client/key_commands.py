@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from adapter_commons.errors import RequestError
-from adapter_commons.identity.callers import ADMIN, Bounds, Key, KeyRole, TenantQuota
+from adapter_commons.identity.callers import ADMIN
+from adapter_commons.identity.keys import Key, KeyRole
+from adapter_commons.identity.quotas import Bounds, TenantQuota
 from adapter_server.client.client import Client
 from adapter_server.client.commands import add_command
 from adapter_server.client.tables import moment, pairs

@@ -3,7 +3,8 @@
 from datetime import datetime, timedelta
 from typing import Any, TypedDict, Unpack
 
-from adapter_commons.identity.callers import Key, TenantQuota
+from adapter_commons.identity.keys import Key
+from adapter_commons.identity.quotas import TenantQuota
 from adapter_server.client.api import Connection, route
 from adapter_server.client.changing import given
 from adapter_server.replies import CallerInfo, CreatedKey, KeyInfo, Rotation

@@ -8,7 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.errors import ForbiddenError, RefusalError, quote
-from adapter_commons.identity.callers import ADMIN, Key, KeyUpdate, NewKey, QuotaUpdate, TenantQuota
+from adapter_commons.identity.callers import ADMIN
+from adapter_commons.identity.keys import Key, KeyUpdate, NewKey
+from adapter_commons.identity.quotas import QuotaUpdate, TenantQuota
 from adapter_server.http.access import AccessControl
 from adapter_server.http.admin_bodies import Page, RotationBody
 from adapter_server.http.context import current_caller

@@ -12,7 +12,7 @@ from starlette._utils import get_route_path
 from starlette.routing import compile_path
 from starlette.types import Scope
 
-from adapter_commons.identity.callers import KeyRole
+from adapter_commons.identity.keys import KeyRole
 
 
 class Unscoped(Enum):

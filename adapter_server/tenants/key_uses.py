@@ -7,7 +7,7 @@ from typing import Any
 
 from adapter_commons.catalog.keys import Keys
 from adapter_commons.errors import StorageError
-from adapter_commons.identity.callers import Key
+from adapter_commons.identity.keys import Key
 from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.replies import KeyInfo
 

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 
 from adapter_commons.catalog.quota import Holdings, check_quota
 from adapter_commons.catalog.releases import surplus
-from adapter_commons.identity.callers import Caller, Key, TenantQuota
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import Key
+from adapter_commons.identity.quotas import TenantQuota
 from adapter_server.catalog_copy.registry import Registry
 
 

@@ -7,7 +7,9 @@ from weakref import WeakValueDictionary
 
 from adapter_commons.admission.capacity import Capacity
 from adapter_commons.errors import BusyError
-from adapter_commons.identity.callers import Caller, Key, TenantQuota
+from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.keys import Key
+from adapter_commons.identity.quotas import TenantQuota
 
 
 class RunningQuotas:

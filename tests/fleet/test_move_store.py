@@ -9,7 +9,9 @@ from adapter_commons.catalog.admin_keys import GivenAdminKey
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.identity.adapter import Basis
-from adapter_commons.identity.callers import ADMIN, Bounds, NewKey
+from adapter_commons.identity.callers import ADMIN
+from adapter_commons.identity.keys import NewKey
+from adapter_commons.identity.quotas import Bounds
 from adapter_commons.shared.move import move_store
 from adapter_commons.store.folder import open_store
 from adapter_server.tenants.ledger import Ledger

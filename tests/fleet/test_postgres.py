@@ -11,7 +11,7 @@ from adapter_commons.catalog.connections import Postgres
 from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.records import Origin
 from adapter_commons.errors import OutageError
-from adapter_commons.identity.callers import NewKey
+from adapter_commons.identity.keys import NewKey
 from adapter_commons.shared.opening import open_shared_store
 from tests.unit.test_tenants_apart import (
     assert_a_tenants_records_are_bounded,

@@ -11,7 +11,8 @@ from adapter_commons.errors import (
     StartupError,
     UnauthorizedError,
 )
-from adapter_commons.identity.callers import ADMIN, NewKey
+from adapter_commons.identity.callers import ADMIN
+from adapter_commons.identity.keys import NewKey
 from tests.support.fleet import digest_of
 from tests.support.memory_workers import manager_in_memory
 from tests.support.server import wait_until

@@ -11,7 +11,8 @@ from adapter_commons.catalog import connections, copies
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.requests import Arrival
 from adapter_commons.errors import ConflictError, OutageError, StartupError
-from adapter_commons.identity.callers import Bounds, NewKey
+from adapter_commons.identity.keys import NewKey
+from adapter_commons.identity.quotas import Bounds
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.folder import open_store

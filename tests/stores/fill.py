@@ -20,11 +20,16 @@ from adapter_commons.shared.opening import open_shared_store
 try:
     from adapter_commons.catalog.requests import Arrival, Author, Update
     from adapter_commons.identity import adapter as identity
-    from adapter_commons.identity.callers import Caller, NewKey
+    from adapter_commons.identity.callers import Caller
     from adapter_commons.identity.canonical import CanonicalAdapter
     from adapter_commons.identity.classes import Classes, ProblemType
     from adapter_commons.store.folder import open_store
     from lora_bridge.lora.towers import for_text_only
+
+    try:
+        from adapter_commons.identity.keys import NewKey
+    except ImportError:
+        from adapter_commons.identity.callers import NewKey
 
     HAS_RELEASES = True
 except ImportError:

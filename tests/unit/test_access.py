@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from adapter_commons.errors import ForbiddenError, StartupError, UnauthorizedError
-from adapter_commons.identity.callers import ANONYMOUS, NewKey
+from adapter_commons.identity.callers import ANONYMOUS
+from adapter_commons.identity.keys import NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.http.access import AccessControl

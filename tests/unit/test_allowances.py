@@ -9,7 +9,8 @@ import pytest
 from adapter_commons.admission.limits import Limits
 from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError
-from adapter_commons.identity.callers import ADMIN, Caller, Key
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import Key
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
 from adapter_server.tenants.allowances import Allowances
 

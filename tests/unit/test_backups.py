@@ -22,7 +22,7 @@ from adapter_commons.errors import (
     StartupError,
     StorageError,
 )
-from adapter_commons.identity.callers import NewKey
+from adapter_commons.identity.keys import NewKey
 from adapter_commons.store.folder import open_store
 from adapter_commons.upkeep import backing_up, checking, restoring
 from adapter_commons.upkeep.backing_up import backup_chunks

@@ -13,7 +13,8 @@ from adapter_commons.catalog.records import History
 from adapter_commons.catalog.requests import Author, Declaration
 from adapter_commons.errors import ConflictError, NotFoundError, RequestError
 from adapter_commons.identity.adapter import Adapter, Kind
-from adapter_commons.identity.callers import ADMIN, Caller, Key
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import Key
 from adapter_commons.store.folder import open_store
 from adapter_server.releases.differences import difference
 from tests.unit.test_store import canonical

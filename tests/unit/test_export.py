@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 
-from adapter_commons.identity.callers import ADMIN, Caller, Key
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import Key
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import digest_of
 from adapter_server.kinds import read_adapter

@@ -14,7 +14,8 @@ from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.callers import ADMIN, Caller, NewKey
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.startup.declared import declared_adapters
 from adapter_server.startup.entries import NamedSource

@@ -9,7 +9,9 @@ from adapter_commons.catalog.keys import hash_of
 from adapter_commons.catalog.records import Origin
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import UnauthorizedError
-from adapter_commons.identity.callers import ADMIN, Bounds, Caller, NewKey
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import NewKey
+from adapter_commons.identity.quotas import Bounds
 from adapter_commons.store.folder import open_store
 from adapter_server.releases import purging
 from adapter_server.releases.replicas import Replicas

@@ -17,7 +17,8 @@ from adapter_commons.catalog.requests import Author
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import ForbiddenError, StorageError, UnauthorizedError
 from adapter_commons.identity.adapter import Adapter, Kind
-from adapter_commons.identity.callers import ADMIN, Caller, KeyTerms, NewKey
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import KeyTerms, NewKey
 from adapter_commons.store.folder import open_store
 from adapter_server.catalog_copy.keyring import Keyring
 from adapter_server.tenants import ledger

@@ -14,7 +14,8 @@ from adapter_commons.catalog.requests import Arrival, Author, Update
 from adapter_commons.catalog.totals import UsageQuery
 from adapter_commons.errors import BusyError, RequestError
 from adapter_commons.identity.adapter import Kind
-from adapter_commons.identity.callers import ADMIN, Caller, Key, KeyRole
+from adapter_commons.identity.callers import ADMIN, Caller
+from adapter_commons.identity.keys import Key, KeyRole
 from adapter_commons.store.folder import open_store
 from adapter_commons.worker.device_slots import SlotReport
 from adapter_server.catalog_copy.follower import Follower
