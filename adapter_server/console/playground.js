@@ -18,6 +18,7 @@ const columns = new Map();
 // Each column's request. Only the one that is in here may write into its column.
 const runs = new Map();
 let hasChosenRoute = false;
+let offered = { data: [] };
 
 const isRanking = () => form.route.value === RERANK;
 const typed = () => Object.fromEntries(["prompt", "texts", "route", "tokens", "temperature"].map((name) => [name, form[name].value]));
@@ -54,13 +55,14 @@ chooser.onsubmit = (event) => {
   if (model && !columns.has(model)) addColumn(model);
   chooser.reset();
 };
-chooser.model.onfocus = chooser.model.oninput = async () => {
+chooser.model.onfocus = chooser.model.oninput = async ({ type }) => {
   chooser.model.setCustomValidity("");
   const text = chooser.model.value;
   const first = text.slice(0, text.lastIndexOf("+") + 1);
   const query = new URLSearchParams({ limit: 20, search: text.slice(first.length).trim() });
-  // Only the list of models has the names that are shared with a tenant.
-  const page = await api.call(caller?.prefix ? "models" : `adapters?${query}`).catch(() => ({ data: [] }));
+  // Only the list of models has the names that are shared with a tenant. It comes whole, so once is enough.
+  if (type === "focus" || !caller?.prefix) offered = api.call(caller?.prefix ? "models" : `adapters?${query}`).catch(() => ({ data: [] }));
+  const page = await offered;
   const names = page.data.map(({ name, id, parent }) => name ?? (parent && id)).filter((name) => name?.toLowerCase().includes(query.get("search").toLowerCase()));
   if (text !== chooser.model.value) return;
   find("#suggestions").replaceChildren(...names.slice(0, 20).map((name) => element("option", { value: first + name })));

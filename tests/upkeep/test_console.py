@@ -25,10 +25,13 @@ def test_the_admin_shares_a_name_and_a_tenant_finds_it(browser, server, admin, n
             expect(button(theirs, "Remove")).to_be_visible()
             expect(button(theirs, "Share with tenants")).to_be_hidden()
             theirs.get_by_role("link", name="Playground").click()
-            theirs.locator("#choose input").fill("clicked")
+            asked = []
+            theirs.on("request", lambda request: asked.append(request.url))
+            theirs.locator("#choose input").press_sequentially("clicked")
             expect(theirs.locator("#suggestions option")).to_have_attribute(
                 "value", "clicked-style"
             )
+            assert asked.count(f"{server.url}/v1/models") == 1
         button(page, "Stop sharing").click()
         button(page, "Confirm: other tenants lose it").click()
         expect(page.locator("#notice")).to_have_text("clicked-style is no longer shared.")
