@@ -135,7 +135,8 @@ draft_parts = Table(
     Column("digest", String, primary_key=True, index=True),
 )
 
-# One row: the id in the marker file of the bucket that has this catalog's files.
+# One row: the id in the marker file of the bucket that has this catalog's files; see
+# `shared/pairing.py`.
 bucket = Table("bucket", metadata, Column("store_id", String, primary_key=True))
 
 # The adapters in that bucket; see `copies.py`.

@@ -1,8 +1,6 @@
-"""Opens a shared store: checks that catalog, bucket and base model belong together."""
+"""Opens a shared store: its catalog, its bucket, and this replica's cache."""
 
 import fcntl
-import json
-import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from platformdirs import user_cache_path
-from sqlalchemy import Connection, inspect, select
+from sqlalchemy import inspect
 
 from adapter_commons.catalog import schema
 from adapter_commons.catalog.connections import Postgres
@@ -19,11 +17,12 @@ from adapter_commons.catalog.database import Catalog
 from adapter_commons.catalog.snapshots import check_no_restore_is_pending
 from adapter_commons.errors import OutageError, StartupError
 from adapter_commons.shared.cache import CachedStore
+from adapter_commons.shared.pairing import pair
 from adapter_commons.shared.remote import Remote
 from adapter_commons.sources.bucket import Bucket
 from adapter_commons.store.disk import locked
 from adapter_commons.store.files import Fault, Store, fault_of
-from adapter_commons.store.folder import FORMAT, MARKER, StoreFolder, model_identity, read_marker
+from adapter_commons.store.folder import MARKER, StoreFolder, model_identity, read_marker
 
 _RESTORE_SECONDS = 7 * 24 * 3600
 
@@ -91,11 +90,11 @@ def open_shared_store(
         try:
             # A start that is refused must not have upgraded the catalog of other replicas.
             with database.transaction(long=True) as db:
-                if inspect(db).has_table(schema.bucket.name):
-                    _pair(db, bucket, url, model_identity(model))
+                exists = inspect(db).has_table(schema.bucket.name)
+            if exists:
+                pair(database, bucket, url, model_identity(model))
             catalog.migrate(may_create=True, may_upgrade=may_upgrade)
-            with database.transaction(long=True) as db:
-                store_id = _pair(db, bucket, url, model_identity(model))
+            store_id = pair(database, bucket, url, model_identity(model))
             if not to_restore:
                 check_no_restore_is_pending(database, url)
         except OutageError as error:
@@ -126,35 +125,6 @@ def base_model_in_bucket(url: str) -> str:
         return str(read_marker(Bucket(url).read(MARKER), url, None)["base_model"])
     except FileNotFoundError as error:
         raise StartupError(f"{url} is no store; give the --store of the replicas") from error
-
-
-def _pair(db: Connection, bucket: Bucket, url: str, model: str) -> str:
-    """The store's id. Replicas that start together come here one at a time."""
-    paired: str | None = db.scalar(select(schema.bucket.c.store_id))
-    found = bucket.entries()
-    if MARKER not in found and not paired:
-        if found:
-            raise StartupError(f"{url} is neither empty nor a store; give --store a new prefix")
-        paired = uuid.uuid4().hex
-        db.execute(schema.bucket.insert().values(store_id=paired))
-        marker = {"format": FORMAT, "base_model": model, "id": paired}
-        try:
-            bucket.write(MARKER, json.dumps(marker).encode())
-        except FileNotFoundError as error:
-            raise StartupError(f"the bucket of {url} does not exist; create it") from error
-    elif MARKER not in found:
-        raise StartupError(f"this catalog's files are not at {url}; give the --store that has them")
-    store_id = read_marker(bucket.read(MARKER), url, model).get("id")
-    if not store_id:
-        raise StartupError(
-            f"{url} is a plain copy of a local store; use `adapter-server move-store` and a new "
-            "prefix"
-        )
-    if not paired or store_id != paired:
-        raise StartupError(
-            f"{url} belongs to another catalog; give that --catalog, or a new prefix"
-        )
-    return paired
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.callers import ADMIN
+from adapter_commons.sources.bucket import Bucket
 from adapter_commons.sources.downloads import fetch
 from adapter_commons.sources.peft_layout import WEIGHTS_FILE, hash_files
 from adapter_commons.sources.source import parse_source
@@ -264,6 +265,25 @@ def test_what_does_not_belong_together_is_refused(fleet, postgres, s3):
     assert "no valid URL" in refusal(catalog="postgresql://me:hunter2@x@127.0.0.1:port/a")
     fleet.sql("UPDATE alembic_version SET version_num = '999'")
     assert "newer release" in refusal()
+
+
+@pytest.mark.parametrize("is_tried_elsewhere", [False, True])
+def test_a_first_start_that_is_cut_short_behind_the_marker_can_be_repeated(
+    fleet, s3, monkeypatch, is_tried_elsewhere
+):
+    def write_and_die(*arguments, write=Bucket.write):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(Bucket, "write", write_and_die)
+        fleet.replica()
+    other = s3.new_prefix()
+    chosen, wrong = (other, fleet.url) if is_tried_elsewhere else (fleet.url, other)
+    add(fleet.replica(url=chosen), "a", canonical(1))
+    assert list(fleet.replica(url=chosen).catalog.histories()) == ["a"]
+    with pytest.raises(StartupError, match=r"another catalog|files are not at"):
+        fleet.replica(url=wrong)
 
 
 def test_a_bucket_is_a_source(s3, folders, tmp_path):
