@@ -49,8 +49,8 @@ def check_no_restore_is_pending(database: Database, store: str) -> None:
     with upgrades.reading(database) as db:
         if db.scalar(first) and is_empty(db):
             raise StartupError(
-                f"a restore into {store} is still running or was cut short; wait for it, or run "
-                "`adapter-server restore` again"
+                f"a restore into {store} is still running or was cut short; wait for it, run "
+                "`adapter-server restore` again, or use a new store"
             )
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from adapter_commons.catalog import copies, snapshots, upgrades
 from adapter_commons.catalog.database import Catalog
-from adapter_commons.errors import ConflictError, StorageError
+from adapter_commons.errors import ConflictError, RequestError, StartupError, StorageError
 from adapter_commons.sources.peft_layout import CONFIG_FILE, hash_files
 from adapter_commons.store.files import FILES
 from adapter_commons.store.folder import StoreFolder
@@ -84,7 +84,10 @@ def _catalog_of(archive: ZipFile, folder: StoreFolder) -> Iterator[Catalog]:
         folder.store.scratch() as scratch,
         closing(Catalog(Path(archive.extract(CATALOG, scratch)), 1)) as catalog,
     ):
-        catalog.migrate(may_create=False, may_upgrade=True)
+        try:
+            catalog.migrate(may_create=False, may_upgrade=True)
+        except StartupError as error:
+            raise RequestError(f"the backup cannot be restored, since {error}") from error
         yield catalog
 
 

@@ -4,6 +4,7 @@ import signal
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 def add_upkeep_commands(commands: Any) -> None:
     def command(name: str, does: str, run: Callable[[Namespace], None]) -> ArgumentParser:
         parser: ArgumentParser = commands.add_parser(name, help=does, description=does)
-        parser.set_defaults(run=run)
+        parser.set_defaults(run=partial(_run_tidily, run))
         return parser
 
     backup = command("backup", "save a running server's whole store in one file", _backup)
@@ -51,6 +52,12 @@ def add_upkeep_commands(commands: Any) -> None:
     add_catalog_flag(move, required=True)
 
 
+def _run_tidily(run: Callable[[Namespace], None], args: Namespace) -> None:
+    """SIGTERM must not leave tenants' weights behind in a partial file or a temporary folder."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    run(args)
+
+
 def _add_store_flags(parser: ArgumentParser, does: str, *, required: bool = False) -> None:
     parser.add_argument(
         "--store", type=store_place, required=required, metavar="DIR|URL", help=does
@@ -66,8 +73,6 @@ def _opened(args: Namespace) -> AbstractContextManager["StoreFolder"]:
 
 
 def _backup(args: Namespace) -> None:
-    # A scheduler that ends the command must not leave tenants' weights behind in a partial file.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if args.store or args.catalog:
         with _opened(args) as folder:
             from adapter_commons.upkeep.backing_up import backup_chunks

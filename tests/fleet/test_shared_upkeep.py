@@ -1,6 +1,9 @@
 """Backups, checks and purges on PostgreSQL with a bucket. The workers are in memory."""
 
 import asyncio
+import os
+import subprocess
+import sys
 from contextlib import ExitStack
 from itertools import count
 
@@ -113,6 +116,20 @@ def test_no_replica_starts_until_a_restore_has_ended(fleet):
         fleet.replica()
     restore(STORES / "backup-1.zip", fleet.url, fleet.catalog)
     assert_restores_whole(fleet.replica().catalog)
+
+
+def test_a_restore_that_is_terminated_leaves_nothing_in_the_temporary_folder(fleet, tmp_path):
+    fleet.replica()
+    command = [sys.executable, "-m", "adapter_server", "restore", STORES / "backup-1.zip"]
+    command += ["--store", fleet.url, "--catalog", fleet.catalog]
+    with psycopg.connect(fleet.catalog) as db:
+        db.execute("LOCK TABLE copies")
+        with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+            wait_until(lambda: list(tmp_path.rglob(WEIGHTS_FILE)))
+            process.terminate()
+            db.rollback()
+            assert process.wait(60)
+    assert list(tmp_path.rglob(WEIGHTS_FILE)) == []
 
 
 def test_a_store_that_was_changed_during_a_restore_stays_open(fleet):

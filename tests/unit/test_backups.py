@@ -160,6 +160,21 @@ def test_a_restore_that_is_cut_short_leaves_no_store_to_open_and_can_be_repeated
         assert [event.action for event in whole.catalog.events.read()].count("restore") == 1
 
 
+def test_a_newer_catalog_in_a_backup_is_named_as_the_cause(folder, tmp_path, monkeypatch):
+    take = snapshots.take
+
+    def take_as_a_newer_release(source, target, hold):
+        taken = take(source, target, hold)
+        with target.transaction() as db:
+            db.exec_driver_sql("UPDATE alembic_version SET version_num = '999'")
+        return taken
+
+    monkeypatch.setattr(snapshots, "take", take_as_a_newer_release)
+    backup = save_backup(backup_chunks(folder), tmp_path / "b.zip")
+    with pytest.raises(RequestError, match=r"the backup cannot be restored.* newer release"):
+        restore(backup.path, tmp_path / "new", None)
+
+
 def test_a_backup_that_is_terminated_leaves_no_file(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as stalling:
         url = f"http://127.0.0.1:{stalling.getsockname()[1]}"
