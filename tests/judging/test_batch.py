@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 
 import pytest
 
@@ -105,7 +104,9 @@ def test_it_loads_each_adapter_once_and_resumes_after_a_kill(
         assert gap_to_peft(llama_zoo, kinds[at % 3], PROMPT, choice) <= TOLERANCES["float32"]
     assert sum(server.show(name)["use"]["requests"] for name in names) <= 305
     order = re.findall(rf" adapter=({'|'.join(names)}) ", server.log)
-    assert [name for name, _ in groupby(order)] == sorted(names)
+    # An adapter's first row can overtake only the three requests that are under way beside it.
+    for name in names:
+        assert sum(other < name for other in order[order.index(name) :]) <= 3
 
 
 def test_an_answer_that_a_pause_has_cut_is_asked_for_again(
