@@ -91,10 +91,9 @@ def open_shared_store(
             # A start that is refused must not have upgraded the catalog of other replicas.
             with database.transaction(long=True) as db:
                 exists = inspect(db).has_table(schema.bucket.name)
-            if exists:
-                pair(database, bucket, url, model_identity(model))
+            paired = pair(database, bucket, url, model_identity(model)) if exists else None
             catalog.migrate(may_create=True, may_upgrade=may_upgrade)
-            store_id = pair(database, bucket, url, model_identity(model))
+            store_id = paired or pair(database, bucket, url, model_identity(model))
             if not to_restore:
                 check_no_restore_is_pending(database, url)
         except OutageError as error:
