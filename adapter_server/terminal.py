@@ -50,6 +50,6 @@ def tracking(description: str) -> Callable[[list[str]], Iterator[str]]:
 
 def show_notes(name: str, warnings: Iterable[str], error: str | None) -> None:
     for warning in warnings:
-        console.print(f"Warning: {name!r}: {warning}", style="yellow", soft_wrap=True)
+        say(f"Warning: {name!r}: {warning}", "yellow")
     if error:
-        console.print(f"Error: {name!r}: {error}", style="red", soft_wrap=True)
+        say(f"Error: {name!r}: {error}", "red")

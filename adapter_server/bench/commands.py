@@ -14,7 +14,7 @@ from adapter_server.client.api import Connection
 from adapter_server.client.commands import add_inference_key_flags, add_url_flag
 from adapter_server.client.sending import concurrency
 from adapter_server.startup.flags import positive
-from adapter_server.terminal import console, new_table
+from adapter_server.terminal import console, new_table, say
 
 _MAX_PROMPT_TOKENS = 10**8
 _SIZES = {
@@ -76,12 +76,11 @@ def _matching(pattern: str, listed: list[str]) -> list[str]:
 
 
 def _show(workload: Workload, result: Result) -> None:
-    console.print(
+    say(
         f"{result.answered} of {workload.requests} requests answered in {result.seconds:.1f} s "
         f"(models: {len(workload.models)}, mix: {workload.mix}, concurrency: "
         f"{workload.concurrency})\nThroughput: {result.requests_per_second:.2f} requests/s, "
-        f"{result.tokens_per_second:.1f} new tokens/s",
-        soft_wrap=True,
+        f"{result.tokens_per_second:.1f} new tokens/s"
     )
     table = new_table("ms", "median", "p99")
     for name, spread in (
@@ -92,4 +91,4 @@ def _show(workload: Workload, result: Result) -> None:
             table.add_row(name, f"{spread.median:.1f}", f"{spread.p99:.1f}")
     console.print(table)
     for reason, count in result.failures.items():
-        console.print(f"{count} failed: {reason}", style="red", soft_wrap=True)
+        say(f"{count} failed: {reason}", "red")

@@ -24,7 +24,7 @@ from adapter_server.startup.flags import (
     positive,
     source_options,
 )
-from adapter_server.terminal import console, error_console
+from adapter_server.terminal import error_console, say
 
 Call = Callable[[Client, Namespace], Any]
 UNDONE_EXIT = 2
@@ -269,7 +269,7 @@ def _export(api: Client, args: Namespace) -> dict[str, str]:
 
 
 def _show_export(reply: dict[str, str]) -> None:
-    console.print(f"Saved {reply['path']}", soft_wrap=True)
+    say(f"Saved {reply['path']}")
 
 
 def _share(text: str) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from adapter_commons.catalog.comparisons import MEASURES, MIN_ROWS, Comparison, Difference, Verdict
 from adapter_commons.catalog.plans import Stage
 from adapter_server.replies import AdapterInfo, Scores, VersionFigures
-from adapter_server.terminal import console, new_table
+from adapter_server.terminal import console, new_table, say
 
 _VERDICTS = {
     Verdict.WORSE: ("{new} is worse than {old}.", "red"),
@@ -46,7 +46,7 @@ def show_comparison(model: str, found: Comparison) -> None:
         table.add_row(title, *both, *_change(each), mark)
     console.print(f"{found.rows} rows of {found.data}:", table, sep="\n")
     sentence, style = _VERDICTS[found.verdict]
-    console.print(sentence.format(new=model, old=found.against), style=style, soft_wrap=True)
+    say(sentence.format(new=model, old=found.against), style)
 
 
 def show_figures(adapter: AdapterInfo) -> None:

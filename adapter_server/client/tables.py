@@ -15,7 +15,7 @@ from adapter_server.client.evidence_tables import (
     show_figures,
 )
 from adapter_server.replies import AdapterInfo, Removal, ReplicaInfo, VersionInfo
-from adapter_server.terminal import console, new_table, show_notes
+from adapter_server.terminal import console, new_table, say, show_notes
 
 
 def show_list(adapters: Sequence[AdapterInfo]) -> None:
@@ -60,7 +60,7 @@ def show_adapter(adapter: AdapterInfo) -> None:
             )
         console.print(table)
         for version in adapter.versions:
-            console.print(f"@{version.version}: {_facts(adapter, version)}", soft_wrap=True)
+            say(f"@{version.version}: {_facts(adapter, version)}")
         _show_evidence(adapter)
     _show_notes(adapter)
     for version in adapter.versions:
@@ -76,24 +76,24 @@ def _show_evidence(adapter: AdapterInfo) -> None:
             show_comparison(f"{adapter.name}@{version.version}", version.comparison)
     show_figures(adapter)
     if adapter.rollout:
-        console.print(rollout_state(adapter), soft_wrap=True)
+        say(rollout_state(adapter))
 
 
 def show_current(adapter: AdapterInfo) -> None:
     if adapter.added_version not in (None, adapter.version):
-        console.print(f"Staged {adapter.name}@{adapter.added_version}", soft_wrap=True)
+        say(f"Staged {adapter.name}@{adapter.added_version}")
     else:
-        console.print(f"Serving {_summary(adapter)}", soft_wrap=True)
+        say(f"Serving {_summary(adapter)}")
     if adapter.dropped_versions:
         dropped = _versions(adapter.name, adapter.dropped_versions)
-        console.print(f"Dropped {dropped}, beyond --keep-versions", soft_wrap=True)
+        say(f"Dropped {dropped}, beyond --keep-versions")
     _show_notes(adapter)
 
 
 def show_removal(removal: Removal) -> None:
     dropped = _versions(removal.name.partition("@")[0], removal.dropped_versions)
     which = f" ({dropped})" if dropped not in ("", removal.name) else ""
-    console.print(f"Removed {removal.name}{which}", soft_wrap=True)
+    say(f"Removed {removal.name}{which}")
 
 
 def show_replicas(replicas: Sequence[ReplicaInfo]) -> None:

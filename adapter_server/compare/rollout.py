@@ -41,7 +41,7 @@ from adapter_server.compare.result import Result
 from adapter_server.compare.tables import show_result
 from adapter_server.replies import AdapterInfo
 from adapter_server.startup.flags import count, duration, positive
-from adapter_server.terminal import console, error_console
+from adapter_server.terminal import error_console, say
 
 _POLL_SECONDS = 1
 # It sits out a restart or a failover of this length.
@@ -210,7 +210,7 @@ def _report(
         return
     if not words:
         show_figures(adapter)
-    console.print(message, soft_wrap=True)
+    say(message)
 
 
 def _steps(text: str) -> list[float]:

@@ -3,7 +3,7 @@
 from adapter_commons.errors import quote
 from adapter_server.client.evidence_tables import show_comparison, value_of
 from adapter_server.compare.result import Outcome, Result
-from adapter_server.terminal import console, new_table
+from adapter_server.terminal import console, new_table, say
 
 _ROWS_SHOWN = 5
 
@@ -18,18 +18,18 @@ def show_result(result: Result) -> None:
         (each.subject.versions, each.eval_loss(result.batch_size)) for each in result.outcomes
     ]
     if known := [f"{loss:.4f} for {model}" for model, loss in losses if loss is not None]:
-        _say(f"In a trainer's batches of {result.batch_size}, the loss is {' and '.join(known)}.")
+        say(f"In a trainer's batches of {result.batch_size}, the loss is {' and '.join(known)}.")
     for outcome in result.outcomes:
         _show_reasons(f"{outcome.subject.versions} has refused", outcome.refusals)
     _show_reasons("Left out", result.skipped)
     for note in result.notes:
-        _say(note, "yellow")
+        say(note, "yellow")
 
 
 def _show_worst_rows(first: Outcome, other: Outcome) -> None:
     if not (rows := other.comparison.worst_rows[:_ROWS_SHOWN] if other.comparison else ()):
         return
-    _say("The rows that got worse most:")
+    say("The rows that got worse most:")
     table = new_table("line", rows[0].measure, first.subject.versions, other.subject.versions)
     for row in rows:
         change = " to ".join(value_of(row.measure, each) for each in (row.incumbent, row.value))
@@ -40,10 +40,6 @@ def _show_worst_rows(first: Outcome, other: Outcome) -> None:
 
 def _show_reasons(start: str, reasons: dict[int, str]) -> None:
     for line, reason in sorted(reasons.items())[:_ROWS_SHOWN]:
-        _say(f"{start} line {line}: {''.join(filter(str.isprintable, reason))[:400]}", "yellow")
+        say(f"{start} line {line}: {''.join(filter(str.isprintable, reason))[:400]}", "yellow")
     if len(reasons) > _ROWS_SHOWN:
-        _say(f"{start} {len(reasons) - _ROWS_SHOWN} more, which --json lists.", "yellow")
-
-
-def _say(text: str, style: str = "") -> None:
-    console.print(text, style=style, soft_wrap=True)
+        say(f"{start} {len(reasons) - _ROWS_SHOWN} more, which --json lists.", "yellow")

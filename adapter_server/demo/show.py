@@ -9,7 +9,7 @@ import httpx
 
 from adapter_commons.errors import StartupError
 from adapter_server.bridge.frontend.http.launch import serve
-from adapter_server.terminal import console
+from adapter_server.terminal import console, say
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).parent / "adapters"
@@ -58,10 +58,10 @@ async def _show_answers(url: str) -> None:
                 if reply.is_error:
                     raise StartupError(f"the demo's request failed: {reply.text}")
                 answer = reply.json()["choices"][0]["message"]["content"]
-                console.print(f"  {label:<20} {' '.join(answer.split())}", soft_wrap=True)
+                say(f"  {label:<20} {' '.join(answer.split())}")
     body = json.dumps(_question("topic+mood", "The soup was terrible."))
     curl = shlex.join(["curl", route, "-H", "Content-Type: application/json", "-d", body])
-    console.print(f"\nTry it:\n\n  {curl}\n", soft_wrap=True)
+    say(f"\nTry it:\n\n  {curl}\n")
 
 
 def _question(model: str, review: str) -> dict[str, object]:

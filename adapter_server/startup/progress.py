@@ -8,7 +8,7 @@ from rich.console import Console
 
 from adapter_commons.catalog.records import Entry
 from adapter_commons.identity.adapter import describe_size
-from adapter_server.terminal import console, new_table, show_notes
+from adapter_server.terminal import console, new_table, say, show_notes
 
 _ROWS_SHOWN = 30
 
@@ -40,5 +40,5 @@ def show_ready(
         show_notes(version.name, version.adapter.warnings, None)
     for name, problem in sorted(problems.items())[:_ROWS_SHOWN]:
         show_notes(name, (), problem)
-    console.print(f"The console is at {url}/ui", soft_wrap=True)
-    console.print(f"Serving at {url}/v1", style="bold green", soft_wrap=True)
+    say(f"The console is at {url}/ui")
+    say(f"Serving at {url}/v1", "bold green")

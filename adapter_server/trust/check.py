@@ -16,7 +16,7 @@ from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
 from adapter_server.bridge.frontend.startup.model import load_model_config
 from adapter_server.bridge.frontend.startup.obstacles import takes_lora
 from adapter_server.kinds import KINDS, check_fit, extra_tokens_for, read_adapter, wanted_shapes
-from adapter_server.terminal import console
+from adapter_server.terminal import say
 
 
 @dataclass
@@ -127,4 +127,4 @@ def _show(verdict: Verdict) -> None:
         lines.append(f"It fits. Start the server with: {' '.join(verdict.flags)}")
     else:
         lines.append("It fits, with no further flag.")
-    console.print("\n".join(lines), soft_wrap=True)
+    say("\n".join(lines))

@@ -19,7 +19,7 @@ from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
 from adapter_server.bridge.frontend.startup.model import load_model_config
 from adapter_server.proof.verdict import Outcome, Verdict
 from adapter_server.startup.progress import step
-from adapter_server.terminal import console, error_console
+from adapter_server.terminal import error_console, say
 
 
 def run_model_check(serve_flags: list[str], *, as_json: bool) -> None:
@@ -28,7 +28,7 @@ def run_model_check(serve_flags: list[str], *, as_json: bool) -> None:
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(asdict(verdict))).decode())
     else:
-        console.print("\n".join(_report(args.model, verdict)), soft_wrap=True)
+        say("\n".join(_report(args.model, verdict)))
     if verdict.outcome is not Outcome.EXACT:
         sys.exit(1)
 

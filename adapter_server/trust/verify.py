@@ -15,7 +15,7 @@ import transformers
 from adapter_commons.errors import RefusalError
 from adapter_commons.identity.options import Options
 from adapter_server.client.api import Connection, Json
-from adapter_server.terminal import console
+from adapter_server.terminal import console, say
 from adapter_server.trust import vectors
 from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
 from adapter_server.trust.classifiers import ClassifierReport, class_logits, compare_logits
@@ -213,4 +213,4 @@ def _compare(
 def _show(report: Report | ClassifierReport | vectors.VectorReport) -> None:
     console.print(str(report))
     verdict = "Passed." if report.passed else f"Failed: {'; and '.join(report.problems)}."
-    console.print(verdict, style="green" if report.passed else "red", soft_wrap=True)
+    say(verdict, "green" if report.passed else "red")
