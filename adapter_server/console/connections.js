@@ -6,23 +6,29 @@ import { pause } from "./dom.js";
 const CONNECTIONS = 6;
 const REPLY_MS = 40;
 const RETRY_MS = 300;
+// A busy tab replies late, and keeps its last count. One that is silent for this long has crashed.
+const SILENCE_MS = 5000;
 const channel = new BroadcastChannel("adapter-server-answers");
-const tallies = new Map();
+const id = Math.random();
+// By id, each other tab's count, and since when it owes a reply.
+const others = new Map();
 let own = 0;
 
-channel.onmessage = ({ data: { question, count } }) => {
-  if (count === undefined) channel.postMessage({ question, count: own });
-  else tallies.get(question)?.push(count);
+const tell = (count, asks = false) => channel.postMessage({ id, count, asks });
+
+channel.onmessage = ({ data }) => {
+  others.set(data.id, { count: data.count });
+  if (data.asks) tell(own);
 };
+addEventListener("pagehide", () => tell(0));
+tell(own, true);
 
 async function inOtherTabs() {
-  const question = Math.random();
-  tallies.set(question, []);
-  channel.postMessage({ question });
+  for (const tab of others.values()) tab.askedAt ??= performance.now();
+  tell(own, true);
   await pause(REPLY_MS);
-  const count = tallies.get(question).reduce((sum, each) => sum + each, 0);
-  tallies.delete(question);
-  return count;
+  for (const [key, { askedAt }] of others) if (performance.now() - askedAt > SILENCE_MS) others.delete(key);
+  return [...others.values()].reduce((sum, { count }) => sum + count, 0);
 }
 
 // Two tabs may have taken the last ones at the same moment.
@@ -35,10 +41,10 @@ export async function withConnection(signal, onWait, work) {
     await pause(RETRY_MS);
   }
   signal.throwIfAborted();
-  own += 1;
+  tell((own += 1));
   try {
     return await work();
   } finally {
-    own -= 1;
+    tell((own -= 1));
   }
 }

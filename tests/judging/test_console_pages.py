@@ -4,9 +4,10 @@ import csv
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.clients.test_console import add_to_chats
 from tests.judging.conftest import ADMIN_KEY, LESSONS, traffic
@@ -26,6 +27,7 @@ from tests.support.saved import lora
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
+IN_ANOTHER_TAB = "waiting until an answer in another tab"
 
 
 def test_a_comparison_and_a_rollout_are_shown_and_the_rollout_is_stopped(
@@ -80,10 +82,14 @@ def test_the_playground_rates_an_answer_and_classifies_the_text_as_typed(
         button(page, "Run").click()
 
 
-def test_answers_in_two_tabs_cause_no_outage_and_a_pause_that_cuts_one_shows(
-    page, server, versions, llama_zoo
-):
-    names = [versions(llama_zoo.prompts[each]) for each in ("twin-a", "twin-b", "short")]
+@pytest.fixture
+def names(versions, llama_zoo):
+    return [versions(llama_zoo.prompts[each]) for each in ("twin-a", "twin-b", "short")]
+
+
+@pytest.fixture
+def tabs(page, names):
+    """Two, each ready to ask the base model and three adapters."""
     tabs = [page, second_tab(page, ADMIN_KEY)]
     for tab in tabs:
         for name in names:
@@ -91,19 +97,53 @@ def test_answers_in_two_tabs_cause_no_outage_and_a_pause_that_cuts_one_shows(
         tab.get_by_label("Prompt", exact=True).fill("Hello")
         tab.get_by_label("New tokens").fill("400")
         add_to_chats(tab, ignore_eos=True)
+    return tabs
+
+
+def run_in_both(server, tabs):
+    """On a paused server. Gives the second tab's columns that wait."""
+
+    def have_started(tab, number):
+        # Playwright passes a routed request on only while the test waits in one of its calls.
+        tab.wait_for_timeout(50)
+        return server.metric("vllm:num_requests_waiting") == number
+
+    for tab, started in zip(tabs, (4, 5), strict=True):
+        button(tab, "Run").click()
+        wait_until(partial(have_started, tab, started))
+    expect(waiting := tabs[1].get_by_text(IN_ANOTHER_TAB)).to_have_count(3)
+    return waiting
+
+
+def test_answers_in_two_tabs_cause_no_outage_and_a_pause_that_cuts_one_shows(
+    page, tabs, server, names
+):
     with server.paused():
-        for tab in tabs:
-            button(tab, "Run").click()
-            tab.wait_for_timeout(500)
-        expect(tabs[1].get_by_text("waiting until an answer in another tab")).to_have_count(3)
+        waiting = run_in_both(server, tabs)
+        # A tab that is slow to reply still has its connections.
+        page.evaluate("() => { for (const end = Date.now() + 1000; Date.now() < end; ); }")
         for _ in range(12):
             page.wait_for_timeout(500)
             assert page.locator("#trouble").text_content() == ""
+        expect(waiting).to_have_count(3)
         button(tabs[1], "Stop").click()
-        server.post("/resume"), server.post("/pause?mode=abort&clear_cache=false")
+        server.post("/pause?mode=abort&clear_cache=false")
         expect(page.get_by_role("article", name=names[0]).get_by_role("alert")).to_contain_text(
             "not complete"
         )
+
+
+@pytest.mark.parametrize("end", ["closes", "crashes"])
+def test_a_tab_that_ends_leaves_its_connections_to_the_others(tabs, server, end):
+    with server.paused():
+        waiting = run_in_both(server, tabs[::-1])
+        if end == "closes":
+            tabs[1].close()
+        else:
+            with pytest.raises(Error):
+                tabs[1].goto("chrome://crash")
+        expect(waiting).to_have_count(0)
+        button(tabs[0], "Stop").click()
 
 
 def test_a_new_secret_is_named_copied_and_gone(page, client):
