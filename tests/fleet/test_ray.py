@@ -3,11 +3,11 @@
 import asyncio
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
+from functools import partial
+from itertools import count, cycle, islice
 from zipfile import ZipFile
 
 import httpx
@@ -81,6 +81,20 @@ def at_both_replicas(fleet, model):
     return replies.values()
 
 
+def until_both_have_replied(send):
+    """All the replies to `send`. No fixed number of requests is sure to reach both replicas, since
+    Ray's router trusts for ten seconds what it last heard of a replica's queue.
+    """
+    replies = []
+
+    def one_more():
+        replies.append(send())
+        return len({reply.headers[REPLICA] for reply in replies}) == 2
+
+    wait_until(one_more)
+    return replies
+
+
 @dataclass
 class Load:
     replies: list
@@ -124,15 +138,16 @@ def test_the_cluster_listens_on_loopback_only(fleet):
 
 
 def test_what_one_replica_adds_the_other_serves_at_once(fleet, llama_zoo, folders):
-    crossings = Counter()
-    for at, source in enumerate(islice(cycle(["wide", "long", "prefix"]), 90)):
-        added = fleet.upload(f"new-{at}", folders[source])
-        reply = ask(fleet, f"new-{at}")
+    names = (f"new-{at}" for at in count())
+
+    def crosses(source):
+        added = fleet.upload(name := next(names), folders[source])
+        reply = ask(fleet, name)
         assert is_right(llama_zoo, source, reply)
-        crossings[source] += added.headers[REPLICA] != reply.headers[REPLICA]
-        if len(+crossings) == 3:
-            break
-    assert len(+crossings) == 3
+        return added.headers[REPLICA] != reply.headers[REPLICA]
+
+    for source in ("wide", "long", "prefix"):
+        wait_until(partial(crosses, source))
     assert_parity(fleet, llama_zoo, every_model(llama_zoo))
 
 
@@ -154,7 +169,7 @@ def test_a_replace_a_rollback_and_a_remove_reach_both(fleet, llama_zoo, folders)
     assert cli.returncode == 0, cli.stderr
     wait_for("live@1", "qv")
     fleet.http.delete("/v1/adapters/live").raise_for_status()
-    wait_until(lambda: {ask(fleet, "live").status_code for _ in range(12)} == {404})
+    wait_until(lambda: {r.status_code for r in at_both_replicas(fleet, "live")} == {404})
 
 
 def test_requests_stay_where_their_adapter_is_warm(fleet, folders):
@@ -242,9 +257,8 @@ def test_keys_splits_and_usage_hold_on_both_replicas(fleet, folders):
     assert fleet.http.get("/metrics", headers=headers).status_code == 403
     admin.revoke_key("acme")
     time.sleep(2)
-    refusals = [fleet.http.get("/v1/models", headers=headers) for _ in range(30)]
+    refusals = until_both_have_replied(lambda: fleet.http.get("/v1/models", headers=headers))
     assert {reply.status_code for reply in refusals} == {401}
-    assert len({reply.headers[REPLICA] for reply in refusals}) == 2
 
 
 def test_a_tenant_does_not_wait_behind_the_flood_of_another(fleet, folders):
@@ -287,7 +301,7 @@ def test_loaded_adapters_serve_through_an_outage(fleet, llama_zoo, service, trou
     own = Zoo(llama_zoo.model, llama_zoo.folder)
     own.add_lora(cold)
     added_at = fleet.upload(cold, own.loras[cold]).headers[REPLICA]
-    wait_until(lambda: fleet.http.get(f"/v1/adapters/{cold}").headers[REPLICA] != added_at)
+    until_both_have_replied(lambda: fleet.http.get(f"/v1/adapters/{cold}"))
 
     with load(fleet, loaded) as running:
         with getattr(request.getfixturevalue(service), trouble)():
