@@ -51,11 +51,13 @@ def test_connections_to_a_demoted_primary_are_dropped(database):
 def test_a_database_that_hangs_is_an_outage_and_its_connection_is_dropped(
     database, postgres, monkeypatch
 ):
+    assert database.catalog.changes() == (0, {})
+    with monkeypatch.context() as patch, postgres.frozen():
+        patch.setattr(connections, "_DEADLINE_SECONDS", 0.5)
+        with pytest.raises(OutageError, match="unavailable"):
+            database.catalog.changes()
+    assert database.catalog.changes() == (0, {})
     monkeypatch.setattr(connections, "_DEADLINE_SECONDS", 0.5)
-    assert database.catalog.changes() == (0, {})
-    with postgres.frozen(), pytest.raises(OutageError, match="unavailable"):
-        database.catalog.changes()
-    assert database.catalog.changes() == (0, {})
     with database.catalog.database.transaction(long=True) as db:
         db.exec_driver_sql("SELECT pg_sleep(0.7)")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -41,6 +40,10 @@ from tests.unit.test_tenants import assert_racing_adds_stay_within_the_quota
 from tests.unit.test_verdicts import assert_one_proves_and_none_is_stuck
 
 pytestmark = pytest.mark.slow
+_LOCKS = """
+SELECT 1 FROM pg_locks JOIN pg_database ON database = oid
+WHERE locktype = 'advisory' AND datname = current_database()
+"""
 
 
 def test_replicas_that_start_and_write_together_get_one_order(fleet):
@@ -64,9 +67,14 @@ def test_replicas_that_start_and_write_together_get_one_order(fleet):
 def test_one_replica_proves_while_the_others_wait(fleet):
     catalogs = [fleet.replica().catalog for _ in range(3)]
     assert_one_proves_and_none_is_stuck(catalogs, fleet.catalog)
+
+    def is_free():
+        with catalogs[1].database.engine.connect() as db:
+            return not db.exec_driver_sql(_LOCKS).all()
+
     # The database takes the lock from a holder that is too slow, whose verdict still counts.
-    with catalogs[0].verdicts.proving("slow", patience_seconds=0.2):
-        time.sleep(0.5)
+    with catalogs[0].verdicts.proving("slow", patience_seconds=2):
+        wait_until(is_free)
         with catalogs[1].verdicts.proving("slow", pytest.fail):
             catalogs[0].verdicts.write("slow", "late")
     assert catalogs[0].verdicts.read("slow") == "late"

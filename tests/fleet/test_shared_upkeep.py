@@ -237,10 +237,10 @@ def test_a_restore_whose_files_have_gone_meanwhile_fails(fleet):
 
 
 def test_no_rewrite_counts_while_an_old_snapshot_still_sees_the_rows(fleet, monkeypatch):
-    monkeypatch.setattr(connections, "_SCRUB_SECONDS", 1)
     catalog = (replica := fleet.replica()).catalog
     add(replica, "gone/a", canonical(1))
-    with psycopg.connect(fleet.catalog) as reader:
+    with psycopg.connect(fleet.catalog) as reader, monkeypatch.context() as patch:
+        patch.setattr(connections, "_SCRUB_SECONDS", 1)
         reader.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         catalog.erasure.erase("gone/", "admin")
         assert not catalog.database.scrub()

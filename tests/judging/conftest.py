@@ -16,7 +16,7 @@ from adapter_server.cli import main
 from tests.support import collector as collecting
 from tests.support.browser import console
 from tests.support.models import byte_tokenizer, load_model
-from tests.support.server import CAN_PAUSE, ONE_PROCESS, SMALL_CACHE, Server
+from tests.support.server import CAN_PAUSE, MODULE, ONE_PROCESS, SMALL_CACHE, Server
 
 ADMIN_KEY, API_KEY = "admin-secret", "client-secret"
 # What the adapter `good` has learnt.
@@ -39,7 +39,8 @@ def server(tiny_llama, store, collector):
     flags = [tiny_llama, "--served-model-name", "base", "--dtype", "float32", *SMALL_CACHE]
     flags += ["--store", store, "--admin-key", ADMIN_KEY, "--api-key", API_KEY, "--max-loras", 1]
     flags += ["--otlp-traces-endpoint", collector.url, "--max-request-mib", 1]
-    with Server(flags, {**collecting.ENV, **CAN_PAUSE, **ONE_PROCESS}, ADMIN_KEY) as server:
+    env = {**collecting.ENV, **CAN_PAUSE, **ONE_PROCESS, MODULE: "tests.support.patient_figures"}
+    with Server(flags, env, ADMIN_KEY) as server:
         yield server
         assert "Exception in ASGI" not in server.log
 

@@ -4,11 +4,12 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.judging.conftest import ADMIN_KEY
+from tests.judging.conftest import ADMIN_KEY, API_KEY
 from tests.support.classifiers import Classifiers
 from tests.support.embedders import Embedders
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
@@ -95,7 +96,7 @@ def test_it_loads_each_adapter_once_and_resumes_after_a_kill(
             first.kill()
     whole = out.read_bytes()
     out.write_bytes(whole[:-9])
-    assert cli(*words).code == 0
+    assert cli(*words, key=API_KEY).code == 0
     found = results(out)
     assert [each["custom_id"] for each in found] == [str(at) for at in range(300)]
     assert set(whole.splitlines()[:-1]) < set(out.read_bytes().splitlines())
@@ -103,10 +104,14 @@ def test_it_loads_each_adapter_once_and_resumes_after_a_kill(
         choice = each["response"]["body"]["choices"][0]
         assert gap_to_peft(llama_zoo, kinds[at % 3], PROMPT, choice) <= TOLERANCES["float32"]
     assert sum(server.show(name)["use"]["requests"] for name in names) <= 305
-    order = re.findall(rf" adapter=({'|'.join(names)}) ", server.log)
+    runs = defaultdict(list)
+    for key, name in re.findall(rf" key=(\S+) .* adapter=({'|'.join(names)}) ", server.log):
+        runs[key].append(name)
+    assert len(runs) == 2
     # An adapter's first row can overtake only the three requests that are under way beside it.
-    for name in names:
-        assert sum(other < name for other in order[order.index(name) :]) <= 3
+    for order in runs.values():
+        for name in set(order):
+            assert sum(other < name for other in order[order.index(name) :]) <= 3
 
 
 def test_an_answer_that_a_pause_has_cut_is_asked_for_again(
@@ -120,18 +125,20 @@ def test_an_answer_that_a_pause_has_cut_is_asked_for_again(
         row(1, "/v1/responses", input="a", max_output_tokens=300, **long),
         row(2, "/v1/messages", model=name, messages=chat, max_tokens=300, temperature=0),
     ]
+    # Or the rows might still wait for its load when the engine aborts what it has.
+    server.complete(name, "a")
     with ThreadPoolExecutor(1) as pool:
         with server.paused():
             running = pool.submit(cli, "run-batch", "-i", data(rows), "-o", out)
-            wait_until(lambda: server.show(name)["use"]["active"] == 3)
-            server.post("/resume"), server.post("/pause?mode=abort&clear_cache=false")
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 3)
+            server.post("/pause?mode=abort&clear_cache=false")
         assert running.result().code == 0
     completion, response, message = (each["response"]["body"] for each in results(out))
     assert (completion["usage"]["completion_tokens"], response["usage"]["output_tokens"]) == (
         300,
         300,
     )
-    assert message["stop_reason"] and server.show(name)["use"]["requests"] > 3
+    assert message["stop_reason"] and server.show(name)["use"]["requests"] > 1 + len(rows)
 
 
 @pytest.mark.slow

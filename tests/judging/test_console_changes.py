@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -123,14 +124,21 @@ def test_a_press_on_add_never_replaces(page, client, name, llama_zoo, how):
     expect(page.get_by_label("Name", exact=True)).to_have_value("short")
     place = centre(button(page, "Add"))
     page.mouse.move(*place)
+    # No stall of this machine may count as time to read the warning.
+    page.clock.pause_at(time.time() + 60)
     page.get_by_label("Name", exact=True).fill(name)
     if how == "a slow click":
-        page.mouse.click(*place, delay=1500)
+        page.mouse.down()
     elif how == "Enter":
         page.keyboard.press("Enter")
     else:
+        page.clock.run_for(200)
         wait_until(page.locator("#replaces").text_content)
         page.mouse.click(*place)
+    page.clock.resume()
+    if how == "a slow click":
+        expect(button(page, "Replace")).to_be_enabled()
+        page.mouse.up()
     expect(page.locator("#replaces")).to_contain_text(f"{name} exists")
     page.wait_for_timeout(1000)
     assert (len(client.get_adapter(name).versions), centre(button(page, "Replace"))) == (2, place)

@@ -15,6 +15,8 @@ from tests.support.server import wait_until
 
 PARTS = ("slot_ms", "load_ms", "queue_ms", "generate_ms")
 QUEUE_TIME = "vllm:request_queue_time_seconds_sum"
+# Far longer than a load or twenty tokens take on a busy machine.
+HELD_SECONDS = 4
 
 
 def line_of(server, reply):
@@ -35,19 +37,21 @@ def test_the_time_of_a_request_that_waits_for_a_slot_is_split(server, versions, 
     with ThreadPoolExecutor(2) as pool:
         with server.paused():
             replies = [pool.submit(ask, holder)]
-            wait_until(lambda: server.show(holder)["use"]["active"])
+            wait_until(lambda: server.metric("vllm:num_requests_waiting"))
             replies.append(pool.submit(ask, waiter))
             wait_until(lambda: server.show(waiter)["use"]["waiting"])
-            time.sleep(1)
+            # The engine answers this after it has queued the first.
+            server.post("/pause?mode=keep&clear_cache=false")
+            time.sleep(HELD_SECONDS)
         first, second = (line_of(server, reply.result()) for reply in replies)
     assert (second["adapter"], second["version"], second["outcome"]) == (waiter, "1", "cut_off")
     assert second["reply_id"] == replies[1].result().json()["id"]
     took = [{part: float(line[part]) for part in PARTS} for line in (first, second)]
     assert [max(each, key=each.get) for each in took] == ["queue_ms", "slot_ms"]
-    assert took[0]["queue_ms"] >= 1000 <= took[1]["slot_ms"]
+    assert took[0]["queue_ms"] >= 1000 * HELD_SECONDS <= took[1]["slot_ms"]
     assert min(took[1].values()) > 0 and sum(took[1].values()) <= float(second["total_ms"]) + 1
     # The engine's own queue has held the first, and never saw the wait of the second.
-    wait_until(lambda: server.metric(QUEUE_TIME) - before >= 2)
+    wait_until(lambda: server.metric(QUEUE_TIME) - before >= 2 * HELD_SECONDS)
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/classify"])

@@ -43,17 +43,20 @@ def test_running_requests_go_on_rightly_after_their_cache_was_cleared(server, ll
     folders, model = llama_zoo.prompts | llama_zoo.loras, "qv+prefix"
     for name in model.split("+"):
         load(server, name, folders[name]).raise_for_status()
-    before = server.metric("vllm:generation_tokens_total")
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(server.complete, model, PROMPT, max_tokens=390)
-        wait_until(lambda: server.metric("vllm:generation_tokens_total") > before)
-        server.post(stop)
-        assert not running.done()
-        server.post("/resume" if "pause" in stop else "/wake_up")
-    assert (
-        gap_to_peft(llama_zoo, model, PROMPT, running.result()["choices"][0])
-        <= TOLERANCES["float32"]
-    )
+
+    def is_stopped_midway():
+        before = server.metric(made := "vllm:generation_tokens_total")
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(server.complete, model, PROMPT, max_tokens=390)
+            wait_until(lambda: server.metric(made) > before)
+            server.post(stop)
+            was_running = not running.done()
+            server.post("/resume" if "pause" in stop else "/wake_up")
+        choice = running.result()["choices"][0]
+        assert gap_to_peft(llama_zoo, model, PROMPT, choice) <= TOLERANCES["float32"]
+        return was_running
+
+    wait_until(is_stopped_midway)
     for name in model.split("+"):
         unload(server, name).raise_for_status()
 

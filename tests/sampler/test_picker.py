@@ -32,13 +32,18 @@ def test_even_a_rapid_scraper_sees_the_names_and_the_queue_as_they_are(server, l
         set(),
     )
 
+    def waiting():
+        # Or the server would end the pause by itself.
+        server.post("/pause?mode=keep&clear_cache=false")
+        return scrape(server)["vllm:num_requests_waiting"][0].value
+
     with ThreadPoolExecutor(8) as pool, server.paused():
         for model in models[:6]:
             pool.submit(server.complete, model, PROMPT)
-        wait_until(lambda: scrape(server)["vllm:num_requests_waiting"][0].value == 6)
+        wait_until(lambda: waiting() == 6)
         for _ in range(2):
             pool.submit(server.complete, models[6], PROMPT)
-        wait_until(lambda: scrape(server)["vllm:num_requests_waiting"][0].value == 8)
+        wait_until(lambda: waiting() == 8)
         assert names(scrape(server), "waiting") == {models[6]}
     for model in (*models, "soft"):
         unload(server, model).raise_for_status()

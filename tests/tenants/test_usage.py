@@ -1,8 +1,9 @@
 """Usage must equal what the replies say, and what the engine made for those who left."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx
 import pytest
 
 from tests.support.classifiers import Classifiers
@@ -73,8 +74,10 @@ def test_a_request_that_is_given_up_counts_what_was_made(server, new_tenant, lla
         with tenant.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
             next(reply.iter_lines())
     else:
-        with pytest.raises(httpx.ReadTimeout):
-            tenant.http.post("/v1/completions", json=body, timeout=1)
+        with closing(HTTPConnection("127.0.0.1", tenant.http.base_url.port)) as line:
+            headers = {"Authorization": f"Bearer {tenant.key}", "Content-Type": "application/json"}
+            line.request("POST", "/v1/completions", json.dumps(body), headers)
+            wait_until(lambda: server.metric("vllm:generation_tokens_total") > before)
     wait_until(lambda: totals(tenant) and server.metric("vllm:num_requests_running") == 0)
     requests, prompt_tokens, made = totals(tenant)[model]
     assert (requests, prompt_tokens) == (1, 3) and 0 < made < 500 * 64

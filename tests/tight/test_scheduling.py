@@ -43,6 +43,7 @@ def test_a_mean_starts_again_after_a_preemption(server, llama_zoo):
     before = server.metric(counter := "vllm:num_preemptions_total")
     with as_embedders(server, llama_zoo, {"wide": "mean"}) as modes, ThreadPoolExecutor() as pool:
         gap = pool.submit(vector_gap, server, llama_zoo, modes, [300] * 40)
+        wait_until(lambda: server.metric("vllm:num_requests_running") or gap.done())
         for _ in range(30):
             server.http.post("/reset_prefix_cache?reset_running_requests=true").raise_for_status()
             time.sleep(0.02)

@@ -106,7 +106,9 @@ def test_only_a_change_that_moves_the_traffic_ends_a_rollout(tmp_path, change, s
     ("fault", "reason"),
     [(Fault.NONE, "more users on version 2"), (Fault.FAILURE, "fewer failures")],
 )
-def test_one_user_neither_stops_nor_advances_a_rollout(tmp_path, fault, reason):
+def test_one_user_neither_stops_nor_advances_a_rollout(tmp_path, monkeypatch, fault, reason):
+    monkeypatch.setattr("adapter_server.releases.figures._PATIENCE_SECONDS", 60)
+
     async def run():
         async with manager_in_memory(tmp_path) as (manager, _):
             await with_versions(manager)

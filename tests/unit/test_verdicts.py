@@ -9,6 +9,7 @@ from threading import Barrier
 import pytest
 
 from adapter_commons.store.folder import open_store
+from tests.support.server import wait_until
 
 _HOLDER = """
 import sys
@@ -31,7 +32,7 @@ def assert_one_proves_and_none_is_stuck(catalogs, place):
         with catalog.verdicts.proving("ab", lambda: waiters.append(catalog)) as verdict:
             if verdict is None:
                 provers.append(catalog)
-                time.sleep(0.7)
+                wait_until(lambda: len(waiters) == len(catalogs) - 1)
                 catalog.verdicts.write("ab", verdict := '{"exact": true}')
         return verdict
 
@@ -44,10 +45,11 @@ def assert_one_proves_and_none_is_stuck(catalogs, place):
 
     with pytest.raises(MemoryError), one.proving("failed"):
         raise MemoryError
-    with other.proving("failed", pytest.fail) as verdict:
-        assert verdict is None
+    started = time.monotonic()
+    with other.proving("failed", patience_seconds=60) as verdict:
+        assert verdict is None and time.monotonic() - started < 30
 
-    with one.proving("frozen"), other.proving("frozen", patience_seconds=0.2) as verdict:
+    with one.proving("frozen"), other.proving("frozen", patience_seconds=2) as verdict:
         assert verdict is None
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -18,14 +18,17 @@ def listed(admin, name):
 def test_both_secrets_work_during_the_overlap_and_count_as_one(server, admin, new_tenant):
     old = new_tenant("turning")
     assert listed(admin, "turning").last_used_at is None
-    rotation = admin.rotate_key("turning", 3)
+    started, rotation = int(time.time()), admin.rotate_key("turning", 3600)
     new = Tenant(rotation.key, server.url)
     assert old.ask("base").is_success and new.ask("base").is_success
     key = listed(admin, "turning")
     assert key.old_secret_expires_at == rotation.old_secret_expires_at
-    assert time.time() - 10 < key.old_secret_used_at <= key.last_used_at <= time.time()
+    assert started <= key.old_secret_used_at <= key.last_used_at <= time.time()
     assert [(row.key, row.requests) for row in new.client.list_usage()] == [("turning", 2)]
 
+    # A shorter overlap holds for all the earlier secrets.
+    rotation = admin.rotate_key("turning", 1)
+    new = Tenant(rotation.key, server.url)
     wait_until(lambda: time.time() > rotation.old_secret_expires_at)
     assert (old.ask("base").status_code, new.ask("base").status_code) == (401, 200)
     assert "rotation" in old.ask("base").text
