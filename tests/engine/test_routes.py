@@ -61,7 +61,7 @@ def review_tokens(tokenizer):
 
 def test_start_up_is_short_and_ends_with_the_adapters_and_the_url(server):
     start_up = server.log.partition("Serving at")[0]
-    assert len(start_up.splitlines()) < 40
+    assert server.screen.partition("Serving at")[0].count("\n") <= 32
     assert server.url.startswith("http://127.0.0.1:")
     rows = [line.split()[:5] for line in start_up.splitlines()]
     assert ["mood", "soft", "prompt", "16", "tokens"] in rows

@@ -104,6 +104,11 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def screen(self):
+        """The log as a terminal shows it, where a progress bar is redrawn in its own line."""
+        return re.sub(r"(?m)^.*\r", "", self._log.read_bytes().decode())
+
     def __enter__(self):
         deadline = time.monotonic() + _START_TIMEOUT
         while not (ready := self._ready_url()):
