@@ -88,6 +88,9 @@ class UseInfo(BaseModel):
     active: int
     waiting: int = Field(default=0, description="Those of `active` that wait for their turn.")
     last_used_at: int | None
+    accepted_draft_share: float | None = Field(
+        default=None, description="Of the tokens that speculative decoding has proposed for it."
+    )
 
 
 class AdapterInfo(BaseModel):
@@ -107,7 +110,8 @@ class AdapterInfo(BaseModel):
     has_tokenizer: bool = Field(default=False, description="Or generation settings of its own.")
     vocabulary: int | None = Field(default=None, description="Its token ids, if it was resized.")
     is_scaled: bool = Field(default=False, description="DoRA, IA3, or saved biases or norms.")
-    is_text_only: bool = Field(default=False, description="Its vision tower is left out.")
+    has_tower: bool = Field(default=False, description="It changes how images are encoded.")
+    is_text_only: bool = Field(default=False, description="A tower that it trained is left out.")
     invocation_tokens: list[int] | None = Field(default=None, description="Of an activated LoRA.")
     label_names: list[str] | None = Field(default=None, description="Of a classifier.")
     problem_type: ProblemType | None = None

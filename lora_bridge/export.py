@@ -18,6 +18,7 @@ from lora_bridge.factors import (
     last_name,
     unit_scale_config,
 )
+from lora_bridge.lora.towers import whole_in
 from lora_bridge.lora.vectors import ModuleVectors, Role, vectors_in
 from lora_bridge.table.table import Rows, Table
 
@@ -25,6 +26,11 @@ _START, _INVOCATION = "base_model.model.", "alora_invocation_tokens"
 
 
 def export_lora(stored: PeftFiles, into: PeftFiles, base: Checkpoint) -> None:
+    _put_layers(stored, into, base)
+    _put_whole(whole_in(stored.tensors), into, base)
+
+
+def _put_layers(stored: PeftFiles, into: PeftFiles, base: Checkpoint) -> None:
     factors, vectors = canonical_factors(stored.tensors), vectors_in(stored.tensors)
     _put_norms(vectors, into, base)
     roles = {role for _, role in vectors}
@@ -84,6 +90,26 @@ def _put_norms(vectors: ModuleVectors, into: PeftFiles, base: Checkpoint) -> Non
         if f"{module}.bias" in base.parameters:
             own["bias"] = base.weight(module, "bias") + vectors.pop((module, Role.SHIFT), 0)
         into.save_whole(module, own)
+
+
+def _put_whole(whole: dict[str, torch.Tensor], into: PeftFiles, base: Checkpoint) -> None:
+    """PEFT saves a module with all that lies within it. Only a bias is trained alone."""
+    owners = {name.rpartition(".")[0] for name in whole if not name.endswith(".bias")}
+    for owner in sorted(owners):
+        if not any(owner.startswith(f"{other}.") for other in owners):
+            own = {
+                name.removeprefix(f"{owner}."): whole.pop(name)
+                if name in whole
+                else base.weight(*name.rsplit(".", 1))
+                for name in base.parameters
+                if name.startswith(f"{owner}.")
+            }
+            into.save_whole(owner, own)
+    for name, bias in whole.items():
+        module = name.removesuffix(".bias")
+        inner = ".base_layer" if module in into.config["target_modules"] else ""
+        into.tensors[f"{_START}{module}{inner}.bias"] = bias
+        into.config |= {"bias": "all"} if into.config["peft_type"] == "LORA" else {}
 
 
 def _put_ia3(factors: Mapping[str, Factors], vectors: ModuleVectors, into: PeftFiles) -> None:

@@ -10,11 +10,13 @@ from adapter_commons.errors import AdapterError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from adapter_commons.identity.checkpoint import USUAL_NAMES, LinearShape
+from adapter_commons.identity.checkpoint import USUAL_NAMES, LinearShape, bare
 from adapter_commons.sources.peft_layout import check_size
 from lora_bridge.fit import check_largest_rank
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+# The modules that turn an image into embeddings: a tower, and its connector.
+_VISION = ("visual", "vision_tower", "multi_modal_projector", "embed_vision")
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:A\.weight|embedding_A)")
 
 
@@ -54,6 +56,16 @@ def last_name(module: str) -> str:
     return USUAL_NAMES.get(name, name)
 
 
+def plain_name(name: str) -> str:
+    """As `bare`, and without the module that Transformers 4 and vLLM have around a tower."""
+    return bare(name).replace(".vision_model.", ".")
+
+
+def is_vision(name: str) -> bool:
+    """Whether a module or a tensor belongs to a vision tower or its connector."""
+    return bare(name).partition(".")[0] in _VISION
+
+
 def factor_names(module: str) -> tuple[str, str]:
     """What PEFT calls A and B within `module`."""
     if last_name(module) == EMBEDDING:
@@ -71,10 +83,10 @@ def canonical_factors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Factors]
 
 
 def is_linear_only(tensors: Mapping[str, torch.Tensor]) -> bool:
-    """Whether a stored LoRA has nothing but factors of the inner linear layers."""
+    """Whether a stored LoRA has nothing but factors of the language model's inner linear layers."""
     found = canonical_factors(tensors).items()
     plain = [m for m, each in found if last_name(m) not in (EMBEDDING, HEAD) and each.a.ndim == 2]
-    return len(tensors) == 2 * len(plain)
+    return len(tensors) == 2 * len(plain) and not any(map(is_vision, plain))
 
 
 def summed(terms: Iterable[Term], max_bytes: int) -> dict[str, Factors]:
@@ -108,7 +120,13 @@ def as_lora(factors: Mapping[str, Factors], peft_type: str, base: BaseModel) -> 
     config = unit_scale_config(ranks)
     on_experts = max((each.rank for each in factors.values() if each.shape.experts), default=0)
     return CanonicalAdapter(
-        Kind.LORA, peft_type, config, tensors, rank=max(ranks.values()), expert_rank=on_experts
+        Kind.LORA,
+        peft_type,
+        config,
+        tensors,
+        rank=max(ranks.values()),
+        expert_rank=on_experts,
+        has_tower=any(map(is_vision, factors)),
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from adapter_commons.errors import AdapterError, MisfitError, quote, quote_some
 from adapter_commons.identity.checkpoint import Checkpoint, LinearShape, bare
 from lora_bridge.config import MERGE_REMEDY
+from lora_bridge.factors import plain_name
 
 _PEFT_PREFIX = "base_model.model."
 _KEY = re.compile(
@@ -39,7 +40,7 @@ class SavedTensors:
                 del self._tensors[key]
         self._by_bare_name: dict[str, list[str]] = defaultdict(list)
         for module in dict.fromkeys(name.rpartition(".")[0] for name in base.parameters):
-            self._by_bare_name[bare(module)].append(module)
+            self._by_bare_name[plain_name(module)].append(module)
         on_head = [m for m in self._keys if bare(m) == "score" and self.holds(m, "lora_")]
         if on_head and "score" not in self._by_bare_name:
             raise AdapterError(
@@ -81,7 +82,7 @@ class SavedTensors:
 
     def target(self, module: str) -> str:
         """The base model's name for `module`, which may have been saved inside other wrappers."""
-        candidates = self._by_bare_name.get(bare(module), [])
+        candidates = self._by_bare_name.get(plain_name(module), [])
         return candidates[0] if module not in candidates and len(candidates) == 1 else module
 
     def shape(self, module: str) -> LinearShape:

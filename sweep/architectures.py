@@ -15,7 +15,9 @@ _WINDOWED = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_
 _LINEAR = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 _CONVOLVED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-_GEMMA_4 = _WINDOWED | {"hidden_size_per_layer_input": 0}
+# As in Gemma 3n and the small Gemma 4 models, whose defaults have embeddings for each layer.
+_SHARING = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SHARING |= {"num_kv_shared_layers": 2}
 # Where Transformers' defaults make no model, or lack a key or a layer of the published ones.
 _AS_PUBLISHED: dict[str, Settings] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
@@ -38,7 +40,8 @@ _AS_PUBLISHED: dict[str, Settings] = {
     | {"topk_group": 1, "first_k_dense_replace": 1},
     "falcon_h1": {"mamba_n_heads": 16, "mamba_d_head": 64},
     "gemma3_text": _WINDOWED,
-    "gemma4_text": _GEMMA_4,
+    "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4_text": _SHARING,
     "gemma4_unified_text": _WINDOWED,
     "granitemoehybrid": _LINEAR | {"mamba_n_heads": 16},
     "hrm_text": {"num_hidden_layers": 2, "H_cycles": 2, "L_cycles": 1},

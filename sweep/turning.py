@@ -86,6 +86,7 @@ def _other(key: str, value: Any) -> Any:
         "q_lora_rank": None,
         "query_pre_attn_scalar": 144,
         "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
         "shared_intermediate_size": 0 if value else 128,
         "decoder_sparse_step": 2,
         "topk_group": 1,

@@ -12,7 +12,7 @@ from adapter_commons.identity.classes import Classes
 from adapter_commons.identity.encoding import Framing, Pooling
 
 # These fields have no column of their own. They are in `traits`, as are `basis` and `_RECORDS`.
-_TRAITS = ("vocabulary", "has_head", "is_scaled", "expert_rank", "is_text_only")
+_TRAITS = ("vocabulary", "has_head", "is_scaled", "expert_rank", "has_tower", "is_text_only")
 _RECORDS: dict[str, Any] = {"classes": Classes, "pooling": Pooling, "framing": Framing}
 _RECORDS["invocation"] = tuple[int, ...]
 # A catalog may have a million versions, and most of them can share one `Basis` object.

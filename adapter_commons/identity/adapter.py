@@ -76,7 +76,9 @@ class Adapter:
     is_scaled: bool = False
     # Its highest rank on a layer of experts.
     expert_rank: int = 0
-    # Whether it has trained a vision tower, which is left out, so that it must not see images.
+    # Whether it changes the vision tower or its connector, so that its images are its own.
+    has_tower: bool = False
+    # Whether it has trained a tower that is left out, so that it must not see images.
     is_text_only: bool = False
     # An activated LoRA acts from the last occurrence of these tokens in a prompt on.
     invocation: tuple[int, ...] = ()
@@ -219,6 +221,7 @@ class Selection:
             has_head=any(part.has_head for part in parts),
             is_scaled=any(part.is_scaled for part in parts),
             expert_rank=max(part.expert_rank for part in parts),
+            has_tower=any(part.has_tower for part in parts),
             is_text_only=any(part.is_text_only for part in parts),
             invocation=self.invocation,
             classes=self.classes,

@@ -17,7 +17,7 @@ _QUANTISED = re.compile(
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What the model keeps of each token, for keys and for values alike."""
+    """What the model keeps of each token, for keys and for values alike, in its widest layer."""
 
     layers: int
     heads: int
@@ -39,6 +39,12 @@ class BaseModel:
     quantization: str | None = None
     # With the remedy, if no flag can give this model a prefix.
     why_no_prefix: str | None = None
+    # Likewise, if this server cannot apply what an adapter has trained of the vision tower.
+    why_no_tower: str | None = None
+    # Whether each layer has an embedding of its own for every token id.
+    has_layer_embeddings: bool = False
+    # How many layers at the end use the keys and values of earlier ones. `cache_shape` lacks them.
+    shared_layers: int = 0
 
     def check_finite(self, name: str, tensor: torch.Tensor) -> None:
         """One NaN in a batch spreads to other requests, so test what the engine will hold."""

@@ -32,6 +32,7 @@ class CanonicalAdapter:
     has_head: bool = False
     is_scaled: bool = False
     expert_rank: int = 0
+    has_tower: bool = False
     is_text_only: bool = False
     invocation: tuple[int, ...] = ()
     classes: Classes | None = None

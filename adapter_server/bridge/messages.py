@@ -16,6 +16,8 @@ ROOM_KEY = "adapter_server_room"
 CPU_KERNELS_KEY = "adapter_server_cpu_kernels"
 # And, only for an embedder that was saved without its head, what its weights' names lack in front.
 NAME_PREFIX_KEY = "adapter_server_name_prefix"
+# And, with speculation, whether replies tell of their drafts. The engine always counts those.
+SHOWS_DRAFTS_KEY = "adapter_server_shows_drafts"
 # In GPT-2's config: the place of `scale_attn_by_inverse_layer_idx`, which vLLM refuses.
 SCALES_BY_LAYER = "adapter_server_scales_by_layer"
 # In `SamplingParams.extra_args`: a request's stamps. Clients may use no key with this beginning.
@@ -39,6 +41,7 @@ class EngineRoom(NamedTuple):
     extra_tokens: int
     takes_scales: bool
     adapts_experts: bool
+    adapts_towers: bool = False
 
 
 def engine_room(config: Any) -> EngineRoom:

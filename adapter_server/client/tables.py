@@ -47,6 +47,8 @@ def show_adapter(adapter: AdapterInfo) -> None:
             f"{_summary(adapter)}\nresidency: {adapter.residency}{kept}; requests: "
             f"{use.requests}, {use.active} active; etag: {adapter.etag}"
         )
+        if use.accepted_draft_share is not None:
+            console.print(f"accepted drafts: {use.accepted_draft_share:.0%}")
         table = new_table("version", "kind", "size", "digest", "origin", "added")
         for version in adapter.versions:
             state = " (current)" if version.version == adapter.version else ""

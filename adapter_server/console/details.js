@@ -62,6 +62,7 @@ function facts(adapter) {
     adapter.label_names && `labels: ${adapter.label_names.join(", ")}`,
     ...vectorFacts(adapter),
     adapter.invocation_tokens && `activated by the tokens ${adapter.invocation_tokens.join(", ")}`,
+    adapter.has_tower && "a trained vision tower",
     adapter.is_text_only && "for text alone",
     adapter.shared && "shared with every tenant",
     adapter.keep_loaded && "kept loaded",

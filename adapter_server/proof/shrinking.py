@@ -75,7 +75,10 @@ def shrink(settings: Settings, config_class: Any, bounds: Bounds) -> tuple[Setti
     text = config.get_text_config()
     for name in config.sub_configs:
         if (tower := getattr(config, name, None)) and tower is not text and text is not config:
-            depths = {key: 1 for key in _TOWER_DEPTHS if key in tower.to_dict()}
+            depths: Settings = {key: 1 for key in _TOWER_DEPTHS if key in tower.to_dict()}
+            # timm builds Gemma 3n's tower, and takes no depth for it.
+            if tower.model_type == "gemma3n_vision":
+                depths = {"model_args": {"channel_multiplier": 0.05}}
             small[name] = settings.get(name, {}) | depths
     if text is config:
         small, context = _shrink_text(small, text, bounds)

@@ -139,6 +139,7 @@ class Maker:
             def inputs(ids: torch.Tensor) -> dict[str, Any]:
                 cache = DynamicCache()
                 for layer, pair in enumerate(rows.permute(1, 2, 3, 0, 4).to(model.dtype)):
+                    pair = pair[..., : _head_size(model, layer)]
                     cache.update(pair[:1], pair[1:], layer)
                 mask = torch.ones(1, len(rows) + ids.shape[1], dtype=torch.long)
                 return {"input_ids": ids, "attention_mask": mask, "past_key_values": cache}
@@ -177,3 +178,9 @@ class Maker:
         (folder / CONFIG_FILE).write_text(json.dumps({"task_type": "CAUSAL_LM", **config}))
         save_file({key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE)
         return folder
+
+
+def _head_size(model: Any, layer: int) -> int | None:
+    """Gemma 4's heads are smaller in some layers than in others."""
+    text = model.config.get_text_config()
+    return text.per_layer_config[layer].head_dim if text.model_type.startswith("gemma4") else None

@@ -112,6 +112,7 @@ class Descriptions:
             return AdapterInfo(name=name, use=use, error=error)
         entry = self.reconversions.served(entry)
         adapter, release = entry.shown.adapter, entry.release
+        takes_no_tower = bool(self.checker.base.why_no_tower)
         return AdapterInfo(
             name=name,
             version=entry.current.number if entry.current else None,
@@ -125,7 +126,8 @@ class Descriptions:
             has_tokenizer=adapter.has_tokenizer,
             vocabulary=adapter.vocabulary or None,
             is_scaled=adapter.is_scaled,
-            is_text_only=adapter.is_text_only,
+            has_tower=adapter.has_tower,
+            is_text_only=adapter.is_text_only or (adapter.has_tower and takes_no_tower),
             invocation_tokens=list(adapter.invocation) or None,
             label_names=list(adapter.classes.label_names) if adapter.classes else None,
             problem_type=adapter.classes.problem_type if adapter.classes else None,

@@ -39,6 +39,7 @@ def fingerprint_of(
         text += "".join(f" {key}" for key in RULE_KEYS if key in settings)
     if layout.FACTS_FILE in files and adapter.is_text_only:
         text += " text only"
+    text += " tower" if adapter.has_tower else ""
     return text + (hashlib.sha256(classes.encode()).hexdigest() if classes else "")
 
 

@@ -10,6 +10,17 @@ from adapter_commons.identity.callers import Caller
 
 
 @dataclass(frozen=True, slots=True)
+class Drafts:
+    """Tokens of speculative decoding."""
+
+    proposed: int = 0
+    accepted: int = 0
+
+    def __add__(self, other: "Drafts") -> "Drafts":
+        return Drafts(self.proposed + other.proposed, self.accepted + other.accepted)
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """What the engine has done for one prompt."""
 
@@ -26,6 +37,7 @@ class Run:
     has_ended: bool = True
     # How much of `first_token_s` it has waited for its adapters.
     waited_s: float = 0
+    drafts: Drafts = field(default_factory=Drafts)
 
 
 class Fault(IntEnum):
@@ -88,6 +100,10 @@ class FinishedRequest:
     @property
     def completion_tokens(self) -> int:
         return sum(run.completion_tokens for run in self.runs)
+
+    @property
+    def drafts(self) -> Drafts:
+        return sum((run.drafts for run in self.runs), Drafts())
 
     @property
     def first_token_seconds(self) -> list[float]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from adapter_commons.catalog.records import Entry
-from adapter_server.serving.records import Fault, FinishedRequest
+from adapter_server.serving.records import Drafts, Fault, FinishedRequest
 from adapter_server.serving.version_stats import VersionStats
 
 MAX_LABELS = 200
@@ -27,6 +27,11 @@ class Use:
     last_used_at: int | None = None
     # How many requests have overflowed, by the digest of the version.
     overflows: dict[str, int] = field(default_factory=dict)
+    drafts: Drafts = field(default_factory=Drafts)
+
+    @property
+    def accepted_draft_share(self) -> float | None:
+        return self.drafts.accepted / self.drafts.proposed if self.drafts.proposed else None
 
 
 class Stats:
@@ -42,6 +47,8 @@ class Stats:
         self._errors = counter("errors", "Requests that ended in an error.")
         self._prompt_tokens = counter("prompt_tokens", "Real prompt tokens.")
         self._new_tokens = counter("generation_tokens", "Generated tokens.")
+        self._drafts = counter("draft_tokens", "Tokens that speculative decoding has proposed.")
+        self._accepted = counter("accepted_draft_tokens", "Proposed tokens that were kept.")
         self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
         self._load = histogram("load", "From the store into the workers' memory.")
         # These have no label, so that they start at 0 and an alert sees their first rise.
@@ -99,6 +106,10 @@ class Stats:
             self._new_tokens.labels(label).inc(request.completion_tokens)
             for seconds in request.first_token_seconds:
                 self._first_token.labels(label).observe(seconds)
+            if (drafts := request.drafts).proposed:
+                self.of(version.name).drafts += drafts
+                self._drafts.labels(label).inc(drafts.proposed)
+                self._accepted.labels(label).inc(drafts.accepted)
             if request.overflow and request.overflow.blames_adapters:
                 overflows, digest = self.of(version.name).overflows, version.adapter.digest
                 overflows[digest] = overflows.get(digest, 0) + 1
@@ -121,7 +132,7 @@ class Stats:
         if name in self.labelled:
             self.labelled.remove(name)
             counters = (self._requests, self._errors, self._prompt_tokens, self._new_tokens)
-            for metric in (*counters, self._first_token, self._load):
+            for metric in (*counters, self._drafts, self._accepted, self._first_token, self._load):
                 metric.remove(name)
 
     def _label(self, name: str) -> str:

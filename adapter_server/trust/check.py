@@ -17,6 +17,8 @@ from adapter_server.bridge.frontend.startup.model import load_model_config
 from adapter_server.bridge.frontend.startup.obstacles import takes_lora
 from adapter_server.kinds import KINDS, check_fit, extra_tokens_for, read_adapter, wanted_shapes
 from adapter_server.terminal import say
+from lora_bridge.factors import is_vision
+from lora_bridge.lora.towers import as_matrix
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Verdict:
     has_tokenizer: bool = False
     vocabulary: int | None = None
     is_scaled: bool = False
+    has_tower: bool = False
     is_text_only: bool = False
     invocation_tokens: list[int] | None = None
     label_names: list[str] | None = None
@@ -65,7 +68,8 @@ def _judge(verdict: Verdict, folder: Path, options: Options, serve_flags: list[s
     verdict.kind, verdict.peft_type = kind_of(p.kind for p in adapter.stored), adapter.peft_type
     verdict.has_tokenizer = any(part.kind is Kind.TOKENIZER for part in adapter.stored)
     verdict.vocabulary = max(part.vocabulary for part in adapter.stored) or None
-    verdict.is_scaled, verdict.is_text_only = adapter.is_scaled, adapter.is_text_only
+    verdict.is_scaled, verdict.has_tower = adapter.is_scaled, adapter.has_tower
+    verdict.is_text_only = adapter.is_text_only or (adapter.has_tower and bool(base.why_no_tower))
     verdict.invocation_tokens = list(adapter.invocation) or None
     verdict.label_names = next(
         (list(p.classes.label_names) for p in adapter.stored if p.classes), None
@@ -99,6 +103,10 @@ def _offered(args: Namespace, base: BaseModel) -> dict[str, LinearShape]:
     """What the engine would adapt, as far as that is known without one."""
     modules = base.checkpoint.modules | base.checkpoint.experts
     offered = {name: shape for name, shape in modules.items() if takes_lora(args, name)}
+    offered |= {name: shape for name, shape in modules.items() if is_vision(name)}
+    offered |= {
+        n: as_matrix(shape) for n, shape in base.checkpoint.parameters.items() if is_vision(n)
+    }
     if base.model_type == "mixtral":  # Its router, as Transformers 4 named it.
         offered |= {n.replace(".mlp.", ".block_sparse_moe."): s for n, s in offered.items()}
     return offered | {bare(name): shape for name, shape in offered.items() if "." not in bare(name)}
@@ -110,6 +118,7 @@ def _show(verdict: Verdict) -> None:
         size = describe_size(verdict.rank, verdict.virtual_tokens)
         template = ", with its own chat template" if verdict.has_chat_template else ""
         template += ", with its own tokenizer" if verdict.has_tokenizer else ""
+        template += ", with a trained vision tower" if verdict.has_tower else ""
         if verdict.label_names and not verdict.is_reranker:
             template += f", with the labels {quote(verdict.label_names)}"
         if verdict.invocation_tokens:

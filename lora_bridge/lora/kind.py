@@ -13,10 +13,11 @@ from adapter_commons.identity.peft_files import PeftFiles
 from adapter_commons.kind import AdapterKind, Machine, Sized
 from adapter_commons.worker.holder import Site
 from lora_bridge.export import export_lora
-from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, is_vision, last_name
 from lora_bridge.fit import slot_rank_for
 from lora_bridge.lora.probes import PROBES
 from lora_bridge.lora.reader import PEFT_TYPES, read_lora
+from lora_bridge.lora.towers import as_matrix, whole_in
 from lora_bridge.lora.vocabulary import VocabularyLoras
 
 _DEFAULT_RANK = 64
@@ -46,7 +47,8 @@ def _host_bytes(base: BaseModel, machine: Machine, rank: int, expert_rank: int) 
     factors = [
         rank * width
         for name, shape in checkpoint.modules.items()
-        if last_name(name) not in (EMBEDDING, HEAD) and not checkpoint.is_in_tower(name)
+        if last_name(name) not in (EMBEDDING, HEAD)
+        and (not checkpoint.is_in_tower(name) or (is_vision(name) and not base.why_no_tower))
         for width in (shape.inputs, shape.outputs)
     ] or [rank * base.embedding_width] * base.cache_shape.layers * _SIZE_FACTOR
     for shape in checkpoint.experts.values() if expert_rank else ():
@@ -108,7 +110,9 @@ class Loras(AdapterKind):
         }
 
     def shapes(self, adapter: CanonicalAdapter, base: BaseModel) -> dict[str, LinearShape]:
-        return {name: factors.shape for name, factors in canonical_factors(adapter.tensors).items()}
+        shapes = {name: each.shape for name, each in canonical_factors(adapter.tensors).items()}
+        shapes |= {name: as_matrix(each.shape) for name, each in whole_in(adapter.tensors).items()}
+        return {n: shape for n, shape in shapes.items() if not (base.why_no_tower and is_vision(n))}
 
     def export(self, stored: PeftFiles, into: PeftFiles, base: BaseModel) -> None:
         export_lora(stored, into, base.checkpoint)

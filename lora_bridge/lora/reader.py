@@ -27,7 +27,8 @@ from lora_bridge.fit import check_shapes
 from lora_bridge.lora.activation import activated, check_activated_config
 from lora_bridge.lora.converters import CONVERTERS, tokens
 from lora_bridge.lora.scales import check_saved_modules, check_targeted, take_vectors
-from lora_bridge.lora.towers import for_text_only, take_tower
+from lora_bridge.lora.shared_layers import check_vocabulary, drop_unused_layers
+from lora_bridge.lora.towers import Tower, for_text_only, keyed_whole, take_tower
 from lora_bridge.lora.vectors import keyed
 from lora_bridge.saved import SavedTensors
 from lora_bridge.table.ends import TOKEN_ROWS, Ends
@@ -50,7 +51,8 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
     check_activated_config(config, method, reasons)
     with reasons.gathering():
         tensors = folder.tensors()
-        has_tower = take_tower(tensors, base.checkpoint) or config.adapter_server_text_only
+        tower = take_tower(tensors, config, base.checkpoint)
+        warnings += tuple(drop_unused_layers(tensors, base))
         saved = SavedTensors(tensors, base.checkpoint)
         check_saved_modules(saved, config, base)
     reasons.raise_any()
@@ -64,26 +66,27 @@ def read_lora(folder: PeftFolder, base: BaseModel, options: Options) -> Canonica
         raise AdapterError("its trainable tokens were not saved; save it again with PEFT")
 
     ends = Ends(saved, config, base)
+    check_vocabulary(ends.size, base)
     if has_tokens and not has_vocabulary(folder.path) and ends.trains_unknown_tokens:
         saved.warnings.append(
             "it trained tokens that the server's tokenizer does not have; save its own tokenizer "
             "into its folder"
         )
     terms = ends.absorbing(_targeted(CONVERTERS[method][1](saved, config), config, saved))
-    lora = _lora(chain(terms, tokens(saved, config)), saved, config, base, ends, folder.max_bytes)
+    terms = chain(terms, tokens(saved, config))
+    lora = _lora(terms, saved, config, base, ends, tower, folder.max_bytes)
     saved.check_all_taken()
     table = table_of(ends, config.peft_type, base)
-    if has_tower and not lora:
-        raise AdapterError(
-            "it trains the vision tower, which cannot be applied here, and has no LoRA on the "
-            f"language model; {MERGE_REMEDY}"
-        )
-    lora = for_text_only(lora) if lora and has_tower else lora
+    if tower.left_out and not lora:
+        raise AdapterError(f"it has no LoRA on the language model, and {tower.left_out}")
+    lora = for_text_only(lora, tower.left_out) if lora and tower.left_out else lora
+    if lora and lora.has_tower and base.why_no_tower:
+        saved.warnings.append(f"it is served for text alone, since {base.why_no_tower}")
     if lora and config.alora_invocation_tokens:
         lora = activated(lora, table, config.alora_invocation_tokens)
     if not (first := lora or table):
         raise AdapterError("it adapts no module; save it again with all weights gathered")
-    if lora and not (table or lora.is_scaled or _changes_weights(lora)):
+    if lora and not (table or tower.whole or lora.is_scaled or _changes_weights(lora)):
         saved.warnings.append("it changes nothing, since its lora_alpha or all its B factors are 0")
     return first.with_parts(lora and table).with_warnings(*warnings, *saved.warnings)
 
@@ -94,17 +97,18 @@ def _lora(
     config: UpdateConfig,
     base: BaseModel,
     ends: Ends,
+    tower: Tower,
     max_bytes: int,
 ) -> CanonicalAdapter | None:
     factors = summed(_on_base(terms, saved, config, base), max_bytes)
     shapes = {module: each.shape for module, each in factors.items()}
     check_shapes(shapes, saved.base.modules | saved.base.experts)
     vectors = take_vectors(saved, config, base, factors, ends)
-    # Vectors ride on a LoRA's slot, and each linear layer that they reach gets factors too.
+    # Vectors and whole parameters ride on a LoRA, and each linear layer with a vector gets factors.
     linears = [module for module, _ in vectors if module in saved.base.modules]
     language = filterfalse(saved.base.is_in_tower, saved.base.modules)
     inner = (module for module in language if last_name(module) not in (EMBEDDING, HEAD))
-    for module in linears or (islice(inner, 1) if vectors and not factors else ()):
+    for module in linears or (islice(inner, 1) if (vectors or tower.whole) and not factors else ()):
         _check_order_of_rows(module, base)
         shape = saved.shape(module)
         factors.setdefault(
@@ -114,7 +118,14 @@ def _lora(
         return None
     lora = as_lora(factors, config.peft_type, base)
     vectors = {key: values.contiguous() for key, values in vectors.items()}
-    return replace(lora, tensors=lora.tensors | keyed(vectors), is_scaled=bool(vectors))
+    for name, values in tower.whole.items():
+        base.check_finite(name, values)
+    return replace(
+        lora,
+        tensors=lora.tensors | keyed(vectors) | keyed_whole(tower.whole),
+        is_scaled=bool(vectors),
+        has_tower=lora.has_tower or bool(tower.whole),
+    )
 
 
 def _changes_weights(lora: CanonicalAdapter) -> bool:

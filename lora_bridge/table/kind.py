@@ -34,7 +34,7 @@ def _rows_of(site: Site, tokens: list[int]) -> torch.Tensor:
 
 
 def _with_aliases(site: Site, tokens: list[int], aliases: list[int]) -> Tensors:
-    table = torch.zeros(max(aliases) + 1, site.width, dtype=site.dtype)
+    table = torch.zeros(max(*tokens, *aliases) + 1, site.width, dtype=site.dtype)
     table[tokens] = table[aliases] = _rows_of(site, tokens)
     return {} if site.embedding_scale is None else {"table": table}
 

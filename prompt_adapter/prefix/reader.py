@@ -1,6 +1,6 @@
 """Checks a saved prefix or cartridge against the base model."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from math import prod
 
 from pydantic import PositiveInt
@@ -32,7 +32,9 @@ def read_prefix(folder: PeftFolder, base: BaseModel, options: Options) -> Canoni
     rows = take_rows(folder.tensors(), config, base)
     heads = config.num_attention_heads
     shape = CacheShape(config.num_layers, heads, config.token_dim // heads)
-    if shape != base.cache_shape:
+    own = base.cache_shape.layers
+    # PEFT trains entries for the layers that share another's too, and never uses them.
+    if shape not in (base.cache_shape, replace(base.cache_shape, layers=own + base.shared_layers)):
         raise MisfitError(
             f"it was made for [layers, key-value heads, head size] of {list(astuple(shape))} but "
             f"the base model has {list(astuple(base.cache_shape))}; serve it on the model that it "
@@ -43,6 +45,7 @@ def read_prefix(folder: PeftFolder, base: BaseModel, options: Options) -> Canoni
             f"its config needs rows of {2 * prod(astuple(shape))} values but its tensor has shape "
             f"{list(rows.shape)}; use the config and the weights of one training run"
         )
+    rows = rows[:, : 2 * prod(astuple(base.cache_shape))].contiguous()
     base.check_finite(ROWS_KEY, rows)
     return CanonicalAdapter(
         kind=Kind.PREFIX,
@@ -51,7 +54,7 @@ def read_prefix(folder: PeftFolder, base: BaseModel, options: Options) -> Canoni
             "peft_type": "PREFIX_TUNING",
             "task_type": "CAUSAL_LM",
             "num_virtual_tokens": len(rows),
-            "num_layers": shape.layers,
+            "num_layers": own,
             "num_attention_heads": heads,
             "token_dim": heads * shape.head_size,
         },

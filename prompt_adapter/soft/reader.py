@@ -57,6 +57,11 @@ def check_takes_soft_prompts(base: BaseModel) -> None:
         raise AdapterError(
             "vLLM scales Falcon-H1's input embeddings where PEFT does not; use a LoRA on this model"
         )
+    if base.has_layer_embeddings and base.model_type.startswith("gemma4"):
+        raise AdapterError(
+            "this model has per-layer embeddings, for which Transformers needs a token at every "
+            "position, so PEFT cannot run a soft prompt on it; use a prefix or a LoRA"
+        )
 
 
 def _for_task(

@@ -26,6 +26,9 @@ def test_on_a_cpu(family, tmp_path):
     flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype]
     # Shorter than an image, which this model must see in one step.
     flags += ["--long-prefill-token-threshold", 3] if family.model_type == "gemma3" else []
+    # An image of this model has 70 tokens, and a video would need a far larger step.
+    if family.changes.get("use_bidirectional_attention"):
+        flags += ["--limit-mm-per-prompt", '{"video": 0}']
     with Server(flags, ONE_PROCESS) as server:
         zoo.assert_served(server, family.dtype)
 

@@ -62,7 +62,8 @@ def test_the_self_check_finds_a_fault_in_each_kind(tiny_llama, monkeypatch):
         for fault, words in found.items():
             llm._call(workers.engine.collective_rpc("break_only", args=(fault,)))
             with pytest.raises(StartupError, match=words):
-                llm._call(self_check(workers, limits, llm._running.client.vocabularies))
+                running = llm._running
+                llm._call(self_check(workers, running.base, limits, running.client.vocabularies))
             print(f"the fault {fault!r} was found")
 
 

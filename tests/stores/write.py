@@ -1,7 +1,7 @@
 """Writes a local and a shared fixture with the code of each given commit.
 
     python -m tests.stores.write e5627a5:004 5861ffc:008 7eb47cb:010 09294cb:011 \
-        1934815:012 2dde885:013 a34b0e5:014
+        1934815:012 2dde885:013 a34b0e5:014 727667d:015
 
 Beside them goes `catalog-REVISION.json`: the commit, and all that its own code read in both stores.
 """

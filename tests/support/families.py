@@ -16,6 +16,14 @@ _MIXTURE = (*_TEXT, EXPERTS)
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ONE_KEY_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
 _FALCON = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+_NO_FLOAT16 = ("gemma2", "gemma3", "gemma4")
+_TWO_KINDS = ["sliding_attention", "full_attention"]
+_LOOKS_AHEAD = {"layer_types": _TWO_KINDS, "sliding_window": 96, "hidden_size_per_layer_input": 0}
+_LOOKS_AHEAD |= {"use_bidirectional_attention": "vision"}
+# Embeddings for each layer, and two layers that use the keys and values of the first two.
+PER_LAYER = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+PER_LAYER |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+PER_LAYER |= {"layer_types": _TWO_KINDS * 2, "sliding_window": 48}
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,8 @@ class Family:
 
     @property
     def dtype_on_a_gpu(self):
-        """The kernels for LoRA take 16 bits there, and vLLM refuses float16 for Gemma 2 and 3."""
-        is_wide = self.dtype == "bfloat16" or self.model_type in ("gemma2", "gemma3")
+        """The kernels for LoRA take 16 bits there, and vLLM refuses float16 for newer Gemmas."""
+        is_wide = self.dtype == "bfloat16" or self.model_type.startswith(_NO_FLOAT16)
         return "bfloat16" if is_wide else "float16"
 
     @property
@@ -95,8 +103,26 @@ FAMILIES = (
     Family(
         "Gemma 3", "gemma3", (LORA, SCALED, SOFT, CLASSIFIER, IMAGES), on_rig="float32", in_ci=True
     ),
+    Family("Gemma 4", "gemma4", (LORA, SCALED, SOFT, PREFIX, IMAGES), _LOOKS_AHEAD),
+    Family(
+        "Gemma 4 E2B and E4B",
+        "gemma4",
+        (LORA, SCALED, PREFIX, IMAGES),
+        PER_LAYER,
+        on_rig="float32",
+        over_two_ranks=True,
+        in_ci=True,
+    ),
+    Family(
+        "Gemma 3n",
+        "gemma3n_text",
+        (LORA, SCALED, SOFT, PREFIX),
+        PER_LAYER | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "laurel_rank": 16},
+        on_rig="float32",
+        in_ci=True,
+    ),
     Family("Mistral 3", "mistral3", (LORA, SCALED, SOFT, IMAGES)),
-    Family("Qwen2.5-VL", "qwen2_5_vl", (LORA, SCALED, SOFT, IMAGES)),
+    Family("Qwen2.5-VL", "qwen2_5_vl", (LORA, SCALED, SOFT, IMAGES), over_two_ranks=True),
     Family("Qwen3-VL", "qwen3_vl", (LORA, SCALED, SOFT, IMAGES), on_rig="float16"),
 )
 

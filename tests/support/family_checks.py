@@ -18,14 +18,17 @@ from tests.support.pooled import assert_vectors
 from tests.support.vision import as_url, picture, save_vision_model
 from tests.support.zoo import Zoo
 
+_CONNECTORS = ("visual.merger", "multi_modal_projector", "embed_vision")
+_NOT_LINEAR = torch.nn.Conv2d | torch.nn.Conv3d | torch.nn.Embedding
+_ZERO_AT_FIRST = ("bias", "correct_output_scale")
 _ALL = {"r": 4, "lora_alpha": 4, "target_modules": "all-linear"}
 
 
 class FamilyZoo(Zoo):
     def __init__(self, family, folder):
-        self.kinds = family.kinds
+        self.kinds, self.blind = family.kinds, set()
         if families.IMAGES in self.kinds:
-            model = save_vision_model(family.model_type, folder / "model")
+            model = save_vision_model(family.model_type, folder / "model", **family.changes)
         else:
             model = save_tiny_model(family.model_type, folder / "model", **family.changes)
         _give_biases(model)
@@ -38,17 +41,21 @@ class FamilyZoo(Zoo):
         modules = [name for name, _ in self._base.named_modules() if not _is_tower(name)]
         fused = ("q_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "in_proj_z")
         usual = [name for name in fused if any(module.endswith(name) for module in modules)]
+        # In Gemma 4's tower, PEFT cannot adapt the modules of those names.
+        if self._base.config.model_type == "gemma4":
+            usual = [module for module in modules if module.endswith(fused)]
         self.add("all", peft.LoraConfig(**_ALL), before_saving=_reset_tower)
         self.add("usual", peft.LoraConfig(r=4, target_modules=usual), before_saving=_reset_tower)
         inner = [module for module in modules if module.endswith((*fused, "in_proj_qkv"))]
         self.add("dora", peft.LoraConfig(r=4, target_modules=inner, use_dora=True))
-        self.add_prompt("soft", 11)
+        if families.SOFT in self.kinds:
+            self.add_prompt("soft", 11)
         if families.PREFIX in self.kinds:
             self.add_prefix("prefix", 9)
         if families.EXPERTS in self.kinds:
             add_expert_loras(self)
         if families.IMAGES in self.kinds:
-            self.add("tower", peft.LoraConfig(**_ALL))
+            self._add_towers(inner)
             self.add("ends", peft.LoraConfig(r=4, target_modules=["embed_tokens", "lm_head"]))
             whole = {"target_modules": inner, "modules_to_save": ["embed_tokens"]}
             self.add("whole", peft.LoraConfig(r=4, **whole), noise=0.03)
@@ -56,11 +63,36 @@ class FamilyZoo(Zoo):
             self.classifiers.add("guard", peft.LoraConfig(r=4, target_modules=usual))
             self.classifiers.add("reward", peft.PromptTuningConfig(num_virtual_tokens=5), labels=1)
 
+    def _add_towers(self, inner):
+        """As Unsloth's vision recipe trains them, and in the other ways that PEFT has."""
+        modules = {n: m for n, m in self._base.named_modules() if _is_tower(n)}
+        linear = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear)]
+        others = [name for name, module in modules.items() if isinstance(module, _NOT_LINEAR)]
+        connectors = [name for name in modules if name.endswith(_CONNECTORS)]
+        self.add("tower", peft.LoraConfig(**_ALL))
+        self.add("tower-alone", peft.LoraConfig(r=2, target_modules=linear + others), noise=0.05)
+        self.add("tower-dora", peft.LoraConfig(r=4, target_modules=linear + inner, use_dora=True))
+        scaled = [name for name in linear if name.endswith((".fc2", ".down_proj"))]
+        ia3 = peft.IA3Config(target_modules=linear + inner, feedforward_modules=scaled)
+        self.add("tower-ia3", ia3, noise=0.3)
+        if any(modules[name].bias is not None for name in linear):
+            biases = {"target_modules": linear + inner, "bias": "lora_only"}
+            self.add("tower-biases", peft.LoraConfig(r=4, **biases))
+        whole = {"target_modules": inner, "modules_to_save": connectors}
+        self.add("connector", peft.LoraConfig(r=4, **whole), noise=0.05)
+        # It changes no text, which the comparisons of texts would take for a fault.
+        self.blind = {"tower-alone"}
+
+    @property
+    def _pair(self):
+        return f"usual+{next(iter(self.prompts))}"
+
     def assert_served(self, server, dtype, *, brief=False):
         """Every kind at once, beside the base model. A rig gets it `brief`."""
         for name, folder in self.classifiers.folders.items():
             server.add(name, folder)
-        models = [*self.loras, "base", *self.prompts, "usual+soft", "base"]
+        loras = [name for name in self.loras if name not in self.blind]
+        models = [*loras, "base", *self.prompts, self._pair, "base"]
         with ThreadPoolExecutor() as pool:
             gaps = {
                 n: pool.submit(self.classifiers.gap, server, n) for n in self.classifiers.folders
@@ -88,15 +120,19 @@ class FamilyZoo(Zoo):
             return [gap_to_peft(self, model, *p, reply["choices"][0]) for p, reply in pairs]
 
         own = max(gaps("base"))
-        medians = {model: median(gaps(model)) for model in ("all", "dora", "soft")}
+        medians = {model: median(gaps(model)) for model in ("all", "dora", *self.prompts)}
         print(f"the base model's gap: {own:.2g}; the adapters': {medians}")
         assert max(medians.values()) <= own
 
     def _assert_images(self, server, dtype, *, brief):
         # A refused request has been the first to show vLLM this image.
-        message = server.refusal("/v1/chat/completions", 400, **_chat("tower", 0, "Hm"))
-        assert "has trained the vision tower" in message
-        models = ["base", "all", "usual", "dora", "ends", "whole", "soft", "usual+soft"]
+        refused = _chat("tower", 0, "Hm") | {"allowed_token_ids": [10**6]}
+        server.refusal("/v1/chat/completions", 400, **refused)
+        soft = ["soft", "usual+soft", "tower+soft"] if "soft" in self.prompts else []
+        if soft and self._base.config.model_type == "gemma4":
+            said, soft = server.refusal("/v1/chat/completions", 400, **_chat("soft", 0, "Hm")), []
+            assert "does not put a soft prompt in front of images" in said
+        models = ["base", *self.loras, *soft, "base"]
         # The second round finds the images, and some of their tokens, in vLLM's caches.
         for question in ["What is it?"] if brief else ["What is it?", "And now?"]:
             cases = [(model, at % 2, question) for at, model in enumerate(models)]
@@ -106,6 +142,11 @@ class FamilyZoo(Zoo):
             gaps = [(self._image_gap(*c, r), c[0]) for c, r in zip(cases, replies, strict=True)]
             print(f"largest gap with images in {dtype}: {max(gaps)[0]:.2g}")
             assert max(gaps)[0] <= TOLERANCES[dtype], sorted(gaps, reverse=True)
+        # Parity proves nothing unless the tower's share changes the answer.
+        case, reply = next(
+            (c, r) for c, r in zip(cases, replies, strict=True) if c[0] in self.blind
+        )
+        assert dtype != "float32" or self._image_gap("base", *case[1:], reply) > 0.01
 
     def _image_gap(self, model, seed, question, reply):
         processor = transformers.AutoProcessor.from_pretrained(self.model)
@@ -154,7 +195,7 @@ def _give_biases(folder):
     """A new model's are all zero, which would hide one that is lost or doubled."""
     file, noise = f"{folder}/model.safetensors", torch.Generator().manual_seed(0)
     tensors = {
-        name: t + 0.1 * torch.randn(t.shape, generator=noise) * name.endswith("bias")
+        name: t + 0.1 * torch.randn(t.shape, generator=noise) * name.endswith(_ZERO_AT_FIRST)
         for name, t in load_file(file).items()
     }
     save_file(tensors, file, metadata={"format": "pt"})

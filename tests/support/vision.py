@@ -50,6 +50,27 @@ def _gemma3():
     return config, transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
 
 
+def _gemma4(**text):
+    marks = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    marks |= {"video_token": "<|video|>", "audio_token": "<|audio|>"}
+    marks |= {"boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    tower = {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 256}
+    config = transformers.Gemma4Config(
+        text_config=_TEXT | {"global_head_dim": 128} | text,
+        vision_config=_VIT | tower | {"patch_size": 16, "default_output_length": 70},
+        **_ids(*(f"{name}_id" for name in list(marks)[:-1]), "eoa_token_index"),
+    )
+    sizes = {"max_soft_tokens": 70}
+    return config, transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(**sizes),
+        byte_tokenizer(*marks.values(), extra_special_tokens=marks),
+        transformers.Gemma4VideoProcessor(**sizes),
+        _TEMPLATE.replace("IMAGE", marks["image_token"]),
+        image_seq_length=70,
+    )
+
+
 def _mistral3():
     config = transformers.Mistral3Config(
         text_config=_TEXT | {"model_type": "mistral", "sliding_window": None},
@@ -108,6 +129,7 @@ def _qwen3_5():
 
 WITH_IMAGES = {
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "mistral3": _mistral3,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
@@ -115,8 +137,8 @@ WITH_IMAGES = {
 }
 
 
-def save_vision_model(model_type, folder):
-    config, processor = WITH_IMAGES[model_type]()
+def save_vision_model(model_type, folder, **changes):
+    config, processor = WITH_IMAGES[model_type](**changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():

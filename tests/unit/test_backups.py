@@ -1,6 +1,5 @@
 """The backup's file, and restoring and checking a local store."""
 
-import json
 import random
 import shutil
 import socket
@@ -34,7 +33,7 @@ from tests.stores.contents import contents
 from tests.support.server import wait_until
 from tests.support.upkeep import flip
 from tests.unit.test_store import add, canonical
-from tests.unit.test_upgrades import STORES, copy_of, known_to
+from tests.unit.test_upgrades import STORES, copy_of, known_to, written_by
 
 
 @pytest.fixture
@@ -62,8 +61,7 @@ def without_counters(found):
 
 def assert_restores_whole(catalog):
     """From `backup-1.zip`, which is a backup of the store of revision 014."""
-    written = json.loads((STORES / "catalog-014.json").read_text())
-    del written["commit"]
+    written = written_by("014")
     found = contents(catalog)
     found = {key: known_to(written[key], found[key]) for key in written}
     assert without_counters(found) == without_counters(written)

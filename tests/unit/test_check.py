@@ -47,12 +47,14 @@ def test_it_exits_with_1_and_the_reason(check, types_zoo, tmp_path):
     zoo = Zoo(types_zoo.model, tmp_path)
     lokr = zoo.add("lokr", peft.LoKrConfig(target_modules=["q_proj"]))
     head = zoo.add("head", lora(modules_to_save=["lm_head"]))
-    draft = ["--speculative-config", json.dumps({"method": "draft_model", "model": zoo.model})]
+    grown = zoo.add("grown", lora(modules_to_save=["embed_tokens", "lm_head"]), size=324)
+    draft = {"method": "draft_model", "model": zoo.model, "draft_sample_method": "probabilistic"}
+    sampled = ["--speculative-config", json.dumps(draft), "--max-extra-tokens", "64"]
     wider = save_tiny_model("llama", tmp_path / "wider", hidden_size=256)
     plain = types_zoo.loras["rank-64"]
     for (code, output), words in [
         (check(lokr, "--json"), "'LOKR' is not served"),
-        (check(head, "--json", *draft), "cannot run beside a draft model"),
+        (check(grown, "--json", *sampled), "the draft model must know every token"),
         (check(head, "--json", "--lora-target-modules", "o_proj"), "adapts no module named"),
         (check(types_zoo.prompts["multitask"], "--json"), "a `task` from 0 to 2"),
         (check(plain, "--json", "--max-lora-rank", "16"), "--max-lora-rank 64"),

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 import yaml
@@ -140,35 +139,6 @@ def test_check_names_the_flag_for_experts(check, mixture):
     assert "restart with --enable-expert-adapters" in said("seven", "--no-enable-expert-adapters")
     assert "add `experts` to it" in said("down", "--lora-target-modules", "q_proj")
     assert "without it" in said("down", "--enable-expert-parallel")
-
-
-def test_only_a_trained_tower_makes_a_lora_one_for_text(check, gemma, tmp_path):
-    base = describe(gemma.model)
-    idle, trained = (read_adapter(gemma.loras[name], base) for name in ("all", "tower"))
-    assert (idle.is_text_only, trained.is_text_only) == (False, True)
-    assert merge([(idle, 1), (trained, 1)], base, 2**30).is_text_only
-    assert "served for text alone" in check(gemma.loras["tower"], model=gemma.model)[1]
-    projector = {
-        "target_modules": r".*language_model.*q_proj",
-        "modules_to_save": ["multi_modal_projector"],
-    }
-    assert read_adapter(gemma.add("projector", peft.LoraConfig(**projector)), base).is_text_only
-    for noise in (0, 0.01):
-        dora = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
-        ia3 = peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
-        for config in (dora, ia3):
-            folder = gemma.add(f"{config.peft_type}-{noise}", config, noise=noise)
-            edit_tensors(folder, {k: 0 * t for k, t in tensors_of(folder).items() if "lora_B" in k})
-            assert read_adapter(folder, base).is_text_only == bool(noise)
-    alone = gemma.add("alone", peft.LoraConfig(target_modules=["fc1"]))
-    assert "has no LoRA on the language model" in refusal(alone, gemma)
-    # As Transformers 4.51 named the modules.
-    older = shutil.copytree(gemma.loras["usual"], tmp_path / "older")
-    rename_keys(older, "model.model.language_model.", "model.language_model.model.")
-    rename_keys(older, "model.model.vision_tower.", "model.vision_tower.vision_model.")
-    assert digest_of(read_adapter(older, base)) == digest_of(
-        read_adapter(gemma.loras["usual"], base)
-    )
 
 
 def test_a_classifier_that_cannot_be_served_is_refused_by_name(check, mixture, copy_of):

@@ -125,7 +125,6 @@ def test_a_wrong_shared_store_is_refused_without_showing_its_password(settings, 
     ("flags", "words"),
     [
         (["--runner", "pooling"], "causal language model"),
-        (["--hf-overrides", '{"hidden_size_per_layer_input": 8}'], "per-layer token embeddings"),
     ],
 )
 def test_a_model_that_cannot_run_from_embeddings_is_refused(tiny_llama, flags, words):

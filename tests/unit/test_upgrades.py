@@ -14,6 +14,7 @@ from sqlalchemy import select
 
 from adapter_commons.admission.limits import Room
 from adapter_commons.catalog import schema
+from adapter_commons.catalog.migrations.versions import v016_towers
 from adapter_commons.catalog.records import Origin, Release
 from adapter_commons.catalog.upgrades import NewerCatalogError
 from adapter_commons.identity.adapter import Kind
@@ -22,6 +23,7 @@ from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.files import digest_of
 from adapter_commons.store.folder import open_store
 from adapter_server.kinds import read_adapter
+from lora_bridge.lora.towers import STORED_WITHOUT
 from tests.stores.contents import contents
 from tests.support.memory_workers import manager_in_memory
 from tests.support.models import describe
@@ -29,7 +31,7 @@ from tests.support.server import ROOT
 from tests.unit.test_store import add, canonical
 
 STORES = ROOT / "tests" / "stores"
-REVISIONS = ["004", "008", "010", "011", "012", "013", "014"]
+REVISIONS = ["004", "008", "010", "011", "012", "013", "014", "015"]
 
 
 def known_to(old, new):
@@ -45,12 +47,18 @@ def known_to(old, new):
     return new
 
 
+def written_by(revision):
+    """What that release read in its own stores, with the one text that a migration rewords."""
+    text = (STORES / f"catalog-{revision}.json").read_text()
+    written = json.loads(text.replace(v016_towers.FORMER_WARNING, STORED_WITHOUT))
+    del written["commit"]
+    return written
+
+
 def assert_opens_whole(folder, revision):
     """It has all that the commit that wrote it read there, and every file."""
     catalog = folder.catalog
-    written = json.loads((STORES / f"catalog-{revision}.json").read_text())
-    del written["commit"]
-    found = contents(catalog)
+    written, found = written_by(revision), contents(catalog)
     assert {key: known_to(written[key], found[key]) for key in written} == written
     assert not any(found[key] for key in found.keys() - written.keys())
 
@@ -138,6 +146,7 @@ def test_a_lora_that_was_stored_with_the_former_mark_stays_one_for_text(tmp_path
                 async with lease.running():
                     (lora,) = lease.selection.weights
             assert lora.is_text_only
+            assert "add it again from the folder that training saved" in lora.warnings[-1]
             await manager.exporter.export("text-only", exported, None, ADMIN)
             plain = manager.registry.version("flagged").adapter
             return manager.store.path(lora.digest), manager.store.path(plain.digest)

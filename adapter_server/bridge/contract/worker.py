@@ -17,6 +17,7 @@ _PENALTY = "A position that came as an embedding has the id 0, which a penalty w
 _LOGPROBS = "A whole batch gets either top logprobs or those of `logprob_token_ids`."
 _LOCKSTEP = "A rank that has failed must not leave the others waiting."
 _SCALE = "DoRA, IA3, and saved biases and norms scale and shift each token's row here."
+_ENCODE = "An adapter that has trained the vision tower gets a run of it for its own images."
 _MOE = "model_executor.layers.fused_moe"
 _NO_EXPERTS = "With any LoRA, experts get slow kernels and large slots, and a CPU has neither."
 _MAMBA = "model_executor.layers.mamba.mamba_mixer"
@@ -26,6 +27,10 @@ V2_EMBED = Patch(
     "(scheduled_encoder_inputs, input_batch, req_states)",
     _EDIT,
 )
+V2_ENCODE = Patch(
+    "v1.worker.gpu.model_states.interface:ModelState.execute_mm_encoder(scheduled_encoder_inputs)",
+    _ENCODE,
+)
 V2_SCORE = Patch(f"{_SCORER}.compute_prompt_logprobs(logits_fn, hidden_states, ...)", _SCORE)
 V2_SCORE_IDS = Patch(
     f"{_SCORER}.compute_prompt_token_id_logprobs(logits_fn, hidden_states, ...)", _SCORE
@@ -33,7 +38,8 @@ V2_SCORE_IDS = Patch(
 V2_SAMPLE = Patch(f"{_V2}.sample(hidden_states, input_batch, grammar_output)", _OVERFLOW)
 V2_ADD = Patch(f"{_V2}.add_requests(scheduler_output)", _PENALTY)
 
-V1_EMBED = Patch(f"{_V1}._preprocess", _EDIT, until=_LAST_V1)
+V1_EMBED = Patch(f"{_V1}._preprocess(scheduler_output, ...)", _EDIT, until=_LAST_V1)
+V1_ENCODE = Patch(f"{_V1}._execute_mm_encoder(scheduler_output)", _ENCODE, until=_LAST_V1)
 V1_SCORE = Patch(
     f"{_V1}._get_prompt_logprobs_dict(hidden_states, num_scheduled_tokens)",
     f"{_SCORE} And for a prefix's tokens, vLLM returns rows that it never wrote. It also "
@@ -82,6 +88,23 @@ PROJECT = Patch(
 EMBED = Patch(
     "model_executor.models.interfaces_base:VllmModel.embed_input_ids(input_ids)",
     "An added token has no row in the base model's table.",
+)
+LOOK_UP = Patch(
+    "model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.forward(input_)",
+    "An added token has no row in a draft model's table.",
+)
+SAME_VOCABULARY = Patch(
+    "config:SpeculativeConfig.verify_equal_vocab_size_if_draft_model()",
+    "The engine's vocabulary has room for added tokens, and a draft model's has none.",
+)
+FORWARD = Patch(
+    "model_executor.models.gemma3n:Gemma3nForCausalLM.forward(..., per_layer_inputs)",
+    "With input embeddings, Gemma 3n and Gemma 4 leave out their per-layer embeddings.",
+)
+MIX_LAYER_INPUTS = Patch(
+    "model_executor.models.gemma3n:Gemma3nSelfDecoder.get_per_layer_inputs"
+    "(hidden_states_0, per_layer_inputs)",
+    "The rows of a request with a soft prompt have no per-layer embeddings.",
 )
 SCALE_LINEAR = Patch(f"{_LORA_LAYER}.apply(x, bias)", _SCALE)
 SCALE_NORM = Patch("model_executor.layers.layernorm:RMSNorm.forward", _SCALE)
@@ -138,11 +161,12 @@ USES = (
     Use(
         "v1.worker.gpu_worker:Worker",
         "load_model compile_or_warm_up_model() execute_model(scheduler_output) "
-        "sample_tokens(grammar_output) add_lora(lora_request) remove_lora(lora_id)",
+        "sample_tokens(grammar_output) add_lora(lora_request) remove_lora(lora_id) "
+        "get_draft_model()",
     ),
     Use(
         "v1.core.sched.output:SchedulerOutput",
-        "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens",
+        "finished_req_ids scheduled_new_reqs scheduled_spec_decode_tokens scheduled_encoder_inputs",
     ),
     Use("v1.core.sched.output:NewRequestData", "sampling_params lora_request prompt_is_token_ids"),
     Use("v1.core.sched.output:NewRequestData", "mm_features prompt_token_ids"),
@@ -160,6 +184,9 @@ USES = (
         "__init__(module_name, rank, lora_alphas, lora_a, lora_b, ...)",
     ),
     Use("model_executor.models.falcon:FalconAttention", "query_key_value total_num_kv_heads"),
+    Use("model_executor.models.gemma3n:Gemma3nSelfDecoder", "get_per_layer_input_embeddings"),
+    Use("model_executor.models.gemma4:Gemma4SelfDecoderLayers", "get_per_layer_inputs(input_ids)"),
+    Use("model_executor.models.gemma4_mm:Gemma4ForConditionalGeneration", "per_layer_embeddings"),
     Use("model_executor.models.bloom:BloomModel", "_repack_qkv"),
     Use("model_executor.models.llama4:Llama4ForCausalLM", "permute_qk_weight_for_rotary"),
     Use(_V2, "req_states uses_inputs_embeds model_state prompt_logprobs_worker"),

@@ -25,6 +25,8 @@ class Backend:
         self.runner = runner
         # The quickest `x @ weight.T` on this device.
         self.linear: Callable[..., torch.Tensor] = torch.nn.functional.linear
+        # What a product in plain torch should run in.
+        self.quickest_dtype: torch.dtype = runner.model_config.dtype
         # A `PackedFiles`, if LoRAs get packed copies.
         self.packed_files: Any = None
         self.has_packed_weights = False

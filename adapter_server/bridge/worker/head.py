@@ -17,11 +17,9 @@ from adapter_server.bridge.contract import worker as patches
 
 def head_of(model: Any, config: Any) -> Any:
     """None unless each request has one row of logits, and one more for each draft token."""
-    speculation = config.speculative_config
     sharded = getattr(config.parallel_config, "enable_batch_sharded_sampling", False)
-    in_order = not sharded and (speculation is None or speculation.method == "ngram")
     heads = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
-    return heads[0] if in_order and len(heads) == 1 else None
+    return heads[0] if not sharded and len(heads) == 1 else None
 
 
 class Head:

@@ -20,11 +20,12 @@ class StepReader:
     def __init__(self, holders: Mapping[Kind, Holder]) -> None:
         self._holders = holders
         self._requests: dict[str, tuple[Stamps, Sequence[bool]]] = {}
-        self._drafts: Mapping[str, Sequence[int]] = {}
+        # By request, the draft tokens of the step.
+        self.drafts: Mapping[str, Sequence[int]] = {}
 
     def track(self, output: Any) -> None:
         """Notes the requests that came and went in a `SchedulerOutput`, before its step."""
-        self._drafts = output.scheduled_spec_decode_tokens
+        self.drafts = output.scheduled_spec_decode_tokens
         for request_id in output.finished_req_ids:
             self._requests.pop(request_id, None)
         for request in output.scheduled_new_reqs:
@@ -44,7 +45,7 @@ class StepReader:
     ) -> Step:
         segments, sampled = [], range(0)
         for at, request_id in enumerate(request_ids if self._requests else ()):
-            sampled = range(sampled.stop, sampled.stop + 1 + len(self._drafts.get(request_id, ())))
+            sampled = range(sampled.stop, sampled.stop + 1 + len(self.drafts.get(request_id, ())))
             if known := self._requests.get(request_id):
                 rows = range(starts[at], starts[at + 1])
                 segments.append(Segment(known[0], rows, int(computed[at]), sampled, known[1]))

@@ -8,10 +8,11 @@ import torch
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
-from adapter_server.bridge.worker.steps import Edit
+from adapter_server.bridge.worker.steps import Edit, StepReader
+from adapter_server.bridge.worker.towers import Images, Towers
 
 
-def attach(runner: Any, edit: Edit, head: Head | None) -> None:
+def attach(runner: Any, _: StepReader, edit: Edit, head: Head | None) -> None:
     @patches.V2_EMBED.around(runner.model_state)
     def embed_and_edit(embed: Any, encoder_inputs: Any, batch: Any, states: Any) -> Any:
         embeds = embed(encoder_inputs, batch, states)
@@ -35,6 +36,13 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
 
     for patch in (patches.V2_SCORE, patches.V2_SCORE_IDS) if head else ():
         patch.around(runner.prompt_logprobs_worker)(score_rows)
+
+
+def encode_in_turn(runner: Any, towers: Towers) -> None:
+    @patches.V2_ENCODE.around(runner.model_state)
+    def encode_each(encode: Any, images: Images) -> None:
+        for own in towers.in_turn(images):
+            encode(own)
 
 
 def report_overflows(runner: Any, watch: OverflowWatch) -> None:

@@ -21,14 +21,20 @@ from adapter_commons.worker.step import Segment, Step
 from adapter_server.activations.query import Job, Output
 from adapter_server.bridge import messages
 from adapter_server.bridge.blocks import clear_new_blocks
+from adapter_server.bridge.cache_shape import has_layer_embeddings
 from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.bridge.worker import v2
 from adapter_server.bridge.worker.activations import FirstLayers
 from adapter_server.bridge.worker.backend import PlatformWorker, backend_for
 from adapter_server.bridge.worker.base_layers import match_transformers, too_few_positions
+from adapter_server.bridge.worker.drafts import (
+    allow_a_narrower_draft,
+    draft_added_tokens_as_the_last,
+)
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.images import count_positions_like_peft
+from adapter_server.bridge.worker.layer_embeddings import LayerEmbeddings
 from adapter_server.bridge.worker.lora.loaded import LoadedLoras
 from adapter_server.bridge.worker.lora.setup import attach_loras, loading_with_lora
 from adapter_server.bridge.worker.overflow import OverflowWatch
@@ -37,12 +43,13 @@ from adapter_server.bridge.worker.prefixes import PrefixLayers
 from adapter_server.bridge.worker.ranks import in_lockstep, last_rank_raises
 from adapter_server.bridge.worker.site import describe_site, embed_added_tokens_as_the_last
 from adapter_server.bridge.worker.steps import StepReader
+from adapter_server.bridge.worker.towers import Towers
 from adapter_server.bridge.worker.unread_weights import noting_unread_weights
 from adapter_server.bridge.worker.v1 import runner as v1
 from adapter_server.kinds import KINDS
 from adapter_server.log import log_events
 from adapter_server.proof.layers import recording
-from lora_bridge.factors import is_linear_only
+from lora_bridge.factors import is_linear_only, is_vision
 from lora_bridge.lora.vocabulary import VocabularyLoras, end_shapes
 from prompt_adapter.prefix.writer import PrefixWriter
 from prompt_adapter.soft.overlay import Overlay
@@ -53,12 +60,15 @@ class AdapterWorker(PlatformWorker):
     _loras: LoadedLoras
     _prefix_layers: PrefixLayers
     _head: Head | None = None
+    _towers: Towers | None = None
+    _layer_embeddings: LayerEmbeddings | None = None
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # With this, a runner embeds each step's tokens into a buffer before it calls the model.
         # It is set here and not by flag, so that the `prompt_embeds` field stays closed.
         vllm_config.model_config.enable_prompt_embeds = True
         messages.widen(vllm_config)
+        allow_a_narrower_draft()
         log_events()
         watch_vllm_log()
         clear_new_blocks()
@@ -87,8 +97,12 @@ class AdapterWorker(PlatformWorker):
         match_transformers(model, self.model_config)
         if room.extra_tokens:
             embed_added_tokens_as_the_last(model, room.vocabulary)
+            if draft := self.get_draft_model():
+                draft_added_tokens_as_the_last(draft)
         if self.model_config.uses_mrope:
             count_positions_like_peft(model)
+        if has_layer_embeddings(self.model_config):
+            self._layer_embeddings = LayerEmbeddings(model, config)
         backend.loaded(model)
         with set_current_vllm_config(config):
             if loras := attach_loras(runner, backend) if self.lora_config else None:
@@ -101,8 +115,11 @@ class AdapterWorker(PlatformWorker):
         self._holders = dict(sorted(holders.items(), key=lambda item: item[1].order))
         if self._site.adapts_head:
             self._head = Head(model, config, self._site, self._holders)
+        if room.adapts_towers:
+            self._towers = Towers(model, backend.quickest_dtype)
+            self._hooks.encode_in_turn(runner, self._towers)
         self._steps = StepReader(self._holders)
-        self._hooks.attach(runner, self._edit_batch, self._head)
+        self._hooks.attach(runner, self._steps, self._edit_batch, self._head)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         """Only vLLM's dev mode calls it."""
@@ -126,6 +143,8 @@ class AdapterWorker(PlatformWorker):
         self._backend.track(scheduler_output)
         if self.lora_config:
             self._loras.track(scheduler_output)
+        if self._towers:
+            self._towers.track(scheduler_output)
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -154,6 +173,8 @@ class AdapterWorker(PlatformWorker):
     @last_rank_raises
     def remove_lora(self, lora_id: int) -> bool:
         self._vocabulary.drop(digest := self._loras.drop(lora_id))
+        if self._towers:
+            self._towers.drop(digest)
         self._backend.forget(digest)
         return True
 
@@ -198,7 +219,7 @@ class AdapterWorker(PlatformWorker):
     def connect_prefixes(self) -> str | None:
         """Returns any problem. The self-check of prefixes must follow."""
         writer = cast(PrefixWriter, self._holders[Kind.PREFIX])
-        self._prefix_layers = PrefixLayers(self.vllm_config, writer)
+        self._prefix_layers = PrefixLayers(self.get_model(), self.vllm_config, writer)
         return self._prefix_layers.problem
 
     @torch.inference_mode()
@@ -218,6 +239,8 @@ class AdapterWorker(PlatformWorker):
         shapes = end_shapes(self._site)
         if self.lora_config:
             shapes = self._loras.layout.adaptable(modules, shapes)
+        if self._towers:
+            shapes |= self._towers.adaptable(modules)
         return {module: astuple(shape) for module, shape in shapes.items()}
 
     def slot_reports(self) -> dict[str, dict[str, Any]]:
@@ -248,8 +271,11 @@ class AdapterWorker(PlatformWorker):
 
     def _read_lora(self, request: LoRARequest) -> dict[str, torch.Tensor]:
         tensors = load_file(Path(request.lora_path, WEIGHTS_FILE), backend="pread")
-        self._loras.load(request, tensors)
-        self._vocabulary.load(request.lora_name, tensors)
+        text = {key: values for key, values in tensors.items() if not is_vision(key)}
+        self._loras.load(request, text)
+        self._vocabulary.load(request.lora_name, text)
+        if self._towers and (vision := {key: tensors[key] for key in tensors if key not in text}):
+            self._towers.load(request.lora_name, vision)
         return tensors
 
     def _embed(self, job: Job, placeholders: int) -> torch.Tensor:
@@ -267,6 +293,8 @@ class AdapterWorker(PlatformWorker):
         if self._head:
             self._head.step = step
         self._edit(step)
+        if self._layer_embeddings:
+            self._layer_embeddings.fill(step)
         self._overflow.note(step.embeds)
 
     def _edit(self, step: Step) -> None:

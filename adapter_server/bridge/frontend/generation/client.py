@@ -34,6 +34,7 @@ from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, V
 from adapter_server.bridge.frontend.grammars.trial import with_checked_grammar
 from adapter_server.bridge.frontend.pauses import Pauses
 from adapter_server.bridge.frontend.rpc import EngineWorkers
+from adapter_server.bridge.messages import SHOWS_DRAFTS_KEY
 from adapter_server.bridge.scored_rows import first_scored_row
 from adapter_server.bridge.temperatures import MAX_TEMPERATURE
 from adapter_server.bridge.vectors import pooling_from
@@ -58,6 +59,7 @@ class AdapterEngineClient:
         self._base, self._params = leasing.base, ParamsCheck(workers.engine)
         # Over HTTP each request has a context, and one that has lost it must fail.
         self.serves_http = False
+        self._hides_drafts = not self.vllm_config.additional_config.get(SHOWS_DRAFTS_KEY, True)
         meter_sequences(workers.engine)
 
     def __getattr__(self, name: str) -> Any:
@@ -150,7 +152,8 @@ class AdapterEngineClient:
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
         params = _safe_params(prompt, params)
-        return *stamped(prompt, params, selection, lease.caller, self.vllm_config), selection
+        sent = stamped(prompt, params, selection, lease.caller, self._base, self.vllm_config)
+        return *sent, selection
 
     def encode(self, *args: Any, lora_request: Ticket | None = None, **options: Any) -> Any:
         with as_vllm_errors():
@@ -227,6 +230,8 @@ class AdapterEngineClient:
                     if first_row:
                         ids = prompt["prompt_token_ids"]
                         output = with_nulls(output, ids, scored, own.renderer.tokenizer)
+                    for choice in output.outputs if self._hides_drafts else ():
+                        choice.spec_decode_metrics = None
                     if not meter.is_search:
                         meter.note_ends(output, has_text=not reads)
                     if selection.virtual_tokens:

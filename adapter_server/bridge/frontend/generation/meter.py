@@ -11,7 +11,7 @@ from vllm.outputs import RequestOutput
 from vllm.v1.metrics.stats import RequestStateStats
 
 from adapter_server.bridge.contract import frontend as patches
-from adapter_server.serving.records import Account, Run
+from adapter_server.serving.records import Account, Drafts, Run
 
 
 @dataclass(eq=False)
@@ -26,6 +26,12 @@ class Piece:
 
     def tokens(self) -> int:
         return sum(each.detokenizer.num_output_tokens() for each in self.sequences)
+
+    def drafts(self) -> Drafts:
+        """The engine tells of a sequence's drafts only if it has ended that sequence itself."""
+        told = [each.spec_decode_metrics for each in self.sequences if each.spec_decode_metrics]
+        accepted = (length * steps for each in told for length, steps in enumerate(each.histogram))
+        return Drafts(sum(each.num_draft_tokens for each in told), sum(accepted))
 
     def times(self) -> tuple[float, float]:
         """The seconds since its submission that it has queued, and that it has run."""
@@ -46,6 +52,7 @@ class Meter:
         self.reply_tokens: int | None = None
         self._prompt_tokens, self._ended_tokens, self._has_run = prompt_tokens, 0, False
         self._pieces: set[Piece] = set()
+        self._drafts = Drafts()
         self._first_token_s: float | None = None
         self._per_token_s: float | None = None
         self._is_cut_off: bool | None = None
@@ -67,6 +74,7 @@ class Meter:
         finally:
             self._pieces.remove(piece)
             self._ended_tokens += piece.tokens()
+            self._drafts += piece.drafts()
             self._time(piece)
 
     def note_ends(self, output: RequestOutput, *, has_text: bool = True) -> None:
@@ -96,7 +104,8 @@ class Meter:
         latencies, (queued, ran) = (self._first_token_s, self._per_token_s), self._times
         times = (self._held_back_s + queued, ran)
         ends = (self._is_cut_off, self._has_finished and not self._was_aborted)
-        return Run(self._prompt_tokens, tokens, *latencies, *times, *ends, self._waited_s)
+        drafts = sum((piece.drafts() for piece in self._pieces), self._drafts)
+        return Run(self._prompt_tokens, tokens, *latencies, *times, *ends, self._waited_s, drafts)
 
 
 class _StatsOfWaiter(RequestStateStats):

@@ -22,7 +22,6 @@ from adapter_server.bridge.messages import (
     stamps_for,
     with_extra_args,
 )
-from lora_bridge.config import MERGE_REMEDY
 from prompt_adapter.placeholders import cache_salt, placeholders
 from prompt_adapter.soft.inline import PROMPT_EMBEDS, checked_rows
 
@@ -36,6 +35,10 @@ def with_ids_for_embeds(prompt: EngineInput, base: BaseModel) -> EngineInput:
 
     Without ids, vLLM 0.32 penalises memory that it never wrote, and the engine dies.
     """
+    if base.has_layer_embeddings:
+        raise RequestError(
+            f"this model has per-layer embeddings, which {PROMPT_EMBEDS} lacks; send text or ids"
+        )
     rows = checked_rows(PROMPT_EMBEDS, prompt["prompt_embeds"], base)
     ids = prompt.get("prompt_token_ids") or [NO_TOKEN] * len(rows)
     is_token = list(map(bool, prompt.get("is_token_ids") or [False] * len(rows)))
@@ -54,6 +57,7 @@ def stamped(
     params: SamplingParams,
     selection: Selection,
     caller: Caller,
+    base: BaseModel,
     config: Any,
 ) -> tuple[EngineInput, SamplingParams]:
     """The request as the engine gets it. `config` is the `VllmConfig`.
@@ -66,7 +70,8 @@ def stamped(
                 f"{quote(key)} is reserved; remove it and pick adapters with `model`"
             )
     if prompt["type"] == "multimodal":
-        _check_takes_images(selection)
+        _check_takes_images(selection, base)
+        prompt = _with_own_images(prompt, selection)
     salt = cache_salt(_salted(selection, config), prompt.get("cache_salt"), caller.cache_owner)
     prompt = {**prompt, "cache_salt": salt}
     ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: caller.prefix}
@@ -99,14 +104,30 @@ def text_ids(prompt: EngineInput) -> list[int]:
     return ids
 
 
-def _check_takes_images(selection: Selection) -> None:
+def _with_own_images(prompt: EngineInput, selection: Selection) -> EngineInput:
+    """vLLM encodes an image once for each hash. No tenant's prefix starts with a bracket."""
+    if mark := "".join(f"[{each.digest}]" for each in selection.weights if each.has_tower):
+        hashes = {kind: [mark + one for one in own] for kind, own in prompt["mm_hashes"].items()}
+        return {**prompt, "mm_hashes": hashes}
+    return prompt
+
+
+def _check_takes_images(selection: Selection, base: BaseModel) -> None:
     if any(adapter.is_text_only for adapter in selection.weights):
         raise RequestError(
-            "this adapter has trained the vision tower, which cannot be applied here; send text "
-            f"alone, or {MERGE_REMEDY}"
+            "this adapter has trained a tower that was left out of it; send text alone, or add it "
+            "again from the folder that training saved, which serves it whole or names the obstacle"
         )
+    if base.why_no_tower and any(adapter.has_tower for adapter in selection.weights):
+        raise RequestError(f"this adapter takes text alone, since {base.why_no_tower}")
     if selection.prompt and selection.prompt.kind is Kind.PREFIX:
         raise RequestError("a prefix cannot go in front of images or sounds; send text alone")
+    # PEFT does not move Gemma 4's token types along, so the wrong positions count as the image's.
+    if selection.prompt and base.model_type.startswith(("gemma3n", "gemma4")):
+        raise RequestError(
+            "on this model, PEFT does not put a soft prompt in front of images or sounds "
+            "correctly; send text alone"
+        )
 
 
 def _add_placeholders(

@@ -17,15 +17,23 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.kind import Machine, Sized
-from adapter_server.bridge.cache_shape import cache_shape
+from adapter_server.bridge.cache_shape import cache_shape, has_layer_embeddings, shared_layers
 from adapter_server.bridge.frontend.startup.obstacles import (
     WHY_OFF,
     why_experts_cannot_run,
     why_heads_are_off,
     why_model_takes_no_prefix,
+    why_no_tokens_are_added,
     why_tokenizers_are_off,
+    why_towers_are_off,
 )
-from adapter_server.bridge.messages import CPU_KERNELS_KEY, ROOM_KEY, SLOTS_KEY, EngineRoom
+from adapter_server.bridge.messages import (
+    CPU_KERNELS_KEY,
+    ROOM_KEY,
+    SHOWS_DRAFTS_KEY,
+    SLOTS_KEY,
+    EngineRoom,
+)
 from adapter_server.kinds import KINDS, extra_tokens_for
 from adapter_server.startup.memory import free_memory
 
@@ -55,6 +63,9 @@ def describe_base_model(args: Namespace, config: Any) -> BaseModel:
         vocabulary=config.get_vocab_size(),
         quantization=config.quantization,
         why_no_prefix=why_model_takes_no_prefix(config),
+        why_no_tower=why_towers_are_off(args, config),
+        has_layer_embeddings=has_layer_embeddings(config),
+        shared_layers=shared_layers(config),
     )
 
 
@@ -95,7 +106,7 @@ def choose_limits(
 
 
 def _extra_tokens(args: Namespace, base: BaseModel, adapters: Sequence[Sized]) -> int:
-    obstacle = why_heads_are_off(args)
+    obstacle = why_no_tokens_are_added(args)
     if args.max_extra_tokens and obstacle:
         raise StartupError(f"--max-extra-tokens is not supported: {obstacle}")
     if args.max_extra_tokens is not None or obstacle:
@@ -114,11 +125,17 @@ def engine_flags(args: Namespace, config: Any, limits: Limits) -> Namespace:
     flags.enable_lora, flags.max_cpu_loras = not loras.off, loras.loaded
     flags.max_loras, flags.max_lora_rank = loras.slots, loras.slot_size
     slots = {kind.value: [r.slots, r.slot_size] for kind, r in limits.rooms.items() if not r.off}
-    takes = (not (loras.off or off) for off in (loras.scales_off, loras.experts_off))
+    obstacles = (loras.scales_off, loras.experts_off, why_towers_are_off(args, config))
+    takes = (not (loras.off or off) for off in obstacles)
     room = EngineRoom(limits.vocabulary, limits.extra_tokens, *takes)
     flags.additional_config = {**args.additional_config, SLOTS_KEY: slots, ROOM_KEY: list(room)}
+    if args.speculative_config:
+        flags.additional_config[SHOWS_DRAFTS_KEY] = args.per_request_spec_decode_metrics != "none"
+        if not flags.additional_config[SHOWS_DRAFTS_KEY]:
+            flags.per_request_spec_decode_metrics = "summary"
     flags.worker_cls = _worker_class(args.worker_cls)
-    flags.enable_lora_embedding_modules = False  # Our worker adapts those itself.
+    # Our worker adapts these itself.
+    flags.enable_lora_embedding_modules = flags.enable_tower_connector_lora = False
     # The readers have brought every layout of experts into one.
     flags.enable_mixed_moe_lora_format = flags.enable_moe_shared_loras = False
     if not limits.rooms[Kind.PREFIX].off:

@@ -122,7 +122,8 @@ async def start(
         scratch = downloads.enter_context(folder.store.scratch())
         flagged = folder.catalog.histories([given.name for given in _sources(args)])
         stored = to_serve(found.declared | flagged, declared, gone)
-        checkpoint = defaults.describe_base_model(args, config).checkpoint
+        planned = defaults.describe_base_model(args, config)
+        checkpoint = planned.checkpoint
         given, limits = _plan(args, config, stored, found.sizes, scratch)
         flags = defaults.engine_flags(args, config, limits)
         if checkpoint.has_bare_names:
@@ -137,7 +138,7 @@ async def start(
         with step("Running the self-check"):
             await check_weights_are_used(workers, checkpoint)
             vocabularies = Vocabularies(workers.engine, limits, checkpoint)
-            await self_check(workers, limits, vocabularies)
+            await self_check(workers, planned, limits, vocabularies)
     with step(f"Storing adapters in {args.store if args.catalog else folder.path}"):
         # The engine may have shortened the context to fit its memory.
         base = defaults.describe_base_model(args, workers.engine.model_config)

@@ -168,8 +168,6 @@ def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
             yield name, "it could hand one adapter's cache to another; use another KV connector"
     if args.default_mm_loras:
         yield "--default-mm-loras", "only `model` picks an adapter; use --lora-modules"
-    if args.enable_tower_connector_lora:
-        yield "--enable-tower-connector-lora", "only the language model takes LoRA; leave it out"
     for module in args.lora_target_modules or ():
         if "lm_head" in module or "embed" in module:
             yield f"--lora-target-modules {module}", _ALWAYS_ADAPTED

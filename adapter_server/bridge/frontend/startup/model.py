@@ -17,6 +17,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
 from adapter_commons.errors import StartupError
+from adapter_server.bridge.cache_shape import has_layer_embeddings
 from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.frontend.startup.config_edits import complete_overrides
 from adapter_server.bridge.frontend.startup.embedder_base import WholeContextArgs, adapt_flags
@@ -83,9 +84,8 @@ def load_model_config(args: Namespace) -> Any:
 def why_embeddings_cannot_run(config: Any) -> str | None:
     """Every request runs from input embeddings, since that is where adapters come in."""
     needed = "input embeddings, which this server runs every request from"
-    # The self-check cannot see this one, since both of its runs start from embeddings.
-    if getattr(config.hf_text_config, "hidden_size_per_layer_input", None):
-        return f"has per-layer token embeddings, which vLLM leaves out with {needed}"
+    if has_layer_embeddings(config) and config.using_transformers_backend():
+        return f"has per-layer embeddings, which Transformers' layers leave out with {needed}"
     if config.architecture.startswith(_FROM_IDS_ONLY) or config.is_diffusion:
         return f"needs token ids, and vLLM cannot give it {needed}"
     return None

@@ -21,6 +21,11 @@ from lora_bridge.fit import BYPASSED_LAYERS
 _CPU_MIXTURES = ("gpt_oss", "mixtral", "qwen3_moe")
 # vLLM takes no LoRA on these, and we do by default.
 _OLDER_MODELS = ("gpt2", "falcon", "bloom")
+# These classes' vision towers have been compared with PEFT's, and so have those that they share.
+_TOWERS = (
+    *("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"),
+    *("Gemma3", "Gemma4", "Mistral3"),
+)
 _FUSED = ({"qkv_proj", "q_proj", "k_proj", "v_proj"}, {"gate_up_proj", "gate_proj", "up_proj"})
 
 
@@ -35,13 +40,21 @@ def takes_lora(args: Namespace, module: str) -> bool:
 
 def why_heads_are_off(args: Namespace) -> str | None:
     """An adapter of the head must know which rows of the logits are its own."""
-    speculation = args.speculative_config
     needs = "an adapter of the output head or of the vocabulary"
-    if speculation and speculation.get("method") != "ngram":
-        return f"{needs} cannot run beside a draft model; restart with ngram speculation, or none"
     if getattr(args, "enable_batch_sharded_sampling", False):
         return f"{needs} needs whole logits; restart without --enable-batch-sharded-sampling"
     return None
+
+
+def why_no_tokens_are_added(args: Namespace) -> str | None:
+    speculation = args.speculative_config or {}
+    conflicts = {
+        "draft_sample_method": speculation.get("draft_sample_method") == "probabilistic",
+        "use_heterogeneous_vocab": speculation.get("use_heterogeneous_vocab"),
+    }
+    for option in filter(conflicts.get, conflicts):
+        return f"with {option}, the draft model must know every token; restart without that option"
+    return why_heads_are_off(args)
 
 
 def why_experts_cannot_run(args: Namespace, config: Any) -> str | None:
@@ -55,6 +68,22 @@ def why_experts_cannot_run(args: Namespace, config: Any) -> str | None:
         return "a CPU adapts no quantised experts; serve the model's 16-bit weights"
     if current_platform.is_cpu() and args.enable_expert_parallel:
         return "a CPU cannot adapt them with --enable-expert-parallel; restart without it"
+    return None
+
+
+def why_towers_are_off(args: Namespace, config: Any) -> str | None:
+    if config.architecture.removesuffix("ForConditionalGeneration") not in _TOWERS:
+        if config.architecture == "PixtralForConditionalGeneration":
+            flags = "--config-format hf --load-format safetensors --tokenizer-mode hf"
+            return f"a trained tower does not fit Mistral's own file format; restart with {flags}"
+        return f"a trained tower is not applied to {config.architecture}; {MERGE_REMEDY}"
+    if config.using_transformers_backend():
+        return "a trained tower needs vLLM's own layers; restart with --model-impl vllm"
+    if not (config.multimodal_config and config.multimodal_config.get_limit_per_prompt("image")):
+        return "this server takes no images; restart without the flag that forbids them"
+    for option in ("compile_mm_encoder", "cudagraph_mm_encoder"):
+        if getattr(args.compilation_config, option):
+            return f"a trained tower must run eagerly; restart without {option}"
     return None
 
 
@@ -116,9 +145,13 @@ def why_model_takes_no_prefix(config: Any) -> str | None:
     if config.is_hybrid or config.is_attention_free:
         return "this model does not keep plain keys and values in each layer; use a soft prompt"
     text = config.hf_text_config.to_dict()
-    is_uneven = any(map(text.get, ("per_layer_config", "num_kv_shared_layers", "H_cycles")))
+    varying = {key for layer in (text.get("per_layer_config") or {}).values() for key in layer}
+    varying |= set(filter(text.get, ("num_kv_shared_layers", "H_cycles")))
+    # PEFT cuts a prefix to the size of each of these models' layers.
+    is_gemma = config.hf_text_config.model_type.startswith(("gemma3n", "gemma4"))
+    is_uneven = varying - ({"head_dim", "num_kv_shared_layers"} if is_gemma else set())
     if is_uneven or text.get("v_head_dim") not in (None, config.get_head_size()):
-        return "this model's layers do not all keep a KV cache of one shape; use a soft prompt"
+        return "this model's layers do not all keep a KV cache of one shape; use a LoRA"
     # vLLM permutes their query and key weights as it loads them.
     if config.hf_text_config.model_type in ("llama4_text", "k2_horizon"):
         return "vLLM keeps this model's keys in another order than PEFT; use a soft prompt"
@@ -126,7 +159,6 @@ def why_model_takes_no_prefix(config: Any) -> str | None:
 
 
 def _why_flags_allow_no_prefix(args: Namespace, config: Any) -> str | None:
-    speculation = args.speculative_config
     conflicts = {
         # Offloading takes the place of any other connector.
         "--kv-offloading-size": args.kv_offloading_size,
@@ -137,9 +169,6 @@ def _why_flags_allow_no_prefix(args: Namespace, config: Any) -> str | None:
         # vLLM refuses every connector then.
         "expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF": not config.enable_cumem_allocator
         and "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""),
-        # A prefix has no entries for the draft's layers.
-        "a speculative method other than ngram": speculation
-        and speculation.get("method") != "ngram",
     }
     for option in filter(conflicts.get, conflicts):
         return f"prefixes do not work with {option}; restart without it"

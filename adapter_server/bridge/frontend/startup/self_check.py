@@ -19,6 +19,7 @@ from vllm.sampling_params import SamplingParams
 from adapter_commons.admission.limits import Limits
 from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.kind import Claim
 from adapter_server.bridge.frontend.generation.request import stamped, without_placeholders
@@ -39,7 +40,9 @@ _ONE_SCORE_FACTOR = 4
 _BASE = Selection()
 
 
-async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocabularies) -> None:
+async def self_check(
+    workers: EngineWorkers, base: BaseModel, limits: Limits, vocabularies: Vocabularies
+) -> None:
     """Raises `StartupError` unless every probe passes."""
     if problem := await workers.model_problem():
         raise StartupError(problem)
@@ -47,7 +50,7 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
         logger.info("%s", summary)
     one_more = vocabularies.build(limits.vocabulary + 1)
     for name, room in limits.rooms.items():
-        kind, trial = KINDS[name], _Trial(workers, room.slot_size or _PROBE_TOKENS)
+        kind, trial = KINDS[name], _Trial(workers, base, room.slot_size or _PROBE_TOKENS)
         for number, probe in enumerate(() if room.off else kind.probes):
             with using(one_more if probe.claim is Claim.ADDS_A_TOKEN else None):
                 problem = await trial.run(name, number, probe.claim)
@@ -57,7 +60,8 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
                     f"{FAILED}: {probe.what} would be answered wrongly "
                     f"({problem}); try without unusual engine options or with another vLLM{without}"
                 )
-    if not limits.heads_off and (problem := await _Trial(workers, _PROBE_TOKENS).check_pooling()):
+    trial = _Trial(workers, base, _PROBE_TOKENS)
+    if not limits.heads_off and (problem := await trial.check_pooling()):
         raise StartupError(
             f"{FAILED}: an embedder would be answered wrongly ({problem}); try without unusual "
             "engine options or with another vLLM"
@@ -65,8 +69,8 @@ async def self_check(workers: EngineWorkers, limits: Limits, vocabularies: Vocab
 
 
 class _Trial:
-    def __init__(self, workers: EngineWorkers, most_tokens: int) -> None:
-        self._workers, self._engine = workers, workers.engine
+    def __init__(self, workers: EngineWorkers, base: BaseModel, most_tokens: int) -> None:
+        self._workers, self._engine, self._base = workers, workers.engine, base
         self._config = config = self._engine.model_config
         count = min(_PROBE_TOKENS, most_tokens, config.max_model_len // 3)
         self._head = [config.get_vocab_size() // 4 + 3 * step for step in range(count)]
@@ -79,12 +83,20 @@ class _Trial:
         """Says what is wrong, if anything is."""
         virtual_tokens = len(self._head) if claim is Claim.STANDS_FOR_TOKENS else 0
         probe = Adapter(uuid.uuid4().hex, kind, "", 0, virtual_tokens)
+        tokens = [self._head, self._aliases]
+        if self._base.has_layer_embeddings and kind is not Kind.PREFIX:
+            if claim is Claim.ADDS_A_TOKEN:
+                return None
+            # Such a model knows a token by more than its embedding, so no row can stand for one.
+            # The head's own tokens get other rows instead.
+            tokens = tokens[::-1] if claim is Claim.RENAMES_TOKENS else tokens
+            claim = claim if claim is Claim.WAITS else Claim.CHANGES_ANSWER
         if kind is Kind.PREFIX:
             for problem in filter(None, await self._engine.collective_rpc("connect_prefixes")):
                 return str(problem)
         # For a prefix, the workers record this run.
         self._of_base = self._of_base or await self._score(self._head, _BASE)
-        exists, problem = await self._workers.load_probe(probe, number, self._head, self._aliases)
+        exists, problem = await self._workers.load_probe(probe, number, *tokens)
         if exists and not problem and claim is Claim.WAITS:
             problem = await self._check_start(Selection((probe,)))
         elif exists and not problem:
@@ -161,6 +173,7 @@ class _Trial:
             SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options),
             selection,
             ANONYMOUS,
+            self._base,
             self._engine.vllm_config,
         )
         if pools_from is not None:

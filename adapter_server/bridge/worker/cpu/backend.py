@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from vllm.platforms import current_platform
 
 from adapter_commons.worker.step import Step
@@ -46,7 +47,7 @@ class CpuBackend(Backend):
         self._no_packing = self._no_direct = why_no_packing() if self._choice == "all" else flag
         self.has_packed_weights = not self._no_packing
         if self._choice == "all" and needs_widening(config.model_config.dtype):
-            self.linear = widened_linear
+            self.linear, self.quickest_dtype = widened_linear, torch.float32
 
     @contextmanager
     def loading(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Lets the tokens of one image see each other on a CPU, as Gemma 3 was trained to.
+"""Lets the tokens of one image see each other on a CPU, as Gemma 3 and 4 were trained to.
 
 vLLM's CPU attention only looks backwards, and says nothing of it. So an image's rows go through
 its kernel a second time, as a sequence of their own that may look ahead.
@@ -21,8 +21,10 @@ class ImageAttention:
         self._images: dict[str, list[tuple[int, int]]] = {}
         # For each image of the step: its request, its rows, and the request's length up to its end.
         self._planned: list[tuple[int, slice, int]] = []
+        # In Gemma 4, they look ahead only in the layers that have a window.
+        is_everywhere = not getattr(model, "mm_prefix_clamp_sliding_window", False)
         for layer in model.modules():
-            if isinstance(layer, Attention):
+            if isinstance(layer, Attention) and (is_everywhere or layer.sliding_window):
                 patches.RECORD.around(layer.impl)(self._attend)
 
     def track(self, output: Any) -> None:
@@ -61,5 +63,5 @@ class ImageAttention:
         for at, rows, length in self._planned if batch else ():
             ahead = scheduled(layer, query.dtype, [0, len(query[rows])], [length], causal=False)
             alone = replace(batch, block_table=batch.block_table[at : at + 1], **ahead)
-            attend(layer, query[rows], key[rows], value[rows], cache, alone, output=output[rows])
+            attend(layer, query[rows], key, value, cache, alone, output=output[rows])
         return output

@@ -17,7 +17,7 @@ from lora_bridge.fit import BYPASSED_LAYERS, SPLIT_BATCH_LAYERS
 
 # Layers of other names may take inputs of a form of their own.
 _USUAL_LAYERS = re.compile(r"(q|k|v|qkv|o|gate|up|gate_up|down)_proj")
-_USUAL_PARTS = {
+USUAL_PARTS = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
     "gate_up_proj": ["gate_proj", "up_proj"],
 }
@@ -47,7 +47,7 @@ def wrap_linear_layers(runner: Any) -> None:
 def _fused_layers(model: nn.Module) -> dict[str, list[str]]:
     """vLLM adapts a layer of several parts only if the model lists it, and many do not."""
     return {
-        (leaf := name.rpartition(".")[2]): _USUAL_PARTS.get(leaf, [leaf])
+        (leaf := name.rpartition(".")[2]): USUAL_PARTS.get(leaf, [leaf])
         for name, layer in model.named_modules()
         if isinstance(layer, QKVParallelLinear | MergedColumnParallelLinear)
     }

@@ -1,5 +1,6 @@
 """Gives a stored LoRA the names, and the order of rows, that vLLM's model has."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -83,6 +84,8 @@ class Layout:
         name = str(parse_fine_tuned_lora_name(factor_keys(asked)[0], self._renames)[0]) + rest
         others = [name.replace(_NEW_BLOCK, _OLD_BLOCK), name.replace(_OLD_BLOCK, _NEW_BLOCK)]
         others += [name.replace(".shared_experts.", f".shared_{end}.") for end in ("mlp", "expert")]
+        # Gemma 3n keeps the layers around its embedding one module further down.
+        others.append(re.sub(r"(?=per_layer_model_proj|altup_proj)", "self_decoder.", name))
         # A shared expert hangs in two places, and vLLM knows it by one of them.
         parent, _, leaf = name.rpartition(".")
         others += [f"{path}.{leaf}" for path in self._paths.get(self._modules.get(parent), ())]

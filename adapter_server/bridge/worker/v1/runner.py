@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from typing import Any
 from unittest.mock import patch
 
@@ -16,14 +17,17 @@ from adapter_server.bridge.messages import stamps_in
 from adapter_server.bridge.scored_rows import first_scored_row
 from adapter_server.bridge.worker.head import Head
 from adapter_server.bridge.worker.overflow import OverflowWatch
-from adapter_server.bridge.worker.steps import Edit
+from adapter_server.bridge.worker.steps import Edit, StepReader
+from adapter_server.bridge.worker.towers import Towers
 from adapter_server.bridge.worker.v1.sampler import mend_cpu_sampler, mend_sampler
 
 
-def attach(runner: Any, edit: Edit, head: Head | None) -> None:
+def attach(runner: Any, steps: StepReader, edit: Edit, head: Head | None) -> None:
     @patches.V1_EMBED.around(runner)
-    def preprocess_and_edit(preprocess: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs, batch = preprocess(*args, **kwargs), runner.input_batch
+    def preprocess_and_edit(preprocess: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, batch = preprocess(output, *args, **kwargs), runner.input_batch
+        # With `ngram_gpu`, the runner has dropped some drafts from a copy of the scheduler's.
+        steps.drafts = output.scheduled_spec_decode_tokens
         layout = (batch.req_ids, batch.num_computed_tokens_cpu, runner.query_start_loc.np)
         edit(*layout, runner.input_ids.gpu, inputs[1])
         return inputs
@@ -56,6 +60,14 @@ def attach(runner: Any, edit: Edit, head: Head | None) -> None:
         return scores
 
     mend_sampler(runner)
+
+
+def encode_in_turn(runner: Any, towers: Towers) -> None:
+    @patches.V1_ENCODE.around(runner)
+    def encode_each(encode: Any, output: Any) -> None:
+        for images in towers.in_turn(output.scheduled_encoder_inputs):
+            (own := copy(output)).scheduled_encoder_inputs = images
+            encode(own)
 
 
 def mend_for_cpu(runner: Any) -> None:
