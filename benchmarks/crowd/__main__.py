@@ -16,11 +16,13 @@ from benchmarks.crowd.requests import Request
 from benchmarks.crowd.rounds import CROWD, ENV, FLAGS, QUIET, Failure, Noise, Rounds
 from benchmarks.crowd.shrink import shrink
 from benchmarks.crowd.tenants import ADMIN_KEY
+from tests.support.drafts import draft_flags
 from tests.support.hostile import hostile_adapters
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.saved import add_saved_parts
 from tests.support.server import Server
+from tests.support.vision import WITH_IMAGES, save_vision_model
 from tests.support.zoo import NGRAM, standard_zoo
 
 # Of each four rounds, one has a loud tenant, and one the same tenant with a polite load.
@@ -28,20 +30,29 @@ _LOUD_EVERY = 4
 # The server's memory is measured from here on, once it has loaded its adapters and compiled.
 _WARM_ROUNDS = 10
 _MAX_WAIT_RATIO = 3
+_DRAFTS = ("ngram", "draft_model", "eagle", "eagle3", "medusa")
 
 
 class _Subject:
     """The server under test. It is started again when a case has killed it."""
 
     def __init__(self, args: argparse.Namespace, folder: Path, stack: ExitStack) -> None:
-        model = save_tiny_model(args.architecture, folder / "model")
+        if args.architecture in WITH_IMAGES:
+            # Each LoRA on all linear layers then has a trained tower.
+            model = save_vision_model(args.architecture, folder / "model")
+        else:
+            model = save_tiny_model(args.architecture, folder / "model")
         self._zoo = standard_zoo(model, folder, prefixes=args.architecture != "gemma2")
         self._hostile = hostile_adapters(model, folder)
         if "prefix" not in self._zoo.prompts:
             del self._hostile["hot-prefix"]
-        add_saved_parts(self._zoo)
+        if args.architecture not in WITH_IMAGES:
+            add_saved_parts(self._zoo)
         self._flags = [*self._zoo.flags(), *FLAGS, "--enforce-eager"]
-        self._flags += NGRAM if args.speculation else []
+        if args.speculation == "ngram":
+            self._flags += NGRAM
+        elif args.speculation:
+            self._flags += draft_flags(args.speculation, model, folder / "draft")
         self._env = ENV | (rig_environment(args.rig) if args.rig else {})
         self._running, self._seed = stack.enter_context(ExitStack()), args.seed
         self._start()
@@ -122,9 +133,9 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=50_000)
     parser.add_argument("--start", type=int, default=0, help="skip this many of the requests")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--architecture", choices=ARCHITECTURES[:6], default="llama")
+    parser.add_argument("--architecture", choices=[*ARCHITECTURES[:6], "gemma3"], default="llama")
     parser.add_argument("--rig", choices=VERSIONS, help="run that vLLM's V2 runner")
-    parser.add_argument("--speculation", action="store_true", help="with n-gram drafts")
+    parser.add_argument("--speculation", nargs="?", const="ngram", choices=_DRAFTS)
     parser.add_argument("--keep-going", action="store_true", help="list failures, unshrunk")
     args = parser.parse_args()
     with TemporaryDirectory() as folder, ExitStack() as stack:

@@ -12,6 +12,7 @@ from tests.support.activated import INVOCATION
 from tests.support.hostile import RARE_TOKEN
 from tests.support.models import WIDTH
 from tests.support.server import as_prompt_embeds
+from tests.support.vision import as_url, picture
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/inference/v1/generate"
 BATCH, RESPONSES, MESSAGES = f"{CHAT}/batch", "/v1/responses", "/v1/messages"
@@ -71,6 +72,13 @@ def _chat(rng: random.Random) -> list[dict[str, str]]:
     return [{"role": "user", "content": _text(rng)}]
 
 
+def _with_image(rng: random.Random) -> list[dict[str, Any]]:
+    """There are few images, so that several adapters get the same one."""
+    image = {"type": "image_url", "image_url": {"url": as_url(picture(rng.randrange(3)))}}
+    parts = [{"type": "text", "text": _text(rng)}, image]
+    return [{"role": "user", "content": rng.sample(parts, 2)}]
+
+
 def _rows(rng: random.Random) -> torch.Tensor:
     seeded = torch.Generator().manual_seed(rng.randrange(20))
     scale = rng.choices((0.08, 0, 1e25), (8, 1, 1))[0]
@@ -123,6 +131,7 @@ class Requests:
     ) -> None:
         """`readers` are the embedders, rerankers and classifiers."""
         self._rng, self._models, self._readers = random.Random(seed), models, readers
+        self.sends_images = False
         self._drawer = Drawer(openapi["components"]["schemas"], _HINTS, self._rng)
         self._schemas = {
             route: openapi["paths"][route]["post"]["requestBody"]["content"]["application/json"][
@@ -176,6 +185,8 @@ class Requests:
             ACTIVATIONS: {"prompt": _tokens(rng)[-8:]},
             **{each: {"input": prompt} for each in (EMBED, CLASSIFY)},
         }
+        if self.sends_images and route == CHAT:
+            by_route[CHAT]["messages"] = _with_image(rng)
         models = self._readers if route in READING else self._models
         return {"model": rng.choice(models), **by_route.get(route, {})}
 

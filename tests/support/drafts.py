@@ -9,22 +9,22 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.activated import INVOCATION, ask, serve_activated
+from tests.support.activated import INVOCATION, activated, ask
 from tests.support.classifiers import Classifiers
+from tests.support.families import PER_LAYER
 from tests.support.hostile import hostile_adapters
 from tests.support.isolation import assert_overflows_fail_alone
 from tests.support.models import VOCAB, WIDTH, save_tiny_model
 from tests.support.parity import (
     TOLERANCES,
     assert_parity,
-    concurrently,
     every_model,
     gap_to_peft,
     random_tokens,
 )
 from tests.support.pooled import assert_vectors
 from tests.support.saved import GROWN, NEW_IDS, SHRUNK, lora
-from tests.support.zoo import standard_zoo
+from tests.support.zoo import Zoo, standard_zoo
 
 _MIXTURE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _MIXTURE |= {"first_k_dense_replace": 2, "partial_rotary_factor": 0.5}
@@ -106,6 +106,16 @@ def _mtp(model, folder):
     return {}
 
 
+def _assistant(model, folder):
+    """Gemma 4's drafter has no cache of its own, and reads that of the model's last layers."""
+    settings = json.loads(Path(model, "config.json").read_text())
+    settings |= dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), 0)
+    settings |= {"num_kv_shared_layers": settings["num_hidden_layers"], "hidden_size": 64}
+    config = transformers.Gemma4AssistantConfig(text_config=settings, backbone_hidden_size=WIDTH)
+    transformers.Gemma4AssistantForCausalLM(config).save_pretrained(folder)
+    return {"method": "mtp", "model": str(folder)}
+
+
 # For each method: the base model's architecture and settings, and what makes its draft.
 METHODS = {
     "draft_model": ("llama", {}, _copy),
@@ -114,29 +124,37 @@ METHODS = {
     "medusa": ("llama", {}, _medusa),
     "dflash": ("qwen3", {}, _dflash),
     "mtp": ("glm4_moe", _MIXTURE | {"num_nextn_predict_layers": 1}, _mtp),
+    "gemma4_mtp": ("gemma4_text", PER_LAYER | {"global_head_dim": 128}, _assistant),
     "ngram_gpu": ("llama", {}, lambda *_: {"prompt_lookup_min": 1, "prompt_lookup_max": 3}),
 }
+
+
+def draft_flags(method, model, folder):
+    draft = {"method": method, "num_speculative_tokens": 3, **METHODS[method][2](model, folder)}
+    return ["--speculative-config", json.dumps(draft)]
 
 
 class Drafted:
     """A base model with a draft of one method, and an adapter of every kind."""
 
     def __init__(self, method, folder):
-        architecture, changes, make_draft = METHODS[method]
+        architecture, changes, _ = METHODS[method]
         model = save_tiny_model(architecture, folder / "model", **changes)
-        draft = {"method": method, **make_draft(model, folder / "draft")}
+        speculation = draft_flags(method, model, folder / "draft")
         self.zoo = zoo = standard_zoo(model, folder)
         zoo.add("dora", lora(use_dora=True))
-        zoo.add("grown", lora(modules_to_save=["embed_tokens", "lm_head"]), size=GROWN)
-        zoo.add("shrunk", lora(), size=SHRUNK)
+        if architecture == "gemma4_text":
+            # It takes no soft prompts and no other vocabulary.
+            zoo.prompts = {name: zoo.prompts[name] for name in ("prefix", "cartridge")}
+        else:
+            zoo.add("grown", lora(modules_to_save=["embed_tokens", "lm_head"]), size=GROWN)
+            zoo.add("shrunk", lora(), size=SHRUNK)
         zoo.add("head", lora(modules_to_save=["lm_head"]))
         self._classifiers = Classifiers(model, folder)
         config = transformers.AutoConfig.from_pretrained(model)
         if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             self._classifiers.add("verdict", peft.LoraConfig(target_modules=["q_proj"]))
-        speculation = json.dumps(draft | {"num_speculative_tokens": 3})
-        self.flags = [*zoo.flags(), "--speculative-config", speculation]
-        self.flags += ["--max-embedding-adapters", "4"]
+        self.flags = [*zoo.flags(), *speculation, "--max-embedding-adapters", "4"]
 
     def assert_served(self, server, dtype="float32", *, brief=False):
         """A rig gets it `brief`."""
@@ -146,9 +164,9 @@ class Drafted:
         assert server.metric("vllm:spec_decode_num_draft_tokens_total") > 0
         # The draft has no rows for the added tokens, whether they are read or generated.
         cases = [(NEW_IDS * 3, {}), ([5, 6], {"allowed_token_ids": NEW_IDS})]
-        replies = concurrently(lambda ids, more: server.complete("grown", ids, **more), cases)
-        for (ids, more), reply in zip(cases, replies, strict=True):
-            assert gap_to_peft(zoo, "grown", ids, reply["choices"][0], greedy=not more) <= limit
+        for ids, more in cases if zoo.sizes else ():
+            choice = server.complete("grown", ids, **more)["choices"][0]
+            assert gap_to_peft(zoo, "grown", ids, choice, greedy=not more) <= limit
         with server.stream("wide", random_tokens("beside", 4) * 3, max_tokens=8 if brief else 60):
             for name, folder in self._classifiers.folders.items():
                 server.add(name, folder)
@@ -158,12 +176,18 @@ class Drafted:
         if not brief:
             assert_parity(server, zoo, models, dtype=dtype, echo=True, max_tokens=5)
             self._assert_activation(server, dtype)
+        if not brief and "short" in zoo.prompts:
             hostile = hostile_adapters(zoo.model, zoo.folder / "hostile")
             assert_overflows_fail_alone(server, zoo, hostile, rounds=1, dtype=dtype)
 
     def _assert_activation(self, server, dtype):
         """The base model and the adapters read each other's blocks, in both directions."""
-        activated, context = serve_activated(server, self.zoo), random_tokens("context", 100)
+        own, context = Zoo(self.zoo.model, self.zoo.folder), random_tokens("context", 100)
+        for name, targets in {
+            "guard": ["q_proj", "v_proj"],
+            "judge": ["k_proj", "lm_head"],
+        }.items():
+            server.add(name, own.add(name, activated(target_modules=targets)))
         models = ("guard", "base", "judge", "guard")
-        cached = [ask(server, activated, m, [*context, *INVOCATION, 9], dtype) for m in models]
+        cached = [ask(server, own, m, [*context, *INVOCATION, 9], dtype) for m in models]
         assert cached[0] == 0 < min(cached[1:])
