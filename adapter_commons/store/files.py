@@ -42,9 +42,11 @@ class Store:
         self._entries, self._scratch = root / "adapters", root / "scratch"
         self._entries.mkdir(exist_ok=True)
         self._scratch.mkdir(exist_ok=True)
+        # Another server on this store may lend the same digest.
+        self._id, self._lent = uuid.uuid4().hex, dict[str, Path]()
 
     def path(self, digest: str) -> Path:
-        return self._entries / digest
+        return self._lent.get(digest) or self._entries / digest
 
     def digests(self) -> set[str]:
         return {entry.name for entry in self._entries.iterdir() if _DIGEST.fullmatch(entry.name)}
@@ -79,6 +81,20 @@ class Store:
                         if f.name in _FIELDS
                     },
                 )
+
+    @contextmanager
+    def lend(self, digest: str, canonical: "CanonicalAdapter") -> Iterator[None]:
+        """Meanwhile `path` leads to files for an adapter that is never stored, such as a mix.
+
+        The path is the same each time, since vLLM keys its prefix cache by it.
+        """
+        with self.scratch(f"{self._id}-{digest}") as folder:
+            _write(canonical, folder)
+            self._lent[digest] = folder
+            try:
+                yield
+            finally:
+                del self._lent[digest]
 
     def put_files(self, digest: str, staged: Path) -> None:
         """`staged` is a scratch folder whose files have that digest."""
@@ -133,9 +149,9 @@ class Store:
             return ours or not entry.exists()
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
+    def scratch(self, name: str = "") -> Iterator[Path]:
         """An empty folder on the store's disk, deleted afterwards."""
-        folder = self._scratch / uuid.uuid4().hex
+        folder = self._scratch / (name or uuid.uuid4().hex)
         with writing_to_disk(), self._claim(folder):
             try:
                 yield folder

@@ -5,18 +5,17 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
 from adapter_commons.catalog.records import Entry, Version
-from adapter_commons.errors import AdapterError, naming_adapter, quote
-from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.errors import AdapterError, naming_adapter
+from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.callers import Caller
 from adapter_commons.identity.canonical import CanonicalAdapter
 from adapter_commons.store.files import Store
 from adapter_server.catalog_copy.follower import Follower
-from adapter_server.kinds import read_adapter
 from adapter_server.releases.changes import PLAINLY, Adding, Changes
 from adapter_server.serving.checker import Checker
+from adapter_server.serving.merging import mergeable, merged
 from adapter_server.serving.verifier import Verifier
 from adapter_server.tenants.quotas import Quotas
-from lora_bridge.lora.merge import merge
 
 
 @dataclass(frozen=True)
@@ -32,28 +31,13 @@ class Combiner:
         self, name: str, weights: Mapping[str, float], adding: Adding = PLAINLY
     ) -> Entry:
         async with self._parts(name, weights, adding.caller) as versions:
-            tokenizers: dict[str, Adapter] = {}
-            for version in versions:
-                lora, *others = version.adapter.stored
-                tokenizers |= {part.digest: part for part in others}
-                kinds = {part.kind for part in version.adapter.stored} - {Kind.LORA, Kind.TOKENIZER}
-                if kinds or lora.is_scaled or lora.invocation:
-                    own = "it is activated" if lora.invocation else "it scales layers"
-                    what = ", ".join(sorted(kind.label for kind in kinds)) or own
-                    raise AdapterError(
-                        f"{quote(version.name)} is no plain LoRA ({what}); merge LoRAs only"
-                    )
-            Selection(tokenizers=tuple(tokenizers.values())).check_one_tokenizer()
+            parts = mergeable(versions)
             terms = list(zip(versions, weights.values(), strict=True))
 
-            def read(version: Version) -> CanonicalAdapter:
-                with self.store.reading(version.adapter.stored[0].digest) as folder:
-                    return read_adapter(folder, self.checker.base)
-
             def add_up() -> CanonicalAdapter:
-                loras = ((read(version), weight) for version, weight in terms)
+                loras = zip(parts.weights, weights.values(), strict=True)
                 return replace(
-                    merge(loras, self.checker.base, self.checker.limits.max_adapter_bytes),
+                    merged(loras, self.store, self.checker),
                     made_from=" + ".join(f"{weight:g} * {version}" for version, weight in terms),
                     warnings=tuple(dict.fromkeys(w for v in versions for w in v.adapter.warnings)),
                 )
@@ -61,8 +45,7 @@ class Combiner:
             is_derived = any(
                 self.checker.weights.is_derived(version.adapter) for version in versions
             )
-            stored = list(tokenizers.values())
-            adding = self._sealed(adding, versions)
+            stored, adding = parts.tokenizers, self._sealed(adding, versions)
             return await self.changes.add_made(name, add_up, stored, adding, is_derived=is_derived)
 
     async def compose(self, name: str, parts: Sequence[str], adding: Adding = PLAINLY) -> Entry:

@@ -18,7 +18,7 @@ async def keep_loaded(registry: Registry, residency: Residency) -> None:
             cache.kept = kept
         for digest, (name, part) in kept.items():
             cache = residency.caches[part.kind]
-            if digest in cache or not (cache.has_spare_room and cache.is_open(digest)):
+            if digest in cache or not (cache.has_spare_room and cache.is_open(part)):
                 continue
             try:
                 await residency.warm(part)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from adapter_commons.catalog.records import Version
 from adapter_commons.errors import (
     BusyError,
     OverflowedError,
@@ -19,7 +18,9 @@ from adapter_commons.errors import (
 )
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Selection
 from adapter_commons.identity.callers import Caller
-from adapter_commons.store.files import Store
+from adapter_commons.identity.mixes import Mix
+from adapter_server.serving.choice import Choice
+from adapter_server.serving.holds import Holds
 from adapter_server.serving.records import Account, Fault, Overflow, Waits
 from adapter_server.serving.residency import Residency
 from adapter_server.serving.stats import Stats
@@ -37,7 +38,7 @@ class Lease:
 
     def __init__(
         self,
-        versions: tuple[Version, ...],
+        choice: Choice,
         inline: InlinePrompt | None,
         residency: Residency,
         stats: Stats,
@@ -46,10 +47,12 @@ class Lease:
         model: str,
     ) -> None:
         """`model` is as the request wrote it."""
+        versions = choice.versions
         self.versions, self.account, self.caller = versions, account, caller
-        self.tenant = caller.prefix
-        self._model = model if versions else ""
-        adapters = [version.adapter for version in versions]
+        self.tenant, self._choice = caller.prefix, choice
+        # Routers hear of these, and new weights would crowd out the names that they need.
+        self._model = model if versions and not choice.weights else ""
+        adapters = choice.adapters(caller)
         selection = Selection.of([*adapters, inline] if inline else adapters)
         if selection is None:
             raise RequestError(
@@ -74,7 +77,7 @@ class Lease:
 
     def __str__(self) -> str:
         """A `model` that asks for exactly these versions."""
-        return "+".join(map(str, self.versions))
+        return str(self._choice)
 
     def selection_for(self, tokens: Sequence[int]) -> Selection:
         """What one of the request's prompts runs with."""
@@ -101,11 +104,12 @@ class Lease:
         return quote(str(self)) if self.versions else "the base model"
 
     @contextmanager
-    def held(self, store: Store) -> Iterator["Lease"]:
+    def held(self, holds: Holds) -> Iterator["Lease"]:
         """Keeps the versions' files, whatever happens to their names."""
         with ExitStack() as stack:
-            for adapter in (*self.selection.adapters, *self.selection.tokenizers):
-                stack.enter_context(store.hold(adapter.digest))
+            for version in self.versions:
+                for part in version.adapter.stored:
+                    stack.enter_context(holds.hold(part.digest))
             try:
                 yield self
             finally:
@@ -147,26 +151,32 @@ class Lease:
     def overflow(self, *, has_own_rows: bool) -> OverflowedError:
         """Records that a run overflowed, and returns the refusal.
 
-        Rows that came with the request may be the cause, so then no adapter gets the blame.
+        Rows or weights that came with the request may be the cause, so then no adapter is blamed.
         """
         has_own_rows |= isinstance(self.selection.prompt, InlinePrompt)
+        is_amplified = any(abs(weight) > 1 for weight in self._choice.weights.values())
         remedy = OVERFLOW_REMEDY if self.versions else _BASE_REMEDY
         if has_own_rows:
             remedy = "send smaller values as soft_prompt or prompt_embeds"
+        elif is_amplified:
+            remedy = "use smaller weights"
+        is_mistake = has_own_rows or is_amplified
         error = OverflowedError(
             f"{self.who} overflowed on this input, so it has no answer; {remedy}"
         )
-        self.account.overflow = self.account.overflow or Overflow(str(error), not has_own_rows)
-        self.account.fail(Fault.MISTAKE if has_own_rows else Fault.FAILURE)
+        self.account.overflow = self.account.overflow or Overflow(str(error), not is_mistake)
+        self.account.fail(Fault.MISTAKE if is_mistake else Fault.FAILURE)
         return error
 
     @contextmanager
     def loading(self, adapter: Adapter) -> Iterator[None]:
         """Puts the adapter's name on a failure, for the caller and for the log."""
-        name = self._name_of(adapter) or "soft_prompt"
+        name = str(self) if isinstance(adapter, Mix) else self._name_of(adapter) or "soft_prompt"
         with naming_adapter(name):
             try:
                 yield
+            except RequestError:  # Such as a mix of too high a rank. No adapter has failed.
+                raise
             except RefusalError as error:
                 self.account.fail(Fault.FAILURE)
                 self._stats.record_load_failure()
@@ -183,11 +193,13 @@ class Lease:
     async def _admit(self) -> ExitStack:
         demand = self._residency.demand
         with demand.waiting(self._model), self._timed() as own, ExitStack() as waits:
-            for version in () if self._was_admitted else self.versions:
-                waits.enter_context(self._stats.waiting(version.name))
+            for name in () if self._was_admitted else {version.name for version in self.versions}:
+                waits.enter_context(self._stats.waiting(name))
             places = await self._take_places(own)
         if self._model:
             demand.note(self._model, self.versions)
+        else:
+            demand.recency.note(self._choice.unmixed, has_run=True)
         return places
 
     @contextmanager
@@ -207,12 +219,11 @@ class Lease:
                 longest.slot_s, longest.load_s = took - own.load_s, own.load_s
 
     async def _take_places(self, waits: Waits) -> ExitStack:
-        for adapter in self.selection.adapters:
-            if not self._residency.is_here(adapter):
-                started = time.monotonic()
-                with self.loading(adapter):
-                    await self._residency.verifier.download(adapter)
-                waits.load_s += time.monotonic() - started
+        for adapter in self._residency.to_download(self.selection):
+            started = time.monotonic()
+            with self.loading(adapter):
+                await self._residency.verifier.download(adapter)
+            waits.load_s += time.monotonic() - started
         # A request that has started is never turned away.
         if not self._was_admitted:
             self._residency.check_queue(self.selection, self.tenant)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from adapter_commons.catalog.records import Version
 from adapter_commons.catalog.totals import Totals
 from adapter_commons.errors import RefusalError, quote, with_cause
-from adapter_commons.identity.adapter import Adapter, Kind
+from adapter_commons.identity.adapter import Adapter, Kind, Selection
 from adapter_server.catalog_copy.follower import Follower
 from adapter_server.catalog_copy.registry import Registry
 from adapter_server.serving.residency import Residency
@@ -58,6 +58,9 @@ def _versions(registry: Registry, residency: Residency, model: str) -> tuple[Ver
     with suppress(RefusalError):
         versions = registry.resolve(model)
         parts = [part for version in versions for part in version.adapter.stored]
+        # Usage counts a mix under its names, without the weights.
+        if not Selection.of(version.adapter for version in versions):
+            return ()
         if all(residency.is_here(part) and not residency.verifier.problem(part) for part in parts):
             return versions
     return ()

@@ -2,18 +2,22 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
+from itertools import filterfalse
 
 from adapter_commons.admission.host_cache import Admission, HostCache
 from adapter_commons.admission.throttle import ActiveTenants
 from adapter_commons.errors import BusyError
 from adapter_commons.identity.adapter import Adapter, InlinePrompt, Kind, Selection
+from adapter_commons.identity.mixes import Mix
 from adapter_commons.store.files import Store
 from adapter_commons.worker.device_slots import SlotReport
 from adapter_server.log import Incidents
 from adapter_server.serving.checker import Checker
 from adapter_server.serving.demand import Demand
+from adapter_server.serving.mixer import Mixer
 from adapter_server.serving.verifier import Verifier
 from adapter_server.serving.workers import Workers
 
@@ -34,8 +38,9 @@ class Residency:
         self._max_waiting, self.rooms = checker.limits.max_waiting, checker.limits.rooms
         self.verifier, self.incidents = Verifier(checker, store, workers), Incidents(logger)
         self.active_tenants, self.demand = ActiveTenants(), Demand(self.rooms)
+        mixer = Mixer(checker, store, workers, self.verifier)
         self.caches = {
-            kind: HostCache(r.loaded, r.in_use, self.verifier, self.active_tenants)
+            kind: HostCache(r.loaded, r.in_use, mixer, self.active_tenants)
             for kind, r in self.rooms.items()
         }
         # Requests' own soft prompts have a cache apart, so that they evict no stored adapter.
@@ -66,11 +71,19 @@ class Residency:
             return True
         return self._store.is_here(adapter.digest)
 
+    def to_download(self, selection: Selection) -> Iterator[Adapter]:
+        """A mix is merged from its LoRAs' files, even if the workers hold those LoRAs."""
+        for adapter in selection.adapters:
+            if not isinstance(adapter, Mix):
+                yield from filterfalse(self.is_here, [adapter])
+            elif not self.is_loaded(adapter):
+                yield from (lora for lora in adapter.loras if not self._store.is_here(lora.digest))
+
     def check_queue(self, selection: Selection, tenant: str = "") -> None:
         """Each tenant has a queue of its own."""
         for adapter in selection.adapters:
             waiting = (cache := self._cache(adapter)).waiting(tenant)
-            if waiting >= self._max_waiting and not cache.is_open(adapter.digest, tenant):
+            if waiting >= self._max_waiting and not cache.is_open(adapter, tenant):
                 raise BusyError(
                     f"{waiting} requests already wait for room ({adapter.kind.label}); "
                     "try again shortly"
@@ -82,7 +95,7 @@ class Residency:
     def has_place_for(self, adapter: Adapter) -> bool:
         """Whether `warm` would wait neither for other requests nor for a sleeping engine."""
         parts = (part for part in adapter.stored if part.kind in self.caches)
-        return self._workers.awake.is_set() and all(self._cache(p).is_open(p.digest) for p in parts)
+        return self._workers.awake.is_set() and all(self._cache(p).is_open(p) for p in parts)
 
     @property
     def is_at_rest(self) -> bool:

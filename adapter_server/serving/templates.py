@@ -7,8 +7,11 @@ from cachetools import LRUCache
 
 from adapter_commons.errors import RequestError
 from adapter_commons.identity.adapter import Adapter, Selection
+from adapter_commons.identity.mixes import Mix
 from adapter_commons.store.files import Store
 from adapter_commons.templates.chat_template import stored_templates
+from adapter_server.serving.choice import refusing_mix
+from lora_bridge.lora.merge import agreed_templates
 
 
 class Templates:
@@ -29,6 +32,10 @@ class Templates:
         return found[0] if found else {}
 
     async def get(self, adapter: Adapter) -> Mapping[str, str]:
+        if isinstance(adapter, Mix):
+            found_in = [await self.get(lora) for lora in adapter.loras if lora.has_chat_template]
+            with refusing_mix(adapter.made_from):
+                return agreed_templates(found_in)
         digest = adapter.digest
         if (found := self._cached.get(digest)) is None:
             with self._store.hold(digest):

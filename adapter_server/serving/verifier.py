@@ -46,7 +46,7 @@ class _Verified:
 
 
 class Verifier:
-    """The host caches use this as their `Loader`."""
+    """It is the `Loader` of stored adapters, and of requests' own soft prompts."""
 
     def __init__(self, checker: Checker, store: Store, workers: Workers) -> None:
         self._checker, self._store, self._workers = checker, store, workers

@@ -12,6 +12,7 @@ from datetime import UTC, date, datetime
 from adapter_commons.catalog.totals import COUNTS, GROUPS, OTHER_MODELS, Totals
 from adapter_commons.errors import StorageError
 from adapter_commons.identity.callers import Caller
+from adapter_commons.identity.mixes import without_weights
 from adapter_server.log import Incidents
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Ledger:
 
     def add(self, caller: Caller, model: str, requests: int, prompt: int, completion: int) -> None:
         tenant, today = caller.prefix, datetime.now(UTC).date()
-        sheet = self._sheets.get(tenant)
+        sheet, model = self._sheets.get(tenant), without_weights(model)
         if not sheet or sheet.day != today or (not tenant and len(sheet.counts) > _ROWS_IN_MEMORY):
             sheet = self._sheets[tenant] = _Sheet(today)
         is_new = tenant and (caller.name, model) not in sheet.counts

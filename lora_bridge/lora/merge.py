@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
-from lora_bridge.factors import Term, as_lora, canonical_factors, summed
+from lora_bridge.factors import Factors, Term, as_lora, canonical_factors, summed
 from lora_bridge.lora.towers import for_text_only
 
 
@@ -20,13 +20,30 @@ def merge(
         nonlocal is_text_only
         for lora, weight in weighted:
             is_text_only |= lora.is_text_only
-            if lora.chat_templates and lora.chat_templates not in templates:
-                templates.append(lora.chat_templates)
+            templates.append(lora.chat_templates)
             for module, factors in canonical_factors(lora.tensors).items():
-                yield module, factors.times(weight)
+                yield module, _weighted(factors, weight, base)
 
     merged = as_lora(summed(terms(), max_bytes), "LORA", base)
-    if len(templates) > 1:
-        raise AdapterError("its parts have different chat templates; add them with the same one")
     merged = for_text_only(merged) if is_text_only else merged
-    return merged.with_chat_templates(templates[0] if templates else {})
+    return merged.with_chat_templates(agreed_templates(templates))
+
+
+def agreed_templates(of_parts: Iterable[Mapping[str, str]]) -> Mapping[str, str]:
+    """Empty if no part has chat templates of its own."""
+    own = list(filter(None, of_parts))
+    if any(each != own[0] for each in own):
+        raise AdapterError("its parts have different chat templates; add them with the same one")
+    return own[0] if own else {}
+
+
+def _weighted(factors: Factors, weight: float, base: BaseModel) -> Factors:
+    """The factors were finite when they were read, so only the weight can be at fault."""
+    weighted = factors.times(weight)
+    try:
+        base.check_finite("b", weighted.b)
+    except AdapterError as error:
+        raise AdapterError(
+            f"the weight {weight:g} makes its values too large for {base.dtype}; use a smaller one"
+        ) from error
+    return weighted
