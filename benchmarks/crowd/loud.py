@@ -64,6 +64,10 @@ class Loud:
         asking = self._completion(model=name, prompt=self._ids(4), max_tokens=self.context - 4)
         return [_json("PUT", f"/v1/adapters/{name}", merge=merge), asking]
 
+    def weights(self) -> list[Call]:
+        mixes = (f"{self.rng.uniform(-2, 2)}*{self.prefix}lora" for _ in range(16))
+        return [self._completion(model=mix, prompt=self._ids(4), max_tokens=2) for mix in mixes]
+
     def texts(self) -> list[Call]:
         piece = self.rng.choice(("a", "ab ", " ", "\n", "7", "é"))
         text = piece * (self._up_to(_BODY) // len(json.dumps(piece)))

@@ -28,6 +28,9 @@ FLAGS += ["--max-model-len", _CONTEXT, "--admin-key", ADMIN_KEY]
 FLAGS += ["--enable-scale-out", "--trust-request-chat-template", "--max-loras", "4"]
 # A second thread only slows so small a model down.
 ENV = {**ONE_PROCESS, "OMP_NUM_THREADS": "1"}
+_MIXES = ["0.7*wide+0.3*qv", "qv*.3 + wide*.7", "0.5*patterned", "ends+-0.5*qv+short"]
+# No merge takes a table, and the other two can overflow.
+_ODD_MIXES = ["0.5*table", "1e30*wide+1e30*ends", "0.5*rare+qv"]
 # A kind of load from the loud tenant, and the calls of each of its clients.
 Noise = tuple[str, list[list[Call]]]
 QUIET: Noise = ("quiet", [])
@@ -74,6 +77,7 @@ class Rounds:
         # Every kind of adapter, pairs, and hostile values.
         models = [*every_model(zoo) * 2, "base", "base", *hostile, *pairs]
         models += [*invoked, "base"] * 3
+        models += _MIXES * 2 + _ODD_MIXES
         self._server = server
         readers = _readers(zoo, hostile)
         self._requests = Requests(server.http.get("/openapi.json").json(), models, [*readers], seed)

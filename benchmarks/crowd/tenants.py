@@ -1,5 +1,6 @@
 """The crowd's callers: the operator, two calm tenants with their own adapters, and a loud one."""
 
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +39,8 @@ class Tenants:
         if not tenant or request.route in (GENERATE, ACTIVATIONS):
             return request
         if isinstance(model, str):
-            own = (tenant * (name in self._names) + name for name in model.split("+"))
-            request = replace(request, body={**request.body, "model": "+".join(own)})
+            own = re.sub(r"[^+* ]+", lambda at: tenant * (at[0] in self._names) + at[0], model)
+            request = replace(request, body={**request.body, "model": own})
         return replace(request, tenant=tenant)
 
     def noise(self, kind: str | None = None) -> tuple[str, list[list[Call]]]:
