@@ -137,7 +137,9 @@ def _forget_comparisons(db: Connection, prefix: str) -> None:
     mentions = cast(versions.c.comparison, String).contains(prefix, autoescape=True)
     query = select(versions.c.name, versions.c.number, versions.c.comparison).where(mentions)
     for name, number, comparison in db.execute(query).all():
-        if any(part.startswith(prefix) for part in comparison["against"].split("+")):
+        # In a mix, a name comes behind its weight.
+        parts = comparison["against"].replace("*", "+").split("+")
+        if any(part.startswith(prefix) for part in parts):
             own = versions.update().filter_by(name=name, number=number)
             db.execute(own.values(comparison=None))
             revision = histories.newest_revision(db) + 1

@@ -120,7 +120,7 @@ def _examples(file: DataFile, *, may_skip: bool) -> tuple[dict[int, Example], di
 def _keep(server: Connection, outcome: Outcome) -> Iterator[str]:
     """Gives a note if the version cannot keep its comparison."""
     model = outcome.subject.card.get("versions")
-    if outcome.comparison and model and "+" not in model:
+    if outcome.comparison and model and not {"+", "*"} & set(model):
         try:
             body = outcome.comparison.model_dump(mode="json")
             server.call("PUT", f"/v1/comparisons/{url_quote(model)}", json=body)

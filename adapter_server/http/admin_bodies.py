@@ -6,11 +6,11 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from adapter_commons.catalog.reports import TenantUsage, UsageRow
 from adapter_commons.catalog.requests import MAX_MARKS, Arrival
+from adapter_commons.identity.mixes import MAX_MERGED
 from adapter_commons.identity.options import WithOptions
 from adapter_server.replies import AdapterInfo
 
 _MAX_SOURCE_LENGTH = 4096
-_MAX_MERGED = 32
 _YEAR = 366 * 24 * 3600
 MAX_PAGE = 1000
 ItemT = TypeVar("ItemT")
@@ -52,7 +52,7 @@ class PurgeBody(BaseModel, extra="forbid"):
 
 class MergeBody(Arrival, extra="forbid", frozen=True):
     merge: dict[str, FiniteFloat] = Field(
-        min_length=1, max_length=_MAX_MERGED, description="LoRAs, and the weight of each."
+        min_length=1, max_length=MAX_MERGED, description="LoRAs, and the weight of each."
     )
 
 

@@ -15,6 +15,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adapter_commons.errors import BusyError, RefusalError, UnavailableError
+from adapter_commons.identity.mixes import is_mix, without_weights
 from adapter_commons.identity.names import MAX_NAME_LENGTH
 from adapter_server.http.bodies import lenient_fields, model_in, strict_fields
 from adapter_server.http.body_limit import BodyLimit, BodySizes
@@ -95,4 +96,5 @@ class Ingress:
         model = model_in(strict_fields(body) or lenient_fields(body))
         if model in self._base_names or not model.isascii() or len(model) > 3 * MAX_NAME_LENGTH:
             return ""
-        return "+".join(sorted(model.split("+")))
+        # With its weights, a sweep would push other ids out of those that replicas are known for.
+        return "*" * is_mix(model) + "+".join(sorted(without_weights(model).split("+")))

@@ -98,8 +98,8 @@ class Stats:
     def count(self, request: FinishedRequest) -> None:
         self._finished.inc()
         self._failed.inc(request.fault is Fault.FAILURE)
-        for version in request.versions:
-            label = self._label(version.name)
+        # A mix may have several versions of one name.
+        for label in map(self._label, {version.name for version in request.versions}):
             self._requests.labels(label).inc()
             self._errors.labels(label).inc(bool(request.fault))
             self._prompt_tokens.labels(label).inc(request.prompt_tokens)
@@ -110,6 +110,7 @@ class Stats:
                 self.of(version.name).drafts += drafts
                 self._drafts.labels(label).inc(drafts.proposed)
                 self._accepted.labels(label).inc(drafts.accepted)
+        for version in request.versions:
             if request.overflow and request.overflow.blames_adapters:
                 overflows, digest = self.of(version.name).overflows, version.adapter.digest
                 overflows[digest] = overflows.get(digest, 0) + 1

@@ -45,7 +45,7 @@ def add_trust_commands(commands: Any) -> None:
         "--source",
         required=True,
         action="append",
-        help="the source that NAME was added from; twice for a pair",
+        help="the source that NAME was added from; once for each part of a pair or a mix",
     )
     verify.add_argument("--model", help="the base model (the one that the adapter's config names)")
     verify.add_argument("--prompt", action="append", help="a text to try; may be repeated")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -39,20 +40,28 @@ class Reference:
         self._arguments: dict[str, Any] = {}
         self._base_pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
 
-    def adapt(self, folders: Sequence[Path], options: Options) -> None:
-        """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter."""
+    def adapt(
+        self, folders: Sequence[Path], options: Options, weights: Sequence[float] = ()
+    ) -> None:
+        """For a pair the LoRA is merged first: nested, PEFT would drop the prompt adapter.
+
+        The `weights` of a mix are in the order of its LoRAs' folders.
+        """
         try:
             configs = {folder: read_config(folder) for folder in folders}
             usual = len(self._model.get_input_embeddings().weight)
             sizes = {_vocabulary(folder, configs[folder], usual) for folder in folders}
             for size in sizes - {usual}:
                 self._model.resize_token_embeddings(size, mean_resizing=False)
-            for folder in sorted(folders, key=lambda folder: configs[folder].is_prompt_learning):
+            ordered = sorted(folders, key=lambda folder: configs[folder].is_prompt_learning)
+            for folder, weight in zip(ordered, chain(weights, repeat(1)), strict=False):
                 if isinstance(self._model, peft.PeftModel):
                     self._model = _merged(self._model)
                 self._model = peft.PeftModel.from_pretrained(
                     self._model, folder, config=configs[folder], torch_device="cpu"
                 )
+                if weight != 1:
+                    _weigh(self._model, weight)
         except (OSError, ValueError, RuntimeError, KeyError) as error:
             raise RefusalError(
                 f"PEFT cannot load the source on this base model ({quote(str(error))}); check "
@@ -204,6 +213,17 @@ def _vocabulary(folder: Path, config: Any, usual: int) -> int:
     ids = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", [])
     lists = ids.values() if isinstance(ids, dict) else [ids]
     return max([usual, *(int(at) + 1 for each in lists for at in each)])
+
+
+def _weigh(model: Any, weight: float) -> None:
+    config = model.active_peft_config
+    if config.peft_type != "LORA" or str(config.init_lora_weights).lower() in ("pissa", "olora"):
+        raise RefusalError(
+            "PEFT can weigh only a LoRA that was saved as one; verify each part alone"
+        )
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.set_scale("default", weight)
 
 
 def _merged(model: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from adapter_commons.errors import RefusalError
+from adapter_commons.identity.mixes import is_mix, terms_in
 from adapter_commons.identity.options import Options
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console, say
@@ -113,7 +114,8 @@ def _verify_with_peft(
         invoking = [choice["prompt_token_ids"] + invocation for choice in choices]
         choices += [_complete(server, model, tokens) for tokens in invoking]
     base_scores = _base_scores(reference, choices)
-    reference.adapt(folders, options)
+    terms = terms_in(model) if is_mix(model) else []
+    reference.adapt(folders, options, [weight for _, weight in terms if weight is not None])
     rows = _without_banned(_rows(reference, choices), choices, folders, sorted(speech.ends))
     problems = speech.problems(server, model, texts, chats) + digests()
     return _compare(choices, rows, base_scores, *limit, problems)

@@ -16,6 +16,7 @@ from adapter_commons.store.folder import open_store
 from adapter_server import LLM, LoRARequest, PromptAdapterRequest, RefusalError, SamplingParams
 from tests.support.activated import INVOCATION, Invoked, activated_zoo
 from tests.support.classifiers import Classifiers
+from tests.support.mixes import with_pefts_sums
 from tests.support.parity import TOLERANCES, gap_to_peft, random_tokens
 from tests.support.pooled import expected_vector
 from tests.support.server import ONE_PROCESS, ROOT, SMALL_CACHE, Server, as_prompt_embeds
@@ -168,6 +169,14 @@ class TestLLM:
         outputs = llm.chat([[{"role": "user", "content": "hi"}]] * 2, adapter=["own", "long"])
         texts = [llm.get_tokenizer().decode(output.prompt_token_ids) for output in outputs]
         assert texts == ["Q: hi", "<s>user: hi\nbot:"]
+
+    def test_mixes(self, llm, llama_zoo, tmp_path):
+        zoo = with_pefts_sums(llama_zoo, tmp_path, {"sum": {"wide": 0.7, "qv": 0.3}})
+        mixes = ["0.7*wide+0.3*qv", "1*qv", "qv*.3 + wide*.7 + short"]
+        outputs = llm.generate([PROMPT] * 3, GREEDY, adapter=mixes)
+        assert_answers(zoo, outputs, ["sum", "qv", "sum+short"])
+        with pytest.raises(RefusalError, match="too large"):
+            llm.generate([PROMPT], GREEDY, adapter="1e300*qv")
 
     def test_the_lifecycle(self, llm, llama_zoo):
         llm.compose_adapters("mine", "qv", "short")

@@ -218,6 +218,9 @@ def test_verify_passes_the_right_source_and_fails_others(server, zoo, capsys):
     for lora in ("embedding", "tokens"):
         pair = ["--source", folders["prefix"], "--source", folders[lora]]
         assert verify(f"{lora}+prefix", *pair) == []
+    parts = ["--source", folders["embedding"], "--source", folders["head"]]
+    assert verify("0.7*embedding+-0.3*head", *parts) == []
+    assert "more than rounding" in verify("0.7*head+-0.3*embedding", *parts)[0]
     assert "more than rounding" in verify("vera", "--source", folders["loha"])[0]
     assert "base model" in verify("base", "--source", folders["loha"], "--tolerance", 99)[0]
     nearby = shutil.copytree(folders["loha"], zoo.folder / "nearby") / "adapter_model.safetensors"

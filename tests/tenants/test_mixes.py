@@ -139,6 +139,8 @@ def test_it_follows_versions_aliases_and_splits(dj, zoo):
         reply = assert_answers_as(dj, zoo, "0.7*dj/wide+0.3*dj/tone", reference, user=user)
         drawn.add(reply.headers["X-Adapter-Versions"].removeprefix("0.7*dj/wide@1+0.3*"))
     assert drawn == {"dj/tone@1", "dj/tone@2"}
+    cards = [dj.http.get("/v1/models/0.5*dj/tone").json() for _ in range(20)]
+    assert {card["versions"] for card in cards} == {"0.5*dj/tone@2"}
 
 
 def test_a_key_mixes_what_it_may_use_and_learns_of_nothing_else(admin, dj, rival, zoo):

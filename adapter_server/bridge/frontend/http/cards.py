@@ -12,6 +12,7 @@ from starlette.routing import Route
 from vllm.entrypoints.openai.models.serving import ModelCard, ModelPermission
 
 from adapter_commons.errors import RefusalError
+from adapter_commons.identity.mixes import is_mix, terms_in, written
 from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies, Vocabulary
 from adapter_server.catalog_copy.follower import Follower
@@ -80,6 +81,12 @@ def describe_models_with(
         entry = follower.registry.entries.get(part)
         return str(entry.current) if entry and entry.release.traffic else part
 
+    def pinned(model: str) -> str:
+        if not is_mix(model):
+            return "+".join(map(pin, model.split("+", 2)))
+        terms = ((pin(part), weight) for part, weight in terms_in(model))
+        return "+".join(part if w is None else f"{written(w)}*{part}" for part, w in terms)
+
     @app.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Any:
         """Describe anything that a request's `model` may be."""
@@ -89,8 +96,7 @@ def describe_models_with(
         cards = (await base_listing()).data
         if leasing.is_base(model):
             return _with_tokens(next(c for c in cards if c.id == model), vocabularies.base)
-        pinned = "+".join(map(pin, model.split("+", 2)))
-        with as_vllm_errors(), leasing.lease(pinned, caller=caller) as lease:
+        with as_vllm_errors(), leasing.lease(pinned(model), caller=caller) as lease:
             card = adapter_card(model, lease.selection.virtual_tokens, cards[0].created)
             # For `adapter-server verify`. A merge has no source whose digest could match.
             parts = lease.selection.adapters
