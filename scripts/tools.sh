@@ -85,3 +85,4 @@ once clients "$(cksum <requirements/clients.txt)" packages clients
 once image "$(cat requirements/{image,docker,torch,vision}.txt | cksum)" image
 # Datasets cannot hash its tables unless Arrow lies in a folder of this name.
 once trl "$(cksum <requirements/trl.txt)" packages trl site-packages
+once mlx "$(cksum <requirements/mlx.txt)" packages mlx

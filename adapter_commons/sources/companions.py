@@ -29,13 +29,15 @@ _TOKENIZER = (layout.TOKENIZER_CONFIG_FILE, *layout.VOCABULARY_FILES, *layout.AD
 _TEMPLATES = (layout.TEMPLATE_FILE, layout.TOOL_TEMPLATE_FILE)
 _WEIGHTS = re.compile(r"\w[\w.-]{0,99}\.(safetensors|bin|pt|pth|ckpt)", re.ASCII)
 _TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp")
+# MLX-LM keeps the weights of earlier steps beside the newest.
+_MLX_CHECKPOINT = re.compile(r"\d+_adapters\.safetensors")
 _MAX_OTHER_WEIGHTS = 8
 _CARD_BYTES = 2**12
 
 
 def read_among(names: Collection[str]) -> list[str]:
     """Those files of the adapter's own folder whose content is read."""
-    unread = set()
+    unread = set() if layout.is_mlx(names) else {layout.MLX_WEIGHTS_FILE}
     if layout.WEIGHTS_FILE in names:
         unread.add(layout.PICKLED_WEIGHTS_FILE)
     if not any(name in names for name in layout.VALUE_HEAD_FILES):
@@ -51,7 +53,10 @@ def other_weights(names: Collection[str]) -> list[str]:
         for name in names
         if _WEIGHTS.fullmatch(name) and not _TRAINING_STATE.search(name)
         if name not in layout.ADAPTER_FILES and not layout.shards_among([name])
+        if not _MLX_CHECKPOINT.fullmatch(name)
     ]
+    if layout.MLX_WEIGHTS_FILE in names and not layout.is_mlx(names):
+        found.append(layout.MLX_WEIGHTS_FILE)
     return sorted(found)[:_MAX_OTHER_WEIGHTS]
 
 

@@ -98,7 +98,6 @@ def _wanted(source: BucketSource, scratch: Path) -> dict[_Folder, list[str]]:
     """The files to read. The adapter's own folder comes first."""
     subfolder = _locate(Bucket(source.url))
     own = _Folder(f"{source.url}/{subfolder}")
-    layout.check_not_mlx(own.sizes)
     wanted = {own: companions.read_among(own.sizes)}
     if shared := companions.wanted_from_above(own.sizes):
         above = _Folder(source.url) if subfolder else _save_above(source, shared, scratch)

@@ -77,9 +77,8 @@ def _open(source: HubSource) -> "_Remote | _Cached":
 
 
 def _weights(files: "_Remote | _Cached", folder: Path, scratch: Path) -> dict[str, int]:
-    whole = (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE, layout.MLX_WEIGHTS_FILE)
-    found = _first(files, (*whole, layout.SHARD_INDEX_FILE))
-    layout.check_not_mlx(found)
+    of_peft = (layout.WEIGHTS_FILE, layout.PICKLED_WEIGHTS_FILE, layout.SHARD_INDEX_FILE)
+    found = _first(files, (*of_peft, layout.MLX_WEIGHTS_FILE))
     if not found:
         raise files.lacking(f"no {layout.WEIGHTS_FILE}")
     if (size := found.get(layout.SHARD_INDEX_FILE)) is None:

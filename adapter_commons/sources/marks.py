@@ -44,4 +44,4 @@ def folder_mark(source: Path, options: Options, hashed: Callable[[Path], str] = 
 def can_upload(files: dict[str, Path]) -> bool:
     """An upload takes no pickles."""
     is_pickled = layout.PICKLED_VALUE_HEAD_FILE in files and layout.VALUE_HEAD_FILE not in files
-    return bool(layout.WEIGHTS_FILE in files or layout.shards_among(files)) and not is_pickled
+    return bool(layout.safe_weights(files)) and not is_pickled

@@ -68,7 +68,9 @@ _HASHED_FILES = (
     *(*TEMPLATE_FILES, CAIKIT_PROMPT_FILE, *CAIKIT_EXTRAS),
 )
 # Every file that is ever read from a source, apart from shards.
-ADAPTER_FILES = tuple(dict.fromkeys((*_HASHED_FILES, *COMPANION_FILES, PICKLED_VALUE_HEAD_FILE)))
+ADAPTER_FILES = tuple(
+    dict.fromkeys((*_HASHED_FILES, *COMPANION_FILES, PICKLED_VALUE_HEAD_FILE, MLX_WEIGHTS_FILE))
+)
 NESTED_FILES = tuple(name for name in ADAPTER_FILES if "/" in name)
 MAX_CONFIG_BYTES = 2**20
 _TEXT_LIMITS = {
@@ -92,7 +94,6 @@ def locate(source: Path) -> Path:
         raise AdapterError(
             f"{quote(source.name)} is not a folder; {first}give the folder that holds {CONFIG_FILE}"
         )
-    check_not_mlx([file.name for file in source.glob("*.safetensors")])
     if any((source / marker).is_file() for marker in MARKER_FILES):
         return source
     if (source / "router_config.json").is_file():
@@ -111,12 +112,17 @@ def locate(source: Path) -> Path:
     return source / only_subfolder({file.parent.name for file in found if file.is_file()})
 
 
-def check_not_mlx(files: Collection[str]) -> None:
-    if MLX_WEIGHTS_FILE in files and WEIGHTS_FILE not in files:
-        raise AdapterError(
-            f"it is in MLX-LM's format ({MLX_WEIGHTS_FILE}), not PEFT's; fuse it with "
-            "`mlx_lm.fuse` and serve the result, or train it with PEFT"
-        )
+def is_mlx(files: Collection[str]) -> bool:
+    """Whether the weights are MLX-LM's. If PEFT's are there too, those count."""
+    of_peft = WEIGHTS_FILE in files or PICKLED_WEIGHTS_FILE in files or shards_among(files)
+    return MLX_WEIGHTS_FILE in files and not of_peft
+
+
+def safe_weights(files: Collection[str]) -> list[str]:
+    """The safetensors files that hold the adapter's weights."""
+    if is_mlx(files):
+        return [MLX_WEIGHTS_FILE]
+    return [WEIGHTS_FILE] if WEIGHTS_FILE in files else shards_among(files)
 
 
 def check_not_whole_model(files: Collection[str]) -> None:
@@ -144,7 +150,8 @@ def only_subfolder(choices: Collection[str]) -> str:
     """`choices` are those that hold an adapter."""
     if not choices:
         raise AdapterError(
-            f"its folder has no {CONFIG_FILE}; give the folder that PEFT's save_pretrained wrote"
+            f"its folder has no {CONFIG_FILE}; give the folder that PEFT's save_pretrained wrote, "
+            "or MLX-LM's --adapter-path"
         )
     if len(choices) > 1:
         raise AdapterError(

@@ -25,8 +25,8 @@ const SENTENCE = [
 // What the server reads of an upload. A checkpoint's optimiser state stays here.
 const UPLOADED = [CONFIG, "adapter_model.safetensors", "adapters.safetensors", "value_head.safetensors", ...SHARED, ...SENTENCE];
 const SHARD = /^adapter_model-\d{5}-of-\d{5}\.safetensors$/;
-// Other weights are sent empty, so that the server can name them.
-const WEIGHTS = /^(?!.*(training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp))\w[\w.-]*\.(safetensors|bin|pt|pth|ckpt)$/;
+// Other weights are sent empty, so that the server can name them. MLX-LM's numbered checkpoints stay here.
+const WEIGHTS = /^(?!.*(training_args|optimizer|scheduler|scaler|rng_state|random_st|_fsdp)|\d+_adapters\.)\w[\w.-]*\.(safetensors|bin|pt|pth|ckpt)$/;
 const MAX_OTHER_WEIGHTS = 8;
 // A run's folder, its checkpoint, and the checkpoint's templates and modules.
 const MAX_DEPTH = 3;
@@ -43,7 +43,7 @@ export function adapterAmong(found) {
   if (!topmost.length && found.some(([, file]) => /^(model\.safetensors|pytorch_model\.bin)/.test(file.name))) {
     throw new Error("it is a whole model; serve it as a base model, or give the adapter as it was saved before merging");
   }
-  if (!topmost.length) throw new Error(`it has no ${CONFIG}; give the folder that PEFT's save_pretrained wrote`);
+  if (!topmost.length) throw new Error(`it has no ${CONFIG}; give the folder that PEFT's save_pretrained wrote, or MLX-LM's --adapter-path`);
   const [folder] = topmost;
   const inside = (top) => new Map(found.filter(([path]) => path.startsWith(top)).map(([path, file]) => [path.slice(top.length), file]));
   const own = inside(folder);

@@ -98,7 +98,6 @@ def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None
     given: dict[str, list[UploadFile]] = {}
     for part in parts:
         given.setdefault(_file_name(part), []).append(part)
-    layout.check_not_mlx(given)
     if layout.CONFIG_FILE not in given:
         layout.check_not_whole_model(given)
     if layout.PICKLED_VALUE_HEAD_FILE in given and layout.VALUE_HEAD_FILE not in given:
@@ -107,13 +106,14 @@ def _save(parts: list[UploadFile], folder: Path, max_adapter_bytes: int) -> None
             f"convert it to {layout.VALUE_HEAD_FILE}"
         )
     read = read_among(given)
-    weights = layout.shards_among(read) or [layout.WEIGHTS_FILE]
+    weights = layout.safe_weights(read) or [layout.WEIGHTS_FILE]
     names = [layout.CONFIG_FILE, *weights, *(n for n in layout.COMPANION_FILES if n in read)]
     for name in names:
         if (count := len(given.get(name, ()))) != 1:
             raise AdapterError(
                 f"the upload has {count} files named {name}; send {layout.CONFIG_FILE} and "
-                f"{layout.WEIGHTS_FILE} once each. {_PICKLES}"
+                f"{layout.WEIGHTS_FILE}, or MLX-LM's {layout.MLX_WEIGHTS_FILE}, once each. "
+                f"{_PICKLES}"
             )
     layout.check_sizes({name: given[name][0].size or 0 for name in names}, max_adapter_bytes)
     for name in names:

@@ -103,12 +103,10 @@ def _verify(args: Namespace) -> None:
     if find_spec("peft") is None:
         raise RefusalError("verify needs PEFT; run: pip install peft")
     with _folders(args.source, args) as folders:
-        from adapter_server.trust.reference import without_shards
         from adapter_server.trust.verify import run_verify
 
         with TemporaryDirectory() as scratch:
-            whole = [without_shards(f, Path(scratch, str(at))) for at, f in enumerate(folders)]
-            run_verify(whole, options, args)
+            run_verify(folders, options, args, Path(scratch))
 
 
 @contextmanager

@@ -51,6 +51,11 @@ def digest_problems(
     ]
 
 
+def served_base(card: Json, base_source: str) -> BaseModel:
+    """For readers of anything but a prefix."""
+    return _base_model(card, base_source, _cache_shape([]))
+
+
 def read_source(folder: Path, options: Options, card: Json, base_source: str) -> CanonicalAdapter:
     """As the server would."""
     base = _base_model(card, base_source, _cache_shape([read_config(folder)]))

@@ -15,13 +15,15 @@ import transformers
 from adapter_commons.errors import RefusalError
 from adapter_commons.identity.mixes import is_mix, terms_in
 from adapter_commons.identity.options import Options
+from adapter_commons.sources.mlx_folder import has_mlx_weights
 from adapter_server.client.api import Connection, Json
 from adapter_server.terminal import console, say
 from adapter_server.trust import vectors
 from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
 from adapter_server.trust.classifiers import ClassifierReport, class_logits, compare_logits
-from adapter_server.trust.digests import digest_problems
-from adapter_server.trust.reference import Reference, read_config
+from adapter_server.trust.digests import digest_problems, served_base
+from adapter_server.trust.mlx import as_peft
+from adapter_server.trust.reference import Reference, read_config, without_shards
 
 PROMPTS = (
     "The capital of France is",
@@ -60,11 +62,19 @@ class Report:
         )
 
 
-def run_verify(folders: Sequence[Path], options: Options, args: Namespace) -> None:
+def run_verify(sources: Sequence[Path], options: Options, args: Namespace, scratch: Path) -> None:
     transformers.logging.disable_progress_bar()
     server = Connection(args.url, args.key, "--key")
     card = server.call("GET", "/v1/models")["data"][0]
-    base_source = args.model or read_config(folders[0]).base_model_name_or_path or card["id"]
+    # MLX-LM's config mostly names a converted copy, which Transformers cannot load.
+    named = (read_config(f).base_model_name_or_path for f in sources if not has_mlx_weights(f))
+    base_source = args.model or next(named, None) or card["id"]
+    folders = [
+        as_peft(folder, served_base(card, base_source), scratch / str(at))
+        if has_mlx_weights(folder)
+        else without_shards(folder, scratch / str(at))
+        for at, folder in enumerate(sources)
+    ]
     own = server.call("GET", f"/v1/models/{quote(args.name)}")
     # All requests go to one version, even during a split or a change.
     subject = vectors.Subject(server, own.get("versions") or args.name, own, card)

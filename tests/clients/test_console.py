@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from tests.clients.conftest import ADMIN_KEY
 from tests.support.browser import button, console, drop, enter_key, press, row, tab_to, version
 from tests.support.classifiers import Classifiers
+from tests.support.mlx_folders import save_as_mlx
 from tests.support.saved import lora
 from tests.support.server import wait_until
 from tests.support.trainers import save_swift_arguments
@@ -82,6 +83,16 @@ def test_a_dropped_or_chosen_folder_is_added(page, server, llama_zoo, tmp_path):
     button(page, "Replace").click()
     expect(page.locator("#notice")).to_have_text("dropped is now at version 2.")
     assert server.show("dropped")["digest"] == server.show("short")["digest"]
+
+
+def test_a_dropped_run_of_mlx_lm_is_added(page, server, llama_zoo, tmp_path):
+    drop(page, save_as_mlx(llama_zoo.loras["qv"], tmp_path / "mac"))
+    expect(page.locator("#chosen")).to_contain_text("adapters.safetensors")
+    expect(page.locator("#chosen")).not_to_contain_text("0000100")
+    page.get_by_role("button", name="Add", exact=True).click()
+    expect(page.locator("#notice")).to_have_text("mac is now at version 1.")
+    assert server.show("mac")["digest"] == server.show("qv")["digest"]
+    server.http.delete("/v1/adapters/mac").raise_for_status()
 
 
 def test_a_dropped_run_brings_the_files_above_its_adapter(page, server, llama_zoo, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from adapter_commons.errors import AdapterError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.sources.peft_keys import KNOWN_KEYS
-from adapter_commons.sources.peft_layout import CONFIG_FILE, WEIGHTS_FILE
+from adapter_commons.sources.peft_layout import CONFIG_FILE
 from adapter_commons.store.files import Store, digest_of
 from adapter_server.kinds import KINDS, read_adapter
 from lora_bridge.table.table import Table
@@ -157,9 +157,6 @@ def test_a_refusal_names_the_format_or_the_cause(copy_of, tiny_base, tmp_path):
     assert "ZeRO-3" in refusal(folder, tiny_base)
     (folder / CONFIG_FILE).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0")
     assert f"{CONFIG_FILE} is a Git LFS pointer" in refusal(folder, tiny_base)
-    (folder / CONFIG_FILE).write_text(json.dumps({"lora_parameters": {"rank": 8}}))
-    (folder / WEIGHTS_FILE).rename(folder / "adapters.safetensors")
-    assert "MLX-LM" in refusal(folder, tiny_base)
     (prefix := tmp_path / "chatglm").mkdir()
     (prefix / "config.json").write_text(json.dumps({"model_type": "chatglm", "pre_seq_len": 128}))
     assert "ChatGLM" in refusal(prefix, tiny_base)
