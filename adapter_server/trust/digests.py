@@ -26,9 +26,17 @@ _COMPUTED = ("pissa", "olora")
 
 
 def digest_problems(
-    served: Sequence[str], folders: Sequence[Path], options: Options, card: Json, base_source: str
+    served: Sequence[str],
+    folders: Sequence[Path],
+    options: Options,
+    card: Json,
+    base_source: str,
+    sources: Sequence[Path] = (),
 ) -> list[str]:
-    """`served` is empty for a merge, which has no source. `card` is the base model's."""
+    """`served` is empty for a merge, which has no source. `card` is the base model's.
+
+    `sources` are what the server was given, if `folders` were made of them for PEFT.
+    """
     configs = [read_config(folder) for folder in folders]
     inits = {str(getattr(config, "init_lora_weights", "")).lower() for config in configs}
     is_dora = any(getattr(config, "use_dora", False) for config in configs)
@@ -37,7 +45,7 @@ def digest_problems(
     base = _base_model(card, base_source, _cache_shape(configs))
     # Each digest, and whether every machine gets the same one.
     given: dict[str, bool] = {}
-    for folder, config in zip(folders, configs, strict=True):
+    for folder, config in zip(sources or folders, configs, strict=True):
         own_options = options if config.is_prompt_learning or not folders[1:] else NO_OPTIONS
         adapter = read_adapter(folder, base, options=own_options)
         # The chats compare the tokenizer.

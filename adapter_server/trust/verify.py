@@ -79,7 +79,8 @@ def run_verify(sources: Sequence[Path], options: Options, args: Namespace, scrat
     # All requests go to one version, even during a split or a change.
     subject = vectors.Subject(server, own.get("versions") or args.name, own, card)
     limit = _tolerance(subject) if args.tolerance is None else args.tolerance
-    verify = vectors.verify_encoder if vectors.is_encoder(folders, own) else _verify_with_peft
+    with_peft = partial(_verify_with_peft, sources=sources)
+    verify = vectors.verify_encoder if vectors.is_encoder(folders, own) else with_peft
     report = verify(subject, folders, options, base_source, args.prompt or PROMPTS, limit)
     if args.json:
         print(json.dumps(asdict(report), indent=2))
@@ -103,6 +104,7 @@ def _verify_with_peft(
     base_source: str,
     prompts: Sequence[str],
     tolerance: float,
+    sources: Sequence[Path],
 ) -> Report | ClassifierReport:
     server, model, classes = subject.server, subject.model, subject.card.get("classes") or {}
     # The labels' names are no part of the source, so the server's stand unless others are given.
@@ -112,7 +114,7 @@ def _verify_with_peft(
     reference = Reference(base_source, folders, len(subject.label_names))
     speech = Speech(folders, base_source, None if classes else reference.end_tokens)
     limit, served = (subject.base["dtype"], tolerance), subject.card.get("digests", [])
-    digests = partial(digest_problems, served, folders, options, subject.base, base_source)
+    digests = partial(digest_problems, served, folders, options, subject.base, base_source, sources)
     if classes:
         reference.adapt(folders, options)
         logits = class_logits(server, model, reference, speech, prompts)

@@ -13,7 +13,7 @@ from adapter_server import Client
 from adapter_server.trust.mlx import as_peft
 from adapter_server.trust.reference import Reference
 from tests.support.families import FAMILIES
-from tests.support.mlx import TOKENS, as_published, job, mlx_logprobs, run_mlx, save_miniature
+from tests.support.mlx import TOKENS, YARN, as_published, job, mlx_logprobs, run_mlx, save_miniature
 from tests.support.models import describe, retrain, save_tiny_model
 from tests.support.parity import TOLERANCES, concurrently
 from tests.support.server import ONE_PROCESS, Server, run_cli
@@ -56,6 +56,11 @@ def logprobs_in_peft(model, folder):
     return reference.logprobs(TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
 
 
+def problems_of_verify(server, model, name, source):
+    flags = ["--source", source, "--url", server.url, "--model", model, "--json"]
+    return json.loads(run_cli("verify", name, *flags, env=ONE_PROCESS).stdout)["problems"]
+
+
 def test_what_mlx_lm_trained_answers_as_in_mlx(tmp_path):
     """The head is tied, and the attention has biases, which DoRA must not scale."""
     model = save_tiny_model("qwen2", tmp_path / "model", tie_word_embeddings=True)
@@ -83,25 +88,27 @@ def test_what_mlx_lm_trained_answers_as_in_mlx(tmp_path):
         for folder in folders:
             client.export_adapter(folder.name, exported := tmp_path / f"{folder.name}-export")
             assert_like_mlx(logprobs_in_peft(model, exported), folder)
-
-        def verify(name, source):
-            where = ["--url", server.url, "--model", model]
-            return json.loads(run_cli("verify", name, "--source", source, *where, "--json").stdout)
-
-        assert verify("ends", ends)["problems"] == []
-        assert not verify("dora", dora_ends)["passed"]
+        assert problems_of_verify(server, model, "ends", ends) == []
+        assert problems_of_verify(server, model, "dora-ends", dora_ends) == []
+        assert "more than rounding" in problems_of_verify(server, model, "dora", dora_ends)[0]
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])
 def test_experts_and_routers_are_served_as_in_mlx(tmp_path, model_type):
     """MLX-LM adapts both by default."""
-    family = next(each for each in FAMILIES if each.model_type == model_type)
-    model = save_tiny_model(model_type, tmp_path / "model", **family.changes)
+    changes = next(each.changes for each in FAMILIES if each.model_type == model_type)
+    # MLX-LM's Mixtral derives the size of a head.
+    changes = changes | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    changes |= {"rope_parameters": dict(YARN)} if model_type == "gpt_oss" else {}
+    model = save_tiny_model(model_type, tmp_path / "model", **changes)
     run_mlx([job(as_published(model, tmp_path / "published"), folder := tmp_path / "all", iters=5)])
     flags = [model, "--served-model-name", "base", "--lora-modules", f"all={folder}", *_FLAGS]
     with Server(flags, ONE_PROCESS) as server:
         assert_served_like_mlx(server, [folder])
+        # `verify` also chats, and vLLM writes gpt-oss's chats in tokens that a tiny model lacks.
+        if model_type != "gpt_oss":
+            assert problems_of_verify(server, model, "all", folder) == []
 
 
 @pytest.mark.wide

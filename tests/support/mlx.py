@@ -21,14 +21,14 @@ from tests.support.vision import WITH_IMAGES
 TOKENS = random_tokens("mlx", 24)
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # MLX-LM's GELU is the exact one there, whatever the config says.
-_TURNED = {"gemma": {"hidden_act": "gelu"}, "starcoder2": {"hidden_act": "gelu"}}
+_TURNED = {"starcoder2": {"hidden_act": "gelu"}}
 _TURNED["gemma4_text"] = {
     **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
     **{"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2},
 }
 # MLX-LM's YaRN always truncates.
-_YARN = transformers.GptOssConfig().rope_parameters | {"truncate": True}
-_TURNED["gpt_oss"] = {"rope_parameters": _YARN}
+YARN = transformers.GptOssConfig().rope_parameters | {"truncate": True}
+_TURNED["gpt_oss"] = {"rope_parameters": YARN}
 _TURNED["gemma4"] = {"enable_moe_block": True, "top_k_experts": 2, **_EXPERTS}
 # Published configs have these keys, which MLX-LM reads and Transformers does not write.
 _PUBLISHED = {
@@ -94,7 +94,8 @@ def as_published(model, folder):
     rope = rope.get("full_attention", rope) if loaded.model_type == "olmo3" else rope
     text |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     text["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    sizes = loaded.get_text_config()
+    text["head_dim"] = text.get("head_dim") or sizes.hidden_size // sizes.num_attention_heads
     text.setdefault("num_experts", text.get("num_local_experts", 0))
     text["tie_word_embeddings"] = config.get("tie_word_embeddings", False)
     text |= _PUBLISHED.get(loaded.model_type, {})
