@@ -91,7 +91,7 @@ _TABLE = {
     Rule(_KEY, _TENANTS, Body.PROMPTS, Adapters.MODEL_ONLY): """
         POST /classify  POST /v1/systemone  POST /v1/decisions  POST /cohere/v2/chat
         POST /v1/embeddings  POST /v1/moderations  POST /score  POST /v1/score
-        POST /rerank  POST /v1/rerank  POST /v2/rerank
+        POST /rerank  POST /v1/rerank  POST /v2/rerank  POST /v2/embed
     """,
     Rule(_KEY, (), Body.PROMPTS, Adapters.MODEL_ONLY): """
         POST /v1/completions/derender  POST /v1/chat/completions/derender

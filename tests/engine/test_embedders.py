@@ -2,12 +2,14 @@
 
 import base64
 
+import numpy as np
 import openai
 import peft
 import pytest
 import torch
 import transformers
 from torch.nn.functional import normalize
+from vllm.entrypoints.pooling.embed.protocol import CohereEmbedResponse, build_typed_embeddings
 
 from adapter_server import Client, RefusalError
 from tests.support.classifiers import Classifiers
@@ -106,6 +108,37 @@ def test_the_reply_is_openais_and_names_its_version(server, embedders):
         values = torch.frombuffer(bytearray(base64.b64decode(each["embedding"])), dtype=torch.float)
         assert (each["index"], each["object"]) == (index, "embedding")
         assert gap(values, expected[index]) <= EXACT
+
+
+def test_vllms_fields_for_the_bytes_and_the_length(server, embedders):
+    expected = embedders.vectors("mean", TEXTS)
+    body = {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
+    data = server.post("/v1/embeddings", model="mean", input=TEXTS, **body)["data"]
+    halves = np.stack([np.frombuffer(base64.b64decode(each["embedding"]), ">f2") for each in data])
+    assert gap(torch.tensor(halves.astype("float32")), expected) <= TOLERANCES["float16"]
+    unit = vectors_of(server, "mean", TEXTS, use_activation=True)
+    assert gap(unit, normalize(expected)) <= EXACT
+    raw = vectors_of(server, "last", TEXTS, use_activation=False)
+    assert gap(normalize(raw), embedders.vectors("last", TEXTS)) <= EXACT
+    assert raw.norm(dim=1).min() > 2
+
+
+def test_coheres_route_answers_in_vllms_forms(server, embedders):
+    forms = ["float", "base64", "binary", "ubinary"]
+    body = {"texts": TEXTS, "input_type": "query", "output_dimension": 16, "embedding_types": forms}
+    reply = server.post("/v2/embed", model="last", **body)
+    options = {"prompt_name": "query", "truncate_dim": 16, "normalize_embeddings": True}
+    floats = reply["embeddings"]["float"]
+    assert gap(torch.tensor(floats), embedders.vectors("last", TEXTS, **options)) <= EXACT
+    parsed = CohereEmbedResponse.model_validate(reply)
+    assert (parsed.embeddings, parsed.texts) == (build_typed_embeddings(floats, forms), TEXTS)
+    for side, kept in (("START", "6789"), ("END", "0123")):
+        reply = server.post(
+            "/v2/embed", model="mean", texts=["0123456789"], truncate=side, max_tokens=4
+        )
+        found = torch.tensor(reply["embeddings"]["float"])
+        assert gap(found, embedders.vectors("mean", [kept])) <= EXACT
+        assert (reply["model"], reply["meta"]["billed_units"]) == ("mean@1", {"input_tokens": 4})
 
 
 def test_openais_client(server, embedders):
@@ -303,6 +336,11 @@ def test_the_documents_of_a_rerank_read_their_query_from_the_cache(server, admin
         ("/v1/embeddings", {"model": "chat", "input": "a"}, "pooling=lasttoken"),
         ("/v1/embeddings", {"model": "by-head", "input": "a"}, "/rerank"),
         ("/v1/embeddings", {"model": "last+soft", "input": "a"}, "name the embedder alone"),
+        ("/v2/embed", {"model": "dense", "texts": ["a"], "embedding_types": ["binary"]}, "of 8"),
+        ("/v2/embed", {"model": "mean", "texts": ["a"], "input_type": "search"}, "'query'"),
+        ("/v2/embed", {"model": "mean", "texts": ["a"], "truncate": "NONE"}, "'START' or 'END'"),
+        ("/v2/embed", {"model": "mean", "texts": ["a"] * 400}, "--max-reply-mib"),
+        ("/v2/embed", {"model": "chat", "texts": ["a"]}, "is no embedder"),
         ("/v1/completions", {"model": "last", "prompt": "a"}, "/v1/embeddings"),
         ("/v1/completions", {"model": "by-tokens", "prompt": "a"}, "/rerank"),
         ("/classify", {"model": "last", "input": "a"}, "/v1/embeddings"),

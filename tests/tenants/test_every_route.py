@@ -24,6 +24,7 @@ _BODY |= {"query": "a", "items": ["b"], "label_token_ids": [5], "lora_name": "ri
 # Our own routes refuse fields that they do not know.
 _OWN_BODIES = {
     **dict.fromkeys(("classify", "embeddings", "moderations"), ("input",)),
+    "embed": ("texts",),
     "rerank": ("query", "documents"),
     "score": ("queries", "documents"),
 }
@@ -45,6 +46,7 @@ def walk(caller, routes):
             del body["prompt"]
         if fields := _OWN_BODIES.get(path.rpartition("/")[2]):
             body = {"model": "rival/secret", **dict.fromkeys(fields, "a")}
+            body |= {"texts": ["a"]} if "texts" in fields else {}
         if path == "/v1/feedback":
             body = {"id": "cmpl-a", "score": 1}
         if path == "/v1/marks":
