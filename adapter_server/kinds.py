@@ -14,6 +14,7 @@ from adapter_commons.identity.options import NO_OPTIONS, Options
 from adapter_commons.kind import Sized
 from adapter_commons.sources.companions import gathered
 from adapter_commons.sources.facts import read_facts
+from adapter_commons.sources.mlx_folder import open_folder
 from adapter_commons.sources.peft_folder import PeftConfig, PeftFolder
 from adapter_commons.sources.peft_keys import unknown_key_warnings
 from adapter_commons.sources.peft_layout import CONFIG_FILE
@@ -58,7 +59,7 @@ def read_adapter(
     with reading_source(), gathered(source) as path:
         if not (path / CONFIG_FILE).is_file():
             return read_caikit(path, base, options, max_bytes)
-        folder, reasons = PeftFolder.open(path, max_bytes), Reasons()
+        folder, reasons = open_folder(path, base, max_bytes), Reasons()
         templates, of_chats = dict[str, str](), list[str]()
         with reasons.gathering():
             templates, of_chats = own_templates(path, base.checkpoint)

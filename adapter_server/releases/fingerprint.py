@@ -24,7 +24,7 @@ def fingerprint_of(
     """A file that changes nothing, such as a copy of the base model's tokenizer, is left out."""
     own = [part.config for part in adapter.beside if part.kind is Kind.TOKENIZER]
     files = adapter_files(source)
-    later = layout.shards_among(files)
+    later = [layout.MLX_WEIGHTS_FILE] if layout.is_mlx(files) else layout.shards_among(files)
     if adapter.chat_templates:
         later += [name for name in layout.SWIFT_FILES if name in files]
     if is_classifier := any(part.classes for part in adapter.stored):

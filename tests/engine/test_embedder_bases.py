@@ -140,9 +140,11 @@ def test_a_language_model_with_a_pooling_config_keeps_its_head(tiny_llama, tmp_p
         base_embedder(base)
 
 
-def test_the_pooling_runner_is_refused(headless):
-    with pytest.raises(StartupError, match=r"--runner pooling is not supported.*leave it out"):
-        configured(headless, "--runner", "pooling")
+def test_an_embedder_takes_vllms_flags_unless_they_would_change_its_vectors(headless):
+    config = configured(headless, "--runner", "pooling", "--convert", "embed")
+    assert (config.runner_type, config.convert_type) == ("generate", "none")
+    with pytest.raises(StartupError, match=r"--pooler-config is not supported.*leave it out"):
+        configured(headless, "--pooler-config", '{"pooling_type": "MEAN"}')
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,15 @@ def adapt_flags(args: Namespace) -> None:
             f"{args.model!r} has bidirectional attention ({sign}), and this engine's is causal; "
             "serve it with plain `vllm serve`, or with sentence-transformers"
         )
-    is_open = args.runner in ("auto", "generate") and args.convert in ("auto", "none")
+    # Commands for stock vLLM name its pooling runner, whose job ours does for such a model.
+    is_open = args.runner != "draft" and args.convert in ("auto", "none", "embed")
     if is_embedder and is_open and checkpoint.is_language_model:
-        args.runner, args.hf_overrides = "generate", edits
+        if args.pooler_config:
+            raise StartupError(
+                "--pooler-config is not supported: the server pools as the model's own files say; "
+                "leave it out, and edit 1_Pooling/config.json if that is wrong"
+            )
+        args.runner, args.convert, args.hf_overrides = "generate", "auto", edits
 
 
 def _bidirectional_sign(settings: dict[str, Any], *, is_embedder: bool) -> str | None:
