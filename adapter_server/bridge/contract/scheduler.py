@@ -43,6 +43,24 @@ BLOCK_KEYS = Patch(
     "(request, start_token_idx, end_token_idx, start_mm_idx)",
     "Every block gets its LoRA's name, though an activated LoRA acts only on the last ones.",
 )
+_CONNECTORS = "distributed.kv_transfer.kv_connector.v1"
+_UNSALTED = "Some connectors find their entries by token ids alone."
+# The calls that give a connector a request or a step, by the release that has brought them.
+_CALLS = {
+    "0": "on_new_request get_num_new_matched_tokens update_state_after_alloc build_connector_meta "
+    "get_loaded_kv_cache_group_ids get_external_cache_hit_sources register_finished_partial_tail "
+    "request_finished",
+    "0.34": "may_load_async",
+    "0.36": "update_state_after_alloc_for_range get_loaded_kv_cache_group_ids_for_prefix "
+    "get_loadable_window_group_ids",
+}
+CONNECTOR_CALLS = tuple(
+    Patch(f"{_CONNECTORS}.base:KVConnectorBase_V1.{name}", _UNSALTED, since=since)
+    for since, names in _CALLS.items()
+    for name in names.split()
+)
+CONNECTOR_GROUPS = Patch(f"{_CONNECTORS}.base:SupportsHMA.request_finished_all_groups", _UNSALTED)
+RESUMED_IDS = Use("v1.core.sched.output:CachedRequestData", "all_token_ids", until="0.33")
 
 TWO_RUNNERS = Use(_SCHEDULER, "use_v2_model_runner prev_step_scheduled_req_ids", until="0.33")
 USES = (
@@ -104,4 +122,8 @@ USES = (
         "get_num_new_matched_tokens(request, num_computed_tokens) start_load_kv "
         "update_state_after_alloc(request, blocks, num_external_tokens) requires_kv_delivery",
     ),
+    *CONNECTOR_CALLS,
+    Use(f"{_CONNECTORS}.multi_connector:MultiConnector", "_connectors"),
+    Use(_REQUEST, "prompt_token_ids all_token_ids _all_token_ids prompt_embeds num_prompt_tokens"),
+    Use("v1.core.sched.output:NewRequestData", "prompt_token_ids prefill_token_ids mm_features"),
 )

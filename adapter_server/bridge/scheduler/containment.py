@@ -20,6 +20,7 @@ from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.scheduler import sharing
 from adapter_server.bridge.scheduler.fairness import FairScheduler
 from adapter_server.bridge.scheduler.grammars import separate_grammars
+from adapter_server.bridge.scheduler.salted_tokens import salt_tokens
 from adapter_server.bridge.temperatures import allow_high_temperatures
 from adapter_server.log import log_events
 
@@ -56,6 +57,7 @@ class _ContainingScheduler(FairScheduler):
         separate_grammars(self.structured_output_manager)
         sharing.read_cache_up_to_scores(self.kv_cache_manager)
         sharing.keep_ends_of_shared_contexts(self.kv_cache_manager, self.block_size)
+        salt_tokens(self.connector, self.vllm_config.kv_transfer_config, self.requests)
         self._is_v2 = not TWO_RUNNERS.applies or self.use_v2_model_runner
         # The ids of the requests that have overflowed once, and run again on blocks of their own.
         self._suspects: set[str] = set()
@@ -151,6 +153,8 @@ class _ContainingScheduler(FairScheduler):
             return request
         self._suspects.add(request_id)
         request.cache_salt = uuid.uuid4().hex
+        # A KV connector may keep the keys that it has made, and would offer the same blocks.
+        sharing.BAN.set(request, sharing.BANNED)
         request.block_hashes.clear()
         request.update_block_hashes()
         if request.status == RequestStatus.RUNNING:

@@ -8,9 +8,11 @@ from adapter_server.bridge.contract import scheduler as patches
 from adapter_server.bridge.messages import lora_start_in
 from adapter_server.bridge.scored_rows import first_scored_row
 
-# What keeps a scored prompt from reading any cache, and the value that lifts the ban.
-BAN, LIFTED = (
-    (patches.CACHE_BAN, False) if patches.CACHE_BAN.applies else (patches.CACHE_LIMIT, None)
+# What keeps a scored prompt from reading any cache, and the values that set and lift the ban.
+BAN, BANNED, LIFTED = (
+    (patches.CACHE_BAN, True, False)
+    if patches.CACHE_BAN.applies
+    else (patches.CACHE_LIMIT, 0, None)
 )
 
 

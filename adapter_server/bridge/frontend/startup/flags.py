@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from adapter_commons.errors import StartupError, quote
+from adapter_server.bridge.connectors import connectors_in
 from adapter_server.startup.config_file import as_flags, parse_once, parse_with_config
 from adapter_server.startup.flags import add_adapter_flags
 
@@ -23,13 +24,6 @@ _OURS_TO_CHOOSE = ("enable_lora", "max_loras", "max_lora_rank", "shutdown_timeou
 _ONE_PROCESS = "adapters are managed by one HTTP process per engine; scale with replicas"
 _ALWAYS_ADAPTED = "the embedding and lm_head take a LoRA without it; list other modules only"
 _CONTEXT_PARALLEL = "it splits a request's tokens over ranks; use --tensor-parallel-size"
-# vLLM's code for these hands on a request's token ids, and not its cache salt.
-_UNSALTED_CONNECTORS = {
-    "ExampleConnector",
-    "FlexKVConnectorV1",
-    "HF3FSKVConnector",
-    "LMCacheConnectorV1",
-}
 
 
 def parse_serve_flags(arguments: list[str]) -> Namespace:
@@ -161,11 +155,9 @@ def _unsupported(args: Namespace) -> Iterator[tuple[str, str]]:
         yield "--kv-sharing-fast-prefill", "the self-check needs prompt logprobs; leave it out"
     if (args.speculative_config or {}).get("enable_adaptive_verification"):
         yield "enable_adaptive_verification", "it moves a batch's rows on the GPU; leave it out"
-    if transfer := args.kv_transfer_config:
-        nested = transfer.kv_connector_extra_config.get("connectors", ())
-        names = {transfer.kv_connector, *(connector.get("kv_connector") for connector in nested)}
-        for name in names & _UNSALTED_CONNECTORS:
-            yield name, "it could hand one adapter's cache to another; use another KV connector"
+    for connector in connectors_in(args.kv_transfer_config):
+        if connector.problem:
+            yield connector.name, connector.problem
     if args.default_mm_loras:
         yield "--default-mm-loras", "only `model` picks an adapter; use --lora-modules"
     for module in args.lora_target_modules or ():
