@@ -44,6 +44,9 @@ class Checkpoint:
     cache_dir: str | None = None
     tokenizer_source: str | None = None
     tokenizer_revision: str | None = None
+    # Whether the engine quantises the linear layers as it loads them, so that the files' values
+    # for those are not the ones that it computes with.
+    is_quantised_on_load: bool = False
 
     @cached_property
     def modules(self) -> dict[str, LinearShape]:
@@ -279,6 +282,22 @@ class Checkpoint:
         except (OSError, ValueError):
             return {}
 
+    @property
+    def bitsandbytes_layers(self) -> dict[str, bool]:
+        """Each stored `weight`, and whether bitsandbytes' scales lie beside it.
+
+        Empty if the model has no safetensors files.
+        """
+        try:
+            keys = self._files
+        except OSError:
+            return {}
+        return {
+            key: f"{key}.absmax" in keys or f"{key.removesuffix('weight')}SCB" in keys
+            for key in keys
+            if key.endswith(".weight")
+        }
+
     def weight(self, module: str, parameter: str = "weight") -> torch.Tensor:
         with self._open(module, parameter) as stored:
             tensor: torch.Tensor = stored[:].float()
@@ -321,8 +340,16 @@ class Checkpoint:
         return cache(lambda name: Path(str(cached_file(self.source, name, **where))))
 
     def _open(self, module: str, parameter: str = "weight") -> AbstractContextManager[Any]:
+        if self.is_quantised_on_load and parameter == "weight" and self._is_inner_layer(module):
+            raise AdapterError(
+                f"it needs the base model's {quote(f'{module}.weight')}, which is quantised as it "
+                "loads; restart without --quantization"
+            )
         owner = self.tied.get(module, module) if parameter == "weight" else module
         return self._open_stored(f"{owner}.{parameter}")
+
+    def _is_inner_layer(self, module: str) -> bool:
+        return module in self.modules and bare(module) not in ("embed_tokens", "lm_head")
 
     @contextmanager
     def _open_stored(self, name: str) -> Iterator[Any]:

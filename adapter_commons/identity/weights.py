@@ -42,6 +42,14 @@ class Weights:
     fingerprint: str = UNKNOWN
     # Of the files that it was taken from.
     stamps: Stamps = field(default_factory=dict)
+    is_quantised_on_load: bool = False
+
+    @property
+    def in_engine(self) -> str:
+        """The fingerprint of the weights that the engine computes with."""
+        if not self.is_quantised_on_load or self.fingerprint == UNKNOWN:
+            return self.fingerprint
+        return hashlib.sha256(f"{self.fingerprint} in nf4".encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

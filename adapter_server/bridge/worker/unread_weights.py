@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader.utils import get_model_cls
 
+from adapter_commons.errors import StartupError, quote
 from adapter_server.bridge.contract import worker as patches
 from adapter_server.bridge.messages import NAME_PREFIX_KEY
+from adapter_server.bridge.plain_layers import PlainLayers, is_saved_by_bitsandbytes
 
 _NAME, _BIAS = "name_in_checkpoint", "e_score_correction_bias"
 # A call that returns one of these has only looked at a tensor's description.
@@ -24,18 +26,41 @@ def noting_unread_weights(config: Any) -> Iterator[set[str]]:
     watches: list[_Watch] = []
     unread: set[str] = set()
     prefix = config.additional_config.get(NAME_PREFIX_KEY, "")
+    plain = _keep_plain_layers(config)
 
     def load_watched(load: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         # A draft model of the same class loads second.
         watches.append(watch := _Watch(set() if watches else unread))
         with watch:
-            named = _renamed(model, _prefixed(prefix, watch.tagged(weights)))
+            named = _renamed(model, _prefixed(prefix, watch.tagged(_unchanged(plain, weights))))
             loaded = load(model, named, *args, **kwargs)
             adopted = set(_adopt_routing_biases(model, watch.routing_biases))
         return loaded and loaded | adopted
 
     with patches.LOAD_WEIGHTS.during(get_model_cls(config.model_config), load_watched):
         yield unread
+
+
+def _keep_plain_layers(config: Any) -> set[str]:
+    """Returns the weights that a bitsandbytes checkpoint has left unquantised."""
+    if not is_saved_by_bitsandbytes(config.model_config):
+        return set()
+    plain, scheme = (
+        PlainLayers(config.model_config, config.load_config.download_dir),
+        config.quant_config,
+    )
+    scheme.llm_int8_skip_modules = [*scheme.llm_int8_skip_modules, *plain.names]
+    return plain.weights
+
+
+def _unchanged(plain: set[str], weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, weight in weights:
+        if name in plain and weight.dtype == torch.uint8:
+            raise StartupError(
+                f"vLLM has quantised {quote(name)}, which the model's files hold unquantised; "
+                "serve the model's 16-bit weights"
+            )
+        yield name, weight
 
 
 def _prefixed(prefix: str, weights: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

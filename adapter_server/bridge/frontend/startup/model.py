@@ -16,11 +16,12 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
-from adapter_commons.errors import StartupError
+from adapter_commons.errors import StartupError, quote_some
 from adapter_server.bridge.cache_shape import has_layer_embeddings
 from adapter_server.bridge.engine_log import watch_vllm_log
 from adapter_server.bridge.frontend.startup.config_edits import complete_overrides
 from adapter_server.bridge.frontend.startup.embedder_base import WholeContextArgs, adapt_flags
+from adapter_server.bridge.plain_layers import BITSANDBYTES, PlainLayers, is_saved_by_bitsandbytes
 
 logger = logging.getLogger(__name__)
 # vLLM would blame --enable-prompt-embeds, which our worker sets and the user has not.
@@ -31,6 +32,10 @@ _LONGEST_CAUSE = 500
 _NO_TORCHVISION = (
     "needs torchvision, which is missing; run `make setup` in a clone of this project, or install "
     "the torchvision that belongs to your build of torch"
+)
+_NO_BITSANDBYTES = (
+    "vLLM runs bitsandbytes weights only through its plugin; run `pip install vllm-bnb-plugin`, "
+    "and list `bitsandbytes` in VLLM_PLUGINS if you set that, or serve the model's 16-bit weights"
 )
 
 
@@ -58,7 +63,7 @@ def load_model_config(args: Namespace) -> Any:
             if "torchvision" in cause.lower():
                 raise StartupError(f"{args.model!r} {_NO_TORCHVISION}") from error
             if "quantization method: bitsandbytes" in cause:
-                cause = "this vLLM cannot run bitsandbytes weights; serve the model's 16-bit ones"
+                cause = _NO_BITSANDBYTES
             if unknown := re.search(r"Model architectures \[(.*?)\] are not supported", cause):
                 cause = f"vLLM cannot run {unknown[1]}; serve a model that docs/models.md lists"
             raise StartupError(
@@ -107,6 +112,8 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
         yield "reads its prompt in both directions in vLLM, and not in PEFT; use `vllm serve`"
     if args.load_format == "dummy":
         yield "would answer from random weights with --load-format dummy; leave that out"
+    if config.quantization == BITSANDBYTES:
+        yield from _bitsandbytes_conflicts(args, config)
     if not current_platform.is_cpu():
         return
     if getattr(text, "index_topk", None):
@@ -125,6 +132,23 @@ def _conflicts(args: Namespace, config: Any) -> Iterator[str]:
     has_heads = not (config.is_attention_free or config.use_mla)
     if has_heads and (size := config.get_head_size()) not in sizes:
         yield f"has attention heads of size {size}, and a CPU takes only {sizes}; use a GPU"
+
+
+def _bitsandbytes_conflicts(args: Namespace, config: Any) -> Iterator[str]:
+    scheme = getattr(config.hf_config, "quantization_config", None) or {}
+    # The plugin gives a 4-bit matrix room for as many values in a byte as the dtype has bytes.
+    if config.dtype == torch.float32 and not scheme.get("load_in_8bit"):
+        yield "has 4-bit weights, which vLLM's plugin cannot load in float32; use --dtype bfloat16"
+    if not is_saved_by_bitsandbytes(config):
+        return
+    on_load = "serve its 16-bit weights, with --quantization bitsandbytes if you like"
+    if args.tensor_parallel_size > 1:
+        yield f"was saved by bitsandbytes, and vLLM cannot split such weights over ranks; {on_load}"
+    if plain := set(PlainLayers(config, args.download_dir).fused_with_quantised()):
+        yield (
+            f"has left {quote_some(plain)} unquantised, and vLLM would quantise that with the "
+            f"rest of its fused layer; {on_load}"
+        )
 
 
 def _rope_limits(config: Any) -> Iterator[tuple[int, str]]:
