@@ -12,6 +12,11 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from adapter_commons.identity.checkpoint import Checkpoint
 
 BITSANDBYTES = "bitsandbytes"
+# vLLM's class for the models of Transformers fuses these, and says so only once it is built.
+_USUALLY_FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
 
 
 def is_saved_by_bitsandbytes(config: Any) -> bool:
@@ -34,15 +39,15 @@ class PlainLayers:
         self.weights = {name for name, is_quantised in stored.items() if not is_quantised}
         mapper = getattr(model_class, "hf_to_vllm_mapper", None)
         rename = mapper.get_rename_mapper().apply_list if mapper else list
-        fused = getattr(model_class, "packed_modules_mapping", {})
+        fused = getattr(model_class, "packed_modules_mapping", None) or _USUALLY_FUSED
         wholes = {part: whole for whole, parts in fused.items() for part in parts}
-        # For each of vLLM's layers, whether each of the stored weights in it is quantised.
+        # For each layer, fused or not, whether each of the stored weights in it is quantised.
         self._parts: dict[str, dict[str, bool]] = {}
         for name, is_quantised in stored.items():
             for renamed in rename([name]):
                 owner, dot, last = renamed.removesuffix(".weight").rpartition(".")
-                layer = owner + dot + wholes.get(last, last)
-                self._parts.setdefault(layer, {})[name] = is_quantised
+                for layer in {last, wholes.get(last, last)}:
+                    self._parts.setdefault(owner + dot + layer, {})[name] = is_quantised
 
     @property
     def names(self) -> list[str]:

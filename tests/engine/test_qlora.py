@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+from tests.support.models import save_tiny_model
 from tests.support.parity import TOLERANCES, concurrently, random_tokens
 from tests.support.qlora import BITSANDBYTES, NF4, quantise_and_adapt
 from tests.support.rigs import VERSIONS, rig_environment
@@ -33,9 +34,11 @@ def gaps(server, zoo, answers):
 
     def gap(model, at):
         prompt = PROMPTS[at]
-        choice = server.complete(model, prompt, echo=True, max_tokens=1)["choices"][0]
-        served = torch.tensor(choice["logprobs"]["token_logprobs"][1:])
-        tokens = [*prompt[1:], *choice["token_ids"]]
+        ids = {"return_token_ids": False, "return_tokens_as_token_ids": True}
+        reply = server.complete(model, prompt, echo=True, max_tokens=1, **ids)
+        scores = reply["choices"][0]["logprobs"]
+        served = torch.tensor(scores["token_logprobs"][1:])
+        tokens = [*prompt[1:], int(scores["tokens"][-1].removeprefix("token_id:"))]
         references = (answers[model][at], answers["base"][at], zoo.logprobs(model, prompt))
         return torch.stack(
             [(served - rows[range(len(tokens)), tokens]).abs() for rows in references]
@@ -150,3 +153,10 @@ def test_what_the_plugin_would_get_wrong_is_refused(tiny_llama, tmp_path, skippe
     quantise_and_adapt(tiny_llama, tmp_path, settings, [])
     said = run_cli("serve", tmp_path / "model", "--port", 0, *flags, env=ENV).stderr
     assert words in said and "Traceback" not in said
+
+
+@pytest.mark.wide
+def test_experts_are_refused_on_a_cpu(tmp_path):
+    model = save_tiny_model("qwen3_moe", tmp_path)
+    said = run_cli("serve", model, "--quantization", "bitsandbytes", "--port", 0, env=ENV).stderr
+    assert "has experts" in said and "Traceback" not in said

@@ -139,6 +139,8 @@ def _bitsandbytes_conflicts(args: Namespace, config: Any) -> Iterator[str]:
     # The plugin gives a 4-bit matrix room for as many values in a byte as the dtype has bytes.
     if config.dtype == torch.float32 and not scheme.get("load_in_8bit"):
         yield "has 4-bit weights, which vLLM's plugin cannot load in float32; use --dtype bfloat16"
+    if config.is_moe and current_platform.is_cpu():
+        yield "has experts, which a CPU cannot run with bitsandbytes; serve its 16-bit weights"
     if not is_saved_by_bitsandbytes(config):
         return
     on_load = "serve its 16-bit weights, with --quantization bitsandbytes if you like"
