@@ -82,6 +82,8 @@ once promtool 2 promtool
 once routers "$(cksum <requirements/routers.txt)" packages routers
 once ray "$(cksum <requirements/ray.txt)" ray_on_loopback
 once clients "$(cksum <requirements/clients.txt)" packages clients
+once bnb "$(cksum <requirements/bnb.txt)" packages bnb
+once lmcache "$(cksum <requirements/lmcache.txt)" packages lmcache
 once image "$(cat requirements/{image,docker,torch,vision}.txt | cksum)" image
 # Datasets cannot hash its tables unless Arrow lies in a folder of this name.
 once trl "$(cksum <requirements/trl.txt)" packages trl site-packages

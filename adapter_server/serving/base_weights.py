@@ -18,8 +18,8 @@ OTHER_WEIGHTS = (
 class BaseWeights:
     def __init__(self, loaded: Weights, first: str | None = None) -> None:
         """The engine has `loaded`. The store's `first` are those of `Starts.first`."""
-        self.fingerprint, self._stamps = loaded.fingerprint, loaded.stamps
-        self._first = first or loaded.fingerprint
+        self.fingerprint, self._stamps = loaded.in_engine, loaded.stamps
+        self._of_files, self._first = loaded.fingerprint, first or loaded.in_engine
 
     def basis(self, *, is_derived: bool, source: str | None = None) -> Basis:
         """For an adapter that is converted now."""
@@ -61,7 +61,7 @@ class BaseWeights:
         for folder in {file.parent for file in files} if self._stamps else ():
             if stamp_weights(folder) != self._stamps:
                 found = measure_weights(folder)
-                if found.fingerprint != self.fingerprint:
+                if found.fingerprint != self._of_files:
                     raise AdapterError(
                         "it needs the base model's weights, whose files have changed since the "
                         "server loaded them; restart the server, or put the earlier files back"

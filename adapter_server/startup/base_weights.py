@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
@@ -42,13 +43,14 @@ class WeightsAtStart:
                 f"the weights in {self._folder} changed while the engine loaded them; start again "
                 "once they are complete"
             )
-        last = await asyncio.to_thread(starts.record, weights.fingerprint)
-        if last not in (None, weights.fingerprint):
+        weights = replace(weights, is_quantised_on_load=self._checkpoint.is_quantised_on_load)
+        last = await asyncio.to_thread(starts.record, weights.in_engine)
+        if last not in (None, weights.in_engine):
             logger.warning(
                 "The base model has changed: its weights are %.12s, and the last start on this "
                 "store had %.12s. Adapters that were computed from other weights are converted "
                 "again if a flag or the watched folder gives them, and are refused otherwise",
-                *(weights.fingerprint, last),
+                *(weights.in_engine, last),
             )
         return BaseWeights(weights, await asyncio.to_thread(starts.first))
 

@@ -1,6 +1,5 @@
 """The core cases on other architectures, dtypes, runners and engine options."""
 
-import json
 from functools import partial
 
 import pytest
@@ -12,6 +11,7 @@ from tests.support.activated import (
     assert_activation,
     serve_activated,
 )
+from tests.support.connector import own_connector
 from tests.support.decisions import assert_decisions_use_own_templates, save_deciding_model
 from tests.support.hostile import hostile_adapters
 from tests.support.isolation import (
@@ -67,14 +67,9 @@ def test_compiled(tiny_llama, tmp_path):
         assert "torch.compile" in server.log or "for the compilation" in server.log
 
 
-def connector_flags(name):
-    theirs = {"kv_connector": name, "kv_connector_module_path": "tests.support.connector"}
-    return ["--kv-transfer-config", json.dumps({**theirs, "kv_role": "kv_both"})]
-
-
 @pytest.mark.wide
 def test_beside_another_kv_connector(llama_zoo):
-    flags = connector_flags("IdleConnector")
+    flags = own_connector("IdleConnector", "salt")
     with Server([*llama_zoo.flags(), *FLOAT32, *flags], ONE_PROCESS) as server:
         assert_core_cases(server, llama_zoo)
         assert_activation(server, llama_zoo, shares=False)
@@ -83,7 +78,7 @@ def test_beside_another_kv_connector(llama_zoo):
 
 @pytest.mark.wide
 def test_a_kv_connector_sees_every_layer(tiny_llama):
-    flags = connector_flags("LayerwiseConnector")
+    flags = own_connector("LayerwiseConnector", "salt")
     with Server(
         [tiny_llama, "--served-model-name", "base", *FLOAT32, *flags], ONE_PROCESS
     ) as server:

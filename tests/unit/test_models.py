@@ -197,7 +197,7 @@ _BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
             "llama",
             {},
             ["--hf-overrides", json.dumps({"quantization_config": _BITSANDBYTES})],
-            "16-bit",
+            "pip install vllm-bnb-plugin",
         ),
         ("llama", {}, ["--max-model-len", "9999"], "max_model_len (9999) is greater"),
         ("llama", {}, ["--enable-expert-adapters"], "this model has none"),

@@ -217,12 +217,6 @@ def test_prefixes_are_on_when_asked_for_or_needed(settle):
         settle("--enable-prefix-adapters", "--kv-offloading-size", "1")
 
 
-def test_a_kv_connector_that_cannot_tell_adapters_apart_is_refused():
-    transfer = '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
-    with pytest.raises(StartupError, match="ExampleConnector is not supported"):
-        parse_serve_flags(["m", "--kv-transfer-config", transfer])
-
-
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="needs vLLM's CPU build")
 def test_cpu_defaults_yield_to_flags(settle):
     flags = settle()[1]

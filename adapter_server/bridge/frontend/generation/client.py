@@ -19,6 +19,7 @@ from adapter_server.bridge.frontend.generation.errors import as_vllm_errors
 from adapter_server.bridge.frontend.generation.fan_out import Outputs, fan_out
 from adapter_server.bridge.frontend.generation.meter import meter_for, meter_sequences
 from adapter_server.bridge.frontend.generation.outcomes import check_output
+from adapter_server.bridge.frontend.generation.outside_caches import OutsideCaches
 from adapter_server.bridge.frontend.generation.params import ParamsCheck, check_ends
 from adapter_server.bridge.frontend.generation.reply_size import reply_size
 from adapter_server.bridge.frontend.generation.request import (
@@ -49,9 +50,14 @@ class AdapterEngineClient:
     """vLLM's `EngineClient`, with a `generate` that takes a `Ticket` for `lora_request`."""
 
     def __init__(
-        self, workers: EngineWorkers, leasing: Leasing, vocabularies: Vocabularies, pauses: Pauses
+        self,
+        workers: EngineWorkers,
+        leasing: Leasing,
+        vocabularies: Vocabularies,
+        pauses: Pauses,
+        outside: OutsideCaches,
     ) -> None:
-        self.vocabularies, self.pauses = vocabularies, pauses
+        self.vocabularies, self.pauses, self._outside = vocabularies, pauses, outside
         # The routes of vLLM's dev mode call these.
         self.pause_generation, self.sleep = pauses.pause_generation, pauses.sleep
         self.resume_generation, self.wake_up = pauses.resume_generation, pauses.wake_up
@@ -152,6 +158,7 @@ class AdapterEngineClient:
             room = self._base.max_model_len - length
             params = own.rules.applied(params, own.renderer.tokenizer, room)
         params = _safe_params(prompt, params)
+        prompt = self._outside.fitted(prompt, params)
         sent = stamped(prompt, params, selection, lease.caller, self._base, self.vllm_config)
         return *sent, selection
 
@@ -160,6 +167,12 @@ class AdapterEngineClient:
             if lora_request:
                 raise RequestError("this route applies no adapters; name the base model")
         return self._engine.encode(*args, **options)
+
+    async def notify_kv_transfer_request_rejected(self, *_: Any, **__: Any) -> None:
+        """vLLM would hand the engine a refused request's transfer parameters, unchecked.
+
+        That frees blocks on a prefill server, and the connectors that hold such blocks are refused.
+        """
 
     @property
     def batch_size(self) -> int:

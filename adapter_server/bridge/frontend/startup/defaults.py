@@ -34,6 +34,7 @@ from adapter_server.bridge.messages import (
     SLOTS_KEY,
     EngineRoom,
 )
+from adapter_server.bridge.plain_layers import is_quantised_on_load
 from adapter_server.kinds import KINDS, extra_tokens_for
 from adapter_server.startup.memory import free_memory
 
@@ -52,7 +53,8 @@ _CPU_KV_CACHE_BYTES = 2 * 2**30
 def describe_base_model(args: Namespace, config: Any) -> BaseModel:
     return BaseModel(
         checkpoint=Checkpoint(
-            args.model, args.revision, args.download_dir, args.tokenizer, args.tokenizer_revision
+            *(args.model, args.revision, args.download_dir),
+            *(args.tokenizer, args.tokenizer_revision, is_quantised_on_load(config)),
         ),
         served_names=tuple(args.served_model_name or [args.model]),
         model_type=config.hf_text_config.model_type,

@@ -21,11 +21,13 @@ from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.shared.opening import open_shared_store
 from adapter_commons.store.folder import StoreFolder, open_store
 from adapter_commons.store.packed import PackedCopies
+from adapter_server.bridge.connectors import keep_embedding_inputs_closed
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.engine_log import explaining_failures
 from adapter_server.bridge.frontend.activations import ActivationService
 from adapter_server.bridge.frontend.generation.chat_style import ChatStyle
 from adapter_server.bridge.frontend.generation.client import AdapterEngineClient
+from adapter_server.bridge.frontend.generation.outside_caches import OutsideCaches
 from adapter_server.bridge.frontend.generation.parsers import thinking_tokens_optional
 from adapter_server.bridge.frontend.generation.templates import SandboxedTemplates
 from adapter_server.bridge.frontend.generation.vocabulary import Vocabularies
@@ -153,8 +155,9 @@ async def start(
         declaring = declared_adapters(manager.changes, errors, given, args, watched)
         await stack.enter_async_context(declaring)
         downloads.close()
+    outside = OutsideCaches(workers.engine.vllm_config, checker.weights.fingerprint)
     client = AdapterEngineClient(
-        workers, manager.leasing, vocabularies, Pauses(workers, args.max_pause_seconds)
+        workers, manager.leasing, vocabularies, Pauses(workers, args.max_pause_seconds), outside
     )
     activations = ActivationService(workers, limits, vocabularies)
     templates = SandboxedTemplates(manager.residency.verifier.templates)
@@ -204,6 +207,7 @@ class _EngineArgs(WholeContextArgs):
             config = super().create_engine_config(*args, **kwargs)
         config.additional_config[SCHEDULER_KEY] = config.scheduler_config.scheduler_cls
         config.scheduler_config.scheduler_cls = _SCHEDULER
+        keep_embedding_inputs_closed(config, are_wanted=self.enable_mm_embeds)
         use_head_start(config)
         return config
 
