@@ -99,7 +99,8 @@ class Stats:
         self._finished.inc()
         self._failed.inc(request.fault is Fault.FAILURE)
         # A mix may have several versions of one name.
-        for label in map(self._label, {version.name for version in request.versions}):
+        for name in {version.name for version in request.versions}:
+            label = self._label(name)
             self._requests.labels(label).inc()
             self._errors.labels(label).inc(bool(request.fault))
             self._prompt_tokens.labels(label).inc(request.prompt_tokens)
@@ -107,7 +108,7 @@ class Stats:
             for seconds in request.first_token_seconds:
                 self._first_token.labels(label).observe(seconds)
             if (drafts := request.drafts).proposed:
-                self.of(version.name).drafts += drafts
+                self.of(name).drafts += drafts
                 self._drafts.labels(label).inc(drafts.proposed)
                 self._accepted.labels(label).inc(drafts.accepted)
         for version in request.versions:

@@ -1,6 +1,8 @@
 """Tells whether sources hold the very weights that a server has, which answers cannot show."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from adapter_server.client.api import Json
 from adapter_server.kinds import read_adapter
 from adapter_server.trust.reference import read_config, unknown_base
 from lora_bridge.factors import EMBEDDING, HEAD, canonical_factors, last_name
+from lora_bridge.lora.towers import whole_in
 from prompt_adapter.prefix.reader import PEFT_TYPES as PREFIX_TYPES
 from prompt_adapter.soft.reader import MULTITASK
 
@@ -72,6 +75,11 @@ def read_source(folder: Path, options: Options, card: Json, base_source: str) ->
 
 def _holds_a_product(part: CanonicalAdapter, whole: CanonicalAdapter, base: BaseModel) -> bool:
     """The last bits of a matrix product depend on the CPU and on the number of threads."""
+    # A LoRA on a tower's patches or positions is added to their weights.
+    if any(
+        re.search(r"\.(patch_(embed|conv)|pos(ition)?_embed)", n) for n in whole_in(part.tensors)
+    ):
+        return True
     if part.vocabulary > base.vocabulary:
         return not {EMBEDDING, HEAD}.isdisjoint(map(last_name, canonical_factors(whole.tensors)))
     return part.kind is Kind.SOFT_PROMPT and part.peft_type == MULTITASK
@@ -94,6 +102,8 @@ def _base_model(card: Json, source: str, shape: CacheShape) -> BaseModel:
         config = transformers.AutoConfig.from_pretrained(source).get_text_config()
     except (OSError, ValueError) as error:
         raise unknown_base(source, error) from error
+    if shared := getattr(config, "num_kv_shared_layers", None) or 0:
+        shape = replace(shape, layers=config.num_hidden_layers - shared)
     return BaseModel(
         checkpoint=Checkpoint(source),
         served_names=(card["id"],),
@@ -103,6 +113,7 @@ def _base_model(card: Json, source: str, shape: CacheShape) -> BaseModel:
         max_model_len=card["max_model_len"],
         cache_shape=shape,
         vocabulary=config.vocab_size,
+        shared_layers=shared,
     )
 
 

@@ -83,9 +83,9 @@ class Reference:
         return self._model.generation_config.eos_token_id
 
     @torch.no_grad()
-    def logprobs(self, tokens: Sequence[int], generated: int = 0) -> torch.Tensor:
+    def logprobs(self, tokens: Sequence[int], generated: int = 0, **image: Any) -> torch.Tensor:
         """`[len(tokens), vocabulary]`: row i is the distribution of the token after the i-th."""
-        ids, arguments = torch.tensor([tokens]), dict(self._arguments)
+        ids, arguments = torch.tensor([tokens]), self._arguments | image
         # As in `generate`, only the prompt can invoke an activated LoRA.
         configs = getattr(self._model, "peft_config", {})
         if generated and getattr(configs.get("default"), "alora_invocation_tokens", None):

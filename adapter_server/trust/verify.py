@@ -22,6 +22,7 @@ from adapter_server.trust import vectors
 from adapter_server.trust.chats import QUESTIONS, Speech, as_chat
 from adapter_server.trust.classifiers import ClassifierReport, class_logits, compare_logits
 from adapter_server.trust.digests import digest_problems, served_base
+from adapter_server.trust.images import chat_about_image
 from adapter_server.trust.mlx import as_peft
 from adapter_server.trust.reference import Reference, read_config, without_shards
 
@@ -120,11 +121,13 @@ def _verify_with_peft(
         logits = class_logits(server, model, reference, speech, prompts)
         return compare_logits(*logits, *limit, digests())
     texts = {text: _complete(server, model, text) for text in prompts}
-    chats = {text: _chat(server, model, text) for text in QUESTIONS if speech.can_chat}
+    chats = {text: _chat(server, model, as_chat(text)) for text in QUESTIONS if speech.can_chat}
     choices = [*texts.values(), *chats.values()]
     if invocation := getattr(read_config(folders[0]), "alora_invocation_tokens", None):
         invoking = [choice["prompt_token_ids"] + invocation for choice in choices]
         choices += [_complete(server, model, tokens) for tokens in invoking]
+    if subject.card.get("encodes_images"):
+        choices.append(chat_about_image(partial(_chat, server, model), base_source))
     base_scores = _base_scores(reference, choices)
     terms = terms_in(model) if is_mix(model) else []
     reference.adapt(folders, options, [weight for _, weight in terms if weight is not None])
@@ -139,8 +142,8 @@ def _complete(server: Connection, name: str, prompt: str | list[int]) -> Json:
     return {**choice, "scores": choice["logprobs"]["token_logprobs"]}
 
 
-def _chat(server: Connection, name: str, question: str) -> Json:
-    body = {"model": name, "messages": as_chat(question), **_GREEDY, "logprobs": True}
+def _chat(server: Connection, name: str, messages: list[Json]) -> Json:
+    body = {"model": name, "messages": messages, **_GREEDY, "logprobs": True}
     reply = server.call("POST", "/v1/chat/completions", json=body)
     choice = reply["choices"][0]
     scores = [token["logprob"] for token in choice["logprobs"]["content"]]
@@ -151,7 +154,7 @@ def _base_scores(base: Reference, choices: Sequence[Json]) -> torch.Tensor:
     """For each generated token. The base model reads an added token as its last one."""
     last = base.logprobs([0]).shape[1] - 1
     fields = ("prompt_token_ids", "token_ids")
-    known = [{key: [min(at, last) for at in choice[key]] for key in fields} for choice in choices]
+    known = [c | {key: [min(at, last) for at in c[key]] for key in fields} for c in choices]
     tokens = [token for choice in known for token in choice["token_ids"]]
     return _rows(base, known)[range(len(tokens)), tokens]
 
@@ -162,7 +165,7 @@ def _rows(reference: Reference, choices: Sequence[Json]) -> torch.Tensor:
     for choice in choices:
         tokens, new = choice["prompt_token_ids"] + choice["token_ids"], len(choice["token_ids"])
         try:
-            rows.append(reference.logprobs(tokens, new)[-new - 1 : -1])
+            rows.append(reference.logprobs(tokens, new, **choice.get("image", {}))[-new - 1 : -1])
         except IndexError as error:
             raise RefusalError(
                 "the server has tokens that the source lacks; check --source and --model"

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from adapter_commons.errors import AdapterError
+from adapter_commons.errors import AdapterError, quote_some
 from adapter_commons.identity.base_model import BaseModel
 from adapter_commons.identity.canonical import CanonicalAdapter
 from lora_bridge.factors import Factors, Term, as_lora, canonical_factors, summed
-from lora_bridge.lora.towers import for_text_only
+from lora_bridge.lora.towers import for_text_only, whole_in
 
 
 def merge(
@@ -20,6 +20,10 @@ def merge(
         nonlocal is_text_only
         for lora, weight in weighted:
             is_text_only |= lora.is_text_only
+            if whole := whole_in(lora.tensors):
+                raise AdapterError(
+                    f"one of its parts replaces {quote_some(whole)} whole; merge plain LoRAs only"
+                )
             templates.append(lora.chat_templates)
             for module, factors in canonical_factors(lora.tensors).items():
                 yield module, _weighted(factors, weight, base)

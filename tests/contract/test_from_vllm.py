@@ -23,8 +23,6 @@ PAGE = (ROOT / "docs/from-vllm.md").read_text()
 # What the table's first column has as code.
 LISTED = re.findall(r"`([^`]+)`", "".join(re.findall(r"(?m)^\| [^|]*", PAGE)))
 WORDS = {word for code in LISTED for word in code.split()}
-# Stock vLLM needs it to adapt a vision tower, and this server does not.
-_NO_LOSS = {"--enable-tower-connector-lora"}
 
 
 def test_each_closed_route_is_listed_and_no_open_one():
@@ -49,7 +47,7 @@ def test_each_refused_flag_is_listed():
     theirs = "".join(f.read_text("utf-8") for each in patterns for f in INSTALLED.glob(each))
     known = {name for name in refused if name in theirs or name[2:].replace("-", "_") in theirs}
     assert "--pipeline-parallel-size" in known
-    assert known - WORDS - _NO_LOSS == set()
+    assert known - WORDS == set()
 
 
 def fields_of(schema):

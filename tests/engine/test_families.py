@@ -1,10 +1,15 @@
 """Each family of models against PEFT, with all its kinds of adapter in mixed batches."""
 
+import shutil
+
 import pytest
 from vllm.platforms import current_platform
 
+from adapter_server.cli import main
+from lora_bridge.factors import is_vision
 from tests.support.families import FAMILIES
 from tests.support.family_checks import FamilyZoo
+from tests.support.folders import edit_tensors, tensors_of
 from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.server import ONE_PROCESS, Server
 from tests.support.zoo import TIGHT_FLAGS
@@ -20,8 +25,28 @@ def cases(families, is_in_ci):
     return [pytest.param(each, id=each.id, marks=marks[is_in_ci(each)]) for each in families]
 
 
+def verify(server, zoo, name, *sources):
+    """The command exits with 1 unless it passes."""
+    given = (word for each in sources for word in ("--source", str(zoo.folder / each)))
+    main(["verify", name, *given, "--url", server.url, "--model", zoo.model, "--json"])
+
+
+def assert_towers_are_verified_and_mixed(server, zoo, capsys):
+    assert (server.show("tower")["has_tower"], server.show("all")["has_tower"]) == (True, False)
+    # Only an image can tell this adapter from the base model.
+    verify(server, zoo, "tower-alone", "tower-alone")
+    verify(server, zoo, "0.5*tower+0.5*usual", "tower", "usual")
+    # A mix has no digest to compare, and this source has the same LoRA on the language model.
+    shutil.copytree(zoo.loras["tower"], zoo.folder / "blinded")
+    of_tower = {k: 0 * t for k, t in tensors_of(zoo.loras["tower"]).items() if is_vision(k)}
+    edit_tensors(zoo.folder / "blinded", of_tower)
+    with pytest.raises(SystemExit):
+        verify(server, zoo, "0.5*tower", "blinded")
+    assert "more than rounding explains" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("family", cases(FAMILIES, lambda family: family.in_ci))
-def test_on_a_cpu(family, tmp_path):
+def test_on_a_cpu(family, tmp_path, capsys):
     zoo = FamilyZoo(family, tmp_path)
     flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype]
     # Shorter than an image, which this model must see in one step.
@@ -31,6 +56,10 @@ def test_on_a_cpu(family, tmp_path):
         flags += ["--limit-mm-per-prompt", '{"video": 0}']
     with Server(flags, ONE_PROCESS) as server:
         zoo.assert_served(server, family.dtype)
+        if zoo.blind and family.dtype == "float32":
+            assert_towers_are_verified_and_mixed(server, zoo, capsys)
+        if family.changes.get("num_kv_shared_layers"):
+            verify(server, zoo, "prefix", "prefix")
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,11 @@ def table():
 
 def page_with_table():
     return re.sub(
-        r"^\| Model \|.*\n(\|.*\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.M
+        r"^\| Model \| LoRA \|.*\n(\|.*\n)+",
+        lambda _: table(),
+        PAGE.read_text(),
+        count=1,
+        flags=re.M,
     )
 
 

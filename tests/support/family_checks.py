@@ -78,6 +78,8 @@ class FamilyZoo(Zoo):
         if any(modules[name].bias is not None for name in linear):
             biases = {"target_modules": linear + inner, "bias": "lora_only"}
             self.add("tower-biases", peft.LoraConfig(r=4, **biases))
+        # A trainer saves the processor too.
+        transformers.AutoProcessor.from_pretrained(self.model).save_pretrained(self.loras["tower"])
         whole = {"target_modules": inner, "modules_to_save": connectors}
         self.add("connector", peft.LoraConfig(r=4, **whole), noise=0.05)
         # It changes no text, which the comparisons of texts would take for a fault.

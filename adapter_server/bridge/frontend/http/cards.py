@@ -102,6 +102,9 @@ def describe_models_with(
             parts = lease.selection.adapters
             card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
             card.versions = str(lease)
+            is_alone = not (lease.selection.prompt or lease.selection.tokenizers)
+            has_tower = any(part.has_tower and not part.is_text_only for part in parts)
+            card.encodes_images = is_alone and has_tower and not base.why_no_tower
             card.classes = msgspec.to_builtins(lease.selection.classes)
             pooling = lease.selection.pooling
             card.pooling = pooling and pooling.mode.value
