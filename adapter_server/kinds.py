@@ -154,6 +154,8 @@ def _room_refusals(adapter: Sized, limits: Limits) -> Reasons:
             KINDS[part.kind].check_room(part, room)
         if part.has_head and limits.heads_off:
             reasons.add(limits.heads_off)
+        elif added > 0 and limits.added_tokens_off:
+            reasons.add(limits.added_tokens_off)
         elif added > limits.extra_tokens:
             reasons.add(
                 f"it adds {added} tokens, but {limits.extra_tokens} rows are set aside for that; "

@@ -43,6 +43,8 @@ class Limits:
     # Why this engine cannot use an adapter's tokenizer, or rows of the head, with the remedy.
     tokenizers_off: str | None = None
     heads_off: str | None = None
+    # Why no flag could make room for added tokens.
+    added_tokens_off: str | None = None
 
     @property
     def soft_prompt_tokens(self) -> int:

@@ -88,6 +88,13 @@ def _named_tokens(read: Callable[[str], dict[str, Any]]) -> set[tuple[str, str]]
     return {(str(k), str(v.get("content") if isinstance(v, dict) else v)) for k, v in named}
 
 
+def encodes_as_base(own: Description, base: Checkpoint) -> bool:
+    """Whether it gives every text the same ids, as one does that only has another end token."""
+    if (bases := describe_base(base)) is None or own.backend != bases.backend:
+        return False
+    return own.settings.get("split_special_tokens") == bases.settings.get("split_special_tokens")
+
+
 def _acts_as_base(own: Description, base: Checkpoint, templates: Iterable[str]) -> bool:
     """Most trainers choose a padding token, which matters only to a template that names it."""
     if (bases := describe_base(base)) is None or own.backend != bases.backend:

@@ -100,3 +100,8 @@ def _randomise(model: Any) -> None:
             continue
         is_turned = type(owner).__name__ == "Conv1D" or getattr(owner, "is_transposed", False)
         tensor.normal_(std=tensor.shape[-2 if is_turned else -1] ** -0.5)
+    for attention in (each for each in model.modules() if getattr(each, "scaling", None) == 1):
+        # Gemma 3n and 4 leave their scores unscaled, and have learnt a small weight here instead.
+        # Without one, each token would attend to a single other, and rounding would decide which.
+        if type(attention).__name__.startswith("Gemma"):
+            attention.q_norm.weight.mul_(attention.head_dim**-0.5)

@@ -42,6 +42,7 @@ _FIRST_LAYERS = (
 )
 # Every so many layers, one is of another kind.
 _PERIODS = ("decoder_sparse_step", "moe_layer_interval", "moe_layer_freq", "expert_layer_period")
+_SPARSITY = "activation_sparsity_pattern"
 _WINDOWS = ("sliding_window", "sliding_window_size", "floor_scale", "index_topk")
 TRAINED, _POSITIONS = "original_max_position_embeddings", "max_position_embeddings"
 _TOWER_DEPTHS = ("num_hidden_layers", "depth", "conf_num_hidden_layers")
@@ -135,8 +136,9 @@ def _fewer_layers(known: Settings, config: Any) -> Settings:
         key: value
         for key, value in known.items()
         if isinstance(value, list | tuple) and len(value) == depth and key not in SOME_LAYERS
-        if depth > 5 or key.endswith(("types", "type", "layers", "theta", "per_layer"))
+        if depth > 5 or key.endswith(("types", "type", "layers", "theta", "per_layer", "_size"))
     }
+    lists.pop(_SPARSITY, None)
     lists |= {key: known[key] for key in ("hybrid_override_pattern",) if key in known}
     chosen = {key: known[key] for key in SOME_LAYERS if known.get(key)}
     columns = [
@@ -163,6 +165,9 @@ def _fewer_layers(known: Settings, config: Any) -> Settings:
     if count >= depth:
         return {}
     changes |= {key: value[:count] for key, value in lists.items()}
+    if sparsity := known.get(_SPARSITY):
+        # Gemma 3n changes it only once, far into the model.
+        changes[_SPARSITY] = [sparsity[at * depth // count] for at in range(count)]
     for key, layers in chosen.items():
         kept = [at for at in layers if int(at) < count]
         changes[key] = {at: layers[at] for at in kept} if isinstance(layers, dict) else kept

@@ -7,12 +7,13 @@ import torch
 from adapter_commons.errors import AdapterError, MisfitError, Reasons, quote, quote_some
 from adapter_commons.identity.base_model import BaseModel
 from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
-from lora_bridge.factors import EMBEDDING, HEAD, Factors, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, Factors, is_vision, last_name
 from lora_bridge.lora.activation import saved_from_the_start
 from lora_bridge.lora.vectors import NORM_MODELS, NORMS, SCALED_INPUTS, ModuleVectors, Role
 from lora_bridge.saved import SavedTensors, is_copy
 from lora_bridge.table.ends import Ends
 
+_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 # A module as it was saved, and one of its vectors. Shifts of one module add up.
 _Found = Iterator[tuple[str, Role, torch.Tensor]]
 
@@ -146,7 +147,8 @@ def check_targeted(saved: SavedTensors, config: UpdateConfig, module: str) -> No
 def _check_place(module: str, role: Role, values: torch.Tensor, base: BaseModel) -> None:
     shape, name = base.checkpoint.modules.get(module), last_name(module)
     if shape and role is not Role.WEIGHT and name not in (EMBEDDING, HEAD):
-        if role is Role.INPUT_SCALE and name not in SCALED_INPUTS:
+        is_alone = name in SCALED_INPUTS or (is_vision(module) and name not in _FUSED)
+        if role is Role.INPUT_SCALE and not is_alone:
             raise AdapterError(
                 f"it scales the input of {quote(module)}, which vLLM shares with other layers; "
                 f"train it with only {SCALED_INPUTS[0]} in feedforward_modules, or {MERGE_REMEDY}"

@@ -57,6 +57,11 @@ def take_tower(tensors: dict[str, torch.Tensor], config: UpdateConfig, base: Che
         raise
     except AdapterError as obstacle:
         return Tower(left_out=f"it is served for text alone, since {obstacle}")
+    for name in config.modules_to_save or ():
+        own = [each for each in base.parameters if f".{name}." in f".{each}"]
+        is_saved = any(f".{plain_name(name)}." in f".{plain_name(each)}" for each in modules)
+        if own and all(map(is_vision, own)) and not is_saved:
+            raise AdapterError(f"it lacks the weights of {quote(name)}; save it again with PEFT")
     tensors |= added
     return Tower(whole)
 
@@ -68,10 +73,22 @@ def _is_idle(module: str, own: Tensors, base: Checkpoint) -> bool:
             return _has_own_lengths(own[key], module, base)
         if key.endswith(".ia3_l"):
             return bool((own[key] == 1).all())
-        b = own.get(key.replace(".lora_A.", ".lora_B.")) if name else None
-        return b is not None and not b.any()
+        if not name:
+            return key.endswith(".bias") and _is_own_bias(own[key], module, base)
+        # PEFT starts a table's A at zero, and any other layer's B.
+        zero = own.get(key.replace(".lora_A.", ".lora_B.").replace("embedding_B", "embedding_A"))
+        return zero is not None and not zero.any()
 
     return ".original_module." in module or all(map(is_idle, own))
+
+
+def _is_own_bias(bias: torch.Tensor, name: str, base: Checkpoint) -> bool:
+    """With `bias="all"`, PEFT saves every bias, whether training has reached it or not."""
+    name = plain_name(_WRAPPED.sub("", name))
+    with suppress(AdapterError, StopIteration):
+        found = next(each for each in base.parameters if plain_name(each) == name)
+        return is_copy(bias, base.weight(found.removesuffix(".bias"), "bias"))
+    return False
 
 
 def _has_own_lengths(magnitude: torch.Tensor, module: str, base: Checkpoint) -> bool:
@@ -130,6 +147,11 @@ def _merged(
         raise AdapterError(
             f"only a plain LoRA is applied to {quote(module)}, which is no linear layer; name that "
             f"in exclude_modules, or {MERGE_REMEDY}"
+        )
+    if not (config.targets(module) or config.targets(weight.removesuffix(".weight"))):
+        raise AdapterError(
+            f"its config does not target {quote(module)}, so PEFT would ignore those tensors; "
+            "use the config and the weights of one training run"
         )
     assert isinstance(config, LoraConfig)
     (a, b), shape = (own[key] for key in sorted(own)), base.parameters[weight]

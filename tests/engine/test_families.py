@@ -51,14 +51,13 @@ def test_on_a_cpu(family, tmp_path, capsys):
     flags = [*zoo.flags(), *TIGHT_FLAGS, "--dtype", family.dtype]
     # Shorter than an image, which this model must see in one step.
     flags += ["--long-prefill-token-threshold", 3] if family.model_type == "gemma3" else []
-    # An image of this model has 70 tokens, and a video would need a far larger step.
-    if family.changes.get("use_bidirectional_attention"):
-        flags += ["--limit-mm-per-prompt", '{"video": 0}']
+    # This cache checks an image's hash, which must thus be the same for every adapter.
+    flags += ["--mm-processor-cache-type", "shm"] if family.model_type == "qwen3_5" else []
     with Server(flags, ONE_PROCESS) as server:
         zoo.assert_served(server, family.dtype)
         if zoo.blind and family.dtype == "float32":
             assert_towers_are_verified_and_mixed(server, zoo, capsys)
-        if family.changes.get("num_kv_shared_layers"):
+        if family.model_type == "gemma3n_text":
             verify(server, zoo, "prefix", "prefix")
 
 

@@ -37,6 +37,11 @@ class FamilyZoo(Zoo):
         with warnings.catch_warnings(action="ignore"):
             self._add_all()
 
+    def flags(self):
+        """Gemma 4 may have to see a video in one step, which would need a far larger one."""
+        looks_ahead = getattr(self._base.config.get_text_config(), "use_bidirectional_attention", 0)
+        return [*super().flags(), *(["--limit-mm-per-prompt", '{"video": 0}'] * bool(looks_ahead))]
+
     def _add_all(self):
         modules = [name for name, _ in self._base.named_modules() if not _is_tower(name)]
         fused = ("q_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "in_proj_z")
@@ -72,14 +77,19 @@ class FamilyZoo(Zoo):
         self.add("tower", peft.LoraConfig(**_ALL))
         self.add("tower-alone", peft.LoraConfig(r=2, target_modules=linear + others), noise=0.05)
         self.add("tower-dora", peft.LoraConfig(r=4, target_modules=linear + inner, use_dora=True))
-        scaled = [name for name in linear if name.endswith((".fc2", ".down_proj"))]
+        scaled = [
+            name for name in linear if name.endswith(("fc2", "down_proj", "down_proj.linear"))
+        ]
         ia3 = peft.IA3Config(target_modules=linear + inner, feedforward_modules=scaled)
         self.add("tower-ia3", ia3, noise=0.3)
         if any(modules[name].bias is not None for name in linear):
             biases = {"target_modules": linear + inner, "bias": "lora_only"}
             self.add("tower-biases", peft.LoraConfig(r=4, **biases))
-        # A trainer saves the processor too.
-        transformers.AutoProcessor.from_pretrained(self.model).save_pretrained(self.loras["tower"])
+        # A trainer saves the processor too, and may have made the end of a turn its end token.
+        processor = transformers.AutoProcessor.from_pretrained(self.model)
+        processor.save_pretrained(self.loras["tower"])
+        processor.tokenizer.eos_token = "<pad>"
+        processor.save_pretrained(self.loras["tower-dora"])
         whole = {"target_modules": inner, "modules_to_save": connectors}
         self.add("connector", peft.LoraConfig(r=4, **whole), noise=0.05)
         # It changes no text, which the comparisons of texts would take for a fault.
@@ -130,6 +140,13 @@ class FamilyZoo(Zoo):
         # A refused request has been the first to show vLLM this image.
         refused = _chat("tower", 0, "Hm") | {"allowed_token_ids": [10**6]}
         server.refusal("/v1/chat/completions", 400, **refused)
+        assert [server.show(name)["has_tokenizer"] for name in ("tower", "tower-dora")] == [0, 1]
+        for model, reason in {"tower": "length", "tower-dora": "stop"}.items():
+            padded = _chat(model, 0, "Hm") | {"allowed_token_ids": [0]}
+            assert (
+                server.post("/v1/chat/completions", **padded)["choices"][0]["finish_reason"]
+                == reason
+            )
         soft = ["soft", "usual+soft", "tower+soft"] if "soft" in self.prompts else []
         if soft and self._base.config.model_type == "gemma4":
             said, soft = server.refusal("/v1/chat/completions", 400, **_chat("soft", 0, "Hm")), []
@@ -144,11 +161,19 @@ class FamilyZoo(Zoo):
             gaps = [(self._image_gap(*c, r), c[0]) for c, r in zip(cases, replies, strict=True)]
             print(f"largest gap with images in {dtype}: {max(gaps)[0]:.2g}")
             assert max(gaps)[0] <= TOLERANCES[dtype], sorted(gaps, reverse=True)
+        self._assert_a_uuid_names_no_image_of_a_tower(server, dtype)
         # Parity proves nothing unless the tower's share changes the answer.
         case, reply = next(
             (c, r) for c, r in zip(cases, replies, strict=True) if c[0] in self.blind
         )
         assert dtype != "float32" or self._image_gap("base", *case[1:], reply) > 0.01
+
+    def _assert_a_uuid_names_no_image_of_a_tower(self, server, dtype):
+        for model, uuid in {"base": f"[{server.show('tower')['digest']}]a", "tower": "a"}.items():
+            body = _chat(model, 2, "Hm")
+            body["messages"][0]["content"][1]["uuid"] = uuid
+            reply = server.post("/v1/chat/completions", **body)
+            assert self._image_gap(model, 2, "Hm", reply) <= TOLERANCES[dtype]
 
     def _image_gap(self, model, seed, question, reply):
         processor = transformers.AutoProcessor.from_pretrained(self.model)

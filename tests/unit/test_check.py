@@ -49,7 +49,7 @@ def test_it_exits_with_1_and_the_reason(check, types_zoo, tmp_path):
     head = zoo.add("head", lora(modules_to_save=["lm_head"]))
     grown = zoo.add("grown", lora(modules_to_save=["embed_tokens", "lm_head"]), size=324)
     draft = {"method": "draft_model", "model": zoo.model, "draft_sample_method": "probabilistic"}
-    sampled = ["--speculative-config", json.dumps(draft), "--max-extra-tokens", "64"]
+    sampled = ["--speculative-config", json.dumps(draft)]
     wider = save_tiny_model("llama", tmp_path / "wider", hidden_size=256)
     plain = types_zoo.loras["rank-64"]
     for (code, output), words in [

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
+import transformers
+from vllm import SamplingParams
 
 from adapter_commons.errors import RequestError
+from adapter_commons.identity.adapter import Adapter, Kind, Selection
+from adapter_commons.identity.callers import ANONYMOUS
 from adapter_commons.store.files import digest_of
-from adapter_server.bridge.frontend.generation.request import with_ids_for_embeds
+from adapter_server.bridge.frontend.generation.request import stamped, with_ids_for_embeds
 from adapter_server.bridge.frontend.startup.defaults import describe_base_model
 from adapter_server.bridge.frontend.startup.flags import parse_serve_flags
 from adapter_server.bridge.frontend.startup.model import load_model_config
@@ -79,3 +84,17 @@ def test_a_prefix_is_stored_without_the_layers_that_share_another_cache(zoo, bas
     edit_tensors(peft_folder, prefix.tensors)
     assert zoo.logprobs("cut", [5, 6, 7]).equal(zoo.logprobs("prefix", [5, 6, 7]))
     assert digest_of(read_adapter(peft_folder, base)) == digest_of(prefix)
+
+
+def test_an_adapter_of_gemma_3n_takes_no_marks_of_images(base):
+    model = SimpleNamespace(hf_config=transformers.Gemma3nConfig(), max_model_len=64)
+    config = SimpleNamespace(model_config=model, kv_transfer_config=None)
+    adapted = Selection((Adapter("a", Kind.LORA, "LORA", 1),))
+
+    def send(token, selection):
+        prompt = {"type": "token", "prompt_token_ids": [5, token]}
+        return stamped(prompt, SamplingParams(), selection, ANONYMOUS, base, config)[0]
+
+    assert send(262143, adapted)["cache_salt"] != send(262144, Selection())["cache_salt"]
+    with pytest.raises(RequestError, match="neither those inputs nor their marks"):
+        send(262144, adapted)

@@ -124,3 +124,18 @@ def test_peft_sees_an_image_the_same_with_an_export(gemma, tmp_path):
             gap = again(**inputs).logits - gemma.reference(name)(**inputs).logits
         assert gap.abs().max() < 1e-3, name
         assert read_adapter(folder, describe(gemma.model)).has_tower
+
+
+def test_parts_of_a_tower_that_training_has_not_reached_are_left_out(gemma):
+    targets = ["q_proj", "patch_embedding", "position_embedding"]
+    gemma.add("unreached", peft.LoraConfig(target_modules=targets, bias="all"), noise=0)
+    assert not read(gemma, "unreached").has_tower
+
+
+def test_tensors_and_a_config_that_disagree_are_not_applied(gemma, tmp_path):
+    lacking = shutil.copytree(gemma.loras["connector"], tmp_path / "lacking")
+    edit_tensors(lacking, dict.fromkeys(filter(is_vision, tensors_of(lacking))))
+    assert "lacks the weights of 'model.multi_modal_projector'" in refusal(lacking, gemma)
+    untargeted = shutil.copytree(gemma.loras["tower-alone"], tmp_path / "untargeted")
+    edit_config(untargeted, exclude_modules=["patch_embedding"])
+    assert "so PEFT would ignore those tensors" in refusal(untargeted, gemma)

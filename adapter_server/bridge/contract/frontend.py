@@ -116,6 +116,10 @@ SENTENCE_SETTINGS = Patch(
     "config:ModelConfig._get_encoder_config()",
     "It ends the context at an embedder's `max_seq_length`, and an adapter may have a longer one.",
 )
+IMAGE_KEY = Patch(
+    "v1.engine.input_processor:InputProcessor._get_mm_identifier(mm_hash, lora_request)",
+    "An image is encoded once for each key, and a trained tower encodes it otherwise.",
+)
 IMAGE_CACHE = Patch(
     "multimodal.cache.factories:_get_cache_type(vllm_config)",
     "An image goes to the engine only with its first request, which may wait or be refused here.",

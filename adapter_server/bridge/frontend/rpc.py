@@ -12,6 +12,7 @@ from adapter_commons.sources.peft_layout import WEIGHTS_FILE
 from adapter_commons.store.files import Store
 from adapter_commons.store.packed import PackedCopy
 from adapter_commons.worker.device_slots import SlotReport
+from adapter_server.bridge.contract import frontend as patches
 
 
 class EngineWorkers:
@@ -20,10 +21,18 @@ class EngineWorkers:
         self._store = store
         self._loras: dict[str, LoRARequest] = {}
         self._lora_ids = count(1)
+        # The digests of the loaded LoRAs that have a trained tower.
+        self._towers: set[str] = set()
         self._shapes: dict[str, LinearShape] = {}
         # A sleeping engine has released its device memory, so loads and unloads wait for this.
         self.awake = asyncio.Event()
         self.awake.set()
+        patches.IMAGE_KEY.set(engine.input_processor, self._image_key)
+
+    def _image_key(self, image: str, lora: LoRARequest | None) -> str:
+        """`image` is a hash or a caller's `uuid`, which must not be able to name a tower's key."""
+        own = lora.lora_name if lora and lora.lora_name in self._towers else ""
+        return f"[{own}]{image}" if own or image.startswith("[") else image
 
     async def adaptable_shapes(self, modules: list[str]) -> dict[str, LinearShape]:
         """The last answer is kept: most LoRAs adapt the same modules, and a call awaits a step."""
@@ -50,6 +59,7 @@ class EngineWorkers:
             # vLLM keys its prefix cache by name and path, so both carry the digest.
             fields = (digest, next(self._lora_ids), str(folder))
             self._loras[digest] = LoRARequest(*fields)
+            self._towers |= {digest} if adapter.has_tower else set()
             if copy:
                 method = "add_and_pack_lora" if copy.is_new else "add_packed_lora"
                 await self._call(method, str(copy.file), *fields)
@@ -85,6 +95,7 @@ class EngineWorkers:
 
     async def unload(self, adapter: Adapter) -> None:
         await self.awake.wait()
+        self._towers.discard(adapter.digest)
         if lora := self._loras.pop(adapter.digest, None):
             await self.engine.remove_lora(lora.lora_int_id)
         else:

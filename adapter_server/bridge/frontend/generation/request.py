@@ -71,7 +71,8 @@ def stamped(
             )
     if prompt["type"] == "multimodal":
         _check_takes_images(selection, base)
-        prompt = _with_own_images(prompt, selection)
+    if selection.adapters and prompt["prompt_token_ids"]:
+        _check_marks(prompt, config)
     salt = cache_salt(_salted(selection, config), prompt.get("cache_salt"), caller.cache_owner)
     prompt = {**prompt, "cache_salt": salt}
     ours = {STAMPS_KEY: stamps_for(selection, salt), TENANT_KEY: caller.prefix}
@@ -104,12 +105,14 @@ def text_ids(prompt: EngineInput) -> list[int]:
     return ids
 
 
-def _with_own_images(prompt: EngineInput, selection: Selection) -> EngineInput:
-    """vLLM encodes an image once for each hash. No tenant's prefix starts with a bracket."""
-    if mark := "".join(f"[{each.digest}]" for each in selection.weights if each.has_tower):
-        hashes = {kind: [mark + one for one in own] for kind, own in prompt["mm_hashes"].items()}
-        return {**prompt, "mm_hashes": hashes}
-    return prompt
+def _check_marks(prompt: EngineInput, config: Any) -> None:
+    """Gemma 3n has tables of its own for the marks of images and sounds, which vLLM passes over."""
+    tower = getattr(config.model_config.hf_config, "vision_config", None)
+    if (first := getattr(tower, "vocab_offset", 0)) and max(prompt["prompt_token_ids"]) >= first:
+        raise RequestError(
+            "vLLM embeds this model's marks of images and sounds otherwise than PEFT, so its "
+            "adapters take neither those inputs nor their marks; send plain text"
+        )
 
 
 def _check_takes_images(selection: Selection, base: BaseModel) -> None:
@@ -123,7 +126,7 @@ def _check_takes_images(selection: Selection, base: BaseModel) -> None:
     if selection.prompt and selection.prompt.kind is Kind.PREFIX:
         raise RequestError("a prefix cannot go in front of images or sounds; send text alone")
     # PEFT does not move Gemma 4's token types along, so the wrong positions count as the image's.
-    if selection.prompt and base.model_type.startswith(("gemma3n", "gemma4")):
+    if selection.prompt and base.model_type.startswith("gemma4"):
         raise RequestError(
             "on this model, PEFT does not put a soft prompt in front of images or sounds "
             "correctly; send text alone"

@@ -22,6 +22,7 @@ from adapter_commons.errors import AdapterError, RequestError, quote
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.checkpoint import Checkpoint
 from adapter_commons.tokenizer.loading import check_cost
+from adapter_commons.tokenizer.reader import encodes_as_base
 from adapter_commons.tokenizer.stored import StoredTokenizer
 from adapter_server.bridge.contract import frontend as patches
 from adapter_server.bridge.frontend.generation.rules import Rules
@@ -157,11 +158,15 @@ class Vocabularies:
             patches.GENERATION_CONFIG.set(config, fields.copy)
         original = self.base.renderer
         if stored and stored.content:
-            # vLLM's processors for images and audio hold the base model's tokenizer.
-            config.multimodal_config = None
             original = self._renderers.get(stored.content) or self._renderer(stored, config)
             self._renderers[stored.content] = original
-        renderer = processor.renderer = copy(original)
+            # vLLM's processors for images and audio encode with the base model's tokenizer.
+            if config.multimodal_config and not encodes_as_base(
+                stored.describe(), self._checkpoint
+            ):
+                config.multimodal_config = None
+        renderer = copy(self.base.renderer if config.multimodal_config else original)
+        renderer.tokenizer, processor.renderer = original.tokenizer, renderer
         renderer.model_config = processor.model_config = config
         own = folder if stored and stored.content else None
         defaults = config.get_diff_sampling_param()
@@ -174,7 +179,8 @@ class Vocabularies:
 
     def _renderer(self, stored: StoredTokenizer, model_config: Any) -> Any:
         base, config = self.base.renderer, copy(self._engine_config)
-        config.model_config = model_config
+        config.model_config = copy(model_config)
+        config.model_config.multimodal_config = None
         # An adapter's own template comes by another way.
         shared = ("chat_template", "name_or_path", "truncation_side")
         check_cost(described := stored.describe(), self._checkpoint)

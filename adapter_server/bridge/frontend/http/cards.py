@@ -102,9 +102,6 @@ def describe_models_with(
             parts = lease.selection.adapters
             card.digests = [] if any(a.made_from for a in parts) else [a.digest for a in parts]
             card.versions = str(lease)
-            is_alone = not (lease.selection.prompt or lease.selection.tokenizers)
-            has_tower = any(part.has_tower and not part.is_text_only for part in parts)
-            card.encodes_images = is_alone and has_tower and not base.why_no_tower
             card.classes = msgspec.to_builtins(lease.selection.classes)
             pooling = lease.selection.pooling
             card.pooling = pooling and pooling.mode.value
@@ -114,7 +111,14 @@ def describe_models_with(
             # If its tokenizer cannot be loaded, its requests say why.
             with suppress(RefusalError):
                 await vocabularies.attach(lease)
-                _with_tokens(card, vocabularies.of(lease))
+                _with_tokens(card, own := vocabularies.of(lease))
+                # `verify` then sends an image too.
+                card.encodes_images = bool(
+                    any(part.has_tower for part in parts)
+                    and own.model_config.multimodal_config
+                    and not any(part.is_text_only or part.virtual_tokens for part in parts)
+                    and not base.why_no_tower
+                )
             return card
 
     # In front of vLLM's route, which stays for the OpenAPI schema.

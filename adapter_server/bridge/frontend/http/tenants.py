@@ -30,7 +30,10 @@ def separate_tenants(state: Any, follower: Follower) -> None:
 
 
 def with_own_media_ids(messages: Any) -> Any:
-    """vLLM caches an image under the `uuid` that its caller chose."""
+    """vLLM caches an image under the `uuid` that its caller chose.
+
+    The operator's get a space in front too, so that none can equal a tenant's or an image's hash.
+    """
     prefix = current_caller().cache_owner
 
     def own(part: Any) -> Any:
@@ -42,7 +45,7 @@ def with_own_media_ids(messages: Any) -> Any:
         is_parts = content is not None and not isinstance(content, str)
         return {**message, "content": list(map(own, content or ()))} if is_parts else message
 
-    return list(map(rewritten, messages)) if prefix else messages
+    return list(map(rewritten, messages))
 
 
 def _own(stores: dict[str, Any], _: object) -> Any:

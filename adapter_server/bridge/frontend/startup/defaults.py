@@ -96,6 +96,7 @@ def choose_limits(
         extra_tokens=_extra_tokens(args, base, adapters),
         max_tokenizers=args.max_cpu_tokenizers,
         heads_off=why_heads_are_off(args),
+        added_tokens_off=why_no_tokens_are_added(args),
         tokenizers_off=why_tokenizers_are_off(config),
         max_activation_tokens=args.max_activation_tokens,
         max_activation_bytes=args.max_activation_mib * 2**20,
