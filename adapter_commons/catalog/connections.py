@@ -58,6 +58,9 @@ _TAKE_TURN = (
     "SELECT pg_advisory_xact_lock(7017280452245743464)"
 )
 _TAKE_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+_OWNS_DATABASE = text(
+    "SELECT pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database()"
+)
 # A rewrite keeps the deleted rows that such a session, or a standby, may still see.
 _ARE_OLDER = text(
     "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE coalesce(datname = current_database(), true)"
@@ -267,29 +270,35 @@ class Postgres:
 
     def scrub(self) -> bool:
         """It never queues for a table's lock, since all readers would then queue behind it."""
-        deadline, tables = time.monotonic() + _SCRUB_SECONDS, list(metadata.tables)
         with suppress(exc.DBAPIError), self.engine.connect() as db:
             db.execution_options(isolation_level="AUTOCOMMIT")
-            now = {"now": str(db.execute(select(func.txid_current())).scalar_one() % 2**32)}
-            while db.scalar(_ARE_OLDER, now):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.05)
-            while tables and time.monotonic() < deadline:
-                file = select(func.pg_relation_filenode(tables[-1]))
-                before = db.scalar(file)
-                db.exec_driver_sql(f"VACUUM (FULL, ANALYZE, SKIP_LOCKED) {tables[-1]}")
-                if db.scalar(file) == before:
-                    time.sleep(0.05)
-                else:
-                    deadline = time.monotonic() + _SCRUB_SECONDS
-                    tables.pop()
-            # The planner's old samples have names too. Only the database's owner may do this.
-            db.exec_driver_sql("VACUUM (FULL, SKIP_LOCKED) pg_statistic")
-        return not tables
+            # The planner's old samples have names too. Only the database's owner may remove them.
+            samples = ["pg_statistic"] if db.scalar(_OWNS_DATABASE) else []
+            return _rewrite(db, list(metadata.tables)) and _rewrite(db, samples)
+        return False
 
     def faults(self) -> list[str]:
         return []
+
+
+def _rewrite(db: Connection, tables: list[str]) -> bool:
+    """Whether each table got a new file, once all older transactions had ended."""
+    deadline = time.monotonic() + _SCRUB_SECONDS
+    now = {"now": str(db.execute(select(func.txid_current())).scalar_one() % 2**32)}
+    while db.scalar(_ARE_OLDER, now):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    while tables and time.monotonic() < deadline:
+        file = select(func.pg_relation_filenode(tables[-1]))
+        before = db.scalar(file)
+        db.exec_driver_sql(f"VACUUM (FULL, ANALYZE, SKIP_LOCKED) {tables[-1]}")
+        if db.scalar(file) == before:
+            time.sleep(0.05)
+        else:
+            deadline = time.monotonic() + _SCRUB_SECONDS
+            tables.pop()
+    return not tables
 
 
 def _drop_if_useless(failure: ExceptionContext) -> None:

@@ -13,7 +13,7 @@ from adapter_server.client.sending import is_json
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"),
     *("/v1/moderations", "/v1/chat/completions/batch", "/v1/messages", "/v1/messages/count_tokens"),
-    *("/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    *("/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/v2/embed"),
     *("/tokenize", "/detokenize", "/generative_scoring", "/invocations", "/v1/activations"),
     *("/v1/systemone", "/v1/decisions", "/cohere/v2/chat", "/inference/v1/generate"),
     *("/v1/completions/derender", "/v1/chat/completions/derender"),

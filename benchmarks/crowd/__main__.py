@@ -49,6 +49,8 @@ class _Subject:
         if args.architecture not in WITH_IMAGES:
             add_saved_parts(self._zoo)
         self._flags = [*self._zoo.flags(), *FLAGS, "--enforce-eager"]
+        # Its two kinds of layer each need blocks of their own.
+        self._flags += ["--num-gpu-blocks-override", 24] if args.architecture == "gemma3" else []
         if args.speculation == "ngram":
             self._flags += NGRAM
         elif args.speculation:

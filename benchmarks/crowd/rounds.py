@@ -44,17 +44,26 @@ class Failure:
     detail: str
 
 
+def _takes_images(zoo: Zoo) -> bool:
+    return hasattr(zoo.reference("base").config, "vision_config")
+
+
 def _readers(zoo: Zoo, hostile: dict[str, Path]) -> Sources:
     """Embedders and rerankers, some of them with hostile values."""
+    bare: Sources = {
+        "prefix-vectors": (zoo.prompts.get("prefix", zoo.loras["qv"]), {"pooling": "mean"}),
+        "rare-vectors": (hostile["rare"], {"pooling": "mean"}),
+        "rare-last": (hostile["rare"], {"pooling": "lasttoken"}),
+    }
+    if _takes_images(zoo):
+        return bare
     made = Embedders(zoo.model, zoo.folder)
     return {
         "search": (made.add("search", prompts=PROMPTS, length=50), {}),
         "average": (made.add("average", "mean", chat=False, dense=24, prompts=PROMPTS), {}),
         "rank": (made.add_reranker("rank"), {}),
         "rank-by-head": (made.add_reranker("rank-by-head", by_tokens=False), {}),
-        "prefix-vectors": (zoo.prompts.get("prefix", zoo.loras["qv"]), {"pooling": "mean"}),
-        "rare-vectors": (hostile["rare"], {"pooling": "mean"}),
-        "rare-last": (hostile["rare"], {"pooling": "lasttoken"}),
+        **bare,
     }
 
 
@@ -81,6 +90,7 @@ class Rounds:
         self._server = server
         readers = _readers(zoo, hostile)
         self._requests = Requests(server.http.get("/openapi.json").json(), models, [*readers], seed)
+        self._requests.sends_images = _takes_images(zoo)
         folders = zoo.loras | zoo.prompts | hostile | invoked
         usual = {name: (folder, {}) for name, folder in folders.items()}
         self.tenants = Tenants(server, zoo, usual, readers, _CONTEXT, seed)

@@ -27,7 +27,7 @@ from tests.support.saved import GROWN, NEW_IDS, SHRUNK, lora
 from tests.support.zoo import Zoo, standard_zoo
 
 _MIXTURE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-_MIXTURE |= {"first_k_dense_replace": 2, "partial_rotary_factor": 0.5}
+_MIXTURE |= {"first_k_dense_replace": 1, "partial_rotary_factor": 0.5}
 
 
 def _random(*shape):

@@ -13,7 +13,7 @@ from adapter_commons.errors import AdapterError
 from adapter_commons.identity.adapter import as_one
 from adapter_commons.identity.options import Options
 from adapter_commons.store.files import Store, digest_of
-from adapter_server.kinds import read_adapter
+from adapter_server.kinds import KINDS, read_adapter
 from lora_bridge.factors import Factors, as_lora, canonical_factors
 from lora_bridge.lora.merge import merge
 from tests.support import families
@@ -67,7 +67,8 @@ def test_what_is_stored_reads_again_as_itself(mixture, gemma, tmp_path):
         base = describe(zoo.model)
         for folder in (*zoo.loras.values(), *zoo.classifiers.folders.values()):
             parts = []
-            for part in read_adapter(folder, base).stored:
+            # A tokenizer is no adapter by itself.
+            for part in (p for p in read_adapter(folder, base).stored if p.kind in KINDS):
                 with store.put(part) as stored:
                     again = read_adapter(store.path(stored.digest), base)
                 assert (digest_of(again), again.kind) == (stored.digest, part.kind)
