@@ -12,6 +12,7 @@ from tests.support.family_checks import FamilyZoo
 from tests.support.folders import edit_tensors, tensors_of
 from tests.support.rigs import VERSIONS, rig_environment
 from tests.support.server import ONE_PROCESS, Server
+from tests.support.vision import as_url, picture
 from tests.support.zoo import TIGHT_FLAGS
 
 pytestmark = [
@@ -45,6 +46,15 @@ def assert_towers_are_verified_and_mixed(server, zoo, capsys):
     assert "more than rounding explains" in capsys.readouterr().out
 
 
+def assert_a_template_without_images_is_refused(server, zoo):
+    files = [("files", (file.name, file.read_bytes())) for file in zoo.loras["usual"].iterdir()]
+    files.append(("files", ("chat_template.jinja", b"{{ messages[0].role }}: hello")))
+    server.http.put("/v1/adapters/wordy", files=files).raise_for_status()
+    image = {"type": "image_url", "image_url": {"url": as_url(picture(0))}}
+    body = {"model": "wordy", "messages": [{"role": "user", "content": [image]}]}
+    assert "no place for one of its images" in server.refusal("/v1/chat/completions", 400, **body)
+
+
 @pytest.mark.parametrize("family", cases(FAMILIES, lambda family: family.in_ci))
 def test_on_a_cpu(family, tmp_path, capsys):
     zoo = FamilyZoo(family, tmp_path)
@@ -57,6 +67,7 @@ def test_on_a_cpu(family, tmp_path, capsys):
         zoo.assert_served(server, family.dtype)
         if zoo.blind and family.dtype == "float32":
             assert_towers_are_verified_and_mixed(server, zoo, capsys)
+            assert_a_template_without_images_is_refused(server, zoo)
         if family.model_type == "gemma3n_text":
             verify(server, zoo, "prefix", "prefix")
 

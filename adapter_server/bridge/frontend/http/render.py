@@ -14,7 +14,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from adapter_commons.errors import quote
+from adapter_commons.errors import RequestError, quote
 from adapter_commons.identity.adapter import Selection
 from adapter_commons.identity.base_model import BaseModel
 from adapter_server.bridge.contract import frontend as patches
@@ -70,7 +70,7 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
             inner.chat_template_config = copy(inner.chat_template_config)
             inner.chat_template_config.chat_template = own
         render = partial(type(online).preprocess_chat, online, request, messages, **options)
-        with await turn_to_decode(messages), as_vllm_errors():
+        with await turn_to_decode(messages), as_vllm_errors(), _refusing_lost_media():
             return await with_parsed_grammars(render)
 
     async def preprocess(render: Any, request: Any, *args: Any, **options: Any) -> Any:
@@ -100,6 +100,20 @@ def prepare_while_rendering(state: Any, base: BaseModel, templates: SandboxedTem
     patches.COUNTING_RENDERER.set(state.serving_tokenization, counting)
     for handler in (state.openai_serving_chat, state.openai_serving_completion):
         patches.BEAM_SEARCH.around(handler)(partial(_beam_search, plain.model_config))
+
+
+@contextmanager
+def _refusing_lost_media() -> Iterator[None]:
+    """vLLM 0.32 asserts that the rendered chat has a placeholder for each image and sound."""
+    try:
+        yield
+    except AssertionError as error:
+        if "Failed to apply prompt replacement" not in str(error):
+            raise
+        raise RequestError(
+            "the rendered chat has no place for one of its images or sounds, since the chat "
+            "template or a truncation has left it out; send text alone, or change those"
+        ) from error
 
 
 def _named_by(request: Any) -> tuple[str, Lease | None]:
