@@ -26,7 +26,11 @@ _LONG_ROPE = {
 }
 # The architecture, what its config sets, and the server's flags.
 MODELS = {
-    "gemma-4": ("Gemma4ForCausalLM", {"attention_k_eq_v": True}, []),
+    "gemma-4": (
+        "Gemma4ForCausalLM",
+        {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
+        [],
+    ),
     "lfm-2": ("Lfm2ForCausalLM", {}, []),
     "deepseek-v3": (
         "DeepseekV3ForCausalLM",
