@@ -15,6 +15,11 @@ from adapter_commons.sources.peft_layout import check_size
 from lora_bridge.fit import check_largest_rank
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+# The layers that vLLM usually fuses, each with its parts.
+USUAL_PARTS = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+}
 # The modules that turn an image into embeddings: a tower, and its connector.
 _VISION = ("visual", "vision_tower", "multi_modal_projector", "embed_vision")
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:A\.weight|embedding_A)")

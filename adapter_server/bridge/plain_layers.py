@@ -10,13 +10,9 @@ from typing import Any
 from vllm.model_executor.model_loader.utils import get_model_cls
 
 from adapter_commons.identity.checkpoint import Checkpoint
+from lora_bridge.factors import USUAL_PARTS
 
 BITSANDBYTES = "bitsandbytes"
-# vLLM's class for the models of Transformers fuses these, and says so only once it is built.
-_USUALLY_FUSED = {
-    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
-}
 
 
 def is_saved_by_bitsandbytes(config: Any) -> bool:
@@ -39,7 +35,8 @@ class PlainLayers:
         self.weights = {name for name, is_quantised in stored.items() if not is_quantised}
         mapper = getattr(model_class, "hf_to_vllm_mapper", None)
         rename = mapper.get_rename_mapper().apply_list if mapper else list
-        fused = getattr(model_class, "packed_modules_mapping", None) or _USUALLY_FUSED
+        # vLLM's class for Transformers' models names its fused layers only once it is built.
+        fused = getattr(model_class, "packed_modules_mapping", None) or USUAL_PARTS
         wholes = {part: whole for whole, parts in fused.items() for part in parts}
         # For each layer, fused or not, whether each of the stored weights in it is quantised.
         self._parts: dict[str, dict[str, bool]] = {}

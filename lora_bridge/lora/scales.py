@@ -7,13 +7,13 @@ import torch
 from adapter_commons.errors import AdapterError, MisfitError, Reasons, quote, quote_some
 from adapter_commons.identity.base_model import BaseModel
 from lora_bridge.config import MERGE_REMEDY, LoraConfig, UpdateConfig
-from lora_bridge.factors import EMBEDDING, HEAD, Factors, is_vision, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, USUAL_PARTS, Factors, is_vision, last_name
 from lora_bridge.lora.activation import saved_from_the_start
 from lora_bridge.lora.vectors import NORM_MODELS, NORMS, SCALED_INPUTS, ModuleVectors, Role
 from lora_bridge.saved import SavedTensors, is_copy
 from lora_bridge.table.ends import Ends
 
-_FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_FUSED = {part for parts in USUAL_PARTS.values() for part in parts}
 # A module as it was saved, and one of its vectors. Shifts of one module add up.
 _Found = Iterator[tuple[str, Role, torch.Tensor]]
 

@@ -23,8 +23,7 @@ from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_commons.worker.holder import Tensors
 from adapter_server.bridge.messages import stamps_in
-from adapter_server.bridge.worker.lora.layers import USUAL_PARTS
-from lora_bridge.factors import canonical_factors, is_vision, plain_name
+from lora_bridge.factors import USUAL_PARTS, canonical_factors, is_vision, plain_name
 from lora_bridge.lora.towers import as_matrix, whole_in
 from lora_bridge.lora.vectors import Role, vectors_in
 

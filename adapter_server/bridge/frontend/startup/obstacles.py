@@ -14,7 +14,7 @@ from adapter_commons.errors import StartupError
 from adapter_commons.identity.adapter import Kind
 from adapter_commons.identity.base_model import BaseModel
 from lora_bridge.config import MERGE_REMEDY
-from lora_bridge.factors import EMBEDDING, HEAD, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, USUAL_PARTS, last_name
 from lora_bridge.fit import BYPASSED_LAYERS
 
 # Other mixtures of experts take LoRA only when one is wanted, since it may stop their start.
@@ -26,7 +26,7 @@ _TOWERS = (
     *("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"),
     *("Gemma3", "Gemma4", "Mistral3"),
 )
-_FUSED = ({"qkv_proj", "q_proj", "k_proj", "v_proj"}, {"gate_up_proj", "gate_proj", "up_proj"})
+_FUSED = [{whole, *parts} for whole, parts in USUAL_PARTS.items()]
 
 
 def takes_lora(args: Namespace, module: str) -> bool:

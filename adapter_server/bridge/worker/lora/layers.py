@@ -12,15 +12,11 @@ from vllm.platforms import current_platform
 
 from adapter_commons.identity.checkpoint import LinearShape
 from adapter_server.bridge.contract import worker as patches
-from lora_bridge.factors import EMBEDDING, HEAD, last_name
+from lora_bridge.factors import EMBEDDING, HEAD, USUAL_PARTS, last_name
 from lora_bridge.fit import BYPASSED_LAYERS, SPLIT_BATCH_LAYERS
 
 # Layers of other names may take inputs of a form of their own.
 _USUAL_LAYERS = re.compile(r"(q|k|v|qkv|o|gate|up|gate_up|down)_proj")
-USUAL_PARTS = {
-    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
-}
 
 
 def wrap_linear_layers(runner: Any) -> None:
